@@ -1,0 +1,1 @@
+"""Lowering passes and emitters: from the loop IR to a `Program`."""

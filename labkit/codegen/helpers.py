@@ -1,0 +1,81 @@
+"""The functions that give numpy's division and integer power, written in the IR so that both languages get them."""
+
+from __future__ import annotations
+
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX, is_float
+from labkit.ir.expr import Buffer, Expr, Name, Op, const, load
+from labkit.ir.stmt import Block, Function, If, Jump, Let, Store
+
+_op = alg.apply
+
+
+def _test(op: str, a: Expr, b: Expr) -> Expr:
+    return Op(op, (a, b), "bool", 1)
+
+
+def _return(value: Expr) -> Block:
+    return (Jump("return", value),)
+
+
+def _signs_differ(rest: Expr, b: Expr) -> Expr:
+    """Whether C's remainder lies on the wrong side of zero for numpy."""
+    zero = const(0, b.dtype)
+    return alg.all_of([_test("not_equal", rest, zero), _test("not_equal", _test("less", rest, zero), _test("less", b, zero))])
+
+
+def _divide_integers(op: str, a: Name, b: Name) -> Block:
+    zero, one, rest = const(0, a.dtype), const(1, a.dtype), Name("rest", a.dtype, 1)
+    body: Block = (If(_test("equal", b, zero), _return(zero)),)
+    quotient, remainder = _op("truncated_divide", a, b), _op("truncated_remainder", a, b)
+    if a.dtype.startswith("uint"):
+        return body + _return(quotient if op == "floor_divide" else remainder)
+    if a.dtype != INDEX:  # the smallest integer over -1 traps in C, and wraps in numpy
+        unsigned = "u" + a.dtype
+        negated = alg.cast(_op("subtract", const(0, unsigned), alg.cast(a, unsigned)), a.dtype)
+        body += (If(_test("equal", b, const(-1, a.dtype)), _return(negated if op == "floor_divide" else zero)),)
+    if op == "floor_divide":
+        result = alg.where(_signs_differ(rest, b), _op("subtract", quotient, one), quotient)
+    else:
+        result = alg.where(_signs_differ(rest, b), _op("add", rest, b), rest)
+    return (*body, Let(rest, remainder), *_return(result))
+
+
+def _divide_floats(op: str, a: Name, b: Name) -> Block:
+    zero, one, half = (const(value, a.dtype) for value in (0, 1, 0.5))
+    rest, exact, near, low = (Name(name, a.dtype, 1) for name in ("rest", "exact", "nearly", "low"))
+    body: Block = (Let(rest, _op("fmod", a, b)),)
+    if op == "remainder":
+        moved = alg.where(_signs_differ(rest, b), _op("add", rest, b), rest)
+        return body + _return(alg.where(_test("equal", rest, zero), _op("copysign", zero, b), moved))
+    return (
+        If(_test("equal", b, zero), _return(_op("divide", a, b))),
+        *body,
+        Let(exact, _op("divide", _op("subtract", a, rest), b)),
+        Let(near, alg.where(_signs_differ(rest, b), _op("subtract", exact, one), exact)),
+        If(_test("equal", near, zero), _return(_op("copysign", zero, _op("divide", a, b)))),
+        Let(low, _op("floor", near)),
+        *_return(alg.where(_test("less", half, _op("subtract", near, low)), _op("add", low, one), low)),
+    )
+
+
+def _power(a: Name, b: Name) -> Block:
+    result, square, left = (load(Buffer(name, (), a.dtype, "private", 1)) for name in ("result", "square", "left"))
+    zero, one = const(0, a.dtype), const(1, a.dtype)
+    step = (
+        If(_test("equal", left, zero), (Jump("break"),)),
+        If(_test("not_equal", _op("bitwise_and", left, one), zero), (Store(result, _op("multiply", result, square)),)),
+        Store(square, _op("multiply", square, square)),
+        Store(left, _op("right_shift", left, one)),
+    )
+    start = [s for at, value in ((result, one), (square, a), (left, b)) for s in (st.Declare(at.buffer), Store(at, value))]
+    return (*start, st.Loop(step), *_return(result))
+
+
+def helper(op: str, dtype: str) -> Function:
+    """`op` is floor_divide or remainder; or power, on an unsigned type."""
+    a, b = Name("a", dtype, 1), Name("b", dtype, 1)
+    body = _power(a, b) if op == "power" else (_divide_floats if is_float(dtype) else _divide_integers)(op, a, b)
+    symbol = {"power": "**", "floor_divide": "//", "remainder": "%"}[op]
+    return Function(f"{op}_{dtype}", (a, b), dtype, body, f"a {symbol} b, as numpy defines it.")

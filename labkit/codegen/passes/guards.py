@@ -1,0 +1,107 @@
+"""Makes the guards of ragged edges cost nothing in the interior.
+
+A guard moves out of the loops that it does not depend on, and shortens a serial loop that it does.
+One that depends on unrolled or vector loops is tested once for the whole tile.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Expr, Var, is_op, walk
+from labkit.ir.stmt import Block, For, If
+from labkit.ir.target import Target
+
+
+def _is_guard(test: Expr) -> bool:
+    return alg.compares_indices(test) and not test.reads and alg.fixed(test.args[1]) is not None
+
+
+def _guards(block: Block) -> list[Expr]:
+    tests = [stmt.test for stmt in st.statements(block) if isinstance(stmt, If) and not stmt.otherwise]
+    tests += [node.args[0] for e in st.exprs(block) for node in walk(e, _may_choose) if is_op(node, "where")]
+    return list(dict.fromkeys(part for test in tests for part in alg.conjuncts(test) if _is_guard(part)))
+
+
+def _may_choose(node: Expr) -> bool:
+    return node.depth > 1 and bool(node.vars)
+
+
+def _assume(block: Block, table: dict[Expr, Expr]) -> Block:
+    return st.map_exprs(block, lambda e: alg.replace(e, table)) if table else block
+
+
+def _same_for_all_lanes(guard: Expr, lane: Var) -> bool:
+    """Whether an edge falls between vectors, never inside one."""
+    width, slope = int(lane.extent.hi), alg.slope(guard.args[0], lane.name)
+    if slope not in (1, -1):
+        return False
+    least = alg.substitute(guard.args[0], {lane.name: alg.index(0 if slope == 1 else width - 1)})
+    return alg.multiple_of(alg.sub(least, guard.args[1]), width)
+
+
+def _hoist(stmt: st.Stmt) -> Block:
+    if not isinstance(stmt, For):
+        return (stmt,)
+    name = stmt.var.name
+    if stmt.kind == "vector":
+        whole = [guard for guard in _guards(stmt.body) if _same_for_all_lanes(guard, stmt.var)]
+        stmt = replace(stmt, body=_assume(stmt.body, {guard: alg.substitute(guard, {name: ZERO}) for guard in whole}))
+    if len(stmt.body) != 1 or not isinstance(inner := stmt.body[0], If) or inner.otherwise:
+        return (stmt,)
+    outer, kept, stop = [], [], stmt.stop or stmt.var.extent
+    for test in alg.conjuncts(inner.test):
+        slope = alg.slope(test.args[0], name) if _is_guard(test) else None
+        if slope == 0:
+            outer.append(test)
+        elif slope and slope > 0 and stmt.kind == "serial":
+            rest = alg.substitute(test.args[0], {name: ZERO})
+            stop = alg.minimum(stop, alg.ceildiv(alg.sub(test.args[1], rest), slope))
+        else:
+            kept.append(test)
+    loop = replace(stmt, body=st.when(alg.all_of(kept), inner.body), stop=None if stop is stmt.var.extent else stop)
+    return st.when(alg.all_of(outer), (loop,))
+
+
+def _for_whole_tile(guard: Expr, tile: set[str], serial: set[str]) -> Expr:
+    """The condition that `guard` holds for every pass of the loops in `tile`."""
+    terms, offset = alg.terms_of(guard.args[0])
+    moving = alg.linear(((term, factor) for term, factor in terms.items() if term.vars & tile), offset)
+    if guard.vars & serial or not moving.vars or not moving.vars <= tile or moving.hi == INF:
+        return FALSE
+    return alg.less(alg.add(alg.sub(guard.args[0], moving), int(moving.hi)), guard.args[1])
+
+
+def _strongest(tests: list[Expr]) -> Expr:
+    limits: dict[Expr, Expr] = {}
+    for test in tests:
+        if test is not TRUE:
+            limits[test.args[0]] = alg.minimum(test.args[1], limits.get(test.args[0], test.args[1]))
+    return alg.all_of(alg.less(left, limit) for left, limit in limits.items())
+
+
+def _specialize(block: Block, failed: frozenset[Expr]) -> Block:
+    out: Block = ()
+    for stmt in block:
+        interior: dict[Expr, Expr] = {}
+        if isinstance(stmt, For) and not st.synchronizes(stmt.body):
+            loops = [inner for inner in st.statements((stmt,)) if isinstance(inner, For)]
+            serial = {loop.var.name for loop in loops if loop.kind == "serial"}
+            if tile := {loop.var.name for loop in loops} - serial:
+                found = {g: _for_whole_tile(g, tile, serial) for g in _guards(stmt.body) if g not in failed}
+                interior = {guard: test for guard, test in found.items() if test is not FALSE}
+        if interior:
+            fast = _specialize(_assume((stmt,), dict.fromkeys(interior, TRUE)), failed)
+            out += st.when(_strongest(list(interior.values())), fast, _specialize((stmt,), failed | interior.keys()))
+        else:
+            out += (st.map_children(stmt, lambda inner: _specialize(inner, failed)),)
+    return out
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    def visit(body: Block) -> Block:
+        return _specialize(st.transform(body, _hoist), frozenset()) if _guards(body) else body
+
+    return module.map_kernels(lambda kernel: replace(kernel, body=visit(kernel.body)))

@@ -1,0 +1,112 @@
+"""Names values that a statement uses twice, and cuts expressions that are too deep to read or compile."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Buffer, Call, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.stmt import Block, Let, Store
+from labkit.ir.target import Target
+from labkit.scheduling.plan import guards_reads
+
+_DEEPEST = 16
+
+
+def _eager_args(node: Expr) -> tuple[Expr, ...]:
+    """The operands that are evaluated whatever the others turn out to be."""
+    if is_op(node, "where") and node.args[0].lanes == 1:
+        return node.args[:1] if any(arg.reads for arg in node.args[1:]) and _is_lazy(node) else node.args
+    if is_op(node, "bitwise_and", "bitwise_or") and node.dtype == "bool" and node.lanes == 1 and _may_fail(node.args[1]):
+        return node.args[:1]
+    return node.args
+
+
+def _may_fail(e: Expr) -> bool:
+    return any(is_op(node, "checked") or isinstance(node, Call) for node in walk(e, lambda node: node.reads))
+
+
+def _is_lazy(choice: Expr) -> bool:
+    test = choice.args[0]
+    while is_op(test, "bitwise_or") and all(arg.reads for arg in test.args):
+        test = test.args[0]
+    return guards_reads(choice.with_args((test, *choice.args[1:]))) or _may_fail(choice)
+
+
+class _Namer:
+    def __init__(self, aligned: frozenset[Load], eager_choices: bool) -> None:
+        self.count, self.aligned, self.eager_choices = itertools.count(), set(aligned), eager_choices
+
+    def needs_branch(self, choice: Expr, weight: dict[Expr, int]) -> bool:
+        sides = choice.args[1:]
+        # WGSL's select evaluates both sides. A stray read is harmless there, but a failed index test is not.
+        unsafe = self.eager_choices and any(map(_may_fail, sides))
+        return choice.args[0].lanes == 1 and (unsafe or max(weight.get(side, 0) for side in sides) > _DEEPEST)
+
+    def label(self, node: Expr) -> str:
+        source = node.args[0] if is_op(node, "from_half", "cast") else node
+        kind = "texel" if isinstance(source, Load) and source.buffer.scope == "texture" else "value"
+        word = f"{source.buffer.name}_{kind}" if isinstance(source, Load) else node.op if isinstance(node, Op) else "t"
+        return f"{next(self.count)}#{_NOUNS.get(word, word if isinstance(source, Load) else 't')}"
+
+    def name(self, root: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
+        nodes = walk(root, lambda node: node not in known)
+        uses = Counter(arg for node in nodes for arg in node.args)
+        eager = {root}
+        for node in reversed(nodes):
+            if node in eager:
+                eager.update(_eager_args(node))
+        done = dict(known)
+        weight: dict[Expr, int] = {}
+        for node in nodes:
+            new = node.with_args(tuple(done[arg] for arg in node.args))
+            if node in self.aligned and isinstance(new, Load):
+                self.aligned.add(new)
+            if node in eager and is_op(node, "where") and self.needs_branch(node, weight):
+                new = self.branch(node, done[node.args[0]], known, out)
+            cheap = not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
+            repeated = uses[node] > 1 and not cheap and not (node.dtype == INDEX and node.depth < 3)
+            size = sum if repeated or any(uses[arg] > 1 and arg.reads for arg in node.args) else max
+            weight[node] = 1 + size([weight.get(arg, 0) for arg in node.args] or [0]) if new.args else 0
+            is_mask = node.dtype == "bool" and node.lanes > 1
+            if node in eager and node is not root and not is_mask and (repeated or weight[node] > _DEEPEST) and new.args:
+                name = Name(self.label(node), node.dtype, node.lanes)
+                out.append(Let(name, new))
+                new, weight[node] = name, 0
+            if isinstance(new, Name) or (node in eager and not new.args):
+                known[node] = new
+            done[node] = new
+        return done[root]
+
+    def branch(self, node: Expr, test: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
+        """A choice whose sides need names of their own becomes an `if`."""
+        result = Load(Buffer(f"{next(self.count)}#chosen", (), node.dtype, "private", node.lanes), (), node.lanes)
+        sides = []
+        for side in node.args[1:]:
+            body: list[st.Stmt] = []
+            value = self.name(side, dict(known), body)
+            sides.append((*body, Store(result, value)))
+        out += [st.Declare(result.buffer), st.If(test, *sides)]
+        return result
+
+    def statement(self, stmt: st.Stmt) -> Block:
+        before: list[st.Stmt] = []
+        if isinstance(stmt, st.If) and stmt.test.reads:
+            test = self.name(stmt.test, {}, before)
+            return (*before, replace(stmt, test=test))
+        if not isinstance(stmt, Store | Let | st.Jump) or stmt.value is None or stmt.value.depth < 2:
+            return (stmt,)
+        value = self.name(stmt.value, {}, before)
+        return (*before, replace(stmt, value=value))
+
+
+_NOUNS = {"add": "sum", "multiply": "product", "subtract": "difference", "divide": "ratio", "where": "chosen"}
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    namer = _Namer(module.aligned, target.language == "wgsl")
+    module = module.map_bodies(lambda body: st.transform(body, namer.statement))
+    return replace(module, aligned=frozenset(namer.aligned))

@@ -1,0 +1,160 @@
+"""Turns vector loops into operations on the target's vector types.
+
+What has no vector form (a strided read, a division) is done lane by lane and packed.
+"""
+
+from __future__ import annotations
+
+from labkit.frontend.values import COMPARISONS, MATH
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX, itemsize
+from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Var, const, is_op, walk
+from labkit.ir.stmt import Block, For, Store
+from labkit.ir.target import Target
+
+_LANEWISE = {
+    *("add", "accumulate", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift", "power", "cast"),
+    *("truncated_divide", "truncated_remainder", "from_half", "to_half", "exactly_half", *MATH),
+}
+_MOST_UNROLLED = 16
+
+
+def lane_of(vector: Expr, lane: Expr) -> Expr:
+    return Op("lane", (vector, lane), vector.dtype, 1)
+
+
+class _Widener:
+    """Gives the vector form of expressions over the lanes of one loop."""
+
+    def __init__(self, lane: Var, target: Target) -> None:
+        self.name, self.lanes, self.target = lane.name, int(lane.extent.hi), target
+        self.native: dict[Expr, Expr] = {}
+        self.mask_bytes: dict[Expr, int] = {}
+
+    def at(self, e: Expr, lane: int) -> Expr:
+        return alg.substitute(e, {self.name: const(lane)})
+
+    def vector(self, e: Expr) -> Expr:
+        if self.name not in e.vars:
+            return Op("broadcast", (e,), e.dtype, self.lanes)
+        return self.native.get(e) or Op("pack", tuple(self.at(e, n) for n in range(self.lanes)), e.dtype, self.lanes)
+
+    def access(self, at: Load, direction: int = 1) -> Load | None:
+        if not at.args or any(self.name in index.vars for index in at.args[:-1]):
+            return None
+        if alg.slope(at.args[-1], self.name) != direction or (at.buffer.scope == "texture" and self.lanes != 4):
+            return None
+        return Load(at.buffer, self.at(at, 0 if direction == 1 else self.lanes - 1).args, self.lanes)
+
+    def widen(self, root: Expr) -> Expr:
+        for node in walk(root, lambda node: self.name in node.vars and node.dtype != INDEX):
+            if made := self.one(node):
+                self.native[node] = made
+        return self.vector(root)
+
+    def one(self, node: Expr) -> Expr | None:
+        if node.dtype == "complex128":
+            return None
+        if isinstance(node, Load):
+            if backwards := self.access(node, -1):
+                lanes = tuple(lane_of(backwards, const(n)) for n in reversed(range(self.lanes)))
+                return Op("pack", lanes, node.dtype, self.lanes)
+            return self.access(node)
+        if not isinstance(node, Op):
+            return None
+        if node.op == "where":
+            return self.choice(node)
+        kinds = {arg.dtype for arg in node.args}
+        if node.dtype == "bool":
+            sizes = {self.mask_bytes.get(arg) for arg in node.args}
+            if node.op in COMPARISONS and not kinds & {"bool", INDEX} and node.reads:
+                self.mask_bytes[node] = itemsize(node.args[0].dtype)
+            elif node.op in ("bitwise_and", "bitwise_or", "invert") and len(sizes) == 1 and (size := sizes.pop()):
+                self.mask_bytes[node] = size
+            else:
+                return None
+        elif node.op not in _LANEWISE or kinds & {"bool", INDEX}:
+            return None
+        return Op(node.op, tuple(map(self.vector, node.args)), node.dtype, self.lanes)
+
+    def choice(self, node: Op) -> Expr | None:
+        test, a, b = node.args
+        if node.dtype == "bool":
+            return None
+        if self.name in test.vars:
+            # A vector choice evaluates both sides, which is safe only if the test guards no index.
+            fits = self.mask_bytes.get(test) == itemsize(node.dtype)
+            if not fits or any(is_op(part, "checked") for part in walk(node, lambda part: part.reads)):
+                return None
+            test = self.native[test]
+        return Op("where", (test, self.vector(a), self.vector(b)), node.dtype, self.lanes)
+
+    def block(self, block: Block) -> Block | None:
+        """None if the loop is better left as it is."""
+        out: Block = ()
+        for stmt in block:
+            if isinstance(stmt, st.If) and self.name not in stmt.test.vars and not stmt.otherwise:
+                body = self.block(stmt.body)
+                made = None if body is None else st.when(stmt.test, body)
+            else:
+                made = self.store(stmt) if isinstance(stmt, Store) else None
+            if made is None:
+                return None
+            out += made
+        return out
+
+    def store(self, stmt: Store) -> Block | None:
+        if stmt.to.dtype in ("complex128", "bool"):
+            return None
+        to, value = self.access(stmt.to), self.widen(stmt.value)
+        by_lane = is_op(value, "pack") and stmt.value not in self.native
+        if to and not (by_lane and is_op(stmt.value, "where") and to.buffer.scope != "texture"):
+            return (Store(to, value, stmt.asynchronous),)
+        if by_lane or is_op(value, "broadcast"):
+            return None
+        held = Name("#lanes", value.dtype, self.lanes)
+        places = [Load(stmt.to.buffer, self.at(stmt.to, n).args, 1) for n in range(self.lanes)]
+        return (st.Let(held, value), *(Store(at, lane_of(held, const(n))) for n, at in enumerate(places)))
+
+
+def _lane_by_lane(loop: For) -> Block:
+    lane = Var(f"lanes#{loop.var.name}", loop.var.extent)  # its own variable: the axis is named at lane 0
+    kind = "unroll" if lane.hi < 4 * _MOST_UNROLLED else "serial"
+    return (For(lane, st.assign(loop.body, {loop.var.name: lane}), kind, loop.steps),)
+
+
+def _lower(loop: For, target: Target) -> Block:
+    var, start, out = loop.var, 0, list[st.Stmt]()
+    total = int(var.extent.hi)
+    widest = max((itemsize(at.dtype) for at in st.accesses(loop.body)), default=4)
+    width = target.max_lanes if not target.gpu else min(target.max_lanes, max(target.vector_bytes // widest, 4))
+    while start < total:
+        count = (total - start) // width
+        if count:
+            piece, lane = Var(f"{var.name}_piece", alg.index(count)), Var(var.name, alg.index(width))
+            whole = width == total
+            body = loop.body if whole else st.assign(loop.body, {var.name: alg.add(alg.mul(piece, width), lane, start)})
+            made = _Widener(lane, target).block(body) if width > 1 else st.assign(body, {var.name: ZERO})
+            if made is None:
+                return _lane_by_lane(loop)
+            out += (For(piece, made, "unroll" if count <= _MOST_UNROLLED else "serial"),) if count > 1 else made
+        start, width = start + count * width, width // 2
+    return (st.Section("", tuple(out), loop.steps),)
+
+
+def _whole_texels(at: Load) -> Expr:
+    if at.buffer.scope != "texture" or at.lanes == 4:
+        return at
+    return lane_of(Load(at.buffer, (*at.args[:2], ZERO), 4), at.args[2])
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    def visit(stmt: st.Stmt) -> Block:
+        return _lower(stmt, target) if isinstance(stmt, For) and stmt.kind == "vector" else (stmt,)
+
+    module = module.map_bodies(lambda body: st.transform(body, visit))
+    if any(array.packing for array in module.arrays):
+        module = module.map_bodies(lambda body: st.map_accesses(body, _whole_texels))
+    return module

@@ -1,0 +1,47 @@
+"""The errors that labkit raises."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class LabkitError(Exception):
+    """A refusal. The message gives the cause and a fix."""
+
+
+class ScheduleError(LabkitError):
+    """A schedule that is illegal, or that cannot run on the target."""
+
+
+class BuildError(LabkitError):
+    """The driver's compiler rejected the source. The message holds its log."""
+
+
+def choices(wrong: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest match, then the list."""
+    names = list(known)
+    near = difflib.get_close_matches(str(wrong), names, n=1)
+    guess = f"Did you mean {near[0]!r}? " if near else ""
+    return f"{guess}Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def whole(value: Any, what: str, least: int | None = None, error: type[LabkitError] = LabkitError) -> int:
+    """`value` as an int, or an error that names `what` it was meant to be."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise error(f"{what} must be a whole number, not {value!r}.") from None
+    if least is not None and number < least:
+        raise error(f"{what} must be at least {least}, not {number}.")
+    return number
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

@@ -1,0 +1,1 @@
+"""The two ways to state an algorithm: tensor expressions and function objects."""

@@ -1,0 +1,130 @@
+"""Gathers the stages behind some outputs, names them, and makes every access safe."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.frontend.bounds import check_access
+from labkit.frontend.tensors import DECLARED, Read, Tensor
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
+
+
+@dataclass(frozen=True)
+class Definition:
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """What to compute. `stages` lists producers first; `order` is that of positional arguments."""
+
+    outputs: tuple[Tensor, ...]
+    names: dict[Tensor, str]
+    inputs: tuple[Buffer, ...]
+    params: tuple[Param, ...]
+    stages: tuple[Definition, ...]
+    order: tuple[str, ...]
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.names[output] for output in self.outputs)
+
+
+def fresh(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Every tensor that the outputs need, producers first."""
+    found: dict[Tensor, None] = {}
+    stack = [(output, False) for output in reversed(outputs)]
+    while stack:
+        tensor, expanded = stack.pop()
+        if expanded or tensor._body is None:
+            found[tensor] = None
+        elif tensor not in found:
+            stack.append((tensor, True))
+            stack += reversed([(read.tensor, False) for read in find(tensor._body, Read)])
+    return list(found)
+
+
+def algorithm_of(outputs: Any) -> Algorithm:
+    listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
+    for output in listed or [None]:
+        if not isinstance(output, Tensor):
+            raise LabkitError(f"expected a tensor from lk.compute or lk.ops, or a list of them, not {output!r}.")
+        if output._body is None:
+            raise LabkitError(f"{output.name} is an input, so there is nothing to compute. Use lk.compute.")
+    if len(set(listed)) < len(listed):
+        raise LabkitError("an output is listed twice. List each once.")
+    return _algorithm(listed)
+
+
+def _params(tensors: list[Tensor]) -> list[Param]:
+    roots = [e for t in tensors for e in (*t._extents, *([t._body] if t._body else []))]
+    roots += [axis.extent for root in roots for node in find(root, Reduce) for axis in node.axes]
+    return list({node: None for root in roots for node in walk(root) if isinstance(node, Param)})
+
+
+@lru_cache(maxsize=64)
+def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
+    tensors = tensors_behind(outputs)
+    params = _params(tensors)
+    taken: set[str] = set()
+    for name in [*(t.name for t in tensors if not t._renamable), *(param.name for param in params)]:
+        if name in taken:
+            raise LabkitError(f"two different tensors, scalars or sizes are called {name!r}. Rename one.")
+        taken.add(name)
+    names: dict[Tensor, str] = {}
+    for tensor in tensors:
+        names[tensor] = fresh(tensor.name, taken) if tensor._renamable else tensor.name
+        taken.add(names[tensor])
+    buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
+    inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
+    declared = {t.name: t._declared for t in inputs} | {p.name: DECLARED[p.name] for p in params if p.dtype != INDEX}
+    stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
+    return Algorithm(
+        outputs,
+        names,
+        tuple(buffers[t] for t in inputs),
+        tuple(params),
+        tuple(stages),
+        tuple(sorted(declared, key=declared.__getitem__)),
+    )
+
+
+def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr:
+    """The body over buffers, with a run-time test on each index that is not known to be in range."""
+    if ZERO in tensor._extents:
+        return const(0, raw.dtype)
+    body = alg.canonical(raw)
+    doubtful: set[tuple[Expr, int]] = set()
+    for read, facts in proofs.guarded(body, lambda node: isinstance(node, Read)):
+        assert isinstance(read, Read)
+        for position, (at, extent) in enumerate(zip(read.args, read.tensor._extents, strict=True)):
+            if not check_access(at, extent, facts, f"{tensor.name} reads {read.tensor.name}"):
+                doubtful.add((read, position))
+    done: dict[Expr, Expr] = {}
+    for node in walk(body):
+        args = [done[arg] for arg in node.args]
+        if isinstance(node, Read):
+            for position, extent in enumerate(node.tensor._extents):
+                if (node, position) in doubtful:
+                    args[position] = Op("checked", (args[position], extent), INDEX, 1)
+            done[node] = Load(buffers[node.tensor], tuple(alg.cast(arg, INDEX) for arg in args), 1)
+        else:
+            done[node] = node.with_args(tuple(args))
+    return done[body]

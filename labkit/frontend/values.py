@@ -1,0 +1,266 @@
+"""Symbolic values, whose operators mean what they mean in numpy 2.
+
+Numbers written in Python, loop indices and sizes are weak, as Python's int and float are in numpy:
+they take the type of the array value that they meet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from labkit.errors import LabkitError
+from labkit.ir import algebra as alg
+from labkit.ir import dtypes
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Const, Expr, Op, const
+from labkit.ir.printer import show
+
+_MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
+COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+MATH = (
+    *("exp", "exp2", "log", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "sinh", "cosh"),
+    *("arcsin", "arccos", "arctan", "arctan2", "floor", "ceil", "trunc"),
+)
+UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "negative", "absolute"),
+    *("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+    *("isnan", *COMPARISONS, *_MIRRORED, *MATH),
+)
+
+
+def _operator(op: str, mirrored: bool = False) -> Callable[[Value, Any], Value]:
+    return (lambda a, b: operate(op, b, a)) if mirrored else (lambda a, b: operate(op, a, b))
+
+
+class Value:
+    """One element of a computation."""
+
+    def __init__(self, node: Expr, weak: bool = False) -> None:
+        self._node = node
+        self._weak = weak or node.dtype == INDEX
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_type(self._node.dtype)
+
+    def astype(self, dtype: Any) -> Value:
+        return Value(convert(Value(strong(self)), dtypes.named(dtype)))
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+        return operate("equal", self, other)
+
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+        return operate("not_equal", self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __neg__(self) -> Value:
+        return operate("negative", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return operate("absolute", self)
+
+    def __invert__(self) -> Value:
+        return operate("invert", self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
+        if method != "__call__" or options or ufunc.__name__ not in UFUNCS:
+            raise LabkitError(f"np.{ufunc.__name__} cannot be compiled. These can: {', '.join(UFUNCS)}.")
+        return operate(ufunc.__name__, *inputs)
+
+    def __bool__(self) -> NoReturn:
+        raise LabkitError(
+            f"`{self}` has no value until the kernel runs, so Python cannot branch on it. Use "
+            "lk.where(test, a, b) for `if`, `&` and `|` for `and` and `or`, and lk.maximum for max."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise LabkitError(
+            f"`{self}` has no value until the kernel runs. Use lk.exp, lk.sqrt and the like in place of "
+            "the math module, and .astype(dtype) to convert."
+        )
+
+    def __repr__(self) -> str:
+        return show(self._node)
+
+
+def value_of(x: Any) -> Value:
+    if isinstance(x, Value):
+        return x
+    if isinstance(x, np.generic) or (isinstance(x, np.ndarray) and x.ndim == 0):
+        return Value(Const(np.asarray(x)[()], dtypes.named(x.dtype)))
+    if isinstance(x, bool):
+        return Value(const(x, "bool"))
+    if isinstance(x, int | float | complex):
+        kind = INDEX if isinstance(x, int) else "float64" if isinstance(x, float) else "complex128"
+        return Value(const(x, kind), weak=True)
+    if getattr(x, "shape", None) == () and hasattr(x, "__getitem__"):
+        return value_of(x[()])
+    hint = "Declare it with lk.tensor, and pass the array when you call the kernel."
+    if not isinstance(x, np.ndarray):
+        hint = "Index it, as in A[i, j]." if hasattr(x, "shape") else "Use a number or a tensor's element."
+    raise LabkitError(f"a {type(x).__name__} cannot be part of an expression. {hint}")
+
+
+def node_of(x: Any) -> Expr:
+    return value_of(x)._node
+
+
+def is_weak(x: Value) -> bool:
+    return x._weak
+
+
+def strong(x: Any) -> Expr:
+    """The node of a value that is about to be stored."""
+    value = value_of(x)
+    return convert(value, "int64") if value._node.dtype == INDEX else value._node
+
+
+def convert(x: Value, dtype: str) -> Expr:
+    node = x._node
+    if node.dtype == dtype:
+        return node
+    if isinstance(node, Const):
+        try:
+            with np.errstate(all="ignore"):
+                if x._weak:
+                    return const(node.value if node.dtype == INDEX else node.value.item(), dtype)
+                return const(node.value.astype(dtypes.numpy_type(dtype)), dtype)
+        except (OverflowError, TypeError, ValueError):
+            raise LabkitError(f"{node.value} does not fit in {dtype}. Widen the other side with .astype.") from None
+    if "complex" in node.dtype or "complex" in dtype:
+        raise LabkitError("complex elements can be moved but not converted. Use two real tensors.")
+    if node.dtype == INDEX:
+        node = _widened(node)
+    return node if node.dtype == dtype else Op("cast", (node,), dtype, 1)
+
+
+def _widened(node: Expr) -> Expr:
+    """An index that is used as a value. If it might pass 32 bits, it is computed in 64."""
+    simple = alg.canonical(node)
+    if not node.args or not isinstance(node, Op) or max(-simple.lo, simple.hi) < 2**31:
+        return node
+
+    def widen(part: Expr) -> Expr:
+        if isinstance(part, Op) and part.dtype == INDEX and part.op in (*alg.INDEX_OPS, "where"):
+            args = [convert(Value(arg), "int64") if arg.dtype == INDEX else arg for arg in part.args]
+            return Op(part.op, tuple(args), "int64", 1)
+        return part
+
+    return alg.rewrite(node, widen, lambda part: part.dtype == INDEX, simplify=False)
+
+
+def _kind(x: Value) -> Any:
+    if x._weak:
+        return {"i": int, "f": float, "c": complex}[x.dtype.kind]
+    return x.dtype
+
+
+def common_type(*values: Value) -> tuple[str, bool]:
+    """The type that the values promote to, and whether it is weak."""
+    if all(value._weak for value in values):
+        return max((value._node.dtype for value in values), key=_weak_rank), True
+    return str(np.result_type(*(_kind(v)(0) if v._weak else v.dtype for v in values)).name), False
+
+
+def _weak_rank(dtype: str) -> tuple[int, bool]:
+    return "ifc".index(dtypes.numpy_type(dtype).kind), dtype != INDEX
+
+
+def operate(op: str, *operands: Any) -> Value:
+    values = [value_of(operand) for operand in operands]
+    if op in _MIRRORED:
+        op, values = _MIRRORED[op], values[::-1]
+    nodes = tuple(value._node for value in values)
+    if any("complex" in node.dtype for node in nodes):
+        raise LabkitError(f"complex elements can be moved, but {op} is arithmetic. Use two real tensors.")
+    if op in alg.INDEX_OPS and all(node.dtype == INDEX for node in nodes):
+        divisor = alg.canonical(nodes[-1]) if op in ("floor_divide", "remainder") else None
+        if divisor is None or not divisor.vars or divisor.lo > 0:
+            return Value(Op(op, nodes, "bool" if op in COMPARISONS else INDEX, 1))
+    if op in COMPARISONS and all(value.dtype.kind in "iu" for value in values):
+        return _compare_integers(op, *values)
+    weak = all(value._weak for value in values)
+    try:
+        signature = getattr(np, op).resolve_dtypes((*(v.dtype if weak else _kind(v) for v in values), None))
+    except TypeError:
+        kinds = " and ".join(str(value.dtype) for value in values)
+        raise LabkitError(f"numpy has no {op} for {kinds}. Convert with .astype first.") from None
+    *inputs, result = (str(kind.name) for kind in signature)
+    if weak and dtypes.is_float(result) and any(node.dtype == "float32" for node in nodes):
+        inputs, result = ["float32"] * len(inputs), "float32"  # Python's float, on a target without float64
+    args = tuple(convert(value, dtype) for value, dtype in zip(values, inputs, strict=True))
+    if op == "power" and dtypes.is_integer(result) and isinstance(args[1], Const) and args[1].value < 0:
+        raise LabkitError("numpy refuses an integer to a negative power. Convert with .astype first.")
+    return Value(Op(op, args, result, 1), weak and result != "bool")
+
+
+def _compare_integers(op: str, a: Value, b: Value) -> Value:
+    """numpy compares integers exactly, whatever their types."""
+
+    def fits(x: Value, other: Value) -> bool:
+        limits = np.iinfo(other.dtype)
+        return isinstance(x._node, Const) and limits.min <= int(x._node.value) <= limits.max
+
+    if fits(b, a) or fits(a, b):
+        kind = a.dtype if fits(b, a) else b.dtype
+    else:
+        kind = np.promote_types(a.dtype, b.dtype)
+    if kind.kind != "f":
+        return Value(Op(op, (convert(a, kind.name), convert(b, kind.name)), "bool", 1))
+    signed_first = a.dtype.kind == "i"
+    if_negative = op == "not_equal" or (op != "equal" and signed_first)
+    return where((a if signed_first else b) < 0, if_negative, operate(op, a.astype("u8"), b.astype("u8")))
+
+
+def where(condition: Any, a: Any, b: Any) -> Value:
+    """`a` where the condition holds, else `b`. Only the chosen branch reads memory."""
+    x, y = value_of(a), value_of(b)
+    dtype, weak = common_type(x, y)
+    test = convert(value_of(condition), "bool")
+    return Value(Op("where", (test, convert(x, dtype), convert(y, dtype)), dtype, 1), weak)
+
+
+def maximum(a: Any, b: Any) -> Value:
+    """The larger value; NaN if either is."""
+    return operate("maximum", a, b)
+
+
+def minimum(a: Any, b: Any) -> Value:
+    """The smaller value; NaN if either is."""
+    return operate("minimum", a, b)
+
+
+def _unary(op: str) -> Callable[[Any], Value]:
+    def function(x: Any) -> Value:
+        return operate(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"numpy's `{op}`, of one element."
+    return function
+
+
+absolute, exp, log, sqrt = _unary("absolute"), _unary("exp"), _unary("log"), _unary("sqrt")
+tanh, sin, cos = _unary("tanh"), _unary("sin"), _unary("cos")

@@ -1,0 +1,1 @@
+"""The loop IR: nodes, index algebra and printing."""

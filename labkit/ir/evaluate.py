@@ -1,0 +1,40 @@
+"""Evaluates index expressions and conditions, on ints or on numpy arrays of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from labkit.ir.dtypes import numpy_type
+from labkit.ir.expr import Const, Expr, Op, Param, Sum, Var, walk
+
+
+def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any] = 1024) -> Any:
+    """Loops that are not given count as 0, as does anything read from memory.
+
+    `size` gives the run-time sizes: by name, or one value for all.
+    """
+    done: dict[Expr, Any] = {}
+    for node in walk(root):
+        args = [done[arg] for arg in node.args]
+        value: Any = 0
+        match node:
+            case Const():
+                value = node.value
+            case Var():
+                value = loops.get(node.name, 0)
+            case Param():
+                value = size if isinstance(size, int) else size.get(node.name, 1)
+            case Sum():
+                value = sum(arg * factor for arg, factor in zip(args, node.factors, strict=True)) + node.offset
+            case Op(op="cast"):
+                value = np.asarray(args[0]).astype(numpy_type(node.dtype))
+            case Op(op="checked"):
+                value = args[0]
+            case Op() if hasattr(np, node.op):
+                with np.errstate(all="ignore"):
+                    value = getattr(np, node.op)(*args)
+        done[node] = value
+    return done[root]

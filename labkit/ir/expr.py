@@ -1,0 +1,287 @@
+"""Expression nodes.
+
+Nodes are interned, so equal expressions are one object: comparing is `is`, and caches are cheap.
+Each node knows its loop variables and, if it is an index, its range. Nothing here recurses, so
+depth is no limit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from labkit.ir.dtypes import INDEX, itemsize, numpy_type
+
+T = TypeVar("T")
+INF = math.inf
+_NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_NONE: frozenset[str] = frozenset()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # Floats are keyed by their bits, which tells -0.0 from 0.0 and one NaN from another.
+        first = fields[0]
+        key = (cls, first.tobytes(), *fields[1:]) if isinstance(first, np.generic) else (cls, *fields)
+        node = _NODES.get(key)
+        return _NODES.setdefault(key, super().__call__(*fields)) if node is None else node
+
+
+class Expr(metaclass=_Interned):
+    dtype: str
+    lanes: int = 1
+    args: tuple[Expr, ...]
+    vars: frozenset[str] = _NONE  # free loop variables
+    reads: bool = False  # whether it depends on memory
+    depth: int = 0
+    lo: float = -INF
+    hi: float = INF
+
+    def _derive(self, **known: Any) -> None:
+        names, reads, depth = _NONE, False, -1
+        args = known["args"] if "args" in known else self.args
+        for arg in args:
+            names = names | arg.vars if names else arg.vars
+            reads = reads or arg.reads
+            depth = max(depth, arg.depth)
+        self.__dict__.update({"vars": names, "reads": reads, "depth": depth + 1, **known})
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        """The same node over other operands, with no simplification."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """An int if the type is INDEX, else a numpy scalar."""
+
+    value: Any
+    dtype: str = field()
+
+    def __post_init__(self) -> None:
+        bounds = {"lo": self.value, "hi": self.value} if self.dtype == INDEX else {}
+        self._derive(args=(), **bounds)
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """A loop variable, which runs from 0 to `extent` - 1."""
+
+    name: str
+    extent: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(args=(), dtype=INDEX, vars=frozenset([self.name]), lo=0, hi=max(self.extent.hi - 1, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Expr):
+    """A value that a `Let` or a function's parameter has named."""
+
+    name: str
+    dtype: str = field()
+    lanes: int = field()
+
+    def __post_init__(self) -> None:
+        self._derive(args=(), reads=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Param(Expr):
+    """A run-time argument: a size if the type is INDEX, else a scalar."""
+
+    name: str
+    dtype: str = field()
+
+    def __post_init__(self) -> None:
+        self._derive(args=(), lo=0 if self.dtype == INDEX else -INF)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Expr):
+    """A linear index: the sum of `args` times `factors`, plus `offset`."""
+
+    args: tuple[Expr, ...] = field()
+    factors: tuple[int, ...]
+    offset: int
+
+    def __post_init__(self) -> None:
+        lo: float = self.offset
+        hi: float = self.offset
+        for term, factor in zip(self.args, self.factors, strict=True):
+            lo += factor * (term.lo if factor > 0 else term.hi)
+            hi += factor * (term.hi if factor > 0 else term.lo)
+        self._derive(dtype=INDEX, lo=lo, hi=hi)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Sum(args, self.factors, self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """An operation, named after the numpy ufunc that gives its meaning.
+
+    The others: `where`, `cast`, `checked` (an index, tested against an extent at run time),
+    `accumulate` (an addition that may be fused with a product), and those that lowering brings in.
+    """
+
+    op: str
+    args: tuple[Expr, ...] = field()
+    dtype: str = field()
+    lanes: int = field()
+
+    def __post_init__(self) -> None:
+        lo, hi = _range(self.op, self.args) if self.dtype == INDEX else (-INF, INF)
+        self._derive(lo=lo, hi=hi)
+        if self.op == "checked":
+            self.__dict__["reads"] = True  # it may set the error flag, so it must stay under its guards
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Op(self.op, args, self.dtype, self.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Expr):
+    function: str
+    args: tuple[Expr, ...] = field()
+    dtype: str = field()
+
+    def __post_init__(self) -> None:
+        self._derive(reads=True)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Call(self.function, args, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(metaclass=_Interned):
+    """Storage. `scope` is global, local, private or texture; each element has `lanes` lanes."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: str
+    scope: str
+    lanes: int
+
+    def but(self, **changes: Any) -> Buffer:
+        return Buffer(*{**self.__dict__, **changes}.values())
+
+    @property
+    def nbytes(self) -> float:
+        """Infinite if a size is known only at run time."""
+        extents = [extent.hi for extent in self.shape]
+        return 0 if 0 in extents else math.prod(extents) * self.lanes * itemsize(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """`lanes` elements that are adjacent along the last axis."""
+
+    buffer: Buffer
+    args: tuple[Expr, ...] = field()
+    lanes: int = field()
+
+    def __post_init__(self) -> None:
+        self._derive(dtype=self.buffer.dtype, reads=True)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Load(self.buffer, args, self.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """`op` (add, maximum or minimum) over every value of `axes`."""
+
+    op: str
+    body: Expr
+    axes: tuple[Var, ...]
+
+    def __post_init__(self) -> None:
+        free = self.body.vars - {axis.name for axis in self.axes}
+        self._derive(args=(self.body,), dtype=self.body.dtype, vars=free, reads=True)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Reduce(self.op, args[0], self.axes)
+
+
+def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
+    if len(args) < 2:
+        return -INF, INF
+    a, b = args[-2:]
+    match op:
+        case "multiply":
+            corners = [x * y if x and y else 0 for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+            return min(corners), max(corners)
+        case "floor_divide" if b.lo == b.hi and b.lo > 0:
+            return (a.lo // b.lo if a.lo > -INF else -INF), (a.hi // b.lo if a.hi < INF else INF)
+        case "floor_divide" if a.lo >= 0 and b.lo >= 0:
+            return 0, a.hi
+        case "remainder" | "checked" if b.lo >= 0:
+            return 0, max(b.hi - 1, 0)
+        case "minimum":
+            return min(a.lo, b.lo), min(a.hi, b.hi)
+        case "maximum":
+            return max(a.lo, b.lo), max(a.hi, b.hi)
+        case "where":
+            return min(a.lo, b.lo), max(a.hi, b.hi)
+        case "bitwise_xor" if min(a.lo, b.lo) >= 0 and max(a.hi, b.hi) < INF:
+            return 0, (1 << int(max(a.hi, b.hi)).bit_length()) - 1
+    return -INF, INF
+
+
+def const(value: Any, dtype: str = INDEX) -> Const:
+    return Const(int(value) if dtype == INDEX else numpy_type(dtype).type(value), dtype)
+
+
+def load(buffer: Buffer, *indices: Expr) -> Load:
+    return Load(buffer, indices, 1)
+
+
+ZERO, ONE = const(0), const(1)
+TRUE, FALSE = const(True, "bool"), const(False, "bool")
+
+
+def identity(op: str, dtype: str) -> Const:
+    """The value that a reduction starts from."""
+    if op == "add":
+        return const(0, dtype)
+    kind = numpy_type(dtype)
+    if kind.kind in "iu":
+        return const(np.iinfo(kind).min if op == "maximum" else np.iinfo(kind).max, dtype)
+    return const(op == "minimum" if kind.kind == "b" else -INF if op == "maximum" else INF, dtype)
+
+
+def walk(root: Expr, enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Each distinct node, operands first. A node that fails `enter` is left out with all below it."""
+    order: list[Expr] = []
+    if enter and not enter(root):
+        return order
+    seen = {root}
+    stack = [(root, iter(root.args))]
+    while stack:
+        node, rest = stack[-1]
+        for arg in rest:
+            if arg not in seen and (enter is None or enter(arg)):
+                seen.add(arg)
+                if arg.args:
+                    stack.append((arg, iter(arg.args)))
+                    break
+                order.append(arg)
+        else:
+            order.append(node)
+            stack.pop()
+    return order
+
+
+def find(root: Expr, kind: type[T]) -> Iterator[T]:
+    nodes = walk(root, (lambda node: node.reads) if kind in (Load, Reduce, Call) else None)
+    return (node for node in nodes if isinstance(node, kind))
+
+
+def is_op(node: Expr, *ops: str) -> bool:
+    return isinstance(node, Op) and node.op in ops

@@ -1,0 +1,153 @@
+"""Prints the IR as Python-like text. Index expressions come out as valid Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import Call, Const, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
+
+# Text and the precedence of its outermost operator, so that only needed parentheses are printed.
+Text = tuple[str, int]
+CHOICE, OR, AND, COMPARE, BITS, ADD, MUL, UNARY, ATOM = range(9)
+
+_INFIX = {
+    "add": ("+", ADD),
+    "accumulate": ("+", ADD),
+    "subtract": ("-", ADD),
+    "multiply": ("*", MUL),
+    "divide": ("/", MUL),
+    "floor_divide": ("//", MUL),
+    "remainder": ("%", MUL),
+    "less": ("<", COMPARE),
+    "less_equal": ("<=", COMPARE),
+    "equal": ("==", COMPARE),
+    "not_equal": ("!=", COMPARE),
+}
+_LOGICAL = {"bitwise_and": ("and", AND), "bitwise_or": ("or", OR)}
+_RENAMED = {"minimum": "min", "maximum": "max"}
+_LONGEST = 400
+
+
+def wrap(text: Text, level: int) -> str:
+    return text[0] if text[1] >= level else f"({text[0]})"
+
+
+def infix(a: Text, symbol: str, b: Text, level: int) -> Text:
+    left = level + 1 if level == COMPARE else level
+    return f"{wrap(a, left)} {symbol} {wrap(b, level + 1)}", level
+
+
+def sum_text(parts: Sequence[tuple[Text, int]], offset: int, number: Callable[[int], str] = str) -> Text:
+    pieces = [(wrap(t, MUL) + (f" * {number(abs(f))}" if abs(f) != 1 else ""), f) for t, f in parts]
+    if offset or not pieces:
+        leads = offset > 0 and bool(pieces) and pieces[0][1] < 0
+        pieces.insert(0 if leads else len(pieces), (number(abs(offset)), offset))
+    text = "".join(f" {'-' if sign < 0 else '+'} {piece}" for piece, sign in pieces[1:])
+    first, sign = pieces[0]
+    if sign < 0:
+        first = f"-({first})" if "/" in first or "%" in first or first.startswith("-") else f"-{first}"
+    return first + text, ADD if text else MUL
+
+
+def comparison_text(node: Expr, text_of: Callable[[Expr], Text], number: Callable[[int], str] = str) -> Text:
+    """`terms < constant`, with each term on the side where it is positive."""
+    terms, offset = alg.terms_of(node.args[0])
+    limit = int(node.args[1].hi) - offset
+    left = [(text_of(term), factor) for term, factor in terms.items() if factor > 0]
+    right = [(text_of(term), -factor) for term, factor in terms.items() if factor < 0]
+    if not left:
+        return infix(sum_text(right, 0, number), ">=", sum_text([], 1 - limit, number), COMPARE)
+    moved = -limit if right and limit < 0 else 0
+    return infix(sum_text(left, moved, number), "<", sum_text(right, limit + moved, number), COMPARE)
+
+
+def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
+    done: dict[Expr, Text] = {}
+    for node in walk(root):
+        args = [done[arg] for arg in node.args]
+        listed = ", ".join(text for text, _ in args)
+        text: Text
+        match node:
+            case Const():
+                text = str(node.value), UNARY
+            case Param() if rename:
+                text = rename(node), ATOM
+            case Var() | Name() | Param():
+                text = node.name, ATOM
+            case Sum():
+                text = sum_text(list(zip(args, node.factors, strict=True)), node.offset)
+            case Load():
+                lanes = f" :+{node.lanes}" if node.lanes > 1 else ""
+                text = (f"{node.buffer.name}[{listed}{lanes}]" if args else node.buffer.name), ATOM
+            case Reduce():
+                name = _RENAMED.get(node.op, "sum")
+                text = f"{name}({listed} for {', '.join(axis.name for axis in node.axes)})", ATOM
+            case Call():
+                text = f"{node.function}({listed})", ATOM
+            case Op() if alg.compares_indices(node) and isinstance(node.args[1], Const):
+                text = comparison_text(node, done.__getitem__)
+            case Op(op="where"):
+                text = f"{wrap(args[1], OR)} if {wrap(args[0], OR)} else {args[2][0]}", CHOICE
+            case Op() if node.op in _INFIX or (node.dtype == "bool" and node.op in _LOGICAL):
+                symbol, level = _INFIX.get(node.op) or _LOGICAL[node.op]
+                text = infix(args[0], symbol, args[1], level)
+            case Op(op="invert", dtype="bool"):
+                text = f"not {wrap(args[0], ATOM)}", AND
+            case Op():
+                text = f"{node.dtype if node.op == 'cast' else _RENAMED.get(node.op, node.op)}({listed})", ATOM
+            case _:
+                text = f"{node}[{listed}]", ATOM
+        done[node] = text if rename or len(text[0]) < _LONGEST else ("...", ATOM)
+    return done[root][0]
+
+
+def _lines(block: st.Block, depth: int) -> Iterator[str]:
+    pad = "    " * depth
+    for stmt in block:
+        match stmt:
+            case st.For():
+                kind = "" if stmt.kind == "serial" else f"  # {stmt.kind}"
+                yield f"{pad}for {stmt.var.name} in range({show(stmt.stop or stmt.var.extent)}):{kind}"
+                yield from _lines(stmt.body, depth + 1)
+            case st.If():
+                yield f"{pad}if {show(stmt.test)}:"
+                yield from _lines(stmt.body, depth + 1)
+                if stmt.otherwise:
+                    yield f"{pad}else:"
+                    yield from _lines(stmt.otherwise, depth + 1)
+            case st.Loop():
+                yield f"{pad}while True:"
+                yield from _lines(stmt.body, depth + 1)
+            case st.Section():
+                yield from [f"{pad}# {stmt.comment}"] if stmt.comment else []
+                yield from _lines(stmt.body, depth)
+            case st.Store():
+                yield f"{pad}{show(stmt.to)} = {show(stmt.value)}"
+            case st.Let():
+                yield f"{pad}{stmt.name.name} = {show(stmt.value)}"
+            case st.Declare(buffer=buffer):
+                shape = f"[{', '.join(map(show, buffer.shape))}]" if buffer.shape else ""
+                lanes = f"x{buffer.lanes}" if buffer.lanes > 1 else ""
+                yield f"{pad}{buffer.name}: {buffer.scope} {buffer.dtype}{lanes}{shape}"
+            case st.Barrier():
+                yield f"{pad}{'barrier' if stmt.kind == 'full' else stmt.kind}()"
+            case st.Intrinsic():
+                yield f"{pad}{stmt.name}({', '.join(map(show, st.own_exprs(stmt)))})"
+            case st.Jump():
+                yield pad + f"{stmt.kind} {show(stmt.value) if stmt.value else ''}".strip()
+
+
+def show_module(module: st.Module) -> str:
+    lines: list[str] = []
+    for function in module.functions:
+        lines.append(f"def {function.name}({', '.join(param.name for param in function.params)}):")
+        lines += _lines(function.body, 1)
+    for kernel in module.kernels:
+        lines.append(f"kernel {kernel.name}:")
+        for depth, bound in enumerate(kernel.grid, 1):
+            header = f"for {bound.var.name} in range({show(bound.var.extent)}):  # {bound.axis}"
+            lines.append("    " * depth + header)
+        lines += _lines(kernel.body, len(kernel.grid) + 1)
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Devices, launching, the worker process, timing and checking."""

@@ -1,0 +1,156 @@
+"""Binds a program to one call's arguments: checks them, reads the sizes off them, and packs the scalars."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from labkit.codegen import limits
+from labkit.codegen.passes.index_width import INT_MAX
+from labkit.codegen.program import Array, Extent, Program, Scalar
+from labkit.errors import LabkitError, whole
+from labkit.ir.target import Target
+
+Shape = tuple[int, ...]
+
+
+class NeedsWideIndices(LabkitError):
+    """These sizes are too large for the 32-bit version of the program."""
+
+
+@lru_cache(maxsize=1024)
+def _code(text: str) -> CodeType:
+    return compile(text, "<extent>", "eval")
+
+
+def value(extent: Extent, symbols: Mapping[str, Any]) -> int:
+    """The compiler wrote every such expression, from identifiers that it chose."""
+    if isinstance(extent, int):
+        return extent
+    return int(eval(_code(extent), {"__builtins__": {}, "min": min, "max": max, "index": int}, symbols))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The concrete sizes of one call."""
+
+    sizes: dict[str, int]
+    shapes: dict[str, Shape]
+    images: dict[str, tuple[int, int]]
+    global_sizes: tuple[Shape, ...]
+
+
+def convert(scalar: Scalar, given: Any) -> Any:
+    """A scalar argument in its declared type. A change of value is refused, beyond a float's rounding."""
+    kind = np.dtype(scalar.dtype)
+    if type(given) is kind.type:
+        return given
+    found = np.asarray(given) if isinstance(given, int | float | complex | np.generic | np.ndarray) else None
+    if found is None or found.ndim:
+        raise LabkitError(f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number.")
+    rank = "biufc".replace("u", "").index
+    if found.dtype.kind not in "biufc" or rank(found.dtype.kind.replace("u", "i")) > rank(kind.kind.replace("u", "i")):
+        raise LabkitError(f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype.")
+    try:
+        return kind.type(found.item())
+    except OverflowError:
+        raise LabkitError(f"{scalar.name} is {kind}, which cannot hold {given!r}. Declare a wider dtype.") from None
+
+
+def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) -> list[bytes]:
+    """The bytes of each scalar, as the kernel reads them."""
+    packed = []
+    for scalar in program.scalars:
+        if scalar.bits is not None:
+            data = bytes.fromhex(scalar.bits)
+        elif scalar.is_size:
+            data = np.dtype(scalar.stored).type(binding.sizes[scalar.name]).tobytes()
+        else:
+            number = convert(scalar, values[scalar.name])
+            widens = scalar.stored.startswith("int") and scalar.size > number.itemsize
+            data = (number.astype(scalar.stored) if widens else number).tobytes()
+        packed.append(data.ljust(scalar.size, b"\0"))
+    return packed
+
+
+def _read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
+    """The scalars that shapes and launches may use, by symbol."""
+    sizes = {scalar.symbol: scalar for scalar in program.scalars if scalar.is_size}
+    known = {s.symbol: whole(values[s.name], s.name, 0) for s in sizes.values() if s.name in values}
+    extents = [
+        (extent, actual)
+        for array in program.arrays
+        if array.name in values
+        for extent, actual in zip(array.shape, values[array.name].shape, strict=True)
+        if isinstance(extent, str)
+    ]
+    for extent, actual in sorted(extents, key=lambda pair: len(pair[0])) * 2:
+        unknown = set(re.findall(r"[A-Za-z_]\w*", extent)) & sizes.keys() - known.keys()
+        if len(unknown) == 1:
+            (symbol,) = unknown
+            at_zero, at_one = (value(extent, {**known, symbol: n}) for n in (0, 1))
+            if at_one != at_zero and not re.search(r"[/%(]", extent):
+                known[symbol] = max((actual - at_zero) // (at_one - at_zero), 0)
+    for symbol in sizes.keys() - known.keys():
+        raise LabkitError(f"the size {sizes[symbol].name} cannot be read off the arrays. Pass {sizes[symbol].name}=...")
+    integers = (s for s in program.scalars if not s.is_size and s.bits is None and "int" in s.dtype)
+    return known | {s.symbol: int(convert(s, values[s.name])) for s in integers}
+
+
+def check_array(array: Array, given: Any) -> None:
+    if not hasattr(given, "shape") or not hasattr(given, "dtype"):
+        raise LabkitError(f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., dtype='{array.dtype}').")
+    if given.dtype.name != array.dtype:
+        raise LabkitError(
+            f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. "
+            f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}."
+        )
+    if len(given.shape) != len(array.shape):
+        raise LabkitError(f"{array.name} is declared with shape {array.shape}, but its array has shape {given.shape}.")
+
+
+def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding:
+    needed = [a.name for a in program.arrays if a.role in ("input", "inout")]
+    needed += [s.name for s in program.scalars if not s.is_size and s.bits is None]
+    if missing := [name for name in needed if name not in values]:
+        raise LabkitError(f"no value was given for {', '.join(missing)}. The kernel takes {', '.join(needed)}.")
+    for array in program.arrays:
+        if array.name in values:
+            check_array(array, values[array.name])
+    symbols = _read_sizes(program, values)
+    shapes = {array.name: tuple(value(extent, symbols) for extent in array.shape) for array in program.arrays}
+    images = {a.name: (value(a.image.height, symbols), value(a.image.width, symbols)) for a in program.arrays if a.image}
+    for array in program.arrays:
+        name, shape = array.name, shapes[array.name]
+        if name in values and tuple(values[name].shape) != shape:
+            declared = f"{array.shape}, here {shape}" if array.shape != shape else f"{shape}"
+            raise LabkitError(
+                f"{name} is declared with shape {declared}, but its array has shape {values[name].shape}. "
+                "Pass that shape, or declare the extent with lk.size."
+            )
+        if min(shape, default=0) < 0:
+            raise LabkitError(f"with these sizes, {name} would have shape {shape}. Pass larger arrays.")
+        if array.image:
+            limits.check_image(name, *images[name], target)
+        else:
+            limits.check_array(name, math.prod(shape) * np.dtype(array.dtype).itemsize, target)
+    for test, message in program.requirements:
+        if not value(test, symbols):
+            raise LabkitError(message)
+    if any(value(peak, symbols) > INT_MAX for peak in program.peaks) or any(
+        s.is_size and s.size == 4 and symbols[s.symbol] > INT_MAX for s in program.scalars
+    ):
+        raise NeedsWideIndices("these sizes need 64-bit indices.")
+    return Binding(
+        {scalar.name: symbols[scalar.symbol] for scalar in program.scalars if scalar.is_size},
+        shapes,
+        images,
+        tuple(tuple(value(n, symbols) for n in launch.global_size) for launch in program.launches),
+    )

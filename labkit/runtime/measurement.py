@@ -1,0 +1,50 @@
+"""The outcome of checking and timing one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`status` is "ok" or "unchecked" (the two that have a time), or says what went wrong:
+
+    "wrong", "refused", "build error", "launch error", "crash", "timeout", "out of bounds" or "flood".
+    """
+
+    status: str
+    seconds: float | None = None  # the median
+    spread: float | None = None  # the interquartile range
+    runs: int = 0
+    error: str | None = None
+    knobs: dict[str, Any] = field(default_factory=dict)
+    device: str = ""
+    flops: float | None = None  # operations and bytes of one call, where they are known
+    nbytes: float | None = None
+    transfer_seconds: float | None = None  # to copy inputs in and results out; not part of `seconds`
+    feedback: dict[str, dict[str, int]] = field(default_factory=dict)  # by kernel: registers, spills, ...
+    mismatch: dict[str, Any] | None = field(default=None, repr=False)
+    output: str = field(default="", repr=False)  # what the kernel and the driver printed
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("ok", "unchecked")
+
+    @property
+    def gflops(self) -> float | None:
+        return self.flops / self.seconds / 1e9 if self.flops and self.seconds else None
+
+    @property
+    def gbps(self) -> float | None:
+        return self.nbytes / self.seconds / 1e9 if self.nbytes and self.seconds else None
+
+    def __repr__(self) -> str:
+        knobs = "".join(f", {name}={value!r}" for name, value in self.knobs.items())
+        outcome = self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
+        return f"<{self.status}: {outcome}{knobs}>"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.{3 if seconds * scale < 999 else 4}g} {unit}"

@@ -1,0 +1,146 @@
+"""Runs programs through pyopencl."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyopencl as cl
+
+from labkit.codegen.program import SCALARS, Program
+from labkit.errors import BuildError, ScheduleError, byte_size
+from labkit.runtime import signature
+from labkit.runtime.backend import Backend, Built
+from labkit.runtime.binding import Binding
+from labkit.runtime.devices import Device, opencl_devices
+
+_OWN_MEMORY = cl.mem_flags.READ_WRITE
+
+
+def resident_groups(registers: int, local_bytes: int, items: int, capability: int) -> int:
+    """Groups that one NVIDIA multiprocessor holds at once, from the limits of its compute capability."""
+    most_warps, most_groups, shared_kib = {
+        75: (32, 16, 64), 80: (64, 32, 164), 86: (48, 16, 100), 87: (48, 16, 164), 89: (48, 24, 100), 90: (64, 32, 228),
+    }.get(capability, (64, 32, 96))  # fmt: skip
+    warps = -(-items // 32)
+    # Each of four schedulers has 16,384 registers, given out to a warp in lots of 256.
+    by_registers = 4 * (16384 // (-(-max(registers, 1) // 8) * 256)) // warps
+    by_memory = shared_kib * 1024 // (local_bytes + (1024 if capability >= 80 else 1))
+    return min(most_warps // warps, most_groups, by_registers, by_memory)
+
+
+def read_feedback(log: str) -> dict[str, dict[str, int]]:
+    """Registers and spills for each kernel, from the log that -cl-nv-verbose asks for."""
+    found: dict[str, dict[str, int]] = {}
+    for name, text in re.findall(r"entry function '(\w+)'(.*?)(?=entry function|\Z)", log, re.DOTALL):
+        patterns = {"registers": r"Used (\d+) registers", "spill_bytes": r"(\d+) bytes spill stores", "stack_bytes": r"(\d+) bytes stack"}
+        found[name] = {key: int(match[1]) for key, pattern in patterns.items() if (match := re.search(pattern, text))}
+    return found
+
+
+class OpenCL(Backend):
+    def __init__(self, device: Device, queue: Any = None) -> None:
+        super().__init__(device)
+        self.handle = opencl_devices()[device]
+        self.context = queue.context if queue else cl.Context([self.handle])
+        self.queue = queue or cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
+
+    def _compile(self, program: Program) -> Built:
+        options = [*program.options, *(["-cl-nv-verbose"] if self.device._target.ptx else [])]
+        # pyopencl's own wrapper would add a cache of binaries, which come back without a build log.
+        handle = cl._cl._Program(self.context, program.source)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                handle._build(" ".join(options).encode(), [self.handle])
+        except cl.Error as error:
+            log = handle.get_build_info(self.handle, cl.program_build_info.LOG).strip()
+            raise BuildError(f"the kernel does not compile:\n{log or error}") from None
+        log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
+        return Built(handle, log, feedback=read_feedback(log))
+
+    def resolve(self, built: Built, program: Program) -> Program:
+        return signature.match(built.handle, program) if program.by_signature else program
+
+    def kernel(self, built: Built, program: Program, number: int) -> Any:
+        launch = program.launches[number]
+        key = (launch.kernel, launch.local_size, launch.local_bytes)
+        if key not in built.kernels:
+            kernel = signature.kernel_named(built.handle, launch.kernel)
+            items = 1
+            for extent in launch.local_size or ():
+                items *= extent
+            info, target = cl.kernel_work_group_info, self.device._target
+            local = max(kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle), launch.local_bytes)
+            if program.handwritten and local > target.local_bytes + 16:
+                raise ScheduleError(
+                    f"{launch.kernel} needs {byte_size(local)} of local memory, and {target.name} has "
+                    f"{byte_size(target.local_bytes)}. Use smaller tiles."
+                )
+            said = built.feedback.get(launch.kernel, {})
+            # NVIDIA reports 256 for every kernel; the real limit is its registers.
+            most = kernel.get_work_group_info(info.WORK_GROUP_SIZE, self.handle) if not target.ptx else items
+            if "registers" in said:
+                said["resident_groups"] = resident_groups(said["registers"], local, items, target.ptx)
+                most = most if said["resident_groups"] else 65536 // said["registers"] // 32 * 32
+            if items > most or said.get("resident_groups") == 0:
+                raise ScheduleError(
+                    f"{launch.kernel} has {items} work-items a group, but with its registers {target.name} "
+                    f"runs about {most}. Use a smaller group, less private memory, or limit_registers."
+                )
+            built.kernels[key] = kernel
+        return built.kernels[key]
+
+    def buffer(self, nbytes: int) -> Any:
+        return cl.Buffer(self.context, _OWN_MEMORY, nbytes)
+
+    def image(self, height: int, width: int, dtype: str) -> Any:
+        channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
+        return cl.create_image(self.context, _OWN_MEMORY, cl.ImageFormat(cl.channel_order.RGBA, channel), (width, height))
+
+    def _transfer(self, to: Any, source: Any, memory: Any, **place: int) -> None:
+        whole = {"origin": (0, 0), "region": memory.shape} if isinstance(memory, cl.Image) else place
+        cl.enqueue_copy(self.queue, to, source, is_blocking=True, **whole)
+
+    def write(self, memory: Any, data: Any) -> None:
+        self._transfer(memory, data.reshape(-1).view("uint8"), memory)
+
+    def read(self, memory: Any, into: Any, offset: int = 0) -> None:
+        self._transfer(into.reshape(-1).view("uint8"), memory, memory, src_offset=offset)
+
+    def copy(self, to: Any, source: Any) -> None:
+        cl.enqueue_copy(self.queue, to, source)
+
+    def _scalar_buffer(self, size: int, data: bytes) -> Any:
+        buffer, held = self._scalars.get(size) or (cl.Buffer(self.context, cl.mem_flags.READ_ONLY, size), b"")
+        if data != held:  # the queue is in order, so an earlier launch still sees its own values
+            cl.enqueue_copy(self.queue, buffer, data, is_blocking=True)
+            self._scalars[size] = buffer, data
+        return buffer
+
+    def launch(self, built: Built, program: Program, binding: Binding, memory: Mapping[str, Any], scalars: Sequence[bytes]) -> Any:
+        values = dict(memory)
+        if program.route == "buffer":
+            values[SCALARS] = self._scalar_buffer(program.scalar_bytes, b"".join(scalars))
+        else:
+            values.update(zip([scalar.name for scalar in program.scalars], scalars, strict=True))
+        events = []
+        for number, (launch, size) in enumerate(zip(program.launches, binding.global_sizes, strict=True)):
+            if min(size) > 0:
+                kernel = self.kernel(built, program, number)
+                for position, name in enumerate(launch.args):
+                    kernel.set_arg(position, values[name])
+                events.append(cl.enqueue_nd_range_kernel(self.queue, kernel, size, launch.local_size))
+        return events
+
+    def allocate(self, array: Any, binding: Binding) -> Any:
+        return cl.LocalMemory(binding.shapes[array.name][0]) if array.role == "local" else super().allocate(array, binding)
+
+    def seconds(self, ticket: Any) -> float:
+        if not ticket:
+            return 0.0
+        cl.wait_for_events(ticket)
+        return float(ticket[-1].profile.end - ticket[0].profile.start) * 1e-9

@@ -1,0 +1,191 @@
+"""The notebook's handle on a worker process. A crash, hang or poisoned context costs one measurement."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import hashlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from labkit.codegen.program import Program
+from labkit.runtime.checking import Case
+from labkit.runtime.devices import Device
+from labkit.runtime.measurement import Measurement
+
+TIMEOUT = 30.0
+BUILD_TIMEOUT = 120.0
+KEPT_CASES = 2
+END_OF_OUTPUT = b"\0labkit: done\n"
+_MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 1 << 19, 1 << 15
+# Drivers keep memory for every program that they have built, so a worker retires after this many.
+_BUILDS_A_LIFE = 100
+_STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try lk.sanitize."
+
+
+@contextlib.contextmanager
+def device_lock(device: Device) -> Iterator[None]:
+    """One timing at a time on a device, across threads and processes. All CPU devices are one."""
+    from filelock import FileLock
+
+    name = f"{device.name} {device._number}" if device.kind == "gpu" else "cpu"
+    try:
+        user = getpass.getuser()
+    except (OSError, KeyError):
+        user = ""
+    path = Path(tempfile.gettempdir()) / f"labkit-{hashlib.sha256(f'{user} {name}'.encode()).hexdigest()[:16]}.lock"
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # with nowhere to write, measuring goes on unlocked
+            held.enter_context(FileLock(path).acquire(poll_interval=0.005))
+        yield
+
+
+class _Process:
+    def __init__(self, prefix: Sequence[str], environment: Mapping[str, str]) -> None:
+        paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-P", "-m", "labkit.runtime.serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", **environment},
+        )
+        self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.cases: list[str] = []
+        self.builds = 0
+        self.flooded = False
+        for reader, stream in ((self._read_replies, self.process.stdout), (self._read_output, self.process.stderr)):
+            threading.Thread(target=reader, args=(stream,), daemon=True).start()
+
+    def _read_replies(self, stream: IO[bytes]) -> None:
+        with stream, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self.replies.put([pickle.load(stream)])
+        self.replies.put([])
+
+    def _read_output(self, stream: IO[bytes]) -> None:
+        text = b""
+        with stream:
+            while chunk := os.read(stream.fileno(), 1 << 16):
+                text += chunk
+                if len(text) > _MOST_OUTPUT_BYTES:
+                    self.flooded = True
+                    self.process.kill()
+                    break
+                if text.endswith(END_OF_OUTPUT):
+                    self.outputs.put(text.removesuffix(END_OF_OUTPUT))
+                    text = b""
+        self.outputs.put(text)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        if self.process.stdin:
+            with contextlib.suppress(OSError):
+                self.process.stdin.close()
+
+
+class Worker:
+    """Starts its process on first use, and again after any fault. Hold `busy` from `build` to `time`."""
+
+    def __init__(self, prefix: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
+        self._prefix, self._environment = prefix, environment or {}
+        self._process: _Process | None = None
+        self._stop: Any = None
+        self.busy = threading.RLock()
+        self.output = ""
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.process.pid if self._process else None
+
+    def close(self) -> None:
+        if self._stop:
+            self._stop()
+        self._process = None
+
+    def start(self) -> _Process:
+        if self._process is None or self._process.process.poll() is not None:
+            self.close()
+            self._process = _Process(self._prefix, self._environment)
+            self._stop = weakref.finalize(self, self._process.stop)
+        return self._process
+
+    def ask(self, method: str, args: tuple[Any, ...], timeout: float) -> Any:
+        """The reply; or a failed measurement that says why none came."""
+        child = self._process or self.start()
+        doing = "the driver's compiler" if method == "build" else "the kernel"
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                assert child.process.stdin
+                pickle.dump((method, args), child.process.stdin, pickle.HIGHEST_PROTOCOL)
+                child.process.stdin.flush()
+            reply = child.replies.get(timeout=timeout)
+        except queue.Empty:
+            self.close()
+            error = f"{doing} did not finish in {timeout:g} s. Look for a loop that never ends, or raise timeout=."
+            return Measurement("timeout", error=error)
+        except BaseException:
+            self.close()  # its reply would otherwise answer the next request
+            raise
+        with contextlib.suppress(queue.Empty):
+            self.output = (self.output + child.outputs.get(timeout=2).decode(errors="replace"))[:_KEPT_OUTPUT_BYTES]
+        if reply and not child.flooded:
+            if isinstance(reply[0], Measurement) and reply[0].status in ("launch error", "out of bounds"):
+                self.close()  # its context, or its memory, can no longer be trusted
+            return reply[0]
+        code = child.process.wait()
+        self.close()
+        if child.flooded:
+            return Measurement("flood", error="the kernel printed more than 512 KiB in one run. Print from one work-item.")
+        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        return Measurement("crash", error=f"{doing} crashed ({how}). {_STRAY_ACCESS if method != 'build' else ''}".strip())
+
+    def build(self, device: Device, case: Case, program: Program) -> Measurement | None:
+        """A failed measurement, or None if the program is ready to be checked."""
+        if self._process and self._process.builds >= _BUILDS_A_LIFE:
+            self.close()
+        child, key = self.start(), f"{device} {case.key}"
+        self.output = ""
+        if key not in child.cases:
+            if failure := self.ask("load", (key, device, case.values, case.expected), BUILD_TIMEOUT):
+                return self._with_output(failure)
+            child.cases = [*child.cases, key][-KEPT_CASES:]
+        child.builds += 1
+        failure = self.ask("build", (key, program), BUILD_TIMEOUT)
+        self.output = self.output if failure else ""
+        return self._with_output(failure) if failure else None
+
+    def check(self, timeout: float) -> Measurement:
+        return self._with_output(self.ask("check", (), timeout))
+
+    def time(self, timeout: float, repeats: int | None = None, cutoff: float | None = None, cold: bool = False) -> Measurement:
+        first = self.output
+        result = self.ask("time", (repeats, cutoff, cold), timeout * (repeats or 3) + 1)
+        self.output = first
+        return self._with_output(result)
+
+    def _with_output(self, measurement: Measurement) -> Measurement:
+        return replace(measurement, output=self.output)
+
+    def measure(self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT, **timing: Any) -> Measurement:
+        """Builds, checks and times. A build takes its turn too, since on a CPU it would disturb a timing."""
+        with self.busy, device_lock(device):
+            result = self.build(device, case, program) or self.check(timeout)
+            return self.time(timeout, **timing) if result.ok else result
+
+
+# The panels and kernels of one notebook share a worker, so re-running a cell starts no process.
+SHARED = Worker()

@@ -1,0 +1,1 @@
+"""Schedule steps, their legality, and the loop nest that they describe."""

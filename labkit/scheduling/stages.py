@@ -1,0 +1,90 @@
+"""The steps that change which stages exist: inlining one, and cutting a reduction in two."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from labkit.errors import ScheduleError
+from labkit.frontend.algorithm import Definition, fresh
+from labkit.ir import algebra as alg
+from labkit.ir.expr import Expr, Load, Reduce, Var, find, identity, load
+from labkit.scheduling.plan import Plan, Stage, main_reductions
+
+
+def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
+    """Renames the axes of reductions, so that none hides another, or a name in `taken`."""
+    used = {*taken, *body.vars}
+
+    def visit(node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        inner = {axis.name for nested in find(node.body, Reduce) for axis in nested.axes}
+        axes: list[Var] = []
+        for axis in node.axes:
+            others = (node.body.vars | {a.name for a in (*axes, *node.axes)}) - {axis.name}
+            axes.append(Var(fresh(axis.name, used | inner | others), axis.extent))
+        values = {old.name: new for old, new in zip(node.axes, axes, strict=True) if old is not new}
+        return Reduce(node.op, alg.substitute(node.body, values), tuple(axes))
+
+    return alg.rewrite(body, visit, lambda node: node.reads)
+
+
+def element(definition: Definition, indices: Sequence[Expr], taken: Iterable[str]) -> Expr:
+    """A stage's body at some indices."""
+    body = rename_reductions(definition.body, {*taken, *(name for at in indices for name in at.vars)})
+    return alg.substitute(body, {axis.name: at for axis, at in zip(definition.axes, indices, strict=True)})
+
+
+def _absorb(stage: Stage, producer: Definition) -> Stage:
+    own = {axis.name for node in find(stage.definition.body, Reduce) for axis in node.axes}
+    taken = {*stage.loops.names, *stage.loops.values, *own}
+
+    def visit(node: Expr) -> Expr:
+        wanted = isinstance(node, Load) and node.buffer is producer.buffer
+        return element(producer, node.args, taken) if wanted else node
+
+    body = alg.rewrite(stage.definition.body, visit, lambda node: node.reads)
+    before, after = (found[0].axes if found else () for found in map(main_reductions, (stage.definition.body, body)))
+    definition = replace(stage.definition, body=body)
+    if before == after or not before:
+        return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
+    if stage.loops.history:
+        raise ScheduleError(f"inlining {producer.buffer.name} changes the loops of {stage.name}. Inline first.")
+    return Stage.of(definition)
+
+
+def inline(plan: Plan, name: str) -> Plan:
+    producer = plan.stages[name]
+    if producer.loops.history or name in plan.textures or any(name in (c.tensor, c.stage) for c in plan.caches):
+        raise ScheduleError(f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at.")
+    stages = {
+        other: _absorb(stage, producer.definition) if name in stage.reads else stage
+        for other, stage in plan.stages.items()
+        if other != name
+    }
+    return replace(plan, stages=stages)
+
+
+def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
+    loops, old = stage.loops, stage.definition
+    kept, found = loops[loop_name], main_reductions(old.body)
+    if not kept.reduces or len(found) != 1:
+        raise ScheduleError(f"partial needs a loop of the stage's only reduction, which {loop_name} is not.")
+    untouched = [loop.var for loop in loops.loops if not loop.reduces] == list(old.axes)
+    if not untouched or plan.caches_in(stage.name) or any(loop.kind != "serial" for loop in loops.loops):
+        raise ScheduleError("partial makes new loops, so only splits and fuses of the reduction may come before it.")
+    (reduction,) = found
+    rest = tuple(loop.var for loop in loops.loops if loop.reduces and loop is not kept)
+    term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
+    term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
+    axes = (kept.var, *old.axes)
+    name = fresh(f"{stage.name}_partial", plan.buffers)
+    buffer = old.buffer.but(name=name, shape=tuple(axis.extent for axis in axes), dtype=reduction.dtype)
+    first = Definition(buffer, axes, Reduce(reduction.op, term, rest) if rest else term)
+    total = Reduce(reduction.op, load(buffer, *axes), (kept.var,))
+    second = replace(old, body=alg.replace(old.body, {reduction: total}))
+    stages: dict[str, Stage] = {}
+    for other in plan.stages.values():
+        stages |= {name: Stage.of(first), stage.name: Stage.of(second)} if other is stage else {other.name: other}
+    return replace(plan, stages=stages)
