@@ -1,0 +1,47 @@
+"""An interactive kernel lab for Jupyter. The names in `__all__` are the public API; docs/api.md lists them."""
+
+from __future__ import annotations
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from labkit import ops
+from labkit.api import build, explain, opencl, parallel_for, sanitize, source, tune
+from labkit.errors import LabkitError, ScheduleError
+from labkit.frontend.tensors import axis, compute, scalar, size, tensor
+from labkit.frontend.tensors import reduce_max as max
+from labkit.frontend.tensors import reduce_min as min
+from labkit.frontend.tensors import reduce_sum as sum
+from labkit.frontend.values import absolute as abs
+from labkit.frontend.values import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
+from labkit.runtime.devices import devices
+from labkit.scheduling.knobs import knob
+from labkit.scheduling.schedule import schedule
+
+if _TYPE_CHECKING:
+    from labkit.ui import exercise, lab, view
+
+__all__ = [
+    *("LabkitError", "ScheduleError", "ops", "devices"),
+    *("tensor", "scalar", "size", "axis", "compute", "sum", "max", "min"),
+    *("where", "maximum", "minimum", "abs", "exp", "log", "sqrt", "tanh", "sin", "cos"),
+    *("schedule", "knob", "build", "source", "explain", "sanitize", "tune", "parallel_for", "opencl"),
+    *("lab", "view", "exercise"),
+]
+
+
+def __getattr__(name: str) -> _Any:
+    """Jupyter and matplotlib load on first use."""
+    if name in ("lab", "view", "exercise"):
+        return getattr(_import_module("labkit.ui"), name)
+    raise AttributeError(f"module 'labkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    """`%load_ext labkit` adds the `%%opencl` cell magic."""
+    _import_module("labkit.ui.magic").register(shell)

@@ -106,6 +106,9 @@ class Emitter(ABC):
     def call_function(self, node: Call, args: list[Text]) -> Text:
         return call(self.symbols("function", node.function), *args)
 
+    def discard(self, value: Expr) -> str:
+        return f"{self.expr(value)[0]};"
+
     def is_place(self, at: Load) -> bool:
         """Whether the text of a read can also be assigned to."""
         return at.lanes <= at.buffer.lanes
@@ -211,6 +214,13 @@ class Emitter(ABC):
         with self.nested("} else"):
             self.block(stmt.otherwise)
 
+    def repeat(self, body: st.Block) -> None:
+        header = self.forever
+        if body and isinstance(first := body[0], st.If) and first == st.If(first.test, (st.Jump("break"),)):
+            header, body = f"while ({self.expr(alg.negate(first.test))[0]})", body[1:]
+        with self.nested(header):
+            self.block(body)
+
     def block(self, block: st.Block) -> None:
         for stmt, following in zip(block, (*block[1:], None), strict=False):
             match stmt:
@@ -241,8 +251,7 @@ class Emitter(ABC):
                 case st.If():
                     self.branch(stmt)
                 case st.Loop():
-                    with self.nested(self.forever):
-                        self.block(stmt.body)
+                    self.repeat(stmt.body)
                 case st.Section():
                     outer, self.steps = self.steps, self.steps + stmt.steps
                     self.comment(stmt.comment)
@@ -252,6 +261,8 @@ class Emitter(ABC):
                     self.line(self.barrier(stmt.kind), stmt.steps)
                 case st.Intrinsic():
                     self.line(self.intrinsic(stmt))
+                case st.Jump(kind="") if stmt.value:
+                    self.line(self.discard(stmt.value))
                 case st.Jump():
                     self.line(f"{stmt.kind} {self.expr(stmt.value)[0] if stmt.value else ''}".strip() + ";")
 

@@ -168,6 +168,9 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
     def barrier(self, kind: str) -> str:
         return "workgroupBarrier();"
 
+    def discard(self, value: Expr) -> str:
+        return ("" if value.dtype == "void" else "_ = ") + super().discard(value)
+
     def image(self, position: int, array: st.Argument) -> None:
         name = array.buffer.name
         if any(buffers.get(name) is False for buffers in self.kernel_buffers.values()):

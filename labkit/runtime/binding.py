@@ -50,13 +50,13 @@ class Binding:
 def convert(scalar: Scalar, given: Any) -> Any:
     """A scalar argument in its declared type. A change of value is refused, beyond a float's rounding."""
     kind = np.dtype(scalar.dtype)
-    if type(given) is kind.type:
+    if type(given) is kind.type and given.itemsize == kind.itemsize:
         return given
     found = np.asarray(given) if isinstance(given, int | float | complex | np.generic | np.ndarray) else None
     if found is None or found.ndim:
         raise LabkitError(f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number.")
-    rank = "biufc".replace("u", "").index
-    if found.dtype.kind not in "biufc" or rank(found.dtype.kind.replace("u", "i")) > rank(kind.kind.replace("u", "i")):
+    rank = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+    if rank.get(found.dtype.kind, 1 if isinstance(given, int) else 4) > rank.get(kind.kind, -1):
         raise LabkitError(f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype.")
     try:
         return kind.type(found.item())
@@ -80,8 +80,8 @@ def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) 
     return packed
 
 
-def _read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
-    """The scalars that shapes and launches may use, by symbol."""
+def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes that are given, or that the arrays tell, by symbol."""
     sizes = {scalar.symbol: scalar for scalar in program.scalars if scalar.is_size}
     known = {s.symbol: whole(values[s.name], s.name, 0) for s in sizes.values() if s.name in values}
     extents = [
@@ -98,16 +98,13 @@ def _read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
             at_zero, at_one = (value(extent, {**known, symbol: n}) for n in (0, 1))
             if at_one != at_zero and not re.search(r"[/%(]", extent):
                 known[symbol] = max((actual - at_zero) // (at_one - at_zero), 0)
-    for symbol in sizes.keys() - known.keys():
-        raise LabkitError(f"the size {sizes[symbol].name} cannot be read off the arrays. Pass {sizes[symbol].name}=...")
-    integers = (s for s in program.scalars if not s.is_size and s.bits is None and "int" in s.dtype)
-    return known | {s.symbol: int(convert(s, values[s.name])) for s in integers}
+    return known
 
 
 def check_array(array: Array, given: Any) -> None:
     if not hasattr(given, "shape") or not hasattr(given, "dtype"):
         raise LabkitError(f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., dtype='{array.dtype}').")
-    if given.dtype.name != array.dtype:
+    if array.dtype not in (given.dtype.name, given.dtype.str):
         raise LabkitError(
             f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. "
             f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}."
@@ -124,7 +121,13 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
     for array in program.arrays:
         if array.name in values:
             check_array(array, values[array.name])
-    symbols = _read_sizes(program, values)
+    symbols = read_sizes(program, values)
+    for scalar in program.scalars:
+        if scalar.is_size and scalar.symbol not in symbols:
+            raise LabkitError(f"the size {scalar.name} cannot be read off the arrays. Pass {scalar.name}=...")
+        if not scalar.is_size and scalar.bits is None and not program.by_signature:
+            number = convert(scalar, values[scalar.name])
+            symbols |= {scalar.symbol: int(number)} if "int" in scalar.dtype else {}
     shapes = {array.name: tuple(value(extent, symbols) for extent in array.shape) for array in program.arrays}
     images = {a.name: (value(a.image.height, symbols), value(a.image.width, symbols)) for a in program.arrays if a.image}
     for array in program.arrays:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -87,6 +89,8 @@ def opencl_devices() -> dict[Device, Any]:
 @cache
 def vulkan_devices() -> dict[Device, Any]:
     found: dict[Device, Any] = {}
+    if sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ:
+        os.environ.setdefault("NODEVICE_SELECT", "1")  # Mesa would complain that there is no display
     try:
         import wgpu
         from wgpu.backends.wgpu_native.extras import set_instance_extras
@@ -141,6 +145,17 @@ def install_advice(system: str = sys.platform) -> str:
     )
 
 
+def oclgrind_environment() -> dict[str, str]:
+    """What makes the OpenCL loader list Oclgrind. It is left out otherwise, since it would come first."""
+    program = shutil.which("oclgrind")
+    folders = ("lib*", "lib*/oclgrind") if program else ()
+    root = Path(program or "").resolve().parent.parent
+    found = [path for folder in folders for path in root.glob(f"{folder}/liboclgrind-rt-icd.*")]
+    if not found:
+        raise LabkitError("Oclgrind is not installed. On Debian or Ubuntu: `apt install oclgrind`.")
+    return {"OCL_ICD_FILENAMES": str(found[0])}
+
+
 def _best(candidates: list[Device]) -> Device:
     return min(candidates, key=lambda device: ("gpu", "cpu", "simulator").index(device.kind))
 
@@ -158,10 +173,14 @@ def pick(wanted: Device | str | None = None) -> Device:
             raise LabkitError(f"no OpenCL device was found. {install_advice()}")
         return _best(real)
     part = str(wanted).lower()
+    if "oclgrind" in part and not opencl_devices.cache_info().currsize:
+        os.environ.update(oclgrind_environment())
     for listing in (opencl_devices, vulkan_devices):
         if found := [device for device in listing() if part in f"{device} {device.api}".lower()]:
             return _best(found)
     hint = install_advice() if not devices() else f"There are: {'; '.join(map(str, devices()))}."
+    if "oclgrind" in part:
+        hint += " OpenCL has already started without it: set LABKIT_DEVICE=oclgrind and restart, or use lk.sanitize."
     if "vulkan" in part:
         hint += " For Vulkan without a GPU: `apt install mesa-vulkan-drivers libvulkan1`."
     raise LabkitError(f"no device matches {wanted!r}. {hint}")

@@ -20,6 +20,8 @@ from labkit.runtime.opencl import OpenCL
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
 _LAUNCHING = threading.Lock()
+_KEPT_RUNNERS = 16
+_RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 
 
 @lru_cache(maxsize=16)
@@ -127,6 +129,16 @@ class Runner:
         if given.queue is not self.queue:
             self.queue.finish()
         return given
+
+
+def runner_for(program: Program, device: Device, queue: Any) -> Runner:
+    """The program's runner for a queue. Programs are told apart by identity, which is quick."""
+    key = id(program), id(device), id(queue)
+    if key not in _RUNNERS:
+        for oldest in list(_RUNNERS)[:-_KEPT_RUNNERS]:
+            _RUNNERS.pop(oldest, None)
+        _RUNNERS[key] = Runner(program, device, queue), program, device
+    return _RUNNERS[key][0]
 
 
 def queue_of(values: Mapping[str, Any]) -> Any:

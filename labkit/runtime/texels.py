@@ -1,4 +1,4 @@
-"""Packs plain arrays into images of four-channel texels, and back. Exported scripts carry this file's code."""
+"""Packs plain arrays into images of four-channel texels, and back."""
 
 from __future__ import annotations
 

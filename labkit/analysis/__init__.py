@@ -1,0 +1,1 @@
+"""Counts, access patterns and advice, worked out from the IR."""

@@ -1,0 +1,157 @@
+"""Operators that only move elements, for any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from labkit.errors import LabkitError, choices, whole
+from labkit.frontend.tensors import Tensor
+from labkit.frontend.values import Value, maximum, minimum, value_of, where
+from labkit.ir import dtypes
+from labkit.ops.shapes import axis_of, count, known, operand, stage, unravel
+
+_MODES = ("constant", "edge", "reflect", "symmetric")
+
+
+def _element(value: Any, dtype: Any) -> Any:
+    """A pad or fill value, converted as numpy would, so that one of the right type keeps its bits."""
+    if isinstance(value, Value):
+        return value.astype(dtype)
+    try:
+        return value_of(np.full((), value, dtype))
+    except (OverflowError, TypeError, ValueError):
+        raise LabkitError(f"{value!r} is not a value of {dtype}. Pass one number that fits.") from None
+
+
+def fill(shape: Any, value: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
+    """numpy's `full`. The value may be an `lk.scalar`."""
+    element = _element(value, dtypes.named(dtype))
+    return stage("fill", name, shape if isinstance(shape, Sequence) else (shape,), lambda *_: element)
+
+
+def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: str | None = None) -> Tensor:
+    """numpy's `transpose`."""
+    rank = operand(x, "permute").ndim
+    order = list(range(rank))[::-1] if axes is None else [axis_of(axis, rank, "permute") for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise LabkitError(f"permute needs each of {x.name}'s {rank} axes once, not {axes}.")
+    return stage("permute", name, [x.shape[axis] for axis in order], lambda *at: x[tuple(at[order.index(n)] for n in range(rank))])
+
+
+def flatten(x: Tensor, axis: int = 1, *, name: str | None = None) -> Tensor:
+    """ONNX's `Flatten`: the axes before `axis` become rows, and the rest columns."""
+    cut = axis_of(axis, operand(x, "flatten").ndim, "flatten", end=1)
+    head, tail = x.shape[:cut], x.shape[cut:]
+    return stage(
+        "flatten",
+        name,
+        (count(head), count(tail)),
+        lambda i, j: x[(*unravel(i, head), *unravel(j, tail))],
+        numpy=lambda array: array(x).reshape(count(array(x).shape[:cut]), count(array(x).shape[cut:])).copy(),
+    )
+
+
+def tile(x: Tensor, reps: int | Sequence[int], *, name: str | None = None) -> Tensor:
+    """numpy's `tile`."""
+    times = [whole(n, "a repeat of tile", 0) for n in (reps if isinstance(reps, Sequence) else [reps])]
+    rank = max(operand(x, "tile").ndim, len(times))
+    shape = (1,) * (rank - x.ndim) + x.shape
+    tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]
+
+    def element(*at: Value) -> Value:
+        return x[tuple(unravel(i, (0, extent))[1] for i, extent in zip(at[rank - x.ndim :], x.shape, strict=True))]
+
+    return stage("tile", name, tiled, element, numpy=lambda array: np.tile(array(x), times))
+
+
+def _folded(at: Value, extent: Any, mode: str) -> Any:
+    """Where an index beyond the edge finds its element."""
+    if mode == "edge":
+        return minimum(maximum(at, 0), extent - 1)
+    period = 2 * known(extent, f"pad with mode={mode!r}") - (2 if mode == "reflect" else 0)
+    turn = at % max(period, 1)
+    return where(turn < extent, turn, period - turn - (mode == "symmetric") * 1)
+
+
+def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name: str | None = None) -> Tensor:
+    """numpy's `pad`, with the modes constant, edge, reflect and symmetric."""
+    operand(x, "pad")
+    if mode not in _MODES:
+        raise LabkitError(f"pad has no mode {mode!r}. {choices(mode, _MODES)}")
+    try:
+        sides = [[whole(n, "a width of pad", 0) for n in two] for two in np.broadcast_to(widths, (x.ndim, 2)).tolist()]
+    except ValueError:
+        raise LabkitError(f"pad needs (before, after) for each of {x.name}'s {x.ndim} axes, not {widths!r}.") from None
+    padded = [n for n, two in enumerate(sides) if any(two)]
+    if mode != "constant" and any(isinstance(x.shape[n], int) and not x.shape[n] for n in padded):
+        raise LabkitError(f"an empty axis has no edge to repeat, so mode={mode!r} cannot pad it. Use 'constant'.")
+    filler = _element(value, x.dtype)
+
+    def element(*at: Value) -> Value:
+        inner = [i - before for i, (before, _) in zip(at, sides, strict=True)]
+        inside = reduce(lambda a, b: a & b, (test for n in padded for test in (inner[n] >= 0, inner[n] < x.shape[n])), value_of(True))
+        if mode == "constant":
+            return where(inside, x[tuple(inner)], filler)
+        outer = [_folded(i, x.shape[n], mode) if n in padded else i for n, i in enumerate(inner)]
+        return where(inside, x[tuple(inner)], x[tuple(outer)])  # the first read is the one that vectorizes
+
+    def with_numpy(array: Any) -> Any:
+        options: dict[str, Any] = {"constant_values": value} if mode == "constant" else {}
+        return np.pad(array(x), sides, mode, **options)  # type: ignore[call-overload]
+
+    shape = [extent + sum(two) for extent, two in zip(x.shape, sides, strict=True)]
+    return stage("pad", name, shape, element, numpy=None if isinstance(value, Value) or not x.ndim else with_numpy)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: str | None = None) -> Tensor:
+    """numpy's `take`. A negative index counts from the end, and one out of range raises an error."""
+    cut = axis_of(axis, operand(x, "gather").ndim, "gather")
+    if operand(indices, "gather").dtype.kind not in "iu":
+        raise LabkitError(f"gather needs integer indices, but {indices.name} is {indices.dtype}.")
+    end = cut + indices.ndim
+    return stage(
+        "gather",
+        name,
+        (*x.shape[:cut], *indices.shape, *x.shape[cut + 1 :]),
+        lambda *at: x[(*at[:cut], indices[at[cut:end]], *at[end:])],
+        numpy=lambda array: np.take(array(x), array(indices), cut),
+    )
+
+
+def strided_slice(
+    x: Tensor,
+    begin: Sequence[int],
+    end: Sequence[int],
+    strides: Sequence[int] | None = None,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """TensorFlow's `strided_slice`. Bit n of a mask applies to axis n."""
+    strides = [1] * len(begin) if strides is None else strides
+    if not len(begin) == len(end) == len(strides) <= operand(x, "strided_slice").ndim:
+        raise LabkitError(f"begin, end and strides need the same length, at most {x.ndim}.")
+    picks: list[range | int] = []
+    for n, given in enumerate(zip(begin, end, strides, strict=True)):
+        first, last, step = (whole(number, "an entry of begin, end or strides") for number in given)
+        every = range(known(x.shape[n], "strided_slice"))
+        if not step:
+            raise LabkitError("a stride cannot be 0.")
+        if not shrink_axis_mask >> n & 1:
+            picks.append(every[None if begin_mask >> n & 1 else first : None if end_mask >> n & 1 else last : step])
+        elif -len(every) <= first < len(every):
+            picks.append(every[first])
+        else:
+            raise LabkitError(f"index {first} is out of range for axis {n} of {x.name}, which has {len(every)} elements.")
+
+    def element(*at: Value) -> Value:
+        rest = iter(at)
+        return x[(*(p if isinstance(p, int) else p.start + next(rest) * p.step for p in picks), *rest)]
+
+    return stage("strided_slice", name, [*(len(p) for p in picks if isinstance(p, range)), *x.shape[len(picks) :]], element)

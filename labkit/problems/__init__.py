@@ -1,0 +1,1 @@
+"""The three kinds of thing that can be built, measured and tuned."""

@@ -1,0 +1,121 @@
+"""What the panel, the tuner and the store need to know about any kernel with knobs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.codegen.lower import Compiled
+from labkit.codegen.program import Program
+from labkit.errors import LabkitError, ScheduleError, choices
+from labkit.ir.target import Target
+from labkit.runtime.checking import Case
+from labkit.scheduling.knobs import Knob, Setting, describe
+
+Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+_MOST_SUGGESTIONS_TRIED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Trying:
+    """The `inputs=`, `rtol=` and `atol=` of one measurement, panel or study."""
+
+    inputs: Mapping[str, Any]
+    rtol: float | None
+    atol: float | None
+
+    @staticmethod
+    def of(inputs: Mapping[str, Any] | None, rtol: float | None, atol: float | None) -> Trying:
+        if not isinstance(inputs, Mapping | None):
+            raise LabkitError("inputs= maps each name to its array or scalar, as in inputs={'A': a}.")
+        for name, tolerance in (("rtol", rtol), ("atol", atol)):
+            if tolerance is not None and not (isinstance(tolerance, int | float | np.number) and tolerance >= 0):
+                raise LabkitError(f"{name} must be a number, 0 or more, not {tolerance!r}.")
+        if inputs is None and rtol is None and atol is None:
+            return DEFAULTS
+        return Trying({str(name): snapshot(value) for name, value in (inputs or {}).items()}, rtol, atol)
+
+    @property
+    def salt(self) -> str:
+        return f"{self.rtol} {self.atol}"
+
+
+DEFAULTS = Trying({}, None, None)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy on the host, so that later edits cannot part a measurement from its inputs."""
+    return value.get() if hasattr(value, "base_data") else value.copy() if isinstance(value, np.ndarray) else value
+
+
+def by_position(order: Sequence[str], known: set[str]) -> Binder:
+    """Takes the names in `order` by position, and any in `known` by name."""
+
+    def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        if len(args) > len(order):
+            raise LabkitError(f"the kernel takes {len(order)} arguments ({', '.join(order)}), but got {len(args)}.")
+        values = dict(zip(order, args, strict=False))
+        for name in named:
+            if name in values:
+                raise LabkitError(f"{name} is given twice, by position and by name.")
+            if name not in known:
+                raise LabkitError(f"there is no argument {name!r}. {choices(name, sorted(known))}")
+        return values | named
+
+    return bind
+
+
+class Problem(ABC):
+    name: str
+
+    @abstractmethod
+    def knobs(self, target: Target) -> dict[str, Knob]: ...
+
+    @abstractmethod
+    def identity(self, target: Target) -> str:
+        """Names the problem in the store. It need not be exact: a time is used only for the same program."""
+
+    @abstractmethod
+    def program(self, setting: Setting, target: Target, wide: bool = False) -> Program: ...
+
+    @abstractmethod
+    def case(self, setting: Setting, target: Target, trying: Trying) -> Case: ...
+
+    @abstractmethod
+    def binder(self, setting: Setting, target: Target) -> Binder:
+        """The function that names the arguments of a direct call."""
+
+    def afresh(self) -> Problem:
+        """The problem with its arrays as they are now, not as they were when it was last measured."""
+        return self
+
+    def allows(self, setting: Setting) -> bool:
+        """A quick test that needs no compiling."""
+        return True
+
+    def compiled(self, setting: Setting, target: Target) -> Compiled:
+        raise LabkitError("this view needs the compiler's IR, which a hand-written kernel does not have.")
+
+    def result(self, written: list[Any]) -> Any:
+        return written[0] if len(written) == 1 else tuple(written)
+
+    def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
+        """The refusal, ending with a nearby setting that is accepted, if there is one."""
+        nearby = [
+            (abs(n - knob.values.index(setting[name])), name, value)
+            for name, knob in self.knobs(target).items()
+            if setting[name] in knob.values
+            for n, value in enumerate(knob.values)
+            if value != setting[name]
+        ]
+        for _, name, value in sorted(nearby, key=lambda entry: entry[0])[:_MOST_SUGGESTIONS_TRIED]:
+            try:
+                self.program({**setting, name: value}, target)
+            except Exception:  # the recipe is the user's code, and may fail in any way
+                continue
+            return ScheduleError(f"{error} Try {describe({name: value})}.")
+        return error

@@ -1,0 +1,138 @@
+"""A tensor expression, with a fixed schedule, the user's recipe, or the library's."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from labkit.analysis.work import flops, traffic
+from labkit.codegen.lower import Compiled, compile_schedule
+from labkit.codegen.program import Program
+from labkit.errors import LabkitError
+from labkit.frontend.algorithm import Algorithm, algorithm_of
+from labkit.frontend.tensors import Tensor
+from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.target import Target
+from labkit.problems.base import Binder, Problem, Trying, by_position
+from labkit.problems.inputs import inputs_for
+from labkit.recipes.library import recipe_for
+from labkit.runtime import reference
+from labkit.runtime.checking import Case
+from labkit.scheduling.knobs import Knob, Setting, knobs_of
+from labkit.scheduling.schedule import Schedule, schedule
+
+
+def _label(node: Expr, hashed: Callable[[Expr], str]) -> object:
+    match node:
+        case Const():
+            return node.value.tobytes() if hasattr(node.value, "tobytes") else node.value
+        case Var():
+            return node.name, hashed(node.extent)
+        case Param():
+            return node.name
+        case Sum():
+            return node.factors, node.offset
+        case Load():
+            return node.buffer.name
+        case Reduce():
+            return node.op, [hashed(axis) for axis in node.axes]
+    return node.op if isinstance(node, Op) else None
+
+
+@lru_cache(maxsize=64)
+def fingerprint(algorithm: Algorithm) -> str:
+    """The same for equal algorithms, in any process."""
+    done: dict[Expr, str] = {}
+
+    def hashed(root: Expr) -> str:
+        for node in walk(root, lambda node: node not in done):
+            parts = (type(node).__name__, node.dtype, _label(node, hashed), [done[arg] for arg in node.args])
+            done[node] = hashlib.sha256(repr(parts).encode()).hexdigest()
+        return done[root]
+
+    inputs = [(b.name, b.dtype, [hashed(n) for n in b.shape]) for b in algorithm.inputs]
+    stages = [(s.buffer.name, [hashed(e) for e in (*s.axes, s.body)]) for s in algorithm.stages]
+    return hashlib.sha256(repr((sorted(inputs), stages, algorithm.output_names)).encode()).hexdigest()
+
+
+class Expression(Problem):
+    def __init__(self, x: Any) -> None:
+        self._given = x
+        self._listed = isinstance(x, list | tuple)
+        self._recipes: dict[Target, Callable[..., Any]] = {}
+        self._cases: dict[tuple[str, Trying], Case] = {}
+        self._compile = lru_cache(maxsize=64)(self._compile_afresh)
+        self._schedule = lru_cache(maxsize=64)(self._schedule_afresh)
+        if callable(x):
+            self.name = getattr(x, "__name__", "recipe")
+        else:
+            self.name = ", ".join((x._plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names)
+
+    def _recipe(self, target: Target) -> Callable[..., Any]:
+        x = self._given
+        if target not in self._recipes:
+            self._recipes[target] = x if callable(x) else (lambda: x) if isinstance(x, Schedule) else recipe_for(x, target)
+        return self._recipes[target]
+
+    def knobs(self, target: Target) -> dict[str, Knob]:
+        return knobs_of(self._recipe(target))
+
+    def _schedule_afresh(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
+        made = self._recipe(target)(**dict(setting))
+        if isinstance(made, Tensor | list | tuple):  # the knobs choose an algorithm, and the library schedules it
+            made = recipe_for(made, target)()
+        if not isinstance(made, Schedule):
+            raise LabkitError(f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with its steps.")
+        return made
+
+    def schedule(self, setting: Setting, target: Target) -> Schedule:
+        return self._schedule(tuple(setting.items()), target)
+
+    def algorithm(self, setting: Setting, target: Target) -> Algorithm:
+        fixed = not callable(self._given) and not isinstance(self._given, Schedule)
+        return (schedule(self._given) if fixed else self.schedule(setting, target))._plan.algorithm
+
+    def identity(self, target: Target) -> str:
+        try:
+            return fingerprint(self.algorithm({name: k.default for name, k in self.knobs(target).items()}, target))
+        except Exception:  # the default setting may be an impossible one
+            return f"recipe {self.name}"
+
+    def _compile_afresh(self, setting: tuple[tuple[str, Any], ...], target: Target, wide: bool) -> Compiled:
+        return compile_schedule(self._schedule(setting, target), target, wide)
+
+    def compiled(self, setting: Setting, target: Target) -> Compiled:
+        return self._compile(tuple(setting.items()), target, False)
+
+    def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
+        return self._compile(tuple(setting.items()), target, wide).program
+
+    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
+        algorithm = self.algorithm(setting, target)
+        key = fingerprint(algorithm), trying
+        if key not in self._cases:
+            values = inputs_for(algorithm, trying.inputs, target)
+
+            def expected() -> dict[str, Any]:
+                found = reference.expected(algorithm, values)
+                return {name: result.loosened(trying.rtol, trying.atol) for name, result in found.items()}
+
+            self._cases = dict(list(self._cases.items())[-1:])
+            self._cases[key] = Case(
+                values,
+                expected,
+                f"{key[0]} {trying.salt}",
+                lambda: reference.with_numpy(algorithm, values),
+                flops(algorithm, values),
+                traffic(algorithm, values),
+            )
+        return self._cases[key]
+
+    def binder(self, setting: Setting, target: Target) -> Binder:
+        algorithm = self.algorithm(setting, target)
+        return by_position(algorithm.order, {*algorithm.order, *algorithm.output_names, *(p.name for p in algorithm.params)})
+
+    def result(self, written: list[Any]) -> Any:
+        return tuple(written) if self._listed else super().result(written)

@@ -1,0 +1,202 @@
+"""A Python function object, run over a range."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import itertools
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from labkit.codegen.lower import Compiled, compile_module
+from labkit.codegen.program import Program
+from labkit.errors import LabkitError, choices, whole
+from labkit.frontend import capture
+from labkit.frontend.capture import Captures, Path
+from labkit.frontend.translate import Unit, call_routine, routine_at
+from labkit.frontend.values import Value, node_of, value_of
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Buffer, Expr, Param, Var
+from labkit.ir.printer import show_module
+from labkit.ir.target import Target
+from labkit.problems.base import Binder, Problem, Trying, snapshot
+from labkit.runtime.checking import Case, Expected, near
+from labkit.scheduling.knobs import Knob, Setting, knob
+from labkit.scheduling.schedule import ROUTES
+
+_WHOLE_RANGE, _SAMPLE, _PYTHON_SECONDS = 4096, 256, 3.0
+_TRANSLATIONS: list[Translation] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Translation:
+    """The IR of one kind of function object. It holds none of the object's values."""
+
+    key: tuple[int, str, str]
+    name: str
+    kinds: dict[Path, object]
+    parts: dict[Path, Buffer | Param]
+    ranges: tuple[Var, ...]
+    call: Expr
+    module: st.Module
+
+
+def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
+    rank, captures = key[0], Captures(body, *key[1:])
+    entry = routine_at(captures, ())
+    if entry is None:
+        raise LabkitError(f"the body must be a Python function or an object with __call__, not {body!r}.")
+    names = list(inspect.signature(captures.values[entry]).parameters)[:rank]
+    if len(names) < rank:
+        raise LabkitError(f"the range has {rank} dimensions, so the body must take {rank} indices.")
+    ranges = tuple(Var(name, Param(captures.unique(f"{name}_range"), INDEX)) for name in names)
+    unit = Unit(captures, ranges)
+    made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True, value_of)
+    if not made.writes:
+        raise LabkitError("the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ...")
+    written = st.writes(tuple(stmt for function in unit.functions.values() for stmt in function.body))
+    buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
+    scalars = [*captures.parts.values(), *(size for b in buffers for size in b.shape), *(var.extent for var in ranges)]
+    name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
+    module = st.Module(
+        tuple(st.Argument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
+        tuple(param for param in scalars if isinstance(param, Param)),
+        (),
+        tuple(unit.functions.values()),
+        captures.record(name if name[0].isupper() else f"{name.capitalize()}Closure"),
+        requirements=tuple(unit.requirements.items()),
+    )
+    return Translation(key, name, captures.kinds, captures.parts, ranges, node_of(value), module)
+
+
+def _look_up(body: Any, rank: int, target: Target) -> tuple[Translation, dict[Path, Any]]:
+    python_float = "float64" if target.float64 and target.language == "opencl" else "float32"
+    key = (rank, "int64" if target.int64 else "int32", python_float)
+    for known in _TRANSLATIONS:
+        if known.key == key and (found := capture.read_fields(body, known.kinds)):
+            return known, found
+    _TRANSLATIONS[:] = [made := _translate(body, key), *_TRANSLATIONS[:63]]
+    return made, capture.read_fields(body, made.kinds) or {}
+
+
+@lru_cache(maxsize=128)
+def _compile(made: Translation, group: int, per_item: int, route: str, target: Target, wide: bool) -> Compiled:
+    *outer, last = made.ranges
+    group, per_item = whole(group, "group", 1), whole(per_item, "per_item", 1)
+    block = Var("#group", alg.ceildiv(last.extent, group * per_item))
+    turn, item = Var("#turn", alg.index(per_item)), Var("#item", alg.index(group))
+    at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
+    call = st.Jump("", alg.substitute(made.call, {last.name: at}))
+    grid = [*(st.Bound(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)), st.Bound(block, "group.x")]
+    body = (st.For(turn, st.when(alg.less(at, last.extent), (call,))),)
+    comment = f"Each item calls {made.name} {'once' if per_item == 1 else f'{per_item} times'}."
+    kernel = st.Kernel(f"run_{made.name}", (*grid, st.Bound(item, "local.x")), body, ((last.name, at),), comment)
+    return compile_module(replace(made.module, kernels=(kernel,), route=route, wide=wide), target)
+
+
+class FunctionObject(Problem):
+    def __init__(self, shape: Any, body: Any) -> None:
+        extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        if not 1 <= len(extents) <= 3:
+            raise LabkitError(f"a range has 1 to 3 dimensions, not {len(extents)}.")
+        self.shape = tuple(whole(extent, "the range", 0) for extent in extents)
+        self.body = body
+        self.name = getattr(body, "__name__", type(body).__name__)
+        self._case: tuple[Trying, Translation, Case] | None = None
+
+    def _translation(self, target: Target) -> Translation:
+        return _look_up(self.body, len(self.shape), target)[0]
+
+    def knobs(self, target: Target) -> dict[str, Knob]:
+        return _knobs(target)
+
+    def identity(self, target: Target) -> str:
+        return hashlib.sha256(show_module(self._translation(target).module).encode()).hexdigest()
+
+    def _compiled(self, setting: Setting, target: Target, wide: bool) -> Compiled:
+        return _compile(self._translation(target), setting["group"], setting["per_item"], setting["route"], target, wide)
+
+    def compiled(self, setting: Setting, target: Target) -> Compiled:
+        return self._compiled(setting, target, False)
+
+    def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
+        return self._compiled(setting, target, wide).program
+
+    def _values(self, made: Translation, found: Mapping[Path, Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        values = {part.name: found[path] for path, part in made.parts.items()}
+        for name in named.keys() - values.keys():
+            raise LabkitError(f"{self.name} has no field {name!r}. {choices(name, values)}")
+        values |= named
+        hosted = [array for array in made.module.arrays if isinstance(values[array.buffer.name], np.ndarray)]
+        for a, b in itertools.combinations(hosted, 2):
+            x, y = values[a.buffer.name], values[b.buffer.name]
+            if "inout" in (a.role, b.role) and np.may_share_memory(x, y) and np.shares_memory(x, y):
+                raise LabkitError(
+                    f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one is written. "
+                    "Capture the whole array and index it, or pass a copy."
+                )
+        return values | {str(getattr(var.extent, "name", "")): n for var, n in zip(made.ranges, self.shape, strict=True)}
+
+    def binder(self, setting: Setting, target: Target) -> Binder:
+        def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+            if args:
+                raise LabkitError("this kernel runs its function object again. Replace fields by name, or call parallel_for.")
+            return self._values(*_look_up(self.body, len(self.shape), target), named)
+
+        return bind
+
+    def afresh(self) -> Problem:
+        return FunctionObject(self.shape, self.body)
+
+    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
+        made, found = _look_up(self.body, len(self.shape), target)
+        if self._case is None or self._case[:2] != (trying, made):
+            values = {name: snapshot(value) for name, value in self._values(made, found, trying.inputs).items()}
+            case = Case(values, lambda: self._in_python(made, found, values, trying), self.identity(target) + trying.salt)
+            case.nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
+            self._case = trying, made, case
+        return self._case[2]
+
+    def _in_python(self, made: Translation, found: dict[Path, Any], values: dict[str, Any], trying: Trying) -> dict[str, Expected]:
+        """Runs a twin of the object on copies: over the whole range if it is small, else over a sample."""
+        written = {a.buffer.name: values[a.buffer.name].copy() for a in made.module.arrays if a.role == "inout"}
+        twin = capture.with_fields(found, {path: (values | written)[part.name] for path, part in made.parts.items()})
+        total = math.prod(self.shape)
+        order = np.random.default_rng(0).choice(total, min(total, _WHOLE_RANGE), replace=False).tolist()
+        done, deadline = 0, time.monotonic() + _PYTHON_SECONDS
+        for position in dict.fromkeys([0, total - 1, *order] if total else []):
+            if done > 2 and (time.monotonic() > deadline or (total > _WHOLE_RANGE and done >= _SAMPLE)):
+                break
+            at = tuple(int(n) for n in np.unravel_index(position, self.shape))
+            try:
+                with np.errstate(all="ignore"):
+                    twin(*at)
+            except (ArithmeticError, IndexError, ValueError) as error:
+                raise LabkitError(f"Python cannot run {self.name} at {at}, so it cannot check it: {error}.") from None
+            done += 1
+        # A float64 result is no better than the float32 that went into it.
+        coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
+        expected = {}
+        for name, after in written.items():
+            close = near(after.astype(np.float32) if coarse and after.dtype == np.float64 else after)
+            changed = None if done == total else (after != values[name]) & ((after == after) | (values[name] == values[name]))
+            expected[name] = Expected(after, close.tolerance, changed).loosened(trying.rtol, trying.atol)
+        return expected
+
+
+@lru_cache(maxsize=16)
+def _knobs(target: Target) -> dict[str, Knob]:
+    groups = [n for n in (1, 16, 32, 64, 128, 256, 512, 1024) if n <= target.max_items]
+    return {
+        "group": knob(groups, default=min(256, groups[-1]) if target.gpu else 1),
+        "per_item": knob(1, 2, 4, 8, 16, 64, 256, 1024, default=1 if target.gpu else 256),
+        "route": knob(ROUTES),
+    }

@@ -1,0 +1,1 @@
+"""Schedules with knobs, chosen from the shape of an expression and the properties of a target."""

@@ -1,0 +1,139 @@
+"""What the recipes share: a view of one stage's accesses, and a shorthand for its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from labkit.frontend.algorithm import fresh
+from labkit.ir import algebra as alg
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import INF, Expr, Load, find, load
+from labkit.scheduling.knobs import Knob, knob
+from labkit.scheduling.loops import Loop
+from labkit.scheduling.plan import Stage
+from labkit.scheduling.schedule import Schedule
+
+# What a size that is known only at run time is taken to be.
+_TYPICAL_SIZE = 1021
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The knobs for one stage, and the function that applies them to its `Steps`."""
+
+    knobs: dict[str, Knob]
+    apply: Callable[..., None]
+
+
+def choose(default: Any, *values: Any) -> Any:
+    """A knob over `values` that starts at `default`, which need not be among them."""
+    return knob(sorted({default, *values}), default=default)
+
+
+def power_below(n: float) -> int:
+    return 1 << max(int(n), 1).bit_length() - 1
+
+
+def power_above(n: float) -> int:
+    return 1 << max(int(n) - 1, 0).bit_length()
+
+
+def typical(extent: Expr) -> int:
+    return max(int(evaluate(extent, {}, _TYPICAL_SIZE)), 1)
+
+
+class Steps:
+    """Applies steps to one stage, by the short names of its loops."""
+
+    def __init__(self, s: Schedule, name: str) -> None:
+        self.s, self.name = s, name
+
+    @property
+    def stage(self) -> Stage:
+        return self.s._plan.stages[self.name]
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.stage.loops.loops
+
+    @property
+    def spatial(self) -> list[str]:
+        return [loop.name for loop in self.loops if not loop.reduces]
+
+    @property
+    def reducing(self) -> list[str]:
+        return [loop.name for loop in self.loops if loop.reduces]
+
+    def extent(self, *loops: str) -> int:
+        return typical(alg.product(self.stage.loops[name].var.extent for name in loops))
+
+    def is_fixed(self, *loops: str) -> bool:
+        return all(self.stage.loops[name].var.extent.hi < INF for name in loops)
+
+    def accesses(self) -> list[Load]:
+        """The store, then each read, in terms of the present loops."""
+        definition, values = self.stage.definition, self.stage.loops.values
+        found = [load(definition.buffer, *definition.axes), *find(definition.body, Load)]
+        return [load(at.buffer, *(alg.substitute(index, values) for index in at.args)) for at in found]
+
+    def stride(self, at: Load, loop: str) -> int | None:
+        """Elements between two passes of a loop, or None if that varies."""
+        address = alg.flat(at.args, [alg.index(typical(n)) for n in at.buffer.shape])
+        return alg.slope(address, self.stage.loops[loop].var.name)
+
+    def full(self, loop: str) -> str:
+        return loop if self.s._plan.algorithm.output_names == (self.name,) else f"{self.name}.{loop}"
+
+    def split(self, loop: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
+        taken = set(self.stage.loops.names) - {loop}
+        into = fresh(outer, taken), fresh(inner, taken)
+        self.s = self.s.split(self.full(loop), factor, into=into)
+        return into
+
+    def fuse(self, loops: Sequence[str], into: str) -> str:
+        if len(loops) == 1:
+            return loops[0]
+        into = fresh(into, set(self.stage.loops.names) - set(loops))
+        self.s = self.s.fuse(*map(self.full, loops), into=into)
+        return into
+
+    def reorder(self, *loops: str) -> None:
+        if [name for name in self.stage.loops.names if name in loops] != list(loops):
+            self.s = self.s.reorder(*map(self.full, loops))
+
+    def bind(self, axes: dict[str, str]) -> None:
+        self.s = self.s.bind({self.full(loop): axis for loop, axis in axes.items()})
+
+    def unroll(self, *loops: str) -> None:
+        if longer := [self.full(loop) for loop in loops if self.extent(loop) > 1]:
+            self.s = self.s.unroll(*longer)
+
+    def vectorize(self, loop: str) -> None:
+        if self.extent(loop) > 1:
+            self.s = self.s.vectorize(self.full(loop))
+
+    def reduce_across(self, loop: str) -> None:
+        self.s = self.s.reduce_across(self.full(loop), "local.x")
+
+    def cache(self, tensor: str, scope: str, at: str, vector: int = 1, computed: bool = False) -> None:
+        if computed:
+            self.s = self.s.compute_at(tensor, at=self.full(at), scope=scope, vector=vector)
+        else:
+            self.s = self.s.cache_read(tensor, scope, at=self.full(at), vector=vector)
+
+    def accumulate(self, at: str) -> None:
+        self.s = self.s.cache_write(self.name, "private", at=self.full(at))
+
+    def spread(self, loops: Sequence[str], items: int) -> tuple[str, str]:
+        """Fuses loops, and runs them as groups of `items` work-items."""
+        group, item = self.split(self.fuse(loops, "flat"), items, "group", "item")
+        self.bind({group: "group.x", item: "local.x"})
+        return group, item
+
+    def deal(self, loops: Sequence[str], passes: int) -> str:
+        """Fuses loops, and gives `passes` of them to each group of one work-item. Gives the serial loop."""
+        group, turn = self.split(self.fuse(loops, "flat"), max(passes, 1), "group", "turn")
+        self.bind({group: "group.x"})
+        return turn

@@ -1,0 +1,222 @@
+"""Recipes for sums of products: matmul, batched matmul, convolution, and whatever else has their shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.ir import algebra as alg
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import Load, find, is_op
+from labkit.ir.target import Target
+from labkit.recipes.base import Pattern, Steps, choose, power_below
+from labkit.scheduling.knobs import knob
+from labkit.scheduling.plan import main_reductions
+from labkit.scheduling.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Rows index only `a`, columns only `b`, and a batch both. The result's last axis is a column."""
+
+    a: Load
+    b: Load
+    batch: list[str]
+    rows: list[str]
+    columns: list[str]
+    dtype: str
+
+
+def recognise(s: Schedule, name: str) -> Contraction | None:
+    steps = Steps(s, name)
+    found = main_reductions(steps.stage.definition.body)
+    if len(found) != 1 or found[0].op != "add":
+        return None
+    product = found[0].body.args[0] if is_op(found[0].body, "cast") else found[0].body
+    reads = [list(find(factor, Load)) for factor in product.args] if is_op(product, "multiply") else []
+    if [len(loads) for loads in reads] != [1, 1]:
+        return None
+    (a,), (b,) = reads
+    own = [loop for loop in steps.spatial if (loop in a.vars) != (loop in b.vars)]
+    a, b = (b, a) if own and own[-1] in a.vars else (a, b)
+    rows, columns = ([loop for loop in own if loop in operand.vars] for operand in (a, b))
+    if min(steps.extent(*rows), steps.extent(*columns)) < 4 or product.dtype == "bool":
+        return None
+    return Contraction(a, b, [loop for loop in steps.spatial if loop not in own], rows, columns, found[0].dtype)
+
+
+def _as_matrices(steps: Steps, c: Contraction) -> tuple[list[str], str, str, str]:
+    reducing = steps.reducing
+    steps.reorder(*c.batch, *c.rows, *c.columns, *reducing)
+    batch = [steps.fuse(c.batch, "batch")] if c.batch else []
+    return batch, steps.fuse(c.rows, "row"), steps.fuse(c.columns, "column"), steps.fuse(reducing, "k")
+
+
+def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]:
+    """How many elements of an operand can be read at once, and whether they lie along the reduction."""
+    for loop in reversed(steps.stage.loops.names):
+        if steps.stride(at, loop) == 1 and (steps.extent(loop) > 4 or loop in steps.spatial):
+            whole = [steps.stage.loops[loop].var.extent] if aligned or len(at.vars) > 2 else []
+            whole += [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})] if aligned else []
+            return next(n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole)), loop in steps.reducing
+    return (most if steps.extent(*steps.reducing) % most == 0 and len(at.vars & set(steps.reducing)) == len(steps.reducing) and len(at.vars - set(steps.reducing)) == 1 else 1), not at.args[-1].vars & set(steps.spatial)
+
+
+def _cache(steps: Steps, c: Contraction, at: Load, scope: str, site: str, vector: int, fused: set[str]) -> bool:
+    if c.a.buffer is c.b.buffer:  # one cache could not hold both tiles
+        return False
+    steps.cache(at.buffer.name, scope, site, vector, computed=at.buffer.name in fused)
+    return True
+
+
+def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+    """A panel of `b` is packed once, and stays in the L2 cache while blocks of registers pass down it."""
+    lanes = min(max(target.vector_bytes // itemsize(c.dtype), 2), 16)
+    columns = min(4 if target.vector_bytes >= 64 else 2, -(-steps.extent(*c.columns) // lanes))
+    room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes)
+    deepest = power_below(room // (columns * lanes * itemsize(c.b.dtype)))
+    fill = _lanes(steps, c.b, 16, aligned=False)[0]
+    height = steps.extent(*c.rows)
+
+    def apply(steps: Steps, rows: int, vectors: int, vector: int, depth: int, unroll: int) -> None:
+        batch, i, j, k = _as_matrices(steps, c)
+        jo, ji = steps.split(j, vectors * vector, "jo", "ji")
+        ji, jv = steps.split(ji, vector, "ji", "jv")
+        io, ii = steps.split(i, rows, "io", "ii")
+        strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
+        strip, io = steps.split(io, -(-steps.extent(io) // strips), "strip", "io") if steps.is_fixed(io) else steps.split(io, 128, "strip", "io")
+        passes = -(-steps.extent(k) // depth)
+        ko, ki = steps.split(k, -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512), "ko", "ki")
+        ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
+        outer, blocks = ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
+        steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
+        steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
+        steps.unroll(ku, ii, ji)
+        steps.vectorize(jv)
+        steps.accumulate(io)
+        _cache(steps, c, c.b, "private", blocks, fill, fused)
+
+    knobs = {
+        "rows": choose(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
+        "vectors": choose(columns, 1, 2, 3, 4),
+        "vector": choose(lanes, 4, 8, 16),
+        "depth": choose(deepest, 128, 256, 512, 1024),
+        "unroll": choose(2, 1, 4),
+    }
+    return Pattern(knobs, apply)
+
+
+def _tile(steps: Steps, c: Contraction, target: Target, sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    """The largest of `sizes` that still gives nearly every compute unit a group."""
+    m, n = steps.extent(*c.rows), steps.extent(*c.columns)
+    for rows, columns in sizes:
+        groups = steps.extent(*c.batch) * -(-m // rows) * -(-n // columns)
+        if rows < 2 * m and columns < 2 * n and groups >= 0.9 * target.compute_units:
+            return rows, columns
+    return sizes[-1]
+
+
+def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int) -> None:
+    if stages > 1:
+        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier)
+    if registers:
+        steps.s = steps.s.limit_registers(registers)
+
+
+def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+    """Tiles of both operands pass through local memory, and each item holds blocks of 4 x 4 results."""
+    wide = itemsize(c.dtype) > 4 or target.max_items < 256
+    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (32, 32)][3 * wide :]
+    tile = _tile(steps, c, target, sizes)
+    a_lanes, a_along_k = _lanes(steps, c.a, 4, aligned=True)
+    b_lanes, b_along_k = _lanes(steps, c.b, 4, aligned=True)
+
+    def apply(steps: Steps, rows: int, columns: int, depth: int, item_rows: int, item_columns: int, stages: int, barrier: str, registers: int = 0) -> None:
+        batch, i, j, k = _as_matrices(steps, c)
+        io, ii = steps.split(i, rows, "io", "ii")
+        ib, ii = steps.split(ii, max(rows * 4 // item_rows, 4), "ib", "ii")
+        y, ii = steps.split(ii, 4, "y", "ii")
+        jo, ji = steps.split(j, columns, "jo", "ji")
+        jb, ji = steps.split(ji, max(columns * 4 // item_columns, 4), "jb", "ji")
+        x, jv = steps.split(ji, 4, "x", "jv")
+        z, x = steps.split(x, min(8, steps.extent(x)), "z", "x")  # a warp of 8 x 4 items reads the least
+        ko, ki = steps.split(k, depth, "ko", "ki")
+        steps.reorder(*batch, io, jo, z, y, x, ko, ki, ib, ii, jb, jv)
+        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x", z: "local.z", y: "local.y", x: "local.x"})
+        steps.unroll(ki, ib, ii, jb)
+        steps.vectorize(jv)
+        steps.accumulate(x)
+        for at, lanes, along_k in ((c.a, a_lanes, a_along_k), (c.b, b_lanes, b_along_k)):
+            if not _cache(steps, c, at, "local", ko, lanes, fused):
+                return
+            if along_k:
+                steps.s = steps.s.transpose_cache(at.buffer.name).pad_cache(at.buffer.name, 4)
+        for at in (c.a, c.b):
+            steps.cache(at.buffer.name, "private", ki, 4)
+        _overlap(steps, ko, stages, barrier, registers)
+
+    each = 8 if min(tile) >= 64 and not wide and tile != (64, 64) else 4
+    knobs = {
+        "rows": choose(tile[0], 32, 64, 128, 256),
+        "columns": choose(tile[1], 32, 64, 128, 256),
+        "depth": choose(8 if tile == (128, 128) else 16, 8, 16, 32),
+        "item_rows": choose(each, 4, 8, 16),
+        "item_columns": choose(each, 4, 8, 16),
+        "stages": choose(2, 1, 3, 4),
+        "barrier": knob("full", "split"),
+    }
+    return Pattern(knobs | ({"registers": choose(128 if tile == (128, 128) else 0, 0, 96, 128, 168, 255)} if target.ptx else {}), apply)
+
+
+def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+    tile = _tile(steps, c, target, [(128, 128), (128, 64), (64, 64)])
+    lanes = {at: _lanes(steps, at, 8, aligned=True)[0] for at in (c.a, c.b)}
+
+    def apply(steps: Steps, rows: int, columns: int, depth: int, warp_rows: int, warp_columns: int, stages: int, barrier: str, registers: int) -> None:
+        batch, i, j, k = _as_matrices(steps, c)
+        io, ii = steps.split(i, rows, "io", "ii")
+        z, ii = steps.split(ii, min(warp_rows, rows), "z", "ii")
+        jo, ji = steps.split(j, columns, "jo", "ji")
+        y, ji = steps.split(ji, min(warp_columns, columns), "y", "ji")
+        ko, ki = steps.split(k, depth, "ko", "ki")
+        steps.reorder(*batch, io, jo, z, y, ko, ii, ji, ki)
+        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x", z: "local.z", y: "local.y"})
+        steps.accumulate(y)
+        for at in (c.a, c.b):
+            _cache(steps, c, at, "local", ko, lanes[at], fused)
+            steps.s = steps.s.swizzle_cache(at.buffer.name)
+        steps.s = steps.s.tensor_core(*map(steps.full, (ii, ji, ki)))
+        _overlap(steps, ko, stages, barrier, registers)
+
+    knobs = {
+        "rows": choose(tile[0], 64, 128, 256),
+        "columns": choose(tile[1], 64, 128, 256),
+        "depth": choose(32, 16, 64),
+        "warp_rows": choose(tile[0] // 2, 32, 64, 128),
+        "warp_columns": choose(tile[1] // 2, 32, 64, 128),
+        "stages": choose(3, 1, 2, 4, 5),
+        "barrier": knob("full", "split"),
+        "registers": choose(0, 128, 168, 255),
+    }
+    return Pattern(knobs, apply)
+
+
+def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
+    """The operands that are computed as their tiles are loaded, and so are never stored."""
+    plan, found = s._plan, set()
+    for at in (c.a, c.b) if target.gpu else (c.b,):
+        stage = plan.stages.get(at.buffer.name)
+        only_reader = [other.name for other in plan.stages.values() if at.buffer.name in other.reads] == [name]
+        # A window reads each element many times, and a padded copy is cheaper than as many tests.
+        windowed = any(len(index.vars) > 1 for index in at.args)
+        if stage and only_reader and not windowed and not main_reductions(stage.definition.body):
+            found.add(stage.name)
+    return set() if c.a.buffer is c.b.buffer else found - set(plan.algorithm.output_names)
+
+
+def pattern(s: Schedule, name: str, c: Contraction, target: Target) -> Pattern:
+    steps, fused = Steps(s, name), fusable(s, name, c, target)
+    if not target.gpu:
+        return _on_cpu(steps, c, target, fused)
+    plain = main_reductions(steps.stage.definition.body)[0].body.args == tuple(alg.cast(at, "float32") for at in find(main_reductions(steps.stage.definition.body)[0].body, Load))
+    halves = plain and c.a.dtype == c.b.dtype == "float16" and c.a.buffer is not c.b.buffer
+    return (_on_tensor_cores if halves and target.ampere else _on_gpu)(steps, c, target, fused)

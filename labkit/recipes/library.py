@@ -1,0 +1,102 @@
+"""The library's recipe for any expression: fuse what is cheap to fuse, then give each stage its pattern."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from labkit.ir.expr import Load, Op, Reduce, find, walk
+from labkit.ir.target import Target
+from labkit.recipes import contraction, elementwise, reduction
+from labkit.recipes.base import Pattern, Steps
+from labkit.scheduling.knobs import Knob, knob
+from labkit.scheduling.plan import Stage, main_reductions
+from labkit.scheduling.schedule import Schedule, schedule
+
+
+def _only_moves(stage: Stage) -> bool:
+    values = (node for node in walk(stage.definition.body) if node.dtype not in ("index", "bool"))
+    return not any(isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values)
+
+
+def _worth_inlining(s: Schedule, name: str) -> bool:
+    stages = s._plan.stages
+    stage = stages[name]
+    uses = [(other, at) for other in stages.values() for at in find(other.definition.body, Load) if at.buffer.name == name]
+    if name in s._plan.algorithm.output_names or not uses:
+        return False
+    reader, at = uses[0]
+    if any(find(stage.definition.body, Reduce)):
+        # The reader becomes the reduction's epilogue, if each of its elements needs just one result.
+        once = len(uses) == 1 and set(at.args) >= {axis for axis in reader.definition.axes if axis.hi}
+        return once and not any(find(reader.definition.body, Reduce))
+    if any(contraction.recognise(s, other.name) for other, _ in uses):
+        return False  # its tiles are computed as they are loaded
+    loops = {loop.name for loop in reader.loops.loops if loop.var.hi}
+    once = len(uses) == 1 and loops <= at.vars and not (reader.loops.loops[len(reader.definition.axes) :] and any(len(index.vars) > 1 for index in at.args))
+    return once or (_only_moves(stage) and len(list(find(stage.definition.body, Load))) <= 1)
+
+
+def _fused(outputs: Any) -> Schedule:
+    s = schedule(outputs)
+    for name in reversed(list(s._plan.stages)):
+        if _worth_inlining(s, name):
+            s = s.inline(name)
+    return s
+
+
+def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
+    patterns: dict[str, Pattern] = {}
+    absorbed: set[str] = set()
+    for name, stage in reversed(list(s._plan.stages.items())):
+        if name in absorbed or any(extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops.loops)):
+            continue
+        if found := contraction.recognise(s, name):
+            patterns[name] = contraction.pattern(s, name, found, target)
+            absorbed |= contraction.fusable(s, name, found, target)
+        elif main_reductions(stage.definition.body):
+            patterns[name] = reduction.pattern(s, name, target)
+        elif members := reduction.row_members(s, name):
+            patterns[name] = reduction.fused_rows(s, name, members, target)
+            absorbed.update(members)
+        else:
+            patterns[name] = elementwise.pattern(s, name, target)
+    return patterns
+
+
+def _image_like(s: Schedule, target: Target) -> list[str]:
+    """The arrays that the buffer/texture switch moves: activations of four or five axes."""
+    plan = s._plan
+    if not target.max_image[0] or any(any(find(stage.definition.body, Reduce)) for stage in plan.stages.values()):
+        return []
+    return [name for name, b in plan.buffers.items() if len(b.shape) in (4, 5) and b.dtype in ("float32", "float16")]
+
+
+def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
+    """A function from knobs to a schedule. The last stage's knobs have plain names; others carry their stage's."""
+    start = _fused(outputs)
+    patterns = _patterns(start, target)
+    labels = {
+        name: {own: own if n == 0 else f"{name}_{own}" if name.isidentifier() else f"stage{n}_{own}" for own in pattern.knobs}
+        for n, (name, pattern) in enumerate(patterns.items())
+    }
+    knobs: dict[str, Knob] = {label: patterns[name].knobs[own] for name in patterns for own, label in labels[name].items()}
+    if images := _image_like(start, target):
+        knobs["storage"] = knob("buffer", "texture")
+
+    def recipe(**chosen: Any) -> Schedule:
+        setting, s = {name: chosen.get(name, k.default) for name, k in knobs.items()}, start
+        if setting.get("storage") == "texture":
+            for name in images:
+                s = s.texture(name)
+            return s
+        for name, pattern in patterns.items():
+            steps = Steps(s, name)
+            pattern.apply(steps, **{own: setting[label] for own, label in labels[name].items()})
+            s = steps.s
+        return s
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=k) for name, k in knobs.items()]
+    recipe.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return recipe

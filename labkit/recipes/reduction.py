@@ -1,0 +1,158 @@
+"""Recipes for reductions: along rows, down columns, over a whole array, and fused with their consumer."""
+
+from __future__ import annotations
+
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import Load, find
+from labkit.ir.target import Target
+from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
+from labkit.scheduling.plan import main_reductions
+from labkit.scheduling.schedule import Schedule
+
+_LONG = 64  # a shorter reduction is not worth sharing out
+
+
+def _share_row(steps: Steps, target: Target, items: int, vector: int) -> None:
+    """The lanes of a vector, and on a GPU the items of a group, each take a share of the reduction."""
+    piece, lane = steps.split(steps.fuse(steps.reducing, "k"), vector, "piece", "lane")
+    if target.gpu and items > 1:
+        turn, item = steps.split(piece, items, "turn", "item")
+        steps.reduce_across(item)
+        if steps.is_fixed(turn) and steps.extent(turn) <= 16:
+            steps.unroll(turn)
+    steps.vectorize(lane)
+
+
+def _finish(steps: Steps, target: Target, along_rows: bool, items: int, vector: int) -> None:
+    spatial = steps.spatial
+    if along_rows:
+        items = min(items, power_above(steps.extent(*steps.reducing)))
+        _share_row(steps, target, items, vector)
+    elif spatial:
+        rest, lane = steps.split(spatial[-1], min(vector, power_above(steps.extent(spatial[-1]))), "piece", "lane")
+        spatial = [*spatial[:-1], rest]
+        steps.reorder(*steps.reducing, lane)
+        steps.vectorize(lane)
+        if short := [loop for loop in steps.reducing if steps.is_fixed(loop) and steps.extent(*steps.reducing) <= 32]:
+            steps.unroll(*short)
+    if not spatial:
+        return
+    if not target.gpu:
+        steps.deal(spatial, power_below(steps.extent(*spatial) // (16 * target.compute_units)))
+    elif along_rows and items > 1:
+        steps.bind({steps.fuse(spatial, "row"): "group.x"})
+    else:
+        steps.spread(spatial, min(items, power_above(steps.extent(*spatial))))
+
+
+def _row_knobs(target: Target, length: int, width: int) -> tuple[int, int]:
+    """Default items and lanes for a row of `length` elements."""
+    lanes = max(target.vector_bytes // width, 1)
+    if not target.gpu:
+        return 1, min(4 * lanes, 64, power_below(length))
+    lanes = min(lanes, 4) if length % min(lanes, 4) == 0 else 1
+    return min(max(power_below(length // (4 * lanes)), 32), 256, target.max_items), lanes
+
+
+def pattern(s: Schedule, name: str, target: Target) -> Pattern:
+    steps = Steps(s, name)
+    length, outputs = steps.extent(*steps.reducing), steps.extent(*steps.spatial)
+    found = main_reductions(steps.stage.definition.body)
+    reads = [at for at in steps.accesses()[1:] if at.vars & set(steps.reducing)]
+    source = max(reads, key=lambda at: len(at.vars), default=None)
+    width = max(itemsize(node.dtype) for node in found)
+    along_rows = length >= _LONG and (outputs == 1 or source is None or steps.stride(source, steps.reducing[-1]) == 1)
+    if along_rows:
+        items, vector = _row_knobs(target, length, width)
+        busy = outputs
+    else:
+        items = min(128, target.max_items) if target.gpu else 1
+        last = steps.extent(*steps.spatial[-1:])
+        vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4)
+        vector = min(vector, 64) if not target.gpu or last % vector == 0 else 1
+        busy = -(-outputs // (items * vector))
+    # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
+    wanted = (8 if target.gpu else 2) * target.compute_units
+    can_part = len(found) == 1 and length >= 4 * _LONG
+    least = 16 * items * vector if along_rows else _LONG
+    parts = power_below(min(wanted // busy, length // least)) if can_part and steps.is_fixed(*steps.reducing) else 1
+
+    def apply(steps: Steps, vector: int, items: int = 1, parts: int = 1) -> None:
+        if parts > 1:
+            each = -(-length // (parts * items * vector)) * items * vector if along_rows else -(-length // parts)
+            part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
+            steps.s = steps.s.partial(steps.full(part))
+            names = list(steps.s._plan.stages)
+            first = Steps(steps.s, names[names.index(name) - 1])
+            _finish(first, target, along_rows, items, vector)
+            steps.s = first.s
+            _finish(steps, target, outputs < _LONG, items, 1)
+        else:
+            _finish(steps, target, along_rows, items, vector)
+
+    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
+    knobs |= {"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}
+    knobs |= {"parts": choose(parts, 1, 4, 16, 64, 256, 1024)} if can_part and steps.is_fixed(*steps.reducing) else {}
+    return Pattern(knobs, apply)
+
+
+def row_members(s: Schedule, name: str) -> list[str]:
+    """The stages that can run inside the loop over `name`'s rows, as softmax's do. Consumers come first."""
+    plan = s._plan
+    stage = plan.stages[name]
+    shape = stage.definition.buffer.shape
+    if not shape or not _LONG <= shape[-1].hi <= 32768 or main_reductions(stage.definition.body):
+        return []
+    members = [name]
+    for other in reversed(list(plan.stages.values())):
+        readers = [reader for reader in plan.stages.values() if other.name in reader.reads]
+        own, found = other.definition.buffer.shape, main_reductions(other.definition.body)
+        fits = own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]] if found else own == shape
+        in_row = all(
+            reader.name in members and all(
+                at.args[: len(shape) - 1] == tuple(reader.loops.values[axis.name] for axis in reader.definition.axes[: len(shape) - 1])
+                or at.args[: len(shape) - 1] == reader.definition.axes[: len(shape) - 1]
+                for at in find(reader.definition.body, Load)
+                if at.buffer.name == other.name
+            )
+            for reader in readers
+        )  # fmt: skip
+        if fits and readers and in_row and other.name not in plan.algorithm.output_names:
+            members.append(other.name)
+    reduces = any(main_reductions(plan.stages[member].definition.body) for member in members)
+    return members[1:] if reduces and len(shape) > 1 else []
+
+
+def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pattern:
+    stages = s._plan.stages
+    shape = stages[name].definition.buffer.shape
+    width = max(itemsize(stages[member].definition.buffer.dtype) for member in members)
+    items, vector = _row_knobs(target, int(shape[-1].hi), max(width, 4))
+    between = [member for member in members if not main_reductions(stages[member].definition.body)]
+    # A CPU keeps a row of each stage between. A GPU computes it again, which costs less than the memory.
+    keeps = not target.gpu and shape[-1].hi * width * len(between) <= target.private_bytes // 2
+
+    def apply(steps: Steps, vector: int, items: int = 1) -> None:
+        for member in [] if keeps else between:
+            steps.s = steps.s.inline(member)
+        *rows, column = steps.spatial
+        piece, lane = steps.split(column, min(vector, 16), "piece", "lane")
+        if target.gpu:
+            turn, item = steps.split(piece, items, "turn", "item")
+            row = steps.fuse(rows, "row")
+            steps.bind({row: "group.x", item: "local.x"})
+            if steps.extent(turn) <= 16:
+                steps.unroll(turn)
+        else:
+            row = steps.deal(rows, power_below(steps.extent(*rows) // (16 * target.compute_units)))
+        steps.vectorize(lane)
+        for member in members:
+            if member not in between:
+                inner = Steps(steps.s, member)
+                _share_row(inner, target, items, vector)
+                steps.s = inner.s
+            if member not in between or keeps:
+                steps.cache(member, "private", row, min(vector, 16) if member in between else 1, computed=True)
+
+    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
+    return Pattern(knobs | ({"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}), apply)

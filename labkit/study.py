@@ -1,0 +1,65 @@
+"""`Study`: the outcome of tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.kernel import Kernel
+from labkit.runtime.measurement import Measurement
+from labkit.tuning import tables
+from labkit.tuning.tuner import Tuner
+
+
+class Study:
+    """`trials` are the measurements, in the order made. `dropped` are the settings refused without a build."""
+
+    def __init__(self, tuners: Sequence[Tuner]) -> None:
+        self._tuners = tuners
+
+    @property
+    def trials(self) -> list[Measurement]:
+        return [trial for tuner in self._tuners for trial in tuner.trials]
+
+    @property
+    def dropped(self) -> list[Measurement]:
+        return [trial for tuner in self._tuners for trial in tuner.dropped]
+
+    @property
+    def by_device(self) -> dict[str, Study]:
+        """A study for each model of device. Their times are never ranked together."""
+        return {tuner.session.device._model: Study([tuner]) for tuner in self._tuners}
+
+    def _only(self) -> Tuner:
+        if len(self._tuners) > 1:
+            raise LabkitError(f"this study ran on several models of device. Choose one with study.by_device: {list(self.by_device)}.")
+        return self._tuners[0]
+
+    @property
+    def best(self) -> Kernel:
+        session, timed = self._only().session, [trial for trial in self.trials if trial.ok]
+        if not timed:
+            first = next((f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)), " No setting was allowed.")
+            raise LabkitError(f"no setting gave a right result, so there is no best.{first}")
+        return Kernel(session.problem, min(timed, key=lambda trial: trial.seconds or 0).knobs, session.device)
+
+    def export(self, path: str | Path) -> Path:
+        """Writes the trials to a .csv or .json file."""
+        return tables.write(path, self.trials)
+
+    def plot(self, x: str | None = None, y: str | None = None) -> Any:
+        """A figure: the best so far, a heat map of the knobs `x` and `y`, and which knobs matter."""
+        from importlib import import_module
+
+        return import_module("labkit.ui.plots").study_figure(self._only().trials, x, y)
+
+    def __repr__(self) -> str:
+        lines = []
+        for tuner in self._tuners:
+            timed = [trial for trial in tuner.trials if trial.ok]
+            best = min(timed, key=lambda trial: trial.seconds or 0, default=None)
+            counts = f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
+            lines.append(f"<study on {tuner.session.device.name}: {counts}; best {best}>")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The results store, measuring with it, and the search."""

@@ -1,0 +1,150 @@
+"""Where a study's trials run: worker processes here, or the workers of a Dask cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from labkit.codegen.program import Program
+from labkit.errors import LabkitError
+from labkit.runtime.checking import Case, Expected
+from labkit.runtime.devices import Device, pick
+from labkit.runtime.measurement import Measurement
+from labkit.runtime.worker import SHARED, Worker, device_lock
+from labkit.tuning.session import Job
+
+_MOST_WORKERS = 16
+_RETRIES = 2
+Cutoff = Callable[[], float | None]
+
+
+class Pool(Protocol):
+    width: int
+
+    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalPool:
+    """Builds a batch side by side, one worker for each, then times them one by one."""
+
+    def __init__(self, device: Device, most: int, case_bytes: int) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Every worker holds its own copy of the data.
+        self.width = max(min(cores, most, _MOST_WORKERS, device._target.max_buffer_bytes // max(4 * case_bytes, 1)), 1)
+        self.device = device
+        self.workers = [Worker() for _ in range(self.width)]
+        self.threads = ThreadPoolExecutor(self.width)
+        for worker in self.workers:
+            worker.start()
+
+    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]:
+        on_host = self.device.kind != "gpu"
+
+        def prepare(worker: Worker, job: Job) -> Measurement | None:
+            # PoCL finishes compiling at the first launch, so on a CPU the checked run is part of the build.
+            return worker.build(self.device, job.case, job.program) or (worker.check(timeout) if on_host else None)
+
+        with device_lock(self.device) if on_host else contextlib.nullcontext():
+            prepared = list(self.threads.map(prepare, self.workers, jobs))
+        for worker, job, result in zip(self.workers, jobs, prepared, strict=False):
+            with device_lock(self.device):
+                result = result or worker.check(timeout)
+                result = worker.time(timeout, repeats, cutoff()) if result.ok else result
+            yield job, result
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+        self.threads.shutdown()
+
+
+def _find_device(wanted: str | None) -> tuple[str, Device] | None:
+    try:
+        return socket.gethostname(), pick(wanted)
+    except LabkitError:
+        return None
+
+
+def _measure(device: Device, data: tuple[str, dict[str, Any], dict[str, Expected]], program: Program, timeout: float, **timing: Any) -> Measurement:
+    case = Case(data[1], lambda: data[2])
+    case.__dict__["key"] = data[0]
+    return SHARED.measure(device, case, program, timeout, **timing)
+
+
+def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[str, Device]]:
+    """For each model of device in a cluster, the workers that have one."""
+    models: dict[str, dict[str, Device]] = {}
+    for address, found in sorted(client.run(_find_device, wanted.name if isinstance(wanted, Device) else wanted).items()):
+        if found:
+            models.setdefault(found[1]._model, {})[address] = found[1]
+    if not models:
+        raise LabkitError(f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run `labkit devices` there.")
+    return models
+
+
+class DaskPool:
+    """The workers with one model of device. Each measures in a process of its own, under the device's lock."""
+
+    def __init__(self, client: Any, devices: dict[str, Device]) -> None:
+        self.client, self.devices, self.width = client, devices, len(devices)
+        self.model = next(iter(devices.values()))._model
+        self.sent: dict[tuple[str, str], Any] = {}
+
+    def _alive(self) -> dict[str, Device]:
+        present = self.client.nthreads()
+        if self.devices.keys() - present.keys():  # a worker that was restarted has a new address
+            name = next(iter(self.devices.values())).name
+            found = self.client.run(_find_device, name, on_error="ignore").items()
+            self.devices = {address: x[1] for address, x in found if x and x[1]._model == self.model} or self.devices
+            present = self.client.nthreads()
+        return {address: device for address, device in self.devices.items() if address in present}
+
+    def _submit(self, job: Job, address: str, device: Device, *args: Any, **timing: Any) -> Any:
+        if (job.case.key, address) not in self.sent:
+            data = (job.case.key, job.case.values, job.case.expected)
+            self.sent[job.case.key, address] = self.client.scatter([data], workers=[address], hash=False, timeout=5)[0]
+        return self.client.submit(_measure, device, self.sent[job.case.key, address], job.program, *args, workers=[address], pure=False, **timing)
+
+    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]:
+        waiting = list(jobs)
+        for _ in range(1 + _RETRIES):
+            alive = list(self._alive().items())
+            if not alive:
+                raise ConnectionError(f"the cluster has no worker left with {self.model}")
+            running, lost = [], []
+            for n, job in enumerate(waiting):
+                address, device = alive[n % len(alive)]
+                try:
+                    running.append((job, address, self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff())))
+                except (OSError, KeyError):
+                    lost.append(job)
+            for job, address, future in running:
+                result = self._wait(future, address)
+                lost += [job] * (result is None)
+                yield from [(job, result)] if result else []
+            if not (waiting := lost):
+                return
+        for job in waiting:
+            yield job, Measurement("crash", error=f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial.")
+
+    def _wait(self, future: Any, address: str) -> Measurement | None:
+        """None if the worker went away."""
+        while address in self.client.nthreads():
+            try:
+                result: Measurement = future.result(timeout=0.5)
+                return result
+            except TimeoutError:
+                continue
+            except Exception:  # Dask reports a lost worker in several ways
+                break
+        future.cancel()
+        return None
+
+    def close(self) -> None:
+        self.sent.clear()

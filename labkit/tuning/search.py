@@ -1,0 +1,92 @@
+"""Chooses which settings to try: all of a small space, and Optuna's picks from a large one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from labkit.scheduling.knobs import Knob, Setting
+
+MOST_EXHAUSTIVE = 200
+_RANDOM_STARTS = 6
+_MOST_MISSES = 20_000
+
+
+class Search:
+    """Never repeats a setting, never offers one that `allows` rejects, and never lists a large space."""
+
+    def __init__(self, knobs: Mapping[str, Knob], allows: Callable[[Setting], bool], trials: int | None, seed: int) -> None:
+        self.knobs, self.allows, self.random = knobs, allows, random.Random(seed)
+        self.size = math.prod(len(knob.values) for knob in knobs.values())
+        self.exhaustive = self.size <= (MOST_EXHAUSTIVE if trials is None else trials)
+        self.seen: set[tuple[int, ...]] = set()
+        self.times: dict[tuple[int, ...], float] = {}
+        self.lengths = [len(knob.values) for knob in knobs.values()]
+        self._seed, self._study, self._turn = seed, None, 0
+        self._sweep: Iterator[tuple[int, ...]] = itertools.product(*map(range, self.lengths))
+        self._told: set[tuple[int, ...]] = set()
+
+    def _point(self, setting: Setting) -> tuple[int, ...]:
+        return tuple(knob.values.index(setting[name]) for name, knob in self.knobs.items())
+
+    def _setting(self, point: tuple[int, ...]) -> Setting:
+        return {name: knob.values[n] for (name, knob), n in zip(self.knobs.items(), point, strict=True)}
+
+    def tell(self, setting: Setting, seconds: float | None) -> None:
+        self.seen.add(point := self._point(setting))
+        self.times[point] = math.inf if seconds is None else seconds
+
+    def _from_optuna(self) -> Iterator[tuple[int, ...]]:
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        if self._study is None:
+            sampler = optuna.samplers.TPESampler(seed=self._seed, n_startup_trials=0, multivariate=True)
+            self._study = optuna.create_study(sampler=sampler)
+        study: Any = self._study
+        # Numbers are ordered, so that a good tile size speaks for its neighbours.
+        space: dict[str, Any] = {
+            name: optuna.distributions.CategoricalDistribution(range(n)) if isinstance(knob.default, str) else optuna.distributions.IntDistribution(0, n - 1)
+            for (name, knob), n in zip(self.knobs.items(), self.lengths, strict=True)
+        }
+        for point in sorted(self.times.keys() - self._told):
+            value = math.log(min(max(self.times[point], 1e-12), 1e6))
+            study.add_trial(optuna.trial.create_trial(params=dict(zip(space, point, strict=True)), distributions=space, value=value))
+            self._told.add(point)
+        for _ in range(3):
+            trial = study.ask(space)
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)  # its time comes back through `tell`
+            yield tuple(trial.params[name] for name in space)
+
+    def _neighbours(self) -> Iterator[tuple[int, ...]]:
+        """Settings one knob away from the best so far, those first whose new value has done well elsewhere."""
+        ranked = sorted((point for point, seconds in self.times.items() if seconds < math.inf), key=self.times.__getitem__)
+        for best in ranked[:4]:
+            moves = [(axis, n) for axis, length in enumerate(self.lengths) for n in range(max(best[axis] - 8, 0), min(best[axis] + 9, length))]
+            self.random.shuffle(moves)
+            moves.sort(key=lambda move: abs(move[1] - best[move[0]]))
+            yield from ((*best[:axis], n, *best[axis + 1 :]) for axis, n in moves)
+
+    def _candidates(self) -> Iterator[tuple[int, ...]]:
+        yield self._point({name: knob.default for name, knob in self.knobs.items()})
+        if not self.exhaustive:
+            if sum(seconds < math.inf for seconds in self.times.values()) >= _RANDOM_STARTS:
+                self._turn += 1
+                yield from self._from_optuna() if self._turn % 3 == 0 else ()
+                yield from self._neighbours()
+            for _ in range(min(_MOST_MISSES, self.size)):
+                yield tuple(map(self.random.randrange, self.lengths))
+        if self.exhaustive or self.size <= _MOST_MISSES:
+            for point in self._sweep:  # noqa: UP028 (`yield from` would close the sweep along with this generator)
+                yield point
+
+    def ask(self) -> Setting | None:
+        """None once nothing new can be found."""
+        for point in self._candidates():
+            if point not in self.seen and self.allows(setting := self._setting(point)):
+                self.seen.add(point)
+                return setting
+        return None
