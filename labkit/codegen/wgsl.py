@@ -119,8 +119,8 @@ class Wgsl(Emitter):
                 return f"log({args[0][0]}) * {1 / np.log(10)}", MUL
             case "fmod":
                 return f"{wrap(args[0], MUL)} % {wrap(args[1], UNARY)}", MUL
-            case "copysign":
-                return call("select", f"abs({args[0][0]})", f"-abs({args[0][0]})", f"({wrap(args[1], ADD)} < 0)")
+            case "copysign":  # only ever of zero
+                return call("select", args[0], f"-{args[0][0]}", f"({wrap(args[1], ADD)} < 0)")
             case "power":
                 name = f"power_of{node.lanes if node.lanes > 1 else ''}"
                 self.prelude[name] = f"""

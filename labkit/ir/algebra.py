@@ -302,7 +302,7 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
             return cast(args[0], node.dtype)
         if args[0].dtype == INDEX and node.op in _ON_INDICES:
             return _ON_INDICES[node.op](*args)
-        if args[0].dtype == "bool" and node.op in ("bitwise_and", "bitwise_or", "invert"):
+        if args[0].dtype == "bool" and node.lanes == 1 and node.op in ("bitwise_and", "bitwise_or", "invert"):
             return all_of(args) if node.op == "bitwise_and" else either(*args) if args[1:] else negate(*args)
     return node.with_args(args)
 

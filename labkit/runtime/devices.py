@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -38,6 +39,13 @@ class Device:
         return f"{self.name}; {self.api}; {self.driver}; {self._target.compute_units} units"
 
 
+def _vector_bytes(cpu: Any) -> int:
+    # On a processor newer than its LLVM, PoCL compiles for AVX2 but links its AVX-512 library.
+    # A 64-byte vector then reaches a built-in function as garbage.
+    without_avx512 = re.search(r"HSTR: .*-(znver[123]|haswell|broadwell|skylake|x86-64|generic)$", cpu.version)
+    return int(min(max(4 * cpu.native_vector_width_float, 16), 32 if without_avx512 else 64))
+
+
 def _opencl_target(device: Any, name: str, kind: str) -> Target:
     extensions = device.extensions.split()
     nvidia = "cl_nv_device_attribute_query" in extensions
@@ -46,7 +54,7 @@ def _opencl_target(device: Any, name: str, kind: str) -> Target:
         name,
         gpu=gpu,
         compute_units=device.max_compute_units,
-        vector_bytes=16 if gpu else max(4 * device.native_vector_width_float, 16),
+        vector_bytes=16 if gpu else _vector_bytes(device),
         warp=device.warp_size_nv if nvidia else 64 if "cl_amd_device_attribute_query" in extensions else 32,
         max_items=device.max_work_group_size,
         max_item_sizes=tuple(device.max_work_item_sizes[:3]),

@@ -58,6 +58,8 @@ class OpenCL(Backend):
                 handle._build(" ".join(options).encode(), [self.handle])
         except cl.Error as error:
             log = handle.get_build_info(self.handle, cl.program_build_info.LOG).strip()
+            if "unknown target CPU" in log:
+                log += "\nThis PoCL is older than the processor. Install a newer one: conda-forge's pocl, or your system's."
             raise BuildError(f"the kernel does not compile:\n{log or error}") from None
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
         return Built(handle, log, feedback=read_feedback(log))

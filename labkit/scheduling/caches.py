@@ -110,12 +110,6 @@ def _fill_loops(context: Context, cache: Cache, axes: Sequence[Var], body: Expr,
     return loops
 
 
-def _renamed(region: Region, names: Sequence[str]) -> Region:
-    axes = tuple(Var(name, axis.extent) for name, axis in zip(names, region.axes, strict=True))
-    values = {old.name: new for old, new in zip(region.axes, axes, strict=True)}
-    return Region(axes, tuple(alg.substitute(at, values) for at in region.source), region.slots)
-
-
 def insert(context: Context, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool) -> Block:
     """`block`, the body of the cache's loop, with the cache in front of it."""
     reads = reads_of(block, source)
@@ -132,7 +126,6 @@ def insert(context: Context, cache: Cache, source: str, block: Block, producer: 
                 f"Split the loops that read {cache.tensor}, and place the cache outside the inner parts only."
             )
     # The tile's axes (#) and the enclosing loops (@) are marked, so that a producer's own axes hide neither.
-    region = _renamed(region, [f"#{axis.name.removeprefix('#')}" for axis in region.axes])
     tensor = reads[0].buffer
     to, block = lay_out(context, cache, region, tensor.dtype, block)
     outer = {name for at in region.source for name in at.vars}
@@ -143,9 +136,10 @@ def insert(context: Context, cache: Cache, source: str, block: Block, producer: 
     loops = _fill_loops(context, cache, named, body, producer)
     if any(loop.bound and loop.var.name in outer for loop in loops.loops):
         raise ScheduleError(f"work-items that reduce {cache.tensor} together must all need the same elements of it.")
-    values = {**loops.values, **{f"#{axis.name}": loops.values[axis.name] for axis in named}}
+    own = {f"#{axis.name}": loops.values[axis.name] for axis in named}
+    values = {**loops.values, **own}
     values |= {new.name: Var(name, new.extent) for name, new in shelter.items()}
-    hints = loops.hints
+    hints = [*loops.hints, *((name, alg.substitute(e, own)) for name, e in region.hints)]
     fill = realize(context, replace(loops, values=values), to, body, proofs.bounds_test(indices, tensor.shape), hints=hints)
     return (Declare(to.buffer, cache.steps), Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name), *block)
 

@@ -87,7 +87,7 @@ class _Builder:
         own = Context(_grid(loops), self.taken)
         fill = realize(own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape))
         comment = f"cache_read({cache.tensor}): a copy in the order in which {stage.name} reads it."
-        self.add_kernel(f"pack_{cache.tensor}", own, (st.Section("", fill, cache.steps),), comment)
+        self.add_kernel(fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels]), own, (st.Section("", fill, cache.steps),), comment)
         self.temporaries.append(to.buffer)
         return body, to.buffer.name
 
@@ -109,8 +109,6 @@ class _Builder:
             return caches.insert(context, cache, source, block, producer, exact)
 
         body = _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),)) if around else fill(body)
-        if context.caches == before and not self.reads(stage, cache.tensor):
-            raise ScheduleError(f"{stage.name} does not read {cache.tensor}, so it cannot be placed at {cache.at}.")
         if cache.swizzle:
             self.swizzled |= context.caches - before
         return body
@@ -137,6 +135,9 @@ class _Builder:
         definition, loops = stage.definition, stage.loops
         context = Context(_grid(loops), self.taken)
         wanted = [self.scoped(cache, stage) for cache in self.plan.caches_in(stage.name)]
+        for cache in wanted:
+            if cache.kind != "write" and not self.reads(stage, cache.tensor):
+                raise ScheduleError(f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does.")
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
         body = realize(context, loops, to, definition.body, cache=written)

@@ -19,6 +19,7 @@ class Region:
     axes: tuple[Var, ...]
     source: tuple[Expr, ...]
     slots: Mapping[Load, tuple[Expr, ...]]
+    hints: tuple[tuple[str, Expr], ...] = ()  # the stage's axes, in terms of the cache's
 
     @property
     def size(self) -> float:
@@ -66,7 +67,7 @@ def box(reads: Sequence[Load], inner: Sequence[Var], names: Sequence[str]) -> Re
 def _runs(loops: list[Var], hints: Sequence[tuple[str, Expr]]) -> list[tuple[str, list[Var]]]:
     """Groups the loops that were split from one axis and still count through it without gaps."""
     left, runs = list(loops), []
-    for name, value in hints:
+    for name, value in sorted(hints, key=lambda hint: -len(alg.terms_of(hint[1])[0].keys() & set(loops))):
         terms = alg.terms_of(value)[0]
         run: list[Var] = []
         for var in sorted((var for var in left if var in terms), key=lambda var: terms[var]):
@@ -98,7 +99,8 @@ def gathered(read: Load, inner: Sequence[Var], hints: Sequence[tuple[str, Expr]]
     values: dict[str, Expr] = {}
     for name, run in runs:
         extents = [var.extent for var in run]
-        axes.append(Var(fresh(f"t{name}", read.vars | {axis.name for axis in axes}), alg.product(extents)))
+        axes.append(Var(fresh(f"#t{name}", {axis.name for axis in axes}), alg.product(extents)))
         values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
     slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
-    return Region(tuple(axes), tuple(alg.substitute(at, values) for at in read.args), {read: slot})
+    moved = tuple((name, alg.substitute(e, values)) for name, e in hints or () if e.vars & values.keys())
+    return Region(tuple(axes), tuple(alg.substitute(at, values) for at in read.args), {read: slot}, moved)

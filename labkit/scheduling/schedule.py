@@ -151,6 +151,8 @@ class Schedule:
         vector = _count(vector, "vector")
         if at is None:
             places: list[tuple[str, str | None]] = [(s.name, None) for s in self._plan.stages.values() if name in s.reads]
+            if not places or {stage for stage, _ in places} & self._plan.attached:
+                raise ScheduleError(f"packing {name} needs readers that are kernels of their own, and it has none such.")
         else:
             places = [self._site(at)]
         plan = self._adding(*(Cache("read", name, scope, *place, self._now, vector) for place in places))

@@ -63,6 +63,8 @@ class _Namer:
 
     def expr(self, root: Expr) -> Expr:
         for node in walk(root, lambda node: node not in self.done and _is_compound(node)):
+            if node in self.done:  # met on the way, inside a larger sum
+                continue
             new = self.sum(node) if isinstance(node, Sum) else node.with_args(tuple(self.done.get(a, a) for a in node.args))
             if isinstance(node, Load) and isinstance(new, Load) and node.lanes > node.buffer.lanes and is_aligned(node):
                 self.aligned.add(new)

@@ -14,6 +14,10 @@ from labkit.ir.target import Target
 
 def is_aligned(at: Load) -> bool:
     """Whether a vector starts on a multiple of its own size."""
+    if at.buffer.scope == "texture":
+        return False
+    if at.buffer.lanes > 1:
+        return True
     position = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, at.buffer.shape)
     return alg.multiple_of(position, at.lanes)
 

@@ -128,8 +128,9 @@ def _lane_by_lane(loop: For) -> Block:
 def _lower(loop: For, target: Target) -> Block:
     var, start, out = loop.var, 0, list[st.Stmt]()
     total = int(var.extent.hi)
-    widest = max((itemsize(at.dtype) for at in st.accesses(loop.body)), default=4)
-    width = target.max_lanes if not target.gpu else min(target.max_lanes, max(target.vector_bytes // widest, 4))
+    values = (node for e in st.exprs(loop.body) for node in walk(e, lambda node: node.dtype != INDEX))
+    widest = max((itemsize(node.dtype) for node in values), default=4)
+    width = min(target.max_lanes, max(target.vector_bytes // widest, 4))
     while start < total:
         count = (total - start) // width
         if count:

@@ -1,0 +1,69 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.pop("LABKIT_DEVICE", None)
+os.environ["LABKIT_HOME"] = tempfile.mkdtemp(prefix="labkit-tests-")
+os.environ["MPLBACKEND"] = "Agg"
+
+import labkit as lk  # noqa: E402
+
+# LABKIT_EXAMPLES=500 turns the quick, seeded property tests into a long random search.
+EXAMPLES = os.environ.get("LABKIT_EXAMPLES")
+settings.register_profile(
+    "labkit",
+    max_examples=int(EXAMPLES or 25),
+    derandomize=not EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("labkit")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["LABKIT_HOME"], ignore_errors=True)
+
+
+def require(found, install):
+    """Skips with the install line; in CI, where everything is installed, fails instead."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not installed: {install}")
+    return found
+
+
+@pytest.fixture(scope="session")
+def program():
+    return lambda name, install: require(shutil.which(name), install)
+
+
+@pytest.fixture(scope="session")
+def oclgrind(program):
+    return program("oclgrind", "apt install oclgrind")
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    require([d for d in lk.devices() if d.api == "Vulkan"], "apt install mesa-vulkan-drivers libvulkan1")
+    return "vulkan"
+
+
+@pytest.fixture(scope="session", params=["opencl", "vulkan"])
+def device(request):
+    return request.getfixturevalue("vulkan") if request.param == "vulkan" else None
+
+
+@pytest.fixture(scope="session")
+def nvidia():
+    found = [d for d in lk.devices() if d.api == "OpenCL" and d._target.ampere]
+    return found[0] if found else pytest.skip("needs an NVIDIA GPU of sm_80 or later")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty store."""
+    monkeypatch.setenv("LABKIT_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
