@@ -9,7 +9,6 @@ from typing import Any
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError, ScheduleError
 from labkit.problems.base import Problem, Trying
-from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
 from labkit.runtime.devices import Device
@@ -32,6 +31,7 @@ class Kernel:
             self._program = problem.program(setting, device._target)
         except ScheduleError as error:
             raise problem.with_suggestion(error, setting, device._target) from None
+        self._revision = problem.revision
         self._arguments = problem.binder(setting, device._target)
 
     @property
@@ -55,10 +55,11 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         values = self._arguments(args, named)
-        # A function object's fields may have changed their kinds since the last call.
-        varies = isinstance(self._problem, FunctionObject)
+        if self._problem.revision is not self._revision:
+            self._program = self._problem.program(self._setting, self.device._target)
+            self._revision = self._problem.revision
         try:
-            return self._run(self._problem.program(self._setting, self.device._target) if varies else self._program, values)
+            return self._run(self._program, values)
         except NeedsWideIndices:
             return self._run(self._problem.program(self._setting, self.device._target, wide=True), values)
 

@@ -199,7 +199,8 @@ class Emitter(ABC):
         to, value = stmt.to, stmt.value
         if is_op(value, "add", "accumulate", "subtract", "multiply") and value.args[0] is to and self.is_place(to):
             assert isinstance(value, Op)
-            self.line(f"{self.expr(to)[0]} {_ARITHMETIC[value.op][0]}= {self.expr(value.args[1])[0]};")
+            (plain,) = self.write(to, [self.expr(at) for at in to.args], self.expr(value.args[1]))
+            self.line(plain.replace(" = ", f" {_ARITHMETIC[value.op][0]}= ", 1))
         else:
             for text in self.write(to, [self.expr(at) for at in to.args], self.expr(value)):
                 self.line(text)

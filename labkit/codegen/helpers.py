@@ -31,6 +31,7 @@ def _divide_integers(op: str, a: Name, b: Name) -> Block:
     quotient, remainder = _op("truncated_divide", a, b), _op("truncated_remainder", a, b)
     if a.dtype.startswith("uint"):
         return body + _return(quotient if op == "floor_divide" else remainder)
+    remainder = _op("subtract", a, _op("multiply", quotient, b))  # Vulkan's own is undefined for negatives
     if a.dtype != INDEX:  # the smallest integer over -1 traps in C, and wraps in numpy
         unsigned = "u" + a.dtype
         negated = alg.cast(_op("subtract", const(0, unsigned), alg.cast(a, unsigned)), a.dtype)

@@ -34,7 +34,7 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
     need = sum(footprint(buffer, target) for buffer in buffers)
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
-        parts = [f"{b.name} ({' x '.join(map(show, b.shape))}) takes {byte_size(footprint(b, target))}" for b in largest]
+        parts = [f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes {byte_size(footprint(b, target))}" for b in largest]
         raise ScheduleError(
             f"this schedule needs {byte_size(need)} of {scope}, and {target.name} has {byte_size(limit)}. "
             f"{'; '.join(parts)}. Use smaller tiles, or place the cache at an inner loop."

@@ -21,6 +21,7 @@ from labkit.ir.stmt import Record
 # Each step is ("attr", name), ("item", number), or ("free", name): a function's closure variable or global.
 Path = tuple[tuple[str, Any], ...]
 NUMBERS = (bool, int, float, np.generic)
+_FIXED = (types.ModuleType, types.BuiltinFunctionType, np.ufunc, type, str, type(None))
 
 
 def is_array(x: Any) -> bool:
@@ -28,7 +29,7 @@ def is_array(x: Any) -> bool:
 
 
 def is_routine(x: Any) -> bool:
-    return isinstance(x, types.FunctionType | types.MethodType)
+    return isinstance(x, (types.FunctionType, types.MethodType))
 
 
 def step(x: Any, kind: str, key: Any) -> Any:
@@ -47,13 +48,15 @@ def _memory(array: Any) -> object:
 
 def kind_of(x: Any, path: Path, arrays: dict[object, Path]) -> object:
     """All that the kernel's source depends on. For an array, that includes which earlier one it is."""
+    if isinstance(x, NUMBERS):
+        return type(x)
     if is_array(x):
         return x.dtype, x.ndim, arrays.setdefault(_memory(x), path)
     if is_routine(x):
         return type(x), x.__code__, getattr(x, "__defaults__", None)
-    if isinstance(x, types.ModuleType | types.BuiltinFunctionType | np.ufunc | type | str | None):
+    if isinstance(x, _FIXED):
         return x
-    return type(x), len(x) if isinstance(x, tuple | list) else None
+    return type(x), len(x) if isinstance(x, (tuple, list)) else None
 
 
 def read_fields(body: Any, kinds: Mapping[Path, object]) -> dict[Path, Any] | None:

@@ -71,6 +71,7 @@ def by_position(order: Sequence[str], known: set[str]) -> Binder:
 
 class Problem(ABC):
     name: str
+    revision: object = None  # changes when a call finds that the program has to be made again
 
     @abstractmethod
     def knobs(self, target: Target) -> dict[str, Knob]: ...

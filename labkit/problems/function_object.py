@@ -45,6 +45,7 @@ class Translation:
     kinds: dict[Path, object]
     parts: dict[Path, Buffer | Param]
     ranges: tuple[Var, ...]
+    range_names: tuple[str, ...]
     call: Expr
     module: st.Module
 
@@ -57,7 +58,8 @@ def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
     names = list(inspect.signature(captures.values[entry]).parameters)[:rank]
     if len(names) < rank:
         raise LabkitError(f"the range has {rank} dimensions, so the body must take {rank} indices.")
-    ranges = tuple(Var(name, Param(captures.unique(f"{name}_range"), INDEX)) for name in names)
+    sizes = tuple(captures.unique(f"{name}_range") for name in names)
+    ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
     unit = Unit(captures, ranges)
     made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True, value_of)
     if not made.writes:
@@ -74,14 +76,16 @@ def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
         captures.record(name if name[0].isupper() else f"{name.capitalize()}Closure"),
         requirements=tuple(unit.requirements.items()),
     )
-    return Translation(key, name, captures.kinds, captures.parts, ranges, node_of(value), module)
+    return Translation(key, name, captures.kinds, captures.parts, ranges, sizes, node_of(value), module)
 
 
 def _look_up(body: Any, rank: int, target: Target) -> tuple[Translation, dict[Path, Any]]:
     python_float = "float64" if target.float64 and target.language == "opencl" else "float32"
     key = (rank, "int64" if target.int64 else "int32", python_float)
-    for known in _TRANSLATIONS:
+    for position, known in enumerate(_TRANSLATIONS):
         if known.key == key and (found := capture.read_fields(body, known.kinds)):
+            if position:
+                _TRANSLATIONS[:] = [known, *(other for other in _TRANSLATIONS if other is not known)]
             return known, found
     _TRANSLATIONS[:] = [made := _translate(body, key), *_TRANSLATIONS[:63]]
     return made, capture.read_fields(body, made.kinds) or {}
@@ -143,13 +147,14 @@ class FunctionObject(Problem):
                     f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one is written. "
                     "Capture the whole array and index it, or pass a copy."
                 )
-        return values | {str(getattr(var.extent, "name", "")): n for var, n in zip(made.ranges, self.shape, strict=True)}
+        return values | dict(zip(made.range_names, self.shape, strict=True))
 
     def binder(self, setting: Setting, target: Target) -> Binder:
         def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
             if args:
                 raise LabkitError("this kernel runs its function object again. Replace fields by name, or call parallel_for.")
-            return self._values(*_look_up(self.body, len(self.shape), target), named)
+            self.revision, found = _look_up(self.body, len(self.shape), target)
+            return self._values(self.revision, found, named)
 
         return bind
 

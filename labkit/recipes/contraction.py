@@ -58,7 +58,10 @@ def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]
             whole = [steps.stage.loops[loop].var.extent] if aligned or len(at.vars) > 2 else []
             whole += [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})] if aligned else []
             return next(n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole)), loop in steps.reducing
-    return (most if steps.extent(*steps.reducing) % most == 0 and len(at.vars & set(steps.reducing)) == len(steps.reducing) and len(at.vars - set(steps.reducing)) == 1 else 1), not at.args[-1].vars & set(steps.spatial)
+    # No single loop is long and contiguous, but the reduction's loops together may be, as a filter's are.
+    dense = at.vars >= set(steps.reducing) and len(at.vars - set(steps.reducing)) == 1
+    along_k = bool(at.args) and not at.args[-1].vars & set(steps.spatial)
+    return (most if dense and along_k and steps.extent(*steps.reducing) % most == 0 else 1), along_k
 
 
 def _cache(steps: Steps, c: Contraction, at: Load, scope: str, site: str, vector: int, fused: set[str]) -> bool:
@@ -115,6 +118,24 @@ def _tile(steps: Steps, c: Contraction, target: Target, sizes: list[tuple[int, i
     return sizes[-1]
 
 
+def _pack(steps: Steps, at: Load, order: list[str], vector: int) -> None:
+    """An earlier kernel lays an operand out tile by tile, with zeros past its edges."""
+    read = next(own for own in steps.accesses()[1:] if own.buffer is at.buffer)
+    axes = [loop.name for loop in steps.loops if loop.var.name in read.vars and loop.var.extent.hi != 1]
+    steps.s = steps.s.cache_read(at.buffer.name, "global", vector=vector)
+    steps.s = steps.s.transpose_cache(at.buffer.name, [axes.index(loop) for loop in order if loop in axes])
+
+
+def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
+    """Groups that run together cover a band of rows, so they share operands in the L2 cache. Gives the row loops."""
+    if band == 1 or batch or not steps.is_fixed(io) or steps.extent(io) % band:
+        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x"})
+        return [io]
+    outer, inner = steps.split(io, band, "band", "io")
+    steps.bind({outer: "group.z", jo: "group.y", inner: "group.x"})
+    return [outer, inner]
+
+
 def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int) -> None:
     if stages > 1:
         steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier)
@@ -122,15 +143,19 @@ def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int) -
         steps.s = steps.s.limit_registers(registers)
 
 
+def _packable(c: Contraction, fused: set[str]) -> bool:
+    return not fused and c.a.buffer is not c.b.buffer and not any(index.reads for at in (c.a, c.b) for index in at.args)
+
+
 def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     """Tiles of both operands pass through local memory, and each item holds blocks of 4 x 4 results."""
     wide = itemsize(c.dtype) > 4 or target.max_items < 256
-    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (32, 32)][3 * wide :]
+    sizes = [(64, 128), (128, 64), (64, 64), (32, 32)][2 * wide :]
     tile = _tile(steps, c, target, sizes)
     a_lanes, a_along_k = _lanes(steps, c.a, 4, aligned=True)
     b_lanes, b_along_k = _lanes(steps, c.b, 4, aligned=True)
 
-    def apply(steps: Steps, rows: int, columns: int, depth: int, item_rows: int, item_columns: int, stages: int, barrier: str, registers: int = 0) -> None:
+    def apply(steps: Steps, rows: int, columns: int, depth: int, item_rows: int, item_columns: int, stages: int, barrier: str, pack: str = "none", registers: int = 0) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         io, ii = steps.split(i, rows, "io", "ii")
         ib, ii = steps.split(ii, max(rows * 4 // item_rows, 4), "ib", "ii")
@@ -141,11 +166,15 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         z, x = steps.split(x, min(8, steps.extent(x)), "z", "x")  # a warp of 8 x 4 items reads the least
         ko, ki = steps.split(k, depth, "ko", "ki")
         steps.reorder(*batch, io, jo, z, y, x, ko, ki, ib, ii, jb, jv)
-        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x", z: "local.z", y: "local.y", x: "local.x"})
+        _bind_tiles(steps, batch, io, jo, 1)
+        steps.bind({z: "local.z", y: "local.y", x: "local.x"})
         steps.unroll(ki, ib, ii, jb)
         steps.vectorize(jv)
         steps.accumulate(x)
         for at, lanes, along_k in ((c.a, a_lanes, a_along_k), (c.b, b_lanes, b_along_k)):
+            if pack == "both" or (pack == "a" and at is c.a):
+                _pack(steps, at, [*batch, io, jo, ko, ki, ib, jb, z, y, x, ii, jv], 4)
+                lanes, along_k = 4, False
             if not _cache(steps, c, at, "local", ko, lanes, fused):
                 return
             if along_k:
@@ -158,20 +187,23 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     knobs = {
         "rows": choose(tile[0], 32, 64, 128, 256),
         "columns": choose(tile[1], 32, 64, 128, 256),
-        "depth": choose(8 if tile == (128, 128) else 16, 8, 16, 32),
+        "depth": choose(16, 8, 32),
         "item_rows": choose(each, 4, 8, 16),
         "item_columns": choose(each, 4, 8, 16),
         "stages": choose(2, 1, 3, 4),
         "barrier": knob("full", "split"),
     }
-    return Pattern(knobs | ({"registers": choose(128 if tile == (128, 128) else 0, 0, 96, 128, 168, 255)} if target.ptx else {}), apply)
+    if _packable(c, fused):
+        large = min(steps.extent(*c.rows), steps.extent(*c.columns)) >= 1000
+        knobs["pack"] = knob("none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none")
+    return Pattern(knobs | ({"registers": choose(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}), apply)
 
 
 def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     tile = _tile(steps, c, target, [(128, 128), (128, 64), (64, 64)])
     lanes = {at: _lanes(steps, at, 8, aligned=True)[0] for at in (c.a, c.b)}
 
-    def apply(steps: Steps, rows: int, columns: int, depth: int, warp_rows: int, warp_columns: int, stages: int, barrier: str, registers: int) -> None:
+    def apply(steps: Steps, rows: int, columns: int, depth: int, warp_rows: int, warp_columns: int, stages: int, barrier: str, band: int, registers: int) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         io, ii = steps.split(i, rows, "io", "ii")
         z, ii = steps.split(ii, min(warp_rows, rows), "z", "ii")
@@ -179,7 +211,8 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         y, ji = steps.split(ji, min(warp_columns, columns), "y", "ji")
         ko, ki = steps.split(k, depth, "ko", "ki")
         steps.reorder(*batch, io, jo, z, y, ko, ii, ji, ki)
-        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x", z: "local.z", y: "local.y"})
+        _bind_tiles(steps, batch, io, jo, band)
+        steps.bind({z: "local.z", y: "local.y"})
         steps.accumulate(y)
         for at in (c.a, c.b):
             _cache(steps, c, at, "local", ko, lanes[at], fused)
@@ -195,6 +228,7 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         "warp_columns": choose(tile[1] // 2, 32, 64, 128),
         "stages": choose(3, 1, 2, 4, 5),
         "barrier": knob("full", "split"),
+        "band": choose(8, 1, 4, 16),
         "registers": choose(0, 128, 168, 255),
     }
     return Pattern(knobs, apply)
@@ -217,6 +251,7 @@ def pattern(s: Schedule, name: str, c: Contraction, target: Target) -> Pattern:
     steps, fused = Steps(s, name), fusable(s, name, c, target)
     if not target.gpu:
         return _on_cpu(steps, c, target, fused)
-    plain = main_reductions(steps.stage.definition.body)[0].body.args == tuple(alg.cast(at, "float32") for at in find(main_reductions(steps.stage.definition.body)[0].body, Load))
+    factors = set(main_reductions(steps.stage.definition.body)[0].body.args)
+    plain = factors == {alg.cast(at, "float32") for at in (c.a, c.b)}
     halves = plain and c.a.dtype == c.b.dtype == "float16" and c.a.buffer is not c.b.buffer
     return (_on_tensor_cores if halves and target.ampere else _on_gpu)(steps, c, target, fused)

@@ -12,6 +12,7 @@ from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
 from labkit.scheduling.schedule import Schedule
 
 _SHORT = 8  # a loop this short is unrolled rather than tiled
+_LINE_BYTES = 128
 _CPU_BYTES_A_GROUP = 1 << 16
 
 
@@ -31,17 +32,24 @@ def _straighten(steps: Steps) -> None:
         steps.split(var.name, divisor, f"{var.name}o", f"{var.name}i")
 
 
+def _tested(steps: Steps) -> set[str]:
+    """The loops that a `where` depends on."""
+    tests = [node for node in walk(steps.stage.definition.body) if alg.compares_indices(node)]
+    return {name for test in tests for name in alg.substitute(test, steps.stage.loops.values).vars}
+
+
 def _merge(steps: Steps) -> None:
     """Fuses neighbouring loops that every access walks as one."""
-    tests = [node for node in walk(steps.stage.definition.body) if alg.compares_indices(node)]
-    tested = {name for test in tests for name in alg.substitute(test, steps.stage.loops.values).vars}
+    tested = _tested(steps)
+
+    def continues(run: list[str], loop: str) -> bool:
+        strides = [(steps.stride(at, run[-1]), steps.stride(at, loop)) for at in steps.accesses()]
+        dense = all(inner is not None and outer == inner * steps.extent(loop) for outer, inner in strides)
+        return (dense and not {loop, run[-1]} & tested) or 1 in (steps.extent(loop), steps.extent(*run))
+
     runs: list[list[str]] = []
     for loop in steps.spatial:
-        last = runs[-1][-1] if runs else ""
-        if runs and not {loop, last} & tested and all(
-            (inner := steps.stride(at, loop)) is not None and steps.stride(at, last) == inner * steps.extent(loop)
-            for at in steps.accesses()
-        ) or runs and 1 in (steps.extent(loop), steps.extent(*runs[-1])):  # fmt: skip
+        if runs and continues(runs[-1], loop):
             runs[-1].append(loop)
         else:
             runs.append([loop])
@@ -85,22 +93,26 @@ def _transposing(steps: Steps, target: Target, source: Load, along: str, across:
         steps.bind({tile: "group.x"})
         return tile, row, column
 
-    def fit(tile: int, *loops: str) -> int:
-        return min(tile, power_above(steps.extent(*loops)))
+    def fit(tile: int) -> tuple[int, int]:
+        """Rows and columns. A short side is taken whole, and the other grows to keep the tile's area."""
+        rows, columns = steps.extent(along), steps.extent(*across)
+        if min(rows, columns) >= tile:
+            return tile, tile
+        other = min(power_below(tile * tile / min(rows, columns)), 256)
+        return (rows, min(other, columns)) if rows < columns else (min(other, rows), columns)
 
     def on_gpu(steps: Steps, tile: int, vector: int, items: int, pad: int) -> None:
-        columns = fit(tile, *across)
-        at, row, column = tiles(_tidy(steps), fit(tile, along), columns)
-        x, lane = steps.split(column, min(vector, columns), "x", "lane")
+        at, row, column = tiles(_tidy(steps), *fit(tile))
+        x, lane = steps.split(column, min(vector, steps.extent(column)), "x", "lane")
         turn, y = steps.split(row, min(max(items // steps.extent(x), 1), steps.extent(row)), "turn", "y")
         steps.bind({x: "local.x", y: "local.y"})
         steps.unroll(turn)
         steps.vectorize(lane)
         steps.cache(name, "local", at, vector)
-        steps.s = steps.s.pad_cache(name, pad * (vector if width < 4 else 1))
+        steps.s = steps.s.pad_cache(name, pad * max(4 // width, 1) * (fit(tile)[0] % 2 == 0))
 
     def on_cpu(steps: Steps, tile: int, vector: int, pad: int) -> None:
-        at, _, column = tiles(_tidy(steps), fit(tile, along), fit(tile, *across))
+        at, _, column = tiles(_tidy(steps), *fit(tile))
         steps.vectorize(steps.split(column, min(vector, steps.extent(column)), "x", "lane")[1])
         steps.cache(name, "private", at, vector)
         steps.s = steps.s.pad_cache(name, pad * max(16 // width, 1))
@@ -108,7 +120,7 @@ def _transposing(steps: Steps, target: Target, source: Load, along: str, across:
     if not target.gpu:
         knobs = {"tile": choose(128 if width <= 8 else 64, 16, 32, 64, 256), "vector": choose(16, 1, 4, 8), "pad": choose(1, 0, 4)}
         return Pattern(knobs, on_cpu)
-    tile = 128 if width == 1 and aligned else 64 if 65 * 64 * max(width, 4) <= target.local_bytes else 32
+    tile = 128 if width == 1 else 64 if 65 * 64 * max(width, 4) <= target.local_bytes else 32
     knobs = {
         "tile": choose(tile if target.language == "opencl" else min(tile, 64), 16, 32, 64, 128),
         "vector": choose(max(4 // width, 1) if aligned else 1, 1, 2, 4, 8),
@@ -118,19 +130,37 @@ def _transposing(steps: Steps, target: Target, source: Load, along: str, across:
     return Pattern(knobs, on_gpu)
 
 
-def _streaming(steps: Steps, target: Target, near: list[str], width: int) -> Pattern:
-    """Walks the result in order. `near` are short loops that the source runs along, kept in one work-item."""
-    last = [loop for loop in steps.spatial if loop not in near][-1]
-    length, widest = steps.extent(last), max(target.vector_bytes // width, 1)
-    strides = {steps.stride(at, last) for at in steps.accesses()}
-    lanes = _aligned_lanes(steps, last, min(widest, 16))
-    # Long rows that vectors do not suit are dealt out an element at a time, with one row to an item.
-    by_rows = length >= 64 and len(steps.spatial) > 1 and lanes * width < 4 * (1 + (width >= 4))
+def _repeating_loop(steps: Steps, loops: list[str]) -> str | None:
+    """An outer loop that every access steps through evenly, so that one index serves many of its passes."""
+    tested = _tested(steps)
+    for n, loop in enumerate(loops[:-1]):
+        even = loop not in tested and all(steps.stride(at, loop) is not None for at in steps.accesses())
+        if even and steps.extent(loop) >= 16 and steps.extent(*loops[n + 1 :]) >= 256:
+            return loop
+    return None
 
-    def on_gpu(steps: Steps, vector: int, unroll: int, items: int) -> None:
-        loops = [loop for loop in _tidy(steps).spatial if loop not in near]
-        steps.reorder(*loops, *near)
-        if by_rows:
+
+def _on_gpu(steps: Steps, target: Target, near: list[str], width: int) -> Pattern:
+    """Walks the result in order. `near` are short loops that reread the same memory, kept in one work-item."""
+    loops = [loop for loop in steps.spatial if loop not in near]
+    last, widest = loops[-1], min(max(target.vector_bytes // width, 1), 16)
+    contiguous = {steps.stride(at, last) for at in steps.accesses()} <= {0, 1}
+    lanes = _aligned_lanes(steps, last, widest) if contiguous else 1
+    # Without wide vectors, an item needs several elements on their way at once, and cheap indices for them.
+    narrow = lanes * width < 16 and len(loops) > 1
+    repeating = _repeating_loop(steps, loops) if narrow else None
+    by_rows = narrow and not repeating and steps.extent(last) >= 64
+
+    def apply(steps: Steps, vector: int, unroll: int, items: int) -> None:
+        _tidy(steps).reorder(*loops, *near)
+        if repeating:
+            cut = loops.index(repeating)
+            outer, turn = steps.split(repeating, unroll, f"{repeating}o", "turn")
+            piece, lane = steps.split(steps.fuse(loops[cut + 1 :], "flat"), vector, "piece", "lane")
+            rest, item = steps.split(piece, min(items, power_above(steps.extent(piece))), "rest", "item")
+            steps.reorder(rest, item, turn)
+            steps.bind({steps.fuse([*loops[:cut], outer, rest], "group"): "group.x", item: "local.x"})
+        elif by_rows:
             piece, lane = steps.split(last, vector, "piece", "lane")
             pieces = steps.extent(piece)
             unroll = -(-pieces // (32 * -(-pieces // (32 * unroll)))) if steps.is_fixed(piece) else unroll
@@ -146,48 +176,64 @@ def _streaming(steps: Steps, target: Target, near: list[str], width: int) -> Pat
         steps.unroll(turn, *near)
         steps.vectorize(lane)
 
-    def on_cpu(steps: Steps, vector: int, chunk: int) -> None:
+    vector = lanes if lanes * width >= 4 or by_rows else max(4 // width, 1)
+    if repeating and steps.extent(*loops[loops.index(repeating) + 1 :]) % vector:
+        vector = 1
+    unroll = max(min(32 // (vector * width * steps.extent(*near)), 16), 1) if vector * width < 16 else 1
+    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16), "unroll": choose(unroll, 1, 2, 4, 8, 16, 32)}
+    return Pattern(knobs | {"items": choose(min(256, target.max_items), 64, 128, 512)}, apply)
+
+
+def _on_cpu(steps: Steps, target: Target, near: list[str], width: int) -> Pattern:
+    """Each group of one item runs plain nested loops over a chunk of the result."""
+    last = [loop for loop in steps.spatial if loop not in near][-1]
+
+    def apply(steps: Steps, vector: int, chunk: int) -> None:
         loops = [loop for loop in _tidy(steps).spatial if loop not in near]
         short: list[str] = []
-        while len(loops) > 1 and steps.is_fixed(loops[-1]) and steps.extent(loops[-1], *short, *near) <= 2 * _SHORT and steps.extent(loops[-1]) < max(vector, _SHORT):
+        while loops[1:] and steps.is_fixed(loops[-1]) and steps.extent(loops[-1]) < _SHORT and steps.extent(loops[-1], *short, *near) <= 2 * _SHORT:
             short.insert(0, loops.pop())
         steps.reorder(*loops, *near, *short)
-        inner = loops.pop()
-        each = steps.extent(*near, *short)
-        if not loops or steps.extent(inner) * each > chunk or not steps.is_fixed(inner):
-            outer, inner = steps.split(inner, min(max(chunk // each, vector), power_above(steps.extent(inner)) if steps.is_fixed(inner) else chunk), f"{inner}o", f"{inner}i")
+        nested, each = [loops.pop()], steps.extent(*near, *short)
+        while loops[1:] and steps.is_fixed(loops[-1], *nested) and steps.extent(loops[-1], *nested) * each <= chunk:
+            nested.insert(0, loops.pop())
+        if not loops or steps.extent(*nested) * each > chunk or not steps.is_fixed(*nested):
+            length = min(max(chunk // each, vector), power_above(steps.extent(*nested)) if steps.is_fixed(*nested) else chunk)
+            outer, nested[0] = steps.split(nested[0], length, f"{nested[0]}o", f"{nested[0]}i")
             loops.append(outer)
-        steps.deal(loops, chunk // (steps.extent(inner) * each))
+        steps.deal(loops, min(chunk // (steps.extent(*nested) * each), steps.extent(*loops)))
         steps.unroll(*near, *short)
         if vector > 1 and not short:
-            steps.vectorize(steps.split(inner, min(vector, steps.extent(inner)), "piece", "lane")[1])
+            steps.vectorize(steps.split(nested[-1], min(vector, steps.extent(nested[-1])), "piece", "lane")[1])
 
-    if target.gpu:
-        vector = 1 if by_rows else lanes if lanes * width >= 4 and strides <= {0, 1} else min(widest, 4 if width < 4 else 1 + 3 * (strides <= {0, 1}))
-        unroll = max(min(32 // (vector * width * steps.extent(*near)), 8), 1) if vector * width < 16 else 1
-        knobs = {"vector": choose(vector, 1, 2, 4, 8, 16), "unroll": choose(unroll, 1, 2, 4, 8, 16), "items": choose(min(256, target.max_items), 64, 128, 512)}
-        return Pattern(knobs, on_gpu)
     total = math.prod(steps.extent(loop) for loop in steps.spatial)
     chunk = max(min(_CPU_BYTES_A_GROUP // width, power_below(total // (4 * target.compute_units))), 1024)
-    vector = min(widest, 64, power_below(length)) if strides <= {0, 1, -1} else 1
-    return Pattern({"vector": choose(vector, 1, 2, 4, 8, 16), "chunk": choose(chunk, 1024, 4096, 16384, 65536)}, on_cpu)
+    contiguous = {steps.stride(at, last) for at in steps.accesses()} <= {0, 1, -1}
+    vector = min(max(target.vector_bytes // width, 1), 16, power_below(steps.extent(last))) if contiguous else 1
+    return Pattern({"vector": choose(vector, 1, 2, 4, 8, 16), "chunk": choose(chunk, 1024, 4096, 16384, 65536)}, apply)
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     steps = _tidy(Steps(s, name))
     if not steps.spatial:
         return Pattern({}, lambda steps: None)
-    width = max(itemsize(at.dtype) for at in steps.accesses() if steps.stride(at, steps.spatial[-1]) != 0 or at.buffer.name == name)
-    source = _main_read(steps)
-    along = next((loop for loop in reversed(steps.spatial) if source and steps.stride(source, loop) in (1, -1)), None)
-    if source is None or along is None or along == steps.spatial[-1]:
-        return _streaming(steps, target, [], width)
-    if steps.extent(along) <= _SHORT and steps.is_fixed(along):
-        return _streaming(steps, target, [along], width)
+    *outer, last = steps.spatial
+    width = max(itemsize(at.dtype) for at in steps.accesses() if steps.stride(at, last) != 0 or at.buffer.name == name)
+    streaming, source = _on_gpu if target.gpu else _on_cpu, _main_read(steps)
+    if source is None:
+        return streaming(steps, target, [], width)
+    strides = {loop: abs(stride) for loop in steps.spatial if (stride := steps.stride(source, loop)) is not None}
+    along = next((loop for loop in reversed(steps.spatial) if strides.get(loop) == 1), last)
     across: list[str] = []
     for loop in reversed(steps.spatial[steps.spatial.index(along) + 1 :]):
         across = [loop, *across] if steps.extent(*across) < 32 else across
     plain = sum(at.buffer is source.buffer for at in steps.accesses()) == 1 and not any(at.reads for at in source.args)
-    if steps.extent(*across) <= _SHORT or not plain:
-        return _streaming(steps, target, [], width)
-    return _transposing(steps, target, source, along, across, width)
+    if plain and min(steps.extent(along), steps.extent(*across)) > _SHORT:
+        return _transposing(steps, target, source, along, across, width)
+    near: list[str] = []
+    for n, loop in enumerate(outer):
+        far_in_result = steps.extent(*steps.spatial[n + 1 :]) * width > (0 if target.gpu and not strides.get(loop) else 4096)
+        close_in_source = strides.get(loop, _LINE_BYTES) * width < _LINE_BYTES
+        if far_in_result and close_in_source and steps.is_fixed(loop) and steps.extent(loop, *near) <= _SHORT:
+            near.append(loop)
+    return streaming(steps, target, near, width)

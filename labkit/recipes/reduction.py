@@ -68,8 +68,8 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     else:
         items = min(128, target.max_items) if target.gpu else 1
         last = steps.extent(*steps.spatial[-1:])
-        vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4)
-        vector = min(vector, 64) if not target.gpu or last % vector == 0 else 1
+        vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
+        vector = min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1  # a CPU sums whole pages
         busy = -(-outputs // (items * vector))
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
     wanted = (8 if target.gpu else 2) * target.compute_units
@@ -110,8 +110,7 @@ def row_members(s: Schedule, name: str) -> list[str]:
         fits = own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]] if found else own == shape
         in_row = all(
             reader.name in members and all(
-                at.args[: len(shape) - 1] == tuple(reader.loops.values[axis.name] for axis in reader.definition.axes[: len(shape) - 1])
-                or at.args[: len(shape) - 1] == reader.definition.axes[: len(shape) - 1]
+                at.args[: len(shape) - 1] == reader.definition.axes[: len(shape) - 1]
                 for at in find(reader.definition.body, Load)
                 if at.buffer.name == other.name
             )

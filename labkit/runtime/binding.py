@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,7 @@ from labkit.codegen import limits
 from labkit.codegen.passes.index_width import INT_MAX
 from labkit.codegen.program import Array, Extent, Program, Scalar
 from labkit.errors import LabkitError, whole
+from labkit.ir.dtypes import numpy_type
 from labkit.ir.target import Target
 
 Shape = tuple[int, ...]
@@ -49,7 +51,7 @@ class Binding:
 
 def convert(scalar: Scalar, given: Any) -> Any:
     """A scalar argument in its declared type. A change of value is refused, beyond a float's rounding."""
-    kind = np.dtype(scalar.dtype)
+    kind = numpy_type(scalar.dtype)
     if type(given) is kind.type and given.itemsize == kind.itemsize:
         return given
     found = np.asarray(given) if isinstance(given, int | float | complex | np.generic | np.ndarray) else None
@@ -71,11 +73,11 @@ def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) 
         if scalar.bits is not None:
             data = bytes.fromhex(scalar.bits)
         elif scalar.is_size:
-            data = np.dtype(scalar.stored).type(binding.sizes[scalar.name]).tobytes()
+            data = binding.sizes[scalar.name].to_bytes(scalar.size, sys.byteorder)
         else:
             number = convert(scalar, values[scalar.name])
             widens = scalar.stored.startswith("int") and scalar.size > number.itemsize
-            data = (number.astype(scalar.stored) if widens else number).tobytes()
+            data = (number.astype(scalar.stored) if widens else number).data.tobytes()
         packed.append(data.ljust(scalar.size, b"\0"))
     return packed
 

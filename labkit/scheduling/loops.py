@@ -52,7 +52,7 @@ class Loops:
 
     def adding(self, axes: Sequence[Var], reduces: bool) -> Loops:
         new = tuple(Loop(axis.name, Var(self.prefix + axis.name, axis.extent), reduces) for axis in axes)
-        values = {**self.values, **{loop.name: loop.value for loop in new}}
+        values = {**self.values, **{loop.name: loop.var for loop in new}}
         return replace(self, loops=self.loops + new, values=values)
 
     def replaying(self, other: Loops) -> Loops:

@@ -83,7 +83,9 @@ class _Builder:
         region = regions.gathered(reads[0], order, None)
         tensor = reads[0].buffer
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
-        loops = packing_loops(list(region.axes), cache.vector, self.target)
+        # The copy is written in the order in which it is stored.
+        axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
+        loops = packing_loops(axes, cache.vector, self.target)
         own = Context(_grid(loops), self.taken)
         fill = realize(own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape))
         comment = f"cache_read({cache.tensor}): a copy in the order in which {stage.name} reads it."

@@ -86,7 +86,7 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
 def _own_elements(i: For, j: For, lane: Var) -> Block:
     """The loops over a tile, cut down to the elements that one lane holds."""
     rows, columns = _blocks(i, 16), _blocks(j, 8)
-    half, pair = Var("#half", alg.index(2)), Var("#pair", alg.index(2))
+    half, pair = Var("#lower", alg.index(2)), Var("#pair", alg.index(2))
     values = {
         i.var.name: alg.add(alg.mul(rows, 16), alg.mul(half, 8), alg.floordiv(lane, 4)),
         j.var.name: alg.add(alg.mul(columns, 8), alg.mul(alg.mod(lane, 4), 2), pair),

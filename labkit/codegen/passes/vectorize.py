@@ -114,7 +114,7 @@ class _Widener:
             return (Store(to, value, stmt.asynchronous),)
         if by_lane or is_op(value, "broadcast"):
             return None
-        held = Name("#lanes", value.dtype, self.lanes)
+        held = Name(f"#{stmt.to.buffer.name}_lanes", value.dtype, self.lanes)
         places = [Load(stmt.to.buffer, self.at(stmt.to, n).args, 1) for n in range(self.lanes)]
         return (st.Let(held, value), *(Store(at, lane_of(held, const(n))) for n, at in enumerate(places)))
 

@@ -1,0 +1,133 @@
+"""Every data-movement operator at 1 and 4 bytes an element, on a round shape and an awkward one.
+
+Bandwidth counts each element of the result once written, and each element of the input that is used once read.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from common import against_peer, checked_timer, default_device, geometric_mean, header, random_array, row
+
+import labkit as lk
+from labkit.analysis.work import traffic
+from labkit.frontend.algorithm import algorithm_of
+from labkit.runtime.reference import with_numpy
+
+ops = lk.ops
+
+
+def _torch_blocks(x: Any, split: tuple[int, ...], order: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    return x.reshape(split).permute(order).contiguous().view(shape)
+
+
+def _torch_pad(x: Any, *widths: int) -> Any:
+    import torch
+
+    return torch.nn.functional.pad(x, widths)
+
+
+def _torch_im2col(x: Any) -> Any:
+    windows = _torch_pad(x, 0, 0, 1, 1, 1, 1).unfold(1, 3, 1).unfold(2, 3, 1)
+    return windows.permute(0, 1, 2, 4, 5, 3).contiguous().view(len(x), -1, 9 * x.shape[3])
+
+
+def cases(dtype: str, mebibytes: int) -> Iterator[tuple[str, Any, Any]]:
+    """A label, an expression of about that size, and the same work in torch."""
+    elements = (mebibytes << 20) // np.dtype(dtype).itemsize
+    for kind, (h, w, c), columns in (("round", (64, 64, 64), 8192), ("awkward", (58, 74, 35), 5003)):
+        n, rows = elements // (h * w * c) // 4 * 4, elements // columns
+        matrix, nhwc = lk.tensor("x", (rows, columns), dtype), lk.tensor("x", (n, h, w, c), dtype)
+        nchw, deep = lk.tensor("x", (n, c, h, w), dtype), lk.tensor("x", (n, h // 2, w // 2, 4 * c), dtype)
+        found = {
+            "transpose": (ops.permute(matrix, (1, 0)), lambda x: x.t().contiguous()),
+            "permute": (ops.permute(nchw, (0, 2, 3, 1)), lambda x: x.permute(0, 2, 3, 1).contiguous()),
+            "pad": (ops.pad(nhwc, ((0, 0), (1, 1), (1, 1), (0, 0))), lambda x: _torch_pad(x, 0, 0, 1, 1, 1, 1)),
+            "space_to_depth": (
+                ops.space_to_depth(nhwc, 2),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, 2, w // 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h // 2, w // 2, 4 * c)),
+            ),
+            "depth_to_space": (
+                ops.depth_to_space(deep, 2),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, w // 2, 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h, w, c)),
+            ),
+            "space_to_batch": (
+                ops.space_to_batch(nhwc, 2, 0),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, 2, w // 2, 2, c), (2, 4, 0, 1, 3, 5), (4 * n, h // 2, w // 2, c)),
+            ),
+            "batch_to_space": (
+                ops.batch_to_space(nhwc, 2, 0),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (2, 2, n // 4, h, w, c), (2, 3, 0, 4, 1, 5), (n // 4, 2 * h, 2 * w, c)),
+            ),
+            "im2col": (ops.im2col(lk.tensor("x", (n // 4, h, w, c), dtype), 3, pad=1, layout="NHWC"), _torch_im2col),
+            "col2im": (
+                ops.col2im(lk.tensor("x", (n, h * w, c), dtype), (h, w)),
+                lambda x, h=h, w=w: x.permute(0, 2, 1).contiguous().view(len(x), -1, h, w),
+            ),
+            "flatten": (ops.flatten(nchw), lambda x: x.flatten(1).clone()),
+            "gather": (ops.gather(matrix, lk.tensor("rows", rows, "int32")), lambda x, at: x.index_select(0, at)),
+            "tile": (ops.tile(lk.tensor("x", (rows // 2, columns // 2), dtype), (2, 2)), lambda x: x.repeat(2, 2)),
+            "strided_slice": (ops.strided_slice(matrix, (0, 0), (rows, columns), (2, 1)), lambda x: x[::2].contiguous()),
+            "fill": (ops.fill((rows, columns), 7, dtype), lambda shape=(rows, columns): _torch_full(shape, dtype)),
+        }
+        yield from ((f"{name}, {dtype}, {kind}", *rest) for name, rest in found.items())
+
+
+def _torch_full(shape: tuple[int, ...], dtype: str) -> Any:
+    import torch
+
+    return torch.full(shape, 7, dtype=getattr(torch, dtype), device="cuda")
+
+
+def inputs_of(out: Any) -> dict[str, Any]:
+    values = {}
+    for buffer in algorithm_of(out).inputs:
+        shape = tuple(int(n.hi) for n in buffer.shape)
+        is_index = buffer.name == "rows"
+        values[buffer.name] = np.random.default_rng(0).permutation(shape[0]).astype("int32") if is_index else random_array(shape, buffer.dtype)
+    return values
+
+
+def copy_bandwidth(mebibytes: int) -> float:
+    """The driver's own copy, or ours if that is faster."""
+    from labkit.runtime.direct import backend_for
+    import pyopencl as cl
+
+    x = lk.tensor("x", mebibytes << 18)
+    kernel, data = lk.build(lk.compute("y", x.shape, lambda i: x[i])), random_array(x.shape, "float32")
+    backend = backend_for(kernel.device)
+    buffers = [backend.buffer(data.nbytes) for _ in range(2)]
+    backend.write(buffers[1], data)
+    driver = np.median([backend.seconds([cl.enqueue_copy(backend.queue, *buffers)]) for _ in range(15)])
+    return float(2e-9 * data.nbytes / min(driver, checked_timer(kernel, {"x": data}, data)()))
+
+
+def main() -> None:
+    gpu = default_device().kind == "gpu"
+    mebibytes = 256 if gpu else 96
+    copy = copy_bandwidth(mebibytes)
+    print(f"Copy: {copy:.0f} GB/s")
+    header("Operator", "GB/s", "Of copy", f"Times {'torch' if gpu else 'numpy'}")
+    shares, ratios = [], []
+    for dtype in ("uint8", "float32"):
+        for label, out, with_torch in cases(dtype, mebibytes):
+            if all(word in label for word in sys.argv[1:]):
+                values, algorithm = inputs_of(out), algorithm_of(out)
+
+                def numpy(*arrays: Any, values: Any = values, algorithm: Any = algorithm) -> Any:
+                    return with_numpy(algorithm, values)[0]
+
+                ours, peer = against_peer(lk.build(out), values, numpy, with_torch)
+                speed = traffic(algorithm, values) / ours / 1e9
+                shares.append(speed / copy)
+                ratios.append(peer / ours)
+                row(label, speed, shares[-1], ratios[-1])
+    row("geometric mean", "", geometric_mean(shares), geometric_mean(ratios))
+    row("least", "", min(shares), min(ratios))
+
+
+if __name__ == "__main__":
+    main()
