@@ -59,14 +59,23 @@ __kernel void orbit(int steps, __global const float *restrict x, __global float 
 
 def function_objects(gpu: bool) -> None:
     header("Function object", "labkit, ms", "By hand, ms", "Ratio")
-    for kind, first, n in ((Axpy, np.float32(2), 1 << (26 if gpu else 24)), (Orbit, np.int32(200), 1 << (22 if gpu else 16))):
+    for kind, first, n in (
+        (Axpy, np.float32(2), 1 << (26 if gpu else 24)),
+        (Orbit, np.int32(200), 1 << (22 if gpu else 16)),
+    ):
         x, y = random_array((n,), "float32"), random_array((n,), "float32", 1)
         result = y.copy()
         ours = lk.parallel_for(n, kind(first, x, result))
         values = ours._arguments((), {"y": y})
         hand = lk.build(lk.opencl(BY_HAND[kind], {"first": first, "x": x, "y": y, "n": n}, (n,), (256,)))
-        hand._program = backend_for(hand.device).resolve(backend_for(hand.device).build(hand._program), hand._program)
-        times = in_turns(checked_timer(ours, values, result, 1e-5), checked_timer(hand, hand._arguments((), {}), result, 1e-5), rounds=7)
+        hand._program = backend_for(hand.device).resolve(
+            backend_for(hand.device).build(hand._program), hand._program
+        )
+        times = in_turns(
+            checked_timer(ours, values, result, 1e-5),
+            checked_timer(hand, hand._arguments((), {}), result, 1e-5),
+            rounds=7,
+        )
         row(kind.__name__, times[0] * 1e3, times[1] * 1e3, times[1] / times[0])
 
 
@@ -105,7 +114,9 @@ def vulkan() -> None:
         ("copy, 256 MiB", lk.compute("y", x.shape, lambda i: x[i]), {"x": data}, data, None),
         ("matmul, 4096 cubed", C, operands, operands["A"] @ operands["B"], 1e-2),
     ):
-        ours, peer = in_turns(*(checked_timer(lk.build(out, device), values, expected, atol) for device in ("vulkan", None)))
+        ours, peer = in_turns(
+            *(checked_timer(lk.build(out, device), values, expected, atol) for device in ("vulkan", None))
+        )
         row(label, ours * 1e3, peer * 1e3, peer / ours)
 
 

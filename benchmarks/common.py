@@ -56,13 +56,17 @@ def random_array(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Any:
     return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count].view(kind).reshape(shape)
 
 
-def checked_timer(kernel: Any, values: Mapping[str, Any], expected: Any, atol: float | None = None) -> Callable[[], float]:
+def checked_timer(
+    kernel: Any, values: Mapping[str, Any], expected: Any, atol: float | None = None
+) -> Callable[[], float]:
     """Checks a kernel against a peer's result (bit for bit, without `atol`). Gives a function that times it.
 
     This is the worker's own procedure, run here so that large arrays need no second reference.
     """
     name = kernel._program.results[0].name
-    trial = Trial(Stock(backend_for(kernel.device), values, {name: Expected(expected, atol)}), kernel._program)
+    trial = Trial(
+        Stock(backend_for(kernel.device), values, {name: Expected(expected, atol)}), kernel._program
+    )
     verdict = trial.check()
     if not verdict.ok:
         raise SystemExit(f"{kernel} is wrong: {verdict.error}")
@@ -105,11 +109,15 @@ def in_turns(*timers: Callable[[], float], rounds: int = 3, pause: float = 0.0) 
     return [statistics.median(found) for found in times]
 
 
-def against_peer(kernel: Any, values: Mapping[str, Any], with_numpy: Any, with_torch: Any, atol: float | None = None) -> list[float]:
+def against_peer(
+    kernel: Any, values: Mapping[str, Any], with_numpy: Any, with_torch: Any, atol: float | None = None
+) -> list[float]:
     """Our seconds and the peer's: torch on a GPU, numpy on a CPU. Both peers take the arrays in order."""
     if kernel.device.kind != "gpu":
         ours = checked_timer(kernel, values, with_numpy(*values.values()), atol)
-        return in_turns(ours, lambda: host_seconds(lambda: with_numpy(*values.values()), 3), pause=0.2 if atol else 0)
+        return in_turns(
+            ours, lambda: host_seconds(lambda: with_numpy(*values.values()), 3), pause=0.2 if atol else 0
+        )
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

@@ -8,24 +8,42 @@ import statistics
 from typing import Any
 
 import numpy as np
-from common import against_peer, checked_timer, default_device, geometric_mean, header, in_turns, random_array, row
+from common import (
+    against_peer,
+    checked_timer,
+    default_device,
+    geometric_mean,
+    header,
+    in_turns,
+    random_array,
+    row,
+)
 
 import labkit as lk
 from labkit.runtime.direct import backend_for
 
 
-def problem(m: int, n: int, k: int, batch: tuple[int, ...] = (), dtype: str = "float32") -> tuple[Any, dict[str, Any]]:
+def problem(
+    m: int, n: int, k: int, batch: tuple[int, ...] = (), dtype: str = "float32"
+) -> tuple[Any, dict[str, Any]]:
     shapes = {"A": (*batch, m, k), "B": (*batch, k, n)}
     values = {name: random_array(shape, dtype, seed) for seed, (name, shape) in enumerate(shapes.items())}
     return lk.ops.matmul(*(lk.tensor(name, shape, dtype) for name, shape in shapes.items())), values
 
 
-def compare(m: int, n: int, k: int, batch: tuple[int, ...] = (), dtype: str = "float32", **build: Any) -> float:
+def compare(
+    m: int, n: int, k: int, batch: tuple[int, ...] = (), dtype: str = "float32", **build: Any
+) -> float:
     C, values = problem(m, n, k, batch, dtype)
     atol = 0.25 if dtype == "float16" else 2e-6 * k
     ours, peer = against_peer(lk.build(C, **build), values, operator.matmul, operator.matmul, atol)
     work = 2e-9 * m * n * k * int(np.prod(batch))
-    row(f"{dtype} {' x '.join(map(str, (*batch, m, n, k)))} {build.get('knobs', '')}", work / ours, work / peer, peer / ours)
+    row(
+        f"{dtype} {' x '.join(map(str, (*batch, m, n, k)))} {build.get('knobs', '')}",
+        work / ours,
+        work / peer,
+        peer / ours,
+    )
     return peer / ours
 
 
@@ -48,7 +66,16 @@ def clblast(device: Any, n: int) -> None:
 
         start = cl.enqueue_marker(queue)
         shape, one, zero = [size(n)] * 3, ctypes.c_float(1), ctypes.c_float(0)
-        args = [*shape, one, *operands[0], *operands[1], zero, *operands[2], ctypes.byref(pointer(queue.int_ptr)), None]
+        args = [
+            *shape,
+            one,
+            *operands[0],
+            *operands[1],
+            zero,
+            *operands[2],
+            ctypes.byref(pointer(queue.int_ptr)),
+            None,
+        ]
         if status := library.CLBlastSgemm(row_major, as_stored, as_stored, *args):
             raise SystemExit(f"CLBlast failed with status {status}")
         end = cl.enqueue_marker(queue)
@@ -56,7 +83,10 @@ def clblast(device: Any, n: int) -> None:
         return float(end.profile.end - start.profile.end) * 1e-9
 
     once()
-    ours, peer = in_turns(checked_timer(lk.build(C), values, c.get(), 2e-6 * n), lambda: statistics.median(once() for _ in range(9)))
+    ours, peer = in_turns(
+        checked_timer(lk.build(C), values, c.get(), 2e-6 * n),
+        lambda: statistics.median(once() for _ in range(9)),
+    )
     row(f"float32 {n} cubed, against CLBlast", 2e-9 * n**3 / ours, 2e-9 * n**3 / peer, peer / ours)
 
 
@@ -77,7 +107,12 @@ def main() -> None:
     header("Work", "labkit, GFLOP/s", "Peer, GFLOP/s", "Ratio")
     if device.kind != "gpu":
         compare(1000, 1003, 997)
-        row("geometric mean, 512 to 2048", "", "", geometric_mean([compare(n, n, n) for n in (512, 1024, 1536, 2048)]))
+        row(
+            "geometric mean, 512 to 2048",
+            "",
+            "",
+            geometric_mean([compare(n, n, n) for n in (512, 1024, 1536, 2048)]),
+        )
         return
     compare(4096, 4096, 4096)
     compare(4096, 4096, 4096, knobs={"barrier": "split"})

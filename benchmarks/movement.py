@@ -45,33 +45,59 @@ def cases(dtype: str, mebibytes: int) -> Iterator[tuple[str, Any, Any]]:
         found = {
             "transpose": (ops.permute(matrix, (1, 0)), lambda x: x.t().contiguous()),
             "permute": (ops.permute(nchw, (0, 2, 3, 1)), lambda x: x.permute(0, 2, 3, 1).contiguous()),
-            "pad": (ops.pad(nhwc, ((0, 0), (1, 1), (1, 1), (0, 0))), lambda x: _torch_pad(x, 0, 0, 1, 1, 1, 1)),
+            "pad": (
+                ops.pad(nhwc, ((0, 0), (1, 1), (1, 1), (0, 0))),
+                lambda x: _torch_pad(x, 0, 0, 1, 1, 1, 1),
+            ),
             "space_to_depth": (
                 ops.space_to_depth(nhwc, 2),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, 2, w // 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h // 2, w // 2, 4 * c)),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
+                    x, (n, h // 2, 2, w // 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h // 2, w // 2, 4 * c)
+                ),
             ),
             "depth_to_space": (
                 ops.depth_to_space(deep, 2),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, w // 2, 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h, w, c)),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
+                    x, (n, h // 2, w // 2, 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h, w, c)
+                ),
             ),
             "space_to_batch": (
                 ops.space_to_batch(nhwc, 2, 0),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (n, h // 2, 2, w // 2, 2, c), (2, 4, 0, 1, 3, 5), (4 * n, h // 2, w // 2, c)),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
+                    x, (n, h // 2, 2, w // 2, 2, c), (2, 4, 0, 1, 3, 5), (4 * n, h // 2, w // 2, c)
+                ),
             ),
             "batch_to_space": (
                 ops.batch_to_space(nhwc, 2, 0),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(x, (2, 2, n // 4, h, w, c), (2, 3, 0, 4, 1, 5), (n // 4, 2 * h, 2 * w, c)),
+                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
+                    x, (2, 2, n // 4, h, w, c), (2, 3, 0, 4, 1, 5), (n // 4, 2 * h, 2 * w, c)
+                ),
             ),
-            "im2col": (ops.im2col(lk.tensor("x", (n // 4, h, w, c), dtype), 3, pad=1, layout="NHWC"), _torch_im2col),
+            "im2col": (
+                ops.im2col(lk.tensor("x", (n // 4, h, w, c), dtype), 3, pad=1, layout="NHWC"),
+                _torch_im2col,
+            ),
             "col2im": (
                 ops.col2im(lk.tensor("x", (n, h * w, c), dtype), (h, w)),
                 lambda x, h=h, w=w: x.permute(0, 2, 1).contiguous().view(len(x), -1, h, w),
             ),
             "flatten": (ops.flatten(nchw), lambda x: x.flatten(1).clone()),
-            "gather": (ops.gather(matrix, lk.tensor("rows", rows, "int32")), lambda x, at: x.index_select(0, at)),
-            "tile": (ops.tile(lk.tensor("x", (rows // 2, columns // 2), dtype), (2, 2)), lambda x: x.repeat(2, 2)),
-            "strided_slice": (ops.strided_slice(matrix, (0, 0), (rows, columns), (2, 1)), lambda x: x[::2].contiguous()),
-            "fill": (ops.fill((rows, columns), 7, dtype), lambda shape=(rows, columns): _torch_full(shape, dtype)),
+            "gather": (
+                ops.gather(matrix, lk.tensor("rows", rows, "int32")),
+                lambda x, at: x.index_select(0, at),
+            ),
+            "tile": (
+                ops.tile(lk.tensor("x", (rows // 2, columns // 2), dtype), (2, 2)),
+                lambda x: x.repeat(2, 2),
+            ),
+            "strided_slice": (
+                ops.strided_slice(matrix, (0, 0), (rows, columns), (2, 1)),
+                lambda x: x[::2].contiguous(),
+            ),
+            "fill": (
+                ops.fill((rows, columns), 7, dtype),
+                lambda shape=(rows, columns): _torch_full(shape, dtype),
+            ),
         }
         yield from ((f"{name}, {dtype}, {kind}", *rest) for name, rest in found.items())
 
@@ -87,7 +113,11 @@ def inputs_of(out: Any) -> dict[str, Any]:
     for buffer in algorithm_of(out).inputs:
         shape = tuple(int(n.hi) for n in buffer.shape)
         is_index = buffer.name == "rows"
-        values[buffer.name] = np.random.default_rng(0).permutation(shape[0]).astype("int32") if is_index else random_array(shape, buffer.dtype)
+        values[buffer.name] = (
+            np.random.default_rng(0).permutation(shape[0]).astype("int32")
+            if is_index
+            else random_array(shape, buffer.dtype)
+        )
     return values
 
 

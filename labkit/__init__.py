@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from importlib import import_module as _import_module
+from sys import modules as _modules
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from labkit import ops
 from labkit.api import build, explain, opencl, parallel_for, sanitize, source, tune
+from labkit.course import exercise
 from labkit.errors import LabkitError, ScheduleError
 from labkit.frontend.tensors import axis, compute, scalar, size, tensor
 from labkit.frontend.tensors import reduce_max as max
@@ -20,21 +22,21 @@ from labkit.scheduling.knobs import knob
 from labkit.scheduling.schedule import schedule
 
 if _TYPE_CHECKING:
-    from labkit.ui import exercise, lab, view
+    from labkit.ui.lab import compare, lab, view
 
 __all__ = [
     *("LabkitError", "ScheduleError", "ops", "devices"),
     *("tensor", "scalar", "size", "axis", "compute", "sum", "max", "min"),
     *("where", "maximum", "minimum", "abs", "exp", "log", "sqrt", "tanh", "sin", "cos"),
     *("schedule", "knob", "build", "source", "explain", "sanitize", "tune", "parallel_for", "opencl"),
-    *("lab", "view", "exercise"),
+    *("lab", "view", "compare", "exercise"),
 ]
 
 
 def __getattr__(name: str) -> _Any:
     """Jupyter and matplotlib load on first use."""
-    if name in ("lab", "view", "exercise"):
-        return getattr(_import_module("labkit.ui"), name)
+    if name in ("lab", "view", "compare"):
+        return getattr(_import_module("labkit.ui.lab"), name)
     raise AttributeError(f"module 'labkit' has no attribute {name!r}")
 
 
@@ -43,5 +45,9 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: _Any) -> None:
-    """`%load_ext labkit` adds the `%%opencl` cell magic."""
+    """Adds the `%%opencl` cell magic. Importing labkit in a notebook does this too."""
     _import_module("labkit.ui.magic").register(shell)
+
+
+if "IPython" in _modules and (_shell := _modules["IPython"].get_ipython()):
+    load_ipython_extension(_shell)

@@ -41,14 +41,18 @@ def problem_of(x: Any) -> Problem:
         return x.afresh()
     if isinstance(x, Tensor | Schedule | list | tuple) or callable(x):
         return Expression(x)
-    raise LabkitError(f"expected a tensor, a schedule, a recipe, a kernel or lk.opencl(...), not {type(x).__name__}.")
+    raise LabkitError(
+        f"expected a tensor, a schedule, a recipe, a kernel or lk.opencl(...), not {type(x).__name__}."
+    )
 
 
 def device_of(x: Any, device: Device | str | None) -> Device:
     return x.device if isinstance(x, Kernel) and device is None else pick(device)
 
 
-def setting_of(x: Any, problem: Problem, target: Target, knobs: Inputs, device: Device | None = None) -> Setting:
+def setting_of(
+    x: Any, problem: Problem, target: Target, knobs: Inputs, device: Device | None = None
+) -> Setting:
     """The chosen knobs; else a kernel's own, the best stored for `device`, or the defaults."""
     offered = problem.knobs(target)
     start = x.knobs if isinstance(x, Kernel) and x.knobs.keys() == offered.keys() else None
@@ -63,9 +67,12 @@ def build(x: Any, device: Device | str | None = None, *, knobs: Inputs = None) -
     return Kernel(problem, setting_of(x, problem, chosen._target, knobs, chosen), chosen)
 
 
+def _target_for(x: Any, target: Device | str | None) -> Target:
+    return target_of(x.device if isinstance(x, Kernel) and target is None else target)
+
+
 def _without_device(x: Any, target: Device | str | None, knobs: Inputs, what: str) -> Any:
-    problem = problem_of(x)
-    chosen = target_of(x.device if isinstance(x, Kernel) and target is None else target)
+    problem, chosen = problem_of(x), _target_for(x, target)
     setting = setting_of(x, problem, chosen, knobs)
     try:
         return getattr(problem, what)(setting, chosen)
@@ -83,7 +90,9 @@ def explain(x: Any, target: Device | str | None = None, *, knobs: Inputs = None)
     return Explanation(_without_device(x, target, knobs, "compiled"))
 
 
-def parallel_for(shape: Any, body: Callable[..., Any], device: Device | str | None = None, *, knobs: Inputs = None) -> Kernel:
+def parallel_for(
+    shape: Any, body: Callable[..., Any], device: Device | str | None = None, *, knobs: Inputs = None
+) -> Kernel:
     """Calls `body` at each point of a range, on the device, and writes its arrays in place. Gives the kernel."""
     problem, chosen = FunctionObject(shape, body), pick(device)
     kernel = Kernel(problem, settle(problem.knobs(chosen._target), knobs), chosen)
@@ -104,18 +113,26 @@ def opencl(
     constraints: Any = None,
 ) -> Problem:
     """A hand-written kernel, for `build`, `lab` and `tune`. docs/own-kernels.md describes each argument."""
-    return Handwritten(source, args or {}, global_size, local_size, knobs or {}, expect, options or (), name, constraints)
+    return Handwritten(
+        source, args or {}, global_size, local_size, knobs or {}, expect, options or (), name, constraints
+    )
 
 
-def sanitize(x: Any, *, knobs: Inputs = None, inputs: Inputs = None, device: Device | str | None = None) -> sanitizer.Report:
+def sanitize(
+    x: Any, target: Device | str | None = None, *, knobs: Inputs = None, inputs: Inputs = None
+) -> sanitizer.Report:
     """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
-    problem, chosen = problem_of(x), device_of(x, device)
-    return sanitizer.sanitize(problem, setting_of(x, problem, chosen._target, knobs), chosen._target, Trying.of(inputs, None, None))
+    problem, chosen = problem_of(x), _target_for(x, target)
+    return sanitizer.sanitize(
+        problem, setting_of(x, problem, chosen, knobs), chosen, Trying.of(inputs, None, None)
+    )
 
 
 def local_pool(tuner: Tuner, job: Job) -> Pool:
     most = min(tuner.search.size, tuner.budget.trials or tuner.search.size)
-    return LocalPool(tuner.session.device, most, sum(getattr(value, "nbytes", 0) for value in job.case.values.values()))
+    return LocalPool(
+        tuner.session.device, most, sum(getattr(value, "nbytes", 0) for value in job.case.values.values())
+    )
 
 
 def _in_notebook() -> bool:
@@ -141,13 +158,17 @@ def tune(
 
     With a Dask `client`, trials run on its workers, and each model of device gets its own search.
     """
-    problem, trying, budget = problem_of(x), Trying.of(inputs, rtol, atol), Budget(seconds, trials, timeout, repeats, seed)
-    stop, runs = threading.Event(), []
+    problem, trying, budget = (
+        problem_of(x),
+        Trying.of(inputs, rtol, atol),
+        Budget(seconds, trials, timeout, repeats, seed),
+    )
+    stop, runs, bars = threading.Event(), [], {}
     models = cluster_devices(client, device).values() if client else [{"": device_of(x, device)}]
     for workers in models:
         tuner = Tuner(Session(problem, next(iter(workers.values())), trying), budget, stop=stop)
         if _in_notebook():
-            tuner.report = import_module("labkit.ui.progress").Progress().update
+            bars[id(tuner)] = tuner.report = import_module("labkit.ui.progress").shown().update
         runs.append((tuner, partial(_dask_pool, client, workers) if client else partial(local_pool, tuner)))
     with ThreadPoolExecutor(len(runs)) as threads:
         others = [threads.submit(tuner.run, pool) for tuner, pool in runs[1:]]
@@ -162,7 +183,8 @@ def tune(
         finally:
             stop.set()
     for tuner, _ in runs:
-        tuner.report(tuner)
+        if id(tuner) in bars:
+            bars[id(tuner)](tuner, finished=True)
         if not tuner.trials and tuner.dropped:
             raise ScheduleError(f"no setting can run. The first refusal: {tuner.dropped[0].error}")
     return Study([tuner for tuner, _ in runs])

@@ -45,7 +45,11 @@ class Kernel:
     @property
     def schedule(self) -> Schedule | None:
         """With the default mapping's steps added. None unless the kernel comes from a tensor expression."""
-        return None if isinstance(self._problem, Editable) else self._problem.compiled(self._setting, self.device._target).schedule
+        return (
+            None
+            if isinstance(self._problem, Editable)
+            else self._problem.compiled(self._setting, self.device._target).schedule
+        )
 
     def __repr__(self) -> str:
         return f"<kernel {self._problem.name}({describe(self._setting)}) on {self.device.name}>"
@@ -84,9 +88,18 @@ class Kernel:
             raise LabkitError("edit takes the new source as text. Start from kernel.source.")
         if isinstance(self._problem, Editable):
             return Kernel(self._problem.with_text(source), self._setting, self.device)
-        return Kernel(Edited(self._problem, self._setting, self.device._target).with_text(source), {}, self.device)
+        return Kernel(
+            Edited(self._problem, self._setting, self.device._target).with_text(source), {}, self.device
+        )
 
-    def export(self, folder: str | Path, inputs: Mapping[str, Any] | None = None, *, rtol: float | None = None, atol: float | None = None) -> Path:
+    def export(
+        self,
+        folder: str | Path,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> Path:
         """Writes the source, its launch, test data, and a script that runs and checks it without labkit."""
         job = Session(self._problem.afresh(), self.device, Trying.of(inputs, rtol, atol)).job(self._setting)
         return export(Path(folder), job, self.device, self.schedule)

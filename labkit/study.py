@@ -34,14 +34,19 @@ class Study:
 
     def _only(self) -> Tuner:
         if len(self._tuners) > 1:
-            raise LabkitError(f"this study ran on several models of device. Choose one with study.by_device: {list(self.by_device)}.")
+            raise LabkitError(
+                f"this study ran on several models of device. Choose one with study.by_device: {list(self.by_device)}."
+            )
         return self._tuners[0]
 
     @property
     def best(self) -> Kernel:
         session, timed = self._only().session, [trial for trial in self.trials if trial.ok]
         if not timed:
-            first = next((f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)), " No setting was allowed.")
+            first = next(
+                (f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)),
+                " No setting was allowed.",
+            )
             raise LabkitError(f"no setting gave a right result, so there is no best.{first}")
         return Kernel(session.problem, min(timed, key=lambda trial: trial.seconds or 0).knobs, session.device)
 
@@ -60,6 +65,8 @@ class Study:
         for tuner in self._tuners:
             timed = [trial for trial in tuner.trials if trial.ok]
             best = min(timed, key=lambda trial: trial.seconds or 0, default=None)
-            counts = f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
+            counts = (
+                f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
+            )
             lines.append(f"<study on {tuner.session.device.name}: {counts}; best {best}>")
         return "\n".join(lines)

@@ -17,7 +17,9 @@ def data(shape, dtype="float32", seed=0):
 def bits(shape, dtype, seed=0):
     """Every bit pattern is fair: NaN payloads, -0.0, subnormals."""
     kind = np.dtype(dtype)
-    raw = np.random.default_rng(seed).integers(0, 2 if kind.kind == "b" else 256, (*shape, kind.itemsize), np.uint8)
+    raw = np.random.default_rng(seed).integers(
+        0, 2 if kind.kind == "b" else 256, (*shape, kind.itemsize), np.uint8
+    )
     return raw.view(kind)[..., 0]
 
 
@@ -55,6 +57,14 @@ def transpose(rows, columns, tile=32, pad=None):
     """Straight through global memory, or with `pad` through a local tile."""
     x = lk.tensor("x", (rows, columns))
     s = lk.schedule(lk.compute("y", (columns, rows), lambda i, j: x[j, i]))
-    s = s.split("i", tile, into=("io", "ii")).split("j", tile, into=("jo", "ji")).split("ii", 8, into=("turn", "y"))
-    s = s.reorder("io", "jo", "turn", "y", "ji").bind(io="group.y", jo="group.x", y="local.y", ji="local.x").unroll("turn")
+    s = (
+        s.split("i", tile, into=("io", "ii"))
+        .split("j", tile, into=("jo", "ji"))
+        .split("ii", 8, into=("turn", "y"))
+    )
+    s = (
+        s.reorder("io", "jo", "turn", "y", "ji")
+        .bind(io="group.y", jo="group.x", y="local.y", ji="local.x")
+        .unroll("turn")
+    )
     return s if pad is None else s.cache_read("x", "local", at="jo").pad_cache("x", pad)

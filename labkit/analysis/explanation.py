@@ -1,1 +1,38 @@
-class Explanation: ...
+"""`Explanation`: what `lk.explain` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from labkit.analysis.accesses import accesses_of
+from labkit.analysis.advice import Facts, findings
+from labkit.codegen.lower import Compiled
+
+
+class Explanation:
+    """`findings` are ranked, each with a `cause`, `evidence`, `advice` and an estimated `slowdown`.
+
+    `accesses` describes every read and write of global and local memory.
+    """
+
+    def __init__(self, compiled: Compiled, feedback: Mapping[str, Mapping[str, int]] | None = None) -> None:
+        module, self._target = compiled.trace["barriers"], compiled.target
+        self.accesses = accesses_of(compiled)
+        registers = module.registers if self._target.ptx else None
+        said = [(feedback or {}).get(launch.kernel, {}) for launch in compiled.program.launches]
+        self.findings = findings(
+            [
+                Facts(
+                    kernel,
+                    [a for a in self.accesses if a.kernel == kernel.name],
+                    self._target,
+                    registers,
+                    own,
+                )
+                for kernel, own in zip(module.kernels, said, strict=True)
+            ]
+        )
+
+    def __repr__(self) -> str:
+        ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
+        return "\n".join([f"On {self._target.name}:", *(ranked or ["Nothing stands out."])])

@@ -21,7 +21,9 @@ def _count(extents: Iterable[Expr], sizes: Sizes) -> int:
 def _operations(body: Expr, sizes: Sizes) -> int:
     plain = walk(body, lambda node: not isinstance(node, Reduce))
     reductions = {arg for node in plain for arg in node.args if isinstance(arg, Reduce)} if plain else {body}
-    own = sum(isinstance(n, Op) and n.dtype not in (INDEX, "bool") and n.op not in ("cast", "where") for n in plain)
+    own = sum(
+        isinstance(n, Op) and n.dtype not in (INDEX, "bool") and n.op not in ("cast", "where") for n in plain
+    )
     return own + sum(
         _count((axis.extent for axis in node.axes), sizes) * (1 + _operations(node.body, sizes))
         for node in reductions
@@ -31,7 +33,9 @@ def _operations(body: Expr, sizes: Sizes) -> int:
 
 def flops(algorithm: Algorithm, sizes: Sizes) -> int:
     """Arithmetic operations on elements. A library function such as exp counts as one."""
-    return sum(_count(stage.buffer.shape, sizes) * _operations(stage.body, sizes) for stage in algorithm.stages)
+    return sum(
+        _count(stage.buffer.shape, sizes) * _operations(stage.body, sizes) for stage in algorithm.stages
+    )
 
 
 def traffic(algorithm: Algorithm, sizes: Sizes) -> int:
@@ -40,7 +44,11 @@ def traffic(algorithm: Algorithm, sizes: Sizes) -> int:
     for stage in algorithm.stages:
         for node in walk(stage.body):
             if isinstance(node, Load) and node.buffer in reads:
-                reads[node.buffer] += _count((var.extent for var in walk(node) if isinstance(var, Var)), sizes)
+                reads[node.buffer] += _count(
+                    (var.extent for var in walk(node) if isinstance(var, Var)), sizes
+                )
     outputs = [stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names]
-    read = sum(min(count, _count(buffer.shape, sizes)) * itemsize(buffer.dtype) for buffer, count in reads.items())
+    read = sum(
+        min(count, _count(buffer.shape, sizes)) * itemsize(buffer.dtype) for buffer, count in reads.items()
+    )
     return read + sum(_count(buffer.shape, sizes) * itemsize(buffer.dtype) for buffer in outputs)

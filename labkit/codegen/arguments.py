@@ -42,7 +42,18 @@ def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> L
         dtype, bits = stored(param), module.constants.get(param.name)
         given = module.param_types.get(param.name, "int64" if param.dtype == INDEX else param.dtype)
         symbol = symbols.declare("param", param.name)
-        scalars.append(Scalar(param.name, symbol, given, dtype, offset, itemsize(dtype), param.dtype == INDEX, bits.hex() if bits else None))
+        scalars.append(
+            Scalar(
+                param.name,
+                symbol,
+                given,
+                dtype,
+                offset,
+                itemsize(dtype),
+                param.dtype == INDEX,
+                bits.hex() if bits else None,
+            )
+        )
         offset += itemsize(dtype)
     widest = scalars[0].size if scalars else 1
     if target.language == "wgsl":
@@ -52,7 +63,9 @@ def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> L
         direct = -(-buffers * POINTER_BYTES // widest) * widest + offset
         too_many = (buffers + bool(scalars)) * POINTER_BYTES > target.direct_bytes
     if too_many:
-        raise ScheduleError(f"one kernel takes {buffers} arrays, too many for {target.name}. Compute it in stages.")
+        raise ScheduleError(
+            f"one kernel takes {buffers} arrays, too many for {target.name}. Compute it in stages."
+        )
     fits = direct <= target.direct_bytes
     route = "direct" if not scalars or (fits and module.route != "buffer") else "buffer"
     if module.route == "direct" and not fits:

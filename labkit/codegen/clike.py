@@ -13,7 +13,21 @@ from labkit.codegen.program import STATUS
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, find, is_op, walk
-from labkit.ir.printer import ADD, AND, ATOM, BITS, COMPARE, MUL, OR, UNARY, Text, comparison_text, infix, sum_text, wrap
+from labkit.ir.printer import (
+    ADD,
+    AND,
+    ATOM,
+    BITS,
+    COMPARE,
+    MUL,
+    OR,
+    UNARY,
+    Text,
+    comparison_text,
+    infix,
+    sum_text,
+    wrap,
+)
 from labkit.ir.target import Target
 
 _ARITHMETIC = {
@@ -28,7 +42,13 @@ _ARITHMETIC = {
     "remainder": ("%", MUL),
 }
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
-_BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "left_shift": "<<", "right_shift": ">>"}
+_BITWISE = {
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "left_shift": "<<",
+    "right_shift": ">>",
+}
 _FUNCTIONS = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "power": "pow"}
 _FUNCTIONS |= {"maximum": "max", "minimum": "min"}
 _LINE_WIDTH = 110
@@ -154,11 +174,15 @@ class Emitter(ABC):
             return f"{wrap(args[0], ADD)} {_COMPARISONS[op]} {wrap(args[1], ADD)}", COMPARE
         if node.dtype == "bool" and op in ("bitwise_and", "bitwise_or"):
             symbol, level = ("&&", AND) if op == "bitwise_and" else ("||", OR)
-            return f" {symbol} ".join(text if own == level else wrap((text, own), COMPARE) for text, own in args), level
+            return f" {symbol} ".join(
+                text if own == level else wrap((text, own), COMPARE) for text, own in args
+            ), level
         if op in _BITWISE:
             return f"{wrap(args[0], UNARY)} {_BITWISE[op]} {wrap(args[1], UNARY)}", BITS
         if op in ("negative", "invert"):
-            return ("-" if op == "negative" else "!" if node.dtype == "bool" else "~") + wrap(args[0], ATOM), UNARY
+            return ("-" if op == "negative" else "!" if node.dtype == "bool" else "~") + wrap(
+                args[0], ATOM
+            ), UNARY
         return call(_FUNCTIONS.get(op, op), *args)
 
     # Statements
@@ -167,7 +191,9 @@ class Emitter(ABC):
         indent = "    " * self.depth
         while len(indent) + len(text) > _LINE_WIDTH and not text.startswith("//"):
             room = _LINE_WIDTH - len(indent)
-            cut = max(text.rfind(mark, 0, room) + len(mark.rstrip()) for mark in (", ", " && ", " ? ", " : ", " = "))
+            cut = max(
+                text.rfind(mark, 0, room) + len(mark.rstrip()) for mark in (", ", " && ", " ? ", " : ", " = ")
+            )
             if cut < 24:
                 break
             self.lines.append((indent + text[:cut], self.steps + steps))
@@ -197,7 +223,11 @@ class Emitter(ABC):
 
     def store(self, stmt: st.Store) -> None:
         to, value = stmt.to, stmt.value
-        if is_op(value, "add", "accumulate", "subtract", "multiply") and value.args[0] is to and self.is_place(to):
+        if (
+            is_op(value, "add", "accumulate", "subtract", "multiply")
+            and value.args[0] is to
+            and self.is_place(to)
+        ):
             assert isinstance(value, Op)
             (plain,) = self.write(to, [self.expr(at) for at in to.args], self.expr(value.args[1]))
             self.line(plain.replace(" = ", f" {_ARITHMETIC[value.op][0]}= ", 1))
@@ -231,16 +261,33 @@ class Emitter(ABC):
                     self.merged = None
                 case st.Let():
                     value = self.expr(stmt.value)[0]
-                    self.line(self.constant(self.symbols.declare("name", stmt.name.name, _short(stmt.name.name)), stmt.name, value))
+                    self.line(
+                        self.constant(
+                            self.symbols.declare("name", stmt.name.name, _short(stmt.name.name)),
+                            stmt.name,
+                            value,
+                        )
+                    )
                 case st.Declare(buffer=buffer) if buffer.scope == "private":
                     first = None
-                    if isinstance(following, st.Section) and not following.comment and len(following.body) == 1:
+                    if (
+                        isinstance(following, st.Section)
+                        and not following.comment
+                        and len(following.body) == 1
+                    ):
                         following = following.body[0]
-                    if isinstance(following, st.Store) and following.to.buffer is buffer and not following.to.args:
+                    if (
+                        isinstance(following, st.Store)
+                        and following.to.buffer is buffer
+                        and not following.to.args
+                    ):
                         if following.to not in find(following.value, Load):
                             self.merged, first = following, self.expr(following.value)[0]
                     wish = buffer.name.rpartition("#")[2]
-                    self.line(self.variable(self.symbols.declare("private", buffer.name, wish), buffer, first), stmt.steps)
+                    self.line(
+                        self.variable(self.symbols.declare("private", buffer.name, wish), buffer, first),
+                        stmt.steps,
+                    )
                 case st.For():
                     stop = wrap(self.expr(stmt.stop or stmt.var.extent), ADD)
                     with self.symbols.scope():
@@ -271,7 +318,9 @@ class Emitter(ABC):
         return self.symbols("private" if buffer.scope == "private" else "buffer", buffer.name)
 
     def local_buffers(self, kernel: st.Kernel) -> list[st.Declare]:
-        found = (s for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == "local")
+        found = (
+            s for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == "local"
+        )
         return list({stmt.buffer: stmt for stmt in found}.values())
 
     def grid(self, kernel: st.Kernel, group_id: str, local_id: str) -> None:
@@ -280,7 +329,9 @@ class Emitter(ABC):
         for bound in kernel.grid:
             if bound.var.name in used:
                 scope, axis = bound.axis.split(".")
-                value = (group_id if scope == "group" else local_id).format(number="xyz".index(axis), letter=axis)
+                value = (group_id if scope == "group" else local_id).format(
+                    number="xyz".index(axis), letter=axis
+                )
                 name = self.symbols.declare("loop", bound.var.name, _short(bound.var.name))
                 self.line(self.constant(name, bound.var, value), bound.steps)
 
@@ -297,4 +348,6 @@ class Emitter(ABC):
         lines: list[tuple[str, tuple[int, ...]]] = [*head, *self.lines]
         while lines and not lines[-1][0]:
             lines.pop()
-        return "".join(f"{text}\n" for text, _ in lines), tuple(tuple(sorted(set(steps))) for _, steps in lines)
+        return "".join(f"{text}\n" for text, _ in lines), tuple(
+            tuple(sorted(set(steps))) for _, steps in lines
+        )

@@ -22,7 +22,12 @@ def _return(value: Expr) -> Block:
 def _signs_differ(rest: Expr, b: Expr) -> Expr:
     """Whether C's remainder lies on the wrong side of zero for numpy."""
     zero = const(0, b.dtype)
-    return alg.all_of([_test("not_equal", rest, zero), _test("not_equal", _test("less", rest, zero), _test("less", b, zero))])
+    return alg.all_of(
+        [
+            _test("not_equal", rest, zero),
+            _test("not_equal", _test("less", rest, zero), _test("less", b, zero)),
+        ]
+    )
 
 
 def _divide_integers(op: str, a: Name, b: Name) -> Block:
@@ -35,7 +40,9 @@ def _divide_integers(op: str, a: Name, b: Name) -> Block:
     if a.dtype != INDEX:  # the smallest integer over -1 traps in C, and wraps in numpy
         unsigned = "u" + a.dtype
         negated = alg.cast(_op("subtract", const(0, unsigned), alg.cast(a, unsigned)), a.dtype)
-        body += (If(_test("equal", b, const(-1, a.dtype)), _return(negated if op == "floor_divide" else zero)),)
+        body += (
+            If(_test("equal", b, const(-1, a.dtype)), _return(negated if op == "floor_divide" else zero)),
+        )
     if op == "floor_divide":
         result = alg.where(_signs_differ(rest, b), _op("subtract", quotient, one), quotient)
     else:
@@ -62,21 +69,32 @@ def _divide_floats(op: str, a: Name, b: Name) -> Block:
 
 
 def _power(a: Name, b: Name) -> Block:
-    result, square, left = (load(Buffer(name, (), a.dtype, "private", 1)) for name in ("result", "square", "left"))
+    result, square, left = (
+        load(Buffer(name, (), a.dtype, "private", 1)) for name in ("result", "square", "left")
+    )
     zero, one = const(0, a.dtype), const(1, a.dtype)
     step = (
         If(_test("equal", left, zero), (Jump("break"),)),
-        If(_test("not_equal", _op("bitwise_and", left, one), zero), (Store(result, _op("multiply", result, square)),)),
+        If(
+            _test("not_equal", _op("bitwise_and", left, one), zero),
+            (Store(result, _op("multiply", result, square)),),
+        ),
         Store(square, _op("multiply", square, square)),
         Store(left, _op("right_shift", left, one)),
     )
-    start = [s for at, value in ((result, one), (square, a), (left, b)) for s in (st.Declare(at.buffer), Store(at, value))]
+    start = [
+        s
+        for at, value in ((result, one), (square, a), (left, b))
+        for s in (st.Declare(at.buffer), Store(at, value))
+    ]
     return (*start, st.Loop(step), *_return(result))
 
 
 def helper(op: str, dtype: str) -> Function:
     """`op` is floor_divide or remainder; or power, on an unsigned type."""
     a, b = Name("a", dtype, 1), Name("b", dtype, 1)
-    body = _power(a, b) if op == "power" else (_divide_floats if is_float(dtype) else _divide_integers)(op, a, b)
+    body = (
+        _power(a, b) if op == "power" else (_divide_floats if is_float(dtype) else _divide_integers)(op, a, b)
+    )
     symbol = {"power": "**", "floor_divide": "//", "remainder": "%"}[op]
     return Function(f"{op}_{dtype}", (a, b), dtype, body, f"a {symbol} b, as numpy defines it.")

@@ -17,7 +17,9 @@ _MOST_PRIVATE_BYTES_A_GROUP = 2 << 20
 
 
 def declared(kernel: st.Kernel, scope: str) -> list[Buffer]:
-    found = (s.buffer for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == scope)
+    found = (
+        s.buffer for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == scope
+    )
     return list(dict.fromkeys(found))
 
 
@@ -30,11 +32,16 @@ def footprint(buffer: Buffer, target: Target) -> float:
 def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: Target) -> None:
     for buffer in buffers:
         if buffer.nbytes == INF:
-            raise ScheduleError(f"the size of {buffer.name} is known only at run time. Split the loops inside it.")
+            raise ScheduleError(
+                f"the size of {buffer.name} is known only at run time. Split the loops inside it."
+            )
     need = sum(footprint(buffer, target) for buffer in buffers)
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
-        parts = [f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes {byte_size(footprint(b, target))}" for b in largest]
+        parts = [
+            f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes {byte_size(footprint(b, target))}"
+            for b in largest
+        ]
         raise ScheduleError(
             f"this schedule needs {byte_size(need)} of {scope}, and {target.name} has {byte_size(limit)}. "
             f"{'; '.join(parts)}. Use smaller tiles, or place the cache at an inner loop."
@@ -54,7 +61,9 @@ def _unrolled_size(block: st.Block) -> float:
 
 def check_image(name: str, height: float, width: float, target: Target) -> None:
     if not target.max_image[0]:
-        raise ScheduleError(f"{target.name} has no images, so {name} cannot be a texture. Leave it in a buffer.")
+        raise ScheduleError(
+            f"{target.name} has no images, so {name} cannot be a texture. Leave it in a buffer."
+        )
     if height > target.max_image[0] or width > target.max_image[1]:
         raise ScheduleError(
             f"as a texture, {name} is {width} x {height} texels, and {target.name} allows {target.max_image[1]} x "
@@ -85,13 +94,19 @@ def check_group(shape: Sequence[int], target: Target) -> None:
 def check_resources(module: st.Module, target: Target) -> None:
     for array in module.arrays:
         if array.packing:
-            check_image(array.buffer.name, *(max(n.lo, 0) for n in array.packing.image(array.buffer.shape)), target)
+            check_image(
+                array.buffer.name, *(max(n.lo, 0) for n in array.packing.image(array.buffer.shape)), target
+            )
         elif array.buffer.nbytes < INF:
             check_array(array.buffer.name, array.buffer.nbytes, target)
     for kernel in module.kernels:
         check_group(kernel.group_shape, target)
         _check_memory(declared(kernel, "local"), "local memory", target.local_bytes, target)
-        private = target.private_bytes if target.gpu else min(target.private_bytes, _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
+        private = (
+            target.private_bytes
+            if target.gpu
+            else min(target.private_bytes, _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
+        )
         _check_memory(declared(kernel, "private"), "private memory for each work-item", private, target)
         if (size := _unrolled_size(kernel.body)) > MOST_UNROLLED_STATEMENTS:
             raise ScheduleError(
@@ -103,7 +118,9 @@ def check_resources(module: st.Module, target: Target) -> None:
 def types_used(module: st.Module) -> set[str]:
     nodes = {node for e in set(st.exprs(module.everything)) for node in walk(e)}
     found = {node.dtype for node in nodes} | {param.dtype for param in module.params}
-    return found | {node.op for node in nodes if isinstance(node, Op)} | ({"int64"} if module.wide else {INDEX})
+    return (
+        found | {node.op for node in nodes if isinstance(node, Op)} | ({"int64"} if module.wide else {INDEX})
+    )
 
 
 def check_types(used: set[str], target: Target) -> None:
@@ -113,4 +130,6 @@ def check_types(used: set[str], target: Target) -> None:
             "times float32, and any integer division with `/`, give float64."
         )
     if used & {"int64", "uint64"} and not target.int64:
-        raise ScheduleError(f"{target.name} has no 64-bit integers (shader-int64). Convert with .astype('int32').")
+        raise ScheduleError(
+            f"{target.name} has no 64-bit integers (shader-int64). Convert with .astype('int32')."
+        )

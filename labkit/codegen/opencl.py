@@ -21,7 +21,11 @@ TYPES = {
     "float32": "float",
     "float64": "double",
     "complex128": "uint4",
-    **{f"{u}int{bits}": u + name for u in ("", "u") for bits, name in zip((8, 16, 32, 64), ("char", "short", "int", "long"), strict=True)},
+    **{
+        f"{u}int{bits}": u + name
+        for u in ("", "u")
+        for bits, name in zip((8, 16, 32, 64), ("char", "short", "int", "long"), strict=True)
+    },
 }
 _SUFFIXES = {"uint32": "u", "int64": "L", "uint64": "UL"}
 _SPLIT_BARRIERS = "cl_intel_split_work_group_barrier"
@@ -37,7 +41,9 @@ class OpenCL(Emitter):
             self.prelude["fp64"] = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
         self.unfused = {"multiply"} <= used and self._may_contract()
         if self.unfused:
-            self.prelude["contract"] = "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL FP_CONTRACT OFF"
+            self.prelude["contract"] = (
+                "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL FP_CONTRACT OFF"
+            )
 
     def _may_contract(self) -> bool:
         values = (e for e in st.exprs(self.module.everything) if e.dtype != INDEX)
@@ -82,12 +88,34 @@ class OpenCL(Emitter):
         if at.buffer.scope != "global":
             return f"&{self.element(name, indices)}"
         text = wrap(indices[0], ADD)
-        return name if text == "0" else f"{name} + ({text})" if " - " in text or text[0] == "-" else f"{name} + {text}"
+        return (
+            name
+            if text == "0"
+            else f"{name} + ({text})"
+            if " - " in text or text[0] == "-"
+            else f"{name} + {text}"
+        )
 
     def is_place(self, at: Load) -> bool:
-        # NVIDIA splits a vload into scalars. A CPU gains nothing from knowing the alignment.
-        as_vector = self.target.gpu and at in self.module.aligned and at.buffer.scope != "private"
+        # NVIDIA splits every vload into scalars, and PoCL those of narrow types.
+        narrow_on_cpu = not self.target.gpu and itemsize(at.dtype) < 4
+        as_vector = narrow_on_cpu or (
+            self.target.gpu and at in self.module.aligned and at.buffer.scope != "private"
+        )
         return at.buffer.scope != "texture" and (super().is_place(at) or as_vector)
+
+    def moved_as(self, at: Load) -> str:
+        """Narrow lanes travel as whole words, or NVIDIA's compiler takes them apart and packs them again."""
+        if not self.target.gpu:
+            own = self.type(at.dtype, at.lanes)
+            self.prelude[own] = f"typedef {own} __attribute__((aligned(1))) unaligned_{own};"
+            return f"unaligned_{own}"
+        words = at.lanes * itemsize(at.dtype) // 4
+        return (
+            self.type("uint32", words)
+            if 0 < words < at.lanes > at.buffer.lanes
+            else self.type(at.dtype, at.lanes)
+        )
 
     def read(self, at: Load, indices: list[Text], qualifier: str = "const ") -> Text:
         buffer, name = at.buffer, self.buffer_name(at.buffer)
@@ -98,7 +126,13 @@ class OpenCL(Emitter):
         if at.lanes == buffer.lanes:
             return self.element(name, indices), ATOM
         if self.is_place(at):
-            return f"*(__{buffer.scope} {qualifier}{self.type(at.dtype, at.lanes)} *)({self.address(at, indices)})", UNARY
+            text = f"*(__{buffer.scope} {qualifier}{self.moved_as(at)} *)({self.address(at, indices)})"
+            own = self.type(at.dtype, at.lanes)
+            return (
+                call(f"as_{own}", text)
+                if qualifier and self.target.gpu and own != self.moved_as(at)
+                else (text, UNARY)
+            )
         return call(f"vload{at.lanes}", "0", self.address(at, indices))
 
     def lane(self, vector: Text, number: Expr, text: Text, dtype: str) -> Text:
@@ -108,9 +142,18 @@ class OpenCL(Emitter):
 
     def write(self, at: Load, indices: list[Text], value: Text) -> list[str]:
         if at.buffer.scope == "texture":
-            return [call("write_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]), value)[0] + ";"]
+            return [
+                call(
+                    "write_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]), value
+                )[0]
+                + ";"
+            ]
         if self.is_place(at):
-            return [f"{self.read(at, indices, '')[0]} = {value[0]};"]
+            own, text = self.type(at.dtype, at.lanes), value[0]
+            if self.target.gpu and own != self.moved_as(at):
+                is_copy = value[1] == ATOM and text.startswith(f"as_{own}(")
+                text = text.removeprefix(f"as_{own}(")[:-1] if is_copy else f"as_{self.moved_as(at)}({text})"
+            return [f"{self.read(at, indices, '')[0]} = {text};"]
         return [call(f"vstore{at.lanes}", value, "0", self.address(at, indices))[0] + ";"]
 
     def store(self, stmt: st.Store) -> None:
@@ -118,7 +161,9 @@ class OpenCL(Emitter):
         if not (self.unfused and is_op(value, "accumulate") and is_op(value.args[1], "multiply")):
             super().store(stmt)
         elif self.target.gpu:
-            super().store(st.Store(stmt.to, Op("fma", (*value.args[1].args, value.args[0]), value.dtype, value.lanes)))
+            super().store(
+                st.Store(stmt.to, Op("fma", (*value.args[1].args, value.args[0]), value.dtype, value.lanes))
+            )
         else:  # PoCL's fma() is a slow library call
             with self.nested(""):
                 self.line("#pragma OPENCL FP_CONTRACT ON")
@@ -127,9 +172,15 @@ class OpenCL(Emitter):
     def half(self, node: Op, value: Text) -> Text:
         n = str(node.lanes) if node.lanes > 1 else ""
         if node.op == "from_half":
-            name, text = f"from_half{n}", f"float{n} from_half{n}(ushort{n} bits) {{ return vload_half{n}(0, (const half *)&bits); }}"
+            name, text = (
+                f"from_half{n}",
+                f"float{n} from_half{n}(ushort{n} bits) {{ return vload_half{n}(0, (const half *)&bits); }}",
+            )
         else:
-            name, text = f"to_half{n}", f"ushort{n} to_half{n}(float{n} x) {{ ushort{n} bits; vstore_half{n}(x, 0, (half *)&bits); return bits; }}"
+            name, text = (
+                f"to_half{n}",
+                f"ushort{n} to_half{n}(float{n} x) {{ ushort{n} bits; vstore_half{n}(x, 0, (half *)&bits); return bits; }}",
+            )
         self.prelude[name] = text
         return call(name, value)
 
@@ -139,13 +190,19 @@ class OpenCL(Emitter):
             case "where":
                 return f"{wrap(args[0], OR)} ? {wrap(args[1], OR)} : {wrap(args[2], OR)}", CHOICE
             case "cast":
-                return call(f"convert_{kind}", args[0]) if node.lanes > 1 else (f"({kind}){wrap(args[0], UNARY)}", UNARY)
+                return (
+                    call(f"convert_{kind}", args[0])
+                    if node.lanes > 1
+                    else (f"({kind}){wrap(args[0], UNARY)}", UNARY)
+                )
             case "broadcast" | "pack":
                 return call(f"({kind})", *args)[0], UNARY
             case "lane" if isinstance(node.args[1], Const):
                 return self.lane(args[0], node.args[1], args[1], node.dtype)
             case "lane":
-                self.prelude["lane"] = "float lane_of(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; }"
+                self.prelude["lane"] = (
+                    "float lane_of(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; }"
+                )
                 return call("lane_of", *args)
             case "from_half" | "to_half" | "exactly_half":
                 return self.half(node, args[0])
@@ -180,7 +237,10 @@ class OpenCL(Emitter):
         return f"{self.type(buffer.dtype, buffer.lanes)} {name}{shape}{f' = {value}' if value else ''};"
 
     def loop_header(self, name: str, stop: str, unroll: bool) -> list[str]:
-        return [*(["#pragma unroll"] if unroll else []), f"for ({self.index} {name} = 0; {name} < {stop}; {name}++)"]
+        return [
+            *(["#pragma unroll"] if unroll else []),
+            f"for ({self.index} {name} = 0; {name} < {stop}; {name}++)",
+        ]
 
     def barrier(self, kind: str) -> str:
         if kind == "full":
@@ -205,7 +265,11 @@ class OpenCL(Emitter):
     def record(self, record: st.Record, path: str, written: dict[str, bool]) -> tuple[str, str]:
         """Declares the struct of a function object. Gives its type, and the initializer that rebuilds it."""
         members, values, names = [], [], Symbols()
-        status = [("status", self.buffers[STATUS])] if record is self.module.record and STATUS in self.buffers else []
+        status = (
+            [("status", self.buffers[STATUS])]
+            if record is self.module.record and STATUS in self.buffers
+            else []
+        )
         for field, part in (*record.fields, *status):
             member = names.declare("field", field)
             if isinstance(part, st.Record):
@@ -232,17 +296,23 @@ class OpenCL(Emitter):
         with self.symbols.scope():
             params = [f"const {object_type} *self"] if function.takes_object else []
             for p in function.params:
-                params.append(f"{self.type(p.dtype)} {self.symbols.declare('name' if isinstance(p, Name) else 'loop', p.name)}")
+                params.append(
+                    f"{self.type(p.dtype)} {self.symbols.declare('name' if isinstance(p, Name) else 'loop', p.name)}"
+                )
             returns = self.type(function.returns) if function.returns else "void"
             self.in_function = True
-            with self.nested(f"{returns} {self.symbols('function', function.name)}({', '.join(params) or 'void'})"):
+            with self.nested(
+                f"{returns} {self.symbols('function', function.name)}({', '.join(params) or 'void'})"
+            ):
                 self.block(function.body)
             self.in_function = False
         self.line()
 
     def kernel(self, kernel: st.Kernel, rebuild: str) -> None:
         arrays = self.kernel_buffers[kernel.name].items()
-        params = [self.pointer(name, self.symbols("buffer", name), written, "restrict ") for name, written in arrays]
+        params = [
+            self.pointer(name, self.symbols("buffer", name), written, "restrict ") for name, written in arrays
+        ]
         if self.layout.route == "buffer":
             params.append("__constant Arguments *args")
         else:
@@ -250,7 +320,9 @@ class OpenCL(Emitter):
         self.describe(kernel)
         if not (self.module.registers and self.target.ptx):  # NVIDIA ignores a register cap beside this
             self.line(f"__attribute__((reqd_work_group_size({', '.join(map(str, kernel.group_shape))})))")
-        with self.nested(f"__kernel void {self.symbols('function', kernel.name)}({', '.join(params) or 'void'})"):
+        with self.nested(
+            f"__kernel void {self.symbols('function', kernel.name)}({', '.join(params) or 'void'})"
+        ):
             for stmt in self.local_buffers(kernel):
                 name = self.symbols.declare("buffer", stmt.buffer.name)
                 lanes = max((at.lanes for at in self.module.aligned if at.buffer is stmt.buffer), default=1)
@@ -271,7 +343,9 @@ class OpenCL(Emitter):
             self.line()
         kind = rebuild = ""
         if self.module.record:
-            kind, value = self.record(self.module.record, "self->", self.kernel_buffers[self.module.kernels[0].name])
+            kind, value = self.record(
+                self.module.record, "self->", self.kernel_buffers[self.module.kernels[0].name]
+            )
             rebuild = f"const {kind} self = {value};"
         for function in self.module.functions:
             self.function(function, kind)

@@ -87,7 +87,11 @@ class Program:
 
     @property
     def route_name(self) -> str:
-        names = ("push constant", "uniform buffer") if self.language == "wgsl" else ("argument", "__constant struct")
+        names = (
+            ("push constant", "uniform buffer")
+            if self.language == "wgsl"
+            else ("argument", "__constant struct")
+        )
         return names[self.route == "buffer"]
 
     def argument_table(self) -> list[tuple[str, str, str, str, str]]:

@@ -16,7 +16,14 @@ from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, show, wrap
 
-TYPES = {INDEX: "i32", "bool": "bool", "float16": "u32", "float32": "f32", "float64": "f64", "complex128": "vec4<u32>"}
+TYPES = {
+    INDEX: "i32",
+    "bool": "bool",
+    "float16": "u32",
+    "float32": "f32",
+    "float64": "f64",
+    "complex128": "vec4<u32>",
+}
 TYPES |= {f"{u}int{bits}": f"{u or 'i'}{max(bits, 32)}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}
 _NOT_FOR_FLOAT64 = (set(MATH) | {"power"}) - {"sqrt", "floor", "ceil", "trunc"}
@@ -43,7 +50,9 @@ class Wgsl(Emitter):
         if dtype == "float16":
             return f"0x{value.view('uint16'):04x}u", ATOM
         if is_float(dtype) and not np.isfinite(value):
-            self.prelude["bits"] = "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }"
+            self.prelude["bits"] = (
+                "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }"
+            )
             made = call("from_bits", f"0x{np.float32(value).view('uint32'):08x}u")
             return made if dtype == "float32" else call("f64", made)
         suffix = "" if dtype == INDEX else _SUFFIXES[TYPES[dtype]]
@@ -78,10 +87,21 @@ class Wgsl(Emitter):
     def write(self, at: Load, indices: list[Text], value: Text) -> list[str]:
         buffer = at.buffer
         if buffer.scope == "texture":
-            return [call("textureStore", self.symbols("store", buffer.name), call("vec2", indices[1], indices[0]), value)[0] + ";"]
+            return [
+                call(
+                    "textureStore",
+                    self.symbols("store", buffer.name),
+                    call("vec2", indices[1], indices[0]),
+                    value,
+                )[0]
+                + ";"
+            ]
         if at.lanes > buffer.lanes:
             name, single = self.symbols.declare("name", "#stored"), Load(buffer, at.args, 1)
-            lanes = [self.write(single, self.one(indices, n), (f"{name}.{'xyzw'[n]}", ATOM)) for n in range(at.lanes)]
+            lanes = [
+                self.write(single, self.one(indices, n), (f"{name}.{'xyzw'[n]}", ATOM))
+                for n in range(at.lanes)
+            ]
             return [f"let {name} = {value[0]};", *(text for (text,) in lanes)]
         if self.is_packed(buffer):
             return [call(self.symbols("store", buffer.name), indices[0], value)[0] + ";"]
@@ -93,13 +113,17 @@ class Wgsl(Emitter):
         lanes = [body.format(f"x.{letter}") for letter in "xyzw"[: node.lanes]]
         result = call(f"vec{node.lanes}", *lanes)[0] if node.lanes > 1 else body.format("x")
         source = self.type(node.args[0].dtype, node.lanes)
-        self.prelude[name] = f"fn {name}(x: {source}) -> {self.type(node.dtype, node.lanes)} {{ return {result}; }}"
+        self.prelude[name] = (
+            f"fn {name}(x: {source}) -> {self.type(node.dtype, node.lanes)} {{ return {result}; }}"
+        )
         return call(name, value)
 
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
         if node.dtype == "float64" and node.op in _NOT_FOR_FLOAT64:
-            raise ScheduleError(f"Vulkan has no float64 {node.op}. Convert with .astype('float32'), or use OpenCL.")
+            raise ScheduleError(
+                f"Vulkan has no float64 {node.op}. Convert with .astype('float32'), or use OpenCL."
+            )
         match node.op:
             case "where":
                 return call("select", args[2], args[1], args[0])
@@ -132,9 +156,15 @@ fn {name}(x: {kind}, y: {kind}) -> {kind} {{
                 return call(name, *args)
             case "left_shift" | "right_shift":
                 symbol = "<<" if node.op == "left_shift" else ">>"
-                return f"({wrap(args[0], UNARY)} {symbol} {call(self.type('uint32', node.lanes), args[1])[0]})", ATOM
+                return (
+                    f"({wrap(args[0], UNARY)} {symbol} {call(self.type('uint32', node.lanes), args[1])[0]})",
+                    ATOM,
+                )
             case "bitwise_and" | "bitwise_or" if node.dtype == "bool" and node.lanes > 1:
-                return f"{wrap(args[0], UNARY)} {'&' if node.op == 'bitwise_and' else '|'} {wrap(args[1], UNARY)}", BITS
+                return (
+                    f"{wrap(args[0], UNARY)} {'&' if node.op == 'bitwise_and' else '|'} {wrap(args[1], UNARY)}",
+                    BITS,
+                )
             case "checked":
                 wide = "i64" if itemsize(node.args[0].dtype) == 8 and node.args[0].dtype != INDEX else "i32"
                 status = self.symbols("buffer", STATUS)
@@ -174,15 +204,24 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
     def image(self, position: int, array: st.Argument) -> None:
         name = array.buffer.name
         if any(buffers.get(name) is False for buffers in self.kernel_buffers.values()):
-            self.line(f"@group(0) @binding({binding(position)}) var {self.symbols('buffer', name)}: texture_2d<f32>;")
+            self.line(
+                f"@group(0) @binding({binding(position)}) var {self.symbols('buffer', name)}: texture_2d<f32>;"
+            )
         if array.role != "input":
-            symbol, texel = self.symbols.declare("store", name, f"{name}_out"), f"rgba{8 * itemsize(array.dtype)}float"
-            self.line(f"@group(0) @binding({binding(position, True)}) var {symbol}: texture_storage_2d<{texel}, write>;")
+            symbol, texel = (
+                self.symbols.declare("store", name, f"{name}_out"),
+                f"rgba{8 * itemsize(array.dtype)}float",
+            )
+            self.line(
+                f"@group(0) @binding({binding(position, True)}) var {symbol}: texture_storage_2d<{texel}, write>;"
+            )
 
     def storage(self, position: int, buffer: Buffer, written: bool) -> None:
         name, packed = self.symbols("buffer", buffer.name), self.is_packed(buffer)
         kind = ("atomic<u32>" if written else "u32") if packed else self.type(buffer.dtype, buffer.lanes)
-        self.line(f"@group(0) @binding({binding(position)}) var<storage, {'read_write' if written else 'read'}> {name}: array<{kind}>;")
+        self.line(
+            f"@group(0) @binding({binding(position)}) var<storage, {'read_write' if written else 'read'}> {name}: array<{kind}>;"
+        )
         if not packed:
             return
         bits, own = 8 * itemsize(buffer.dtype), TYPES[buffer.dtype]
@@ -192,24 +231,34 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         load = self.symbols.declare("load", buffer.name, f"load_{buffer.name}")
         self.line(f"fn {load}(at_: i32) -> {own} {{ return extractBits({value}, {shift}, {bits}u); }}")
         if written:
-            with self.nested(f"fn {self.symbols.declare('store', buffer.name, f'store_{buffer.name}')}(at_: i32, x_: {own})"):
+            with self.nested(
+                f"fn {self.symbols.declare('store', buffer.name, f'store_{buffer.name}')}(at_: i32, x_: {own})"
+            ):
                 self.line(f"atomicAnd(&{word}, ~({2**bits - 1}u << ({shift})));")
                 self.line(f"atomicOr(&{word}, (u32(x_) & {2**bits - 1}u) << ({shift}));")
 
     def definitions(self) -> None:
         if self.module.wide:
-            raise ScheduleError("Vulkan kernels index with 32 bits, and this one needs more. Use an OpenCL device.")
+            raise ScheduleError(
+                "Vulkan kernels index with 32 bits, and this one needs more. Use an OpenCL device."
+            )
         if self.layout.params:
             with self.nested("struct Arguments"):
                 for param in self.layout.params:
                     self.line(f"{self.symbols('param', param.name)}: {self.type(param.dtype)},")
             direct = self.layout.route == "direct"
-            self.line("var<immediate> args: Arguments;" if direct else "@group(0) @binding(0) var<uniform> args: Arguments;")
+            self.line(
+                "var<immediate> args: Arguments;"
+                if direct
+                else "@group(0) @binding(0) var<uniform> args: Arguments;"
+            )
         for position, (name, buffer) in enumerate(self.buffers.items()):
             if buffer.scope == "texture":
                 self.image(position, self.module.arrays[position])
             else:
-                self.storage(position, buffer, any(buffers.get(name) for buffers in self.kernel_buffers.values()))
+                self.storage(
+                    position, buffer, any(buffers.get(name) for buffers in self.kernel_buffers.values())
+                )
         for stmt in (stmt for kernel in self.module.kernels for stmt in self.local_buffers(kernel)):
             text = self.variable(self.symbols.declare("buffer", stmt.buffer.name), stmt.buffer, None)
             self.line("var<workgroup>" + text.removeprefix("var"), stmt.steps)
@@ -217,8 +266,13 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         for function in self.module.functions:
             self.comment(function.comment)
             with self.symbols.scope():
-                names = [self.symbols.declare("name" if isinstance(p, Name) else "loop", p.name) for p in function.params]
-                params = ", ".join(f"{name}: {self.type(p.dtype)}" for name, p in zip(names, function.params, strict=True))
+                names = [
+                    self.symbols.declare("name" if isinstance(p, Name) else "loop", p.name)
+                    for p in function.params
+                ]
+                params = ", ".join(
+                    f"{name}: {self.type(p.dtype)}" for name, p in zip(names, function.params, strict=True)
+                )
                 returns = f" -> {self.type(function.returns)}" if function.returns else ""
                 with self.nested(f"fn {self.symbols('function', function.name)}({params}){returns}"):
                     self.block(function.body)

@@ -65,7 +65,9 @@ def algorithm_of(outputs: Any) -> Algorithm:
     listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
     for output in listed or [None]:
         if not isinstance(output, Tensor):
-            raise LabkitError(f"expected a tensor from lk.compute or lk.ops, or a list of them, not {output!r}.")
+            raise LabkitError(
+                f"expected a tensor from lk.compute or lk.ops, or a list of them, not {output!r}."
+            )
         if output._body is None:
             raise LabkitError(f"{output.name} is an input, so there is nothing to compute. Use lk.compute.")
     if len(set(listed)) < len(listed):
@@ -94,7 +96,9 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         taken.add(names[tensor])
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
-    declared = {t.name: t._declared for t in inputs} | {p.name: DECLARED[p.name] for p in params if p.dtype != INDEX}
+    declared = {t.name: t._declared for t in inputs} | {
+        p.name: DECLARED[p.name] for p in params if p.dtype != INDEX
+    }
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
     return Algorithm(
         outputs,

@@ -42,7 +42,11 @@ def step(x: Any, kind: str, key: Any) -> Any:
 
 
 def _memory(array: Any) -> object:
-    start = array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else (id(array.base_data), array.offset)
+    start = (
+        array.__array_interface__["data"][0]
+        if isinstance(array, np.ndarray)
+        else (id(array.base_data), array.offset)
+    )
     return (start, array.shape, array.strides, array.dtype) if array.size else id(array)
 
 
@@ -122,17 +126,26 @@ class Captures:
         kinds: dict[int, str] = {}
         for path, part in self.parts.items():
             *outer, field = self.fields(path)
-            owners = [self.values[path[:n]] for n in range(1, len(path)) if not is_routine(self.values[path[:n]])]
+            owners = [
+                self.values[path[:n]] for n in range(1, len(path)) if not is_routine(self.values[path[:n]])
+            ]
             node = tree
             for key, owner in zip(outer, owners, strict=True):
                 node = node.setdefault(key if isinstance(node.get(key, {}), dict) else f"{key}_object", {})
-                kinds[id(node)] = type(owner).__name__.capitalize() if isinstance(owner, tuple | list) else type(owner).__name__
+                kinds[id(node)] = (
+                    type(owner).__name__.capitalize()
+                    if isinstance(owner, tuple | list)
+                    else type(owner).__name__
+                )
             node[field := fresh(field, node)] = part
             for n, size in enumerate(part.shape if isinstance(part, Buffer) else ()):
                 node[fresh(f"{field}_size{n if self.values[path].ndim > 1 else ''}", node)] = size
 
         def build(name: str, node: dict[str, Any]) -> Record:
-            return Record(name, tuple((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items()))
+            return Record(
+                name,
+                tuple((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items()),
+            )
 
         return build(name, tree)
 
@@ -170,8 +183,13 @@ def with_fields(found: Mapping[Path, Any], leaves: Mapping[Path, Any]) -> Callab
             function = getattr(x, "__func__", x)
             inner = {child[-1][1]: twin(child, None) for child in children[path]}
             names, cells = function.__code__.co_freevars, function.__closure__ or ()
-            closure = tuple(types.CellType(inner[name]) if name in inner else cell for name, cell in zip(names, cells, strict=True))
-            copy = types.FunctionType(function.__code__, {**function.__globals__, **inner}, None, function.__defaults__, closure)
+            closure = tuple(
+                types.CellType(inner[name]) if name in inner else cell
+                for name, cell in zip(names, cells, strict=True)
+            )
+            copy = types.FunctionType(
+                function.__code__, {**function.__globals__, **inner}, None, function.__defaults__, closure
+            )
             return types.MethodType(copy, inner.get("__self__", owner)) if function is not x else copy
         made = _StandIn(len(x) if isinstance(x, tuple | list) else 0)
         for child in children[path]:
@@ -190,14 +208,24 @@ def syntax_of(code: types.CodeType, filename: str) -> ast.FunctionDef | ast.Lamb
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
         tree = ast.Module([], [])
-    spots = [(line, start) for line, _, start, end in code.co_positions() if line and start is not None and start != end]
+    spots = [
+        (line, start)
+        for line, _, start, end in code.co_positions()
+        if line and start is not None and start != end
+    ]
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            found += [node] * (min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno)
-        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
+            found += [node] * (
+                min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+            )
+        elif (
+            isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
+        ):
             first, last = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
             found += [node] * all(first <= spot <= last for spot in spots)
     if not found:
-        raise LabkitError(f"the source of {code.co_name} cannot be found. Define it in a file or a notebook cell.")
+        raise LabkitError(
+            f"the source of {code.co_name} cannot be found. Define it in a file or a notebook cell."
+        )
     return found[-1]

@@ -19,7 +19,13 @@ _FROM_MATH |= {math.fabs: "absolute", math.pow: "power", math.isnan: "isnan"}
 def call_known(function: Any, args: Sequence[Value], python_int: str, python_float: str) -> Value:
     def as_float(x: Value) -> Value:
         """float32 stays float32, where Python would widen it: the check allows for that rounding."""
-        dtype = "float32" if x.dtype in (np.float16, np.float32) else "float64" if x.dtype == np.float64 else python_float
+        dtype = (
+            "float32"
+            if x.dtype in (np.float16, np.float32)
+            else "float64"
+            if x.dtype == np.float64
+            else python_float
+        )
         return Value(convert(x, dtype), weak=True)
 
     name = getattr(function, "__name__", repr(function))

@@ -61,7 +61,9 @@ class Tensor:
     def __getitem__(self, key: Any) -> Value:
         indices = key if isinstance(key, tuple) else (key,)
         if len(indices) != self.ndim:
-            raise LabkitError(f"{self.name} has {self.ndim} axes but got {len(indices)} indices. Give one each.")
+            raise LabkitError(
+                f"{self.name} has {self.ndim} axes but got {len(indices)} indices. Give one each."
+            )
         nodes = []
         for given, extent in zip(indices, self._extents, strict=True):
             if isinstance(given, slice) or value_of(given).dtype.kind not in "iu":
@@ -91,7 +93,9 @@ class Tensor:
         if self._body is None:
             return head
         inner = [axis for node in find(self._body, Reduce) for axis in node.axes]
-        loops = ", ".join(f"{axis.name} < {show(axis.extent)}" for axis in dict.fromkeys([*self._axes, *inner]))
+        loops = ", ".join(
+            f"{axis.name} < {show(axis.extent)}" for axis in dict.fromkeys([*self._axes, *inner])
+        )
         at = ", ".join(axis.name for axis in self._axes)
         return f"{head}\n  loops: {loops}\n  {self.name}[{at}] = {show(alg.canonical(self._body))}"
 
@@ -184,7 +188,9 @@ def define(
         for clash in {axis.name for axis in node.axes} & set(loops):
             raise LabkitError(f"{name} has both a loop and a reduction axis called {clash!r}. Rename one.")
     for stray in sorted(body.vars - set(loops)):
-        raise LabkitError(f"{name} uses the axis {stray!r} outside a reduction. Wrap it: lk.sum(..., {stray}).")
+        raise LabkitError(
+            f"{name} uses the axis {stray!r} outside a reduction. Wrap it: lk.sum(..., {stray})."
+        )
     bound = {*axes, *(axis for node in find(body, Reduce) for axis in node.axes)}
     for twin in {node for node in walk(body) if isinstance(node, Var)} - bound:
         raise LabkitError(f"{name} uses two different axes called {twin.name!r}. Rename one.")

@@ -81,7 +81,13 @@ class _Function:
     """One pass over a function. Passes repeat until the types of its locals settle."""
 
     def __init__(self, unit: Unit, path: Path, kinds: dict[str, Kind], always: bool, member: int) -> None:
-        self.unit, self.captures, self.path, self.kinds, self.member = unit, unit.captures, path, kinds, member
+        self.unit, self.captures, self.path, self.kinds, self.member = (
+            unit,
+            unit.captures,
+            path,
+            kinds,
+            member,
+        )
         self.code = self.captures.values[path].__code__
         self.tree = capture.syntax_of(self.code, self.code.co_filename)
         self.names: dict[str, Any] = {}
@@ -147,7 +153,9 @@ class _Function:
 
     def index(self, given: Any, buffer: Buffer, axis: int, node: ast.expr) -> Expr:
         if not isinstance(given, Value) or given.dtype.kind not in "iu" or axis >= len(buffer.shape):
-            raise LabkitError(f"{buffer.name} takes {len(buffer.shape)} integer indices; slices are not supported")
+            raise LabkitError(
+                f"{buffer.name} takes {len(buffer.shape)} integer indices; slices are not supported"
+            )
         at, extent = self.lowered(given), buffer.shape[axis]
         if at.dtype == INDEX and not at.reads:
             if proofs.within(at, extent, self.facts):
@@ -176,14 +184,20 @@ class _Function:
         members = self.members_of(base)
         number = alg.fixed(self.lowered(key)) if isinstance(key, Value) else None
         if number is None or not -len(members) <= number < len(members):
-            raise LabkitError(f"this tuple takes a constant index below {len(members)}. For a computed one, use an array")
+            raise LabkitError(
+                f"this tuple takes a constant index below {len(members)}. For a computed one, use an array"
+            )
         return members[number]
 
     def attribute(self, node: ast.Attribute) -> Any:
         base = self.expr(node.value)
         if isinstance(base, View) and node.attr in ("shape", "size", "ndim"):
             shape = base.buffer.shape[len(base.indices) :]
-            return {"shape": tuple(map(Value, shape)), "size": Value(alg.product(shape)), "ndim": value_of(len(shape))}[node.attr]
+            return {
+                "shape": tuple(map(Value, shape)),
+                "size": Value(alg.product(shape)),
+                "ndim": value_of(len(shape)),
+            }[node.attr]
         if not isinstance(base, Held) or not hasattr(self.captures.values[base.path], node.attr):
             raise LabkitError(f"`{ast.unparse(node.value)}` has no field {node.attr} that a kernel can read")
         return self.held(self.captures.follow(base.path, "attr", node.attr))
@@ -238,7 +252,9 @@ class _Function:
                 return self.literal(-value)
             case ast.UnaryOp():
                 operand = self.number(node.operand)
-                return operand if isinstance(node.op, ast.UAdd) else operate(_OPERATORS[type(node.op)], operand)
+                return (
+                    operand if isinstance(node.op, ast.UAdd) else operate(_OPERATORS[type(node.op)], operand)
+                )
             case ast.Compare(ops=[op], comparators=[right]):
                 return self.binary(op, self.number(node.left), self.number(right))
             case ast.Compare():
@@ -261,16 +277,24 @@ class _Function:
         function = self.captures.values[callee.path] if isinstance(callee, Held) else None
         if function is len and len(args) == 1:
             (x,) = args
-            return Value(x.buffer.shape[len(x.indices)]) if isinstance(x, View) else value_of(len(self.members_of(x)))
+            return (
+                Value(x.buffer.shape[len(x.indices)])
+                if isinstance(x, View)
+                else value_of(len(self.members_of(x)))
+            )
         if function is not None and (path := routine_at(self.captures, callee.path)) is not None:
             keywords = {str(keyword.arg): self.expr(keyword.value) for keyword in node.keywords}
-            made, value = call_routine(self.unit, path, args, keywords, self.always and not self.loops, self.literal)
+            made, value = call_routine(
+                self.unit, path, args, keywords, self.always and not self.loops, self.literal
+            )
             self.writes |= made.writes
             if made.writes and getattr(self.statement, "value", None) is not node:
                 raise LabkitError("a helper that writes an array must be called in a statement of its own")
             return value
         if function is None or node.keywords or not all(isinstance(arg, Value) for arg in args):
-            raise LabkitError(f"`{ast.unparse(node.func)}` cannot be called like this in a kernel. Pass plain numbers")
+            raise LabkitError(
+                f"`{ast.unparse(node.func)}` cannot be called like this in a kernel. Pass plain numbers"
+            )
         return call_known(function, args, self.captures.python_int, self.captures.python_float)
 
     # Statements
@@ -280,7 +304,9 @@ class _Function:
 
     def widen(self, name: str, x: Value) -> Expr:
         """`x` in the one type that holds everything assigned to `name`."""
-        earlier = [Value(Name(name, self.kinds[name][0], 1), self.kinds[name][1])] if name in self.kinds else []
+        earlier = (
+            [Value(Name(name, self.kinds[name][0], 1), self.kinds[name][1])] if name in self.kinds else []
+        )
         dtype, weak = common_type(x, *earlier)
         self.kinds[name] = self.captures.python_int if dtype == INDEX else dtype, weak
         return self.lowered(x, self.kinds[name][0])
@@ -321,17 +347,28 @@ class _Function:
             members = self.members_of(x)
             if len(members) != len(target.elts):
                 raise LabkitError(f"{len(members)} values cannot be unpacked into {len(target.elts)}")
-            direct = all(isinstance(t, ast.Name) and self.is_constant(t.id, self.siblings) for t in target.elts)
+            direct = all(
+                isinstance(t, ast.Name) and self.is_constant(t.id, self.siblings) for t in target.elts
+            )
             labels = [f"new_{t.id}" if isinstance(t, ast.Name) else "new" for t in target.elts]
             members = members if direct else tuple(map(self.pinned, members, labels))
             for part, member in zip(target.elts, members, strict=True):
                 self.assign(part, member)
             return None
         place = self.expr(target) if isinstance(target, ast.Subscript) else None
-        if not isinstance(place, Value) or not isinstance(to := node_of(place), Load) or not isinstance(x, Value):
+        if (
+            not isinstance(place, Value)
+            or not isinstance(to := node_of(place), Load)
+            or not isinstance(x, Value)
+        ):
             raise LabkitError("only a local name or one element of an array can be assigned to")
         own = [var for var in self.unit.ranges if not any(var.name in at.vars for at in to.args)]
-        if self.always and own and self.path == routine_at(self.captures, ()) and not any(at.reads for at in to.args):
+        if (
+            self.always
+            and own
+            and self.path == routine_at(self.captures, ())
+            and not any(at.reads for at in to.args)
+        ):
             self.requirements[alg.less(own[0].extent, 2)] = (
                 f"{self.where(target)} would race: every value of {own[0].name} writes the same element of "
                 f"{to.buffer.name}. Give each its own element, or use lk.sum for a total."
@@ -342,16 +379,28 @@ class _Function:
     def count(self, node: ast.For) -> None:
         call = node.iter
         callee = self.expr(call.func) if isinstance(call, ast.Call) else None
-        if not isinstance(call, ast.Call) or not isinstance(callee, Held) or self.captures.values[callee.path] is not range:
+        if (
+            not isinstance(call, ast.Call)
+            or not isinstance(callee, Held)
+            or self.captures.values[callee.path] is not range
+        ):
             raise LabkitError("a `for` loop must run over range(...)")
         limits = [self.number(arg) for arg in call.args]
-        if not isinstance(node.target, ast.Name) or not 1 <= len(limits) <= 3 or any(x.dtype.kind not in "iu" for x in limits):
+        if (
+            not isinstance(node.target, ast.Name)
+            or not 1 <= len(limits) <= 3
+            or any(x.dtype.kind not in "iu" for x in limits)
+        ):
             raise LabkitError("range takes one to three integers, and gives one name")
         limits = [value_of(0), *limits, value_of(1)] if len(limits) == 1 else [*limits, value_of(1)]
         pairs = zip(limits, ("start", "stop", "step"), strict=False)
         start, stop, step = (alg.cast(node_of(self.pinned(x, label)), INDEX) for x, label in pairs)
         plain = start is alg.index(0) and step is alg.index(1)
-        extent = alg.mul(alg.floordiv(alg.sub(start, stop), step), -1) if step.lo < 1 else alg.ceildiv(alg.sub(stop, start), step)
+        extent = (
+            alg.mul(alg.floordiv(alg.sub(start, stop), step), -1)
+            if step.lo < 1
+            else alg.ceildiv(alg.sub(stop, start), step)
+        )
         name, constant = node.target.id, self.is_constant(node.target.id, [node])
         taken = {var.name for var in (*self.loops, *self.unit.ranges)} | self.names.keys()
         var = Var(fresh(name if plain and constant else f"{name}_count", taken), extent)
@@ -385,7 +434,9 @@ class _Function:
             case ast.AnnAssign() if node.value:
                 self.assign(node.target, self.expr(node.value))
             case ast.AugAssign():
-                self.assign(node.target, self.binary(node.op, self.number(node.target), self.number(node.value)))
+                self.assign(
+                    node.target, self.binary(node.op, self.number(node.target), self.number(node.value))
+                )
             case ast.If():
                 test = self.test(node.test)
                 with self.branch(test) as body:
@@ -394,7 +445,10 @@ class _Function:
                     self.block(node.orelse)
                 self.out += st.when(test, tuple(body), tuple(otherwise))
                 if isinstance(node.body[-1], ast.Return | ast.Continue | ast.Break):
-                    self.facts = [*self.facts, *(fact for fact in alg.conjuncts(alg.negate(test)) if not fact.reads)]
+                    self.facts = [
+                        *self.facts,
+                        *(fact for fact in alg.conjuncts(alg.negate(test)) if not fact.reads),
+                    ]
             case ast.For():
                 self.count(node)
             case ast.While():
@@ -404,13 +458,19 @@ class _Function:
                     self.block(node.body)
                 self.out.append(st.Loop(tuple(body)))
             case ast.Return():
-                nothing = node.value is None or (isinstance(node.value, ast.Constant) and node.value.value is None)
+                nothing = node.value is None or (
+                    isinstance(node.value, ast.Constant) and node.value.value is None
+                )
                 self.give(None if nothing or node.value is None else self.expr(node.value))
             case ast.Break() | ast.Continue():
                 self.out.append(st.Jump(type(node).__name__.lower()))
             case ast.Expr(value=ast.Call() as call):
                 result = self.expr(call)
-                self.out += [st.Jump("", node_of(result))] if isinstance(result, Value) and isinstance(node_of(result), Call) else []
+                self.out += (
+                    [st.Jump("", node_of(result))]
+                    if isinstance(result, Value) and isinstance(node_of(result), Call)
+                    else []
+                )
             case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
             case _:
@@ -434,13 +494,21 @@ class _Function:
             self.stores[name] += 1
             self.bind(name, x, self.stores[name] == 1)
         tree = self.tree
-        self.block([ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body)
+        self.block(
+            [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
+        )
         variables = [self.variable(name) for name in self.kinds if name != "return"]
         first = {s.to.buffer: s for s in reversed(self.out) if isinstance(s, st.Store) and s.to in variables}
         body = list(self.out)
         for at in variables:  # declared where it is first set, if nothing before that touches it
-            position = next(n for n, s in enumerate(body) if at in st.accesses((s,))) if at in st.accesses(tuple(body)) else 0
-            fresh_start = [] if body and first.get(at.buffer) is body[position] else [st.Store(at, const(0, at.dtype))]
+            position = (
+                next(n for n, s in enumerate(body) if at in st.accesses((s,)))
+                if at in st.accesses(tuple(body))
+                else 0
+            )
+            fresh_start = (
+                [] if body and first.get(at.buffer) is body[position] else [st.Store(at, const(0, at.dtype))]
+            )
             body[position:position] = [st.Declare(at.buffer), *fresh_start]
         if "return" in self.kinds and not (body and isinstance(body[-1], st.Jump)):
             body.append(st.Jump("return", const(0, self.kinds["return"][0])))
@@ -452,7 +520,9 @@ def routine_at(captures: Captures, path: Path) -> Path | None:
     x = captures.values[path]
     if capture.is_routine(x):
         return None if x.__module__ and x.__module__.partition(".")[0] in ("numpy", "labkit") else path
-    is_object = not isinstance(x, type) and capture.is_routine(inspect.getattr_static(type(x), "__call__", None))
+    is_object = not isinstance(x, type) and capture.is_routine(
+        inspect.getattr_static(type(x), "__call__", None)
+    )
     return captures.follow(path, "attr", "__call__") if is_object else None
 
 
@@ -468,7 +538,9 @@ def _translate(unit: Unit, path: Path, params: dict[str, Any], always: bool, mem
     parts = function.code.co_qualname.rpartition("<locals>.")[2].split(".")
     label = "_".join(part.strip("_<>") for part in parts) + (f"_{member}" if function.members else "")
     name, returns = unit.captures.unique(label), kinds.get("return")
-    passed = tuple(node for node in map(node_of, _numbers(list(params.values()))) if isinstance(node, Name | Var))
+    passed = tuple(
+        node for node in map(node_of, _numbers(list(params.values()))) if isinstance(node, Name | Var)
+    )
     unit.functions[name] = st.Function(name, passed, returns[0] if returns else None, body, takes_object=True)
     return Made(name, returns, function.writes, function.members)
 
@@ -496,11 +568,22 @@ def _parameter(name: str, x: Any) -> Any:
 
 
 def _signature(x: Any) -> object:
-    return tuple(map(_signature, x)) if isinstance(x, tuple) else (node_of(x), is_weak(x)) if isinstance(x, Value) else x
+    return (
+        tuple(map(_signature, x))
+        if isinstance(x, tuple)
+        else (node_of(x), is_weak(x))
+        if isinstance(x, Value)
+        else x
+    )
 
 
 def call_routine(
-    unit: Unit, path: Path, args: Sequence[Any], keywords: dict[str, Any], always: bool, literal: Callable[[Any], Value]
+    unit: Unit,
+    path: Path,
+    args: Sequence[Any],
+    keywords: dict[str, Any],
+    always: bool,
+    literal: Callable[[Any], Value],
 ) -> tuple[Made, Any]:
     """Translates a function for these kinds of argument, if that is new. Gives it, and the call's value."""
     routine = unit.captures.values[path]
@@ -513,13 +596,17 @@ def call_routine(
         given = signature.bind(*args, **keywords).arguments
     except TypeError as error:
         raise LabkitError(f"{function.__qualname__} cannot take these arguments: {error}") from None
-    given = {name: given[name] if name in given else literal(p.default) for name, p in signature.parameters.items()}
+    given = {
+        name: given[name] if name in given else literal(p.default) for name, p in signature.parameters.items()
+    }
     params = {name: _parameter(name, x) for name, x in given.items()}
     values = tuple(alg.canonical(node_of(x)) for x in _numbers(list(given.values())))
 
     def member(number: int) -> tuple[Made, Value]:
         key = (path, _signature(tuple(params.values())), always, number)
-        if any(made is None and unit.captures.values[other[0]] == routine for other, made in unit.made.items()):
+        if any(
+            made is None and unit.captures.values[other[0]] == routine for other, made in unit.made.items()
+        ):
             raise LabkitError(f"{function.__qualname__} calls itself, which a kernel cannot. Use a loop")
         if key not in unit.made:
             unit.made[key] = None
@@ -531,5 +618,7 @@ def call_routine(
 
     made, value = member(0)
     if made.members and made.writes:
-        raise LabkitError(f"{function.__qualname__} writes an array, so it may return one number, not a tuple")
+        raise LabkitError(
+            f"{function.__qualname__} writes an array, so it may return one number, not a tuple"
+        )
     return made, tuple(member(n)[1] for n in range(made.members)) if made.members else value

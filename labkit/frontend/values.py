@@ -26,7 +26,16 @@ MATH = (
 )
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "negative", "absolute"),
-    *("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+    *(
+        "maximum",
+        "minimum",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+        "invert",
+        "left_shift",
+        "right_shift",
+    ),
     *("isnan", *COMPARISONS, *_MIRRORED, *MATH),
 )
 
@@ -149,7 +158,9 @@ def convert(x: Value, dtype: str) -> Expr:
                     return const(node.value if node.dtype == INDEX else node.value.item(), dtype)
                 return const(node.value.astype(dtypes.numpy_type(dtype)), dtype)
         except (OverflowError, TypeError, ValueError):
-            raise LabkitError(f"{node.value} does not fit in {dtype}. Widen the other side with .astype.") from None
+            raise LabkitError(
+                f"{node.value} does not fit in {dtype}. Widen the other side with .astype."
+            ) from None
     if "complex" in node.dtype or "complex" in dtype:
         raise LabkitError("complex elements can be moved but not converted. Use two real tensors.")
     if node.dtype == INDEX:

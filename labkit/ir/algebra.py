@@ -140,6 +140,8 @@ def floordiv(a: Index, b: Index) -> Expr:
         return add(q, floordiv(coarse[1], c // coarse[0]))
     if is_op(r, "floor_divide") and fixed(r.args[1]):
         return add(q, floordiv(r.args[0], mul(r.args[1], c)))
+    if is_op(r, "remainder") and (fixed(r.args[1]) or 1) % c == 0:
+        return add(q, mod(floordiv(r.args[0], c), floordiv(r.args[1], c)))
     return add(q, Op("floor_divide", (r, b), INDEX, 1))
 
 

@@ -96,7 +96,10 @@ def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
             case Op(op="invert", dtype="bool"):
                 text = f"not {wrap(args[0], ATOM)}", AND
             case Op():
-                text = f"{node.dtype if node.op == 'cast' else _RENAMED.get(node.op, node.op)}({listed})", ATOM
+                text = (
+                    f"{node.dtype if node.op == 'cast' else _RENAMED.get(node.op, node.op)}({listed})",
+                    ATOM,
+                )
             case _:
                 text = f"{node}[{listed}]", ATOM
         done[node] = text if rename or len(text[0]) < _LONGEST else ("...", ATOM)

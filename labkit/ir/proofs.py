@@ -93,6 +93,8 @@ def always_safe(e: Expr, given: Sequence[Expr] = ()) -> bool:
     for node, facts in guarded(e, lambda node: isinstance(node, Load) or is_op(node, "checked")):
         if not isinstance(node, Load):
             return False
-        if not all(within(at, n, [*given, *facts]) for at, n in zip(node.args, node.buffer.shape, strict=True)):
+        if not all(
+            within(at, n, [*given, *facts]) for at, n in zip(node.args, node.buffer.shape, strict=True)
+        ):
             return False
     return True

@@ -40,8 +40,10 @@ class Target:
         """Whether inline PTX may use cp.async, mbarrier, ldmatrix and mma.sync."""
         return self.ptx >= 80
 
-    def as_wgsl(self) -> Target:
-        """The same hardware, reached through Vulkan."""
+    def in_other_language(self) -> Target:
+        """Much the same hardware, reached through Vulkan in place of OpenCL, or the reverse."""
+        if self.language == "wgsl":
+            return replace(self, language="opencl", direct_bytes=KIB)
         return replace(self, language="wgsl", ptx=0, intel_split_barrier=False, direct_bytes=128)
 
 

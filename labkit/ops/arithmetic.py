@@ -30,28 +30,48 @@ def _dot(a: Value, b: Value, axes: Sequence[Value]) -> Value:
 
 def matmul(a: Tensor, b: Tensor, *, name: str | None = None) -> Tensor:
     """numpy's `matmul`: batches broadcast, and either side may be a vector."""
-    if not operand(a, "matmul").ndim or not operand(b, "matmul").ndim or not same(a.shape[-1], b.shape[-2:][0]):
-        raise LabkitError(f"matmul cannot multiply shapes {a.shape} and {b.shape}: the inner extents must be equal.")
+    if (
+        not operand(a, "matmul").ndim
+        or not operand(b, "matmul").ndim
+        or not same(a.shape[-1], b.shape[-2:][0])
+    ):
+        raise LabkitError(
+            f"matmul cannot multiply shapes {a.shape} and {b.shape}: the inner extents must be equal."
+        )
     rank = builtins.max(a.ndim, b.ndim, 2) - 2
     batches = [(1,) * (rank - len(x.shape[:-2])) + x.shape[:-2] for x in (a, b)]
     if not all(same(m, n) or same(m, 1) or same(n, 1) for m, n in zip(*batches, strict=True)):
         raise LabkitError(f"matmul cannot broadcast the batches of shapes {a.shape} and {b.shape}.")
-    extents = {f"b{n}" if rank > 1 else "b": q if same(p, 1) else p for n, (p, q) in enumerate(zip(*batches, strict=True))}
+    extents = {
+        f"b{n}" if rank > 1 else "b": q if same(p, 1) else p
+        for n, (p, q) in enumerate(zip(*batches, strict=True))
+    }
     extents |= ({"i": a.shape[-2]} if a.ndim > 1 else {}) | ({"j": b.shape[-1]} if b.ndim > 1 else {})
     k = tensors.axis("k", a.shape[-1])
 
     def element(*at: Value) -> Value:
         def batch(x: Tensor) -> list[Any]:
             own = x.shape[:-2]
-            return [0 if same(extent, 1) else i for extent, i in zip(own, at[rank - len(own) : rank], strict=True)]
+            return [
+                0 if same(extent, 1) else i for extent, i in zip(own, at[rank - len(own) : rank], strict=True)
+            ]
 
         row, column = [at[rank]] if a.ndim > 1 else [], [at[-1]] if b.ndim > 1 else []
         return _dot(a[(*batch(a), *row, k)], b[(*batch(b), k, *column)], [k])
 
-    return stage("matmul", name, list(extents.values()), element, list(extents), lambda array: np.asarray(array(a) @ array(b)))
+    return stage(
+        "matmul",
+        name,
+        list(extents.values()),
+        element,
+        list(extents),
+        lambda array: np.asarray(array(a) @ array(b)),
+    )
 
 
-def _reduction(op: str, combine: Callable[..., Value], x: Tensor, axis: Any, keepdims: bool, name: str | None) -> Tensor:
+def _reduction(
+    op: str, combine: Callable[..., Value], x: Tensor, axis: Any, keepdims: bool, name: str | None
+) -> Tensor:
     given = range(operand(x, op).ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     gone = sorted({axis_of(n, x.ndim, op) for n in given})
     if len(gone) < len(given):
@@ -61,7 +81,9 @@ def _reduction(op: str, combine: Callable[..., Value], x: Tensor, axis: Any, kee
 
     def element(*at: Value) -> Value:
         indices = dict(zip(kept, at, strict=True)) | loops
-        return combine(x[tuple(indices[n] for n in range(x.ndim))], list(loops.values()) or tensors.axis("k", 1))
+        return combine(
+            x[tuple(indices[n] for n in range(x.ndim))], list(loops.values()) or tensors.axis("k", 1)
+        )
 
     return stage(op, name, [1 if n in gone else x.shape[n] for n in kept], element)
 
@@ -94,20 +116,37 @@ def softmax(x: Tensor, axis: int = -1, *, name: str | None = None) -> Tensor:
         return at[:cut] + at[cut + 1 :]
 
     top = _reduction("softmax_max", tensors.reduce_max, x, cut, False, name and f"{name}_max")
-    powers = stage("softmax_exp", name and f"{name}_exp", x.shape, lambda *at: exp(x[at].astype(wide) - top[row(at)]))
+    powers = stage(
+        "softmax_exp", name and f"{name}_exp", x.shape, lambda *at: exp(x[at].astype(wide) - top[row(at)])
+    )
     total = _reduction("softmax_sum", tensors.reduce_sum, powers, cut, False, name and f"{name}_sum")
     return stage("softmax", name, x.shape, lambda *at: (powers[at] / total[row(at)]).astype(x.dtype))
 
 
-def conv2d(x: Tensor, w: Tensor, stride: Any = 1, pad: Any = 0, dilation: Any = 1, layout: str = "NCHW", *, name: str | None = None) -> Tensor:
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    stride: Any = 1,
+    pad: Any = 0,
+    dilation: Any = 1,
+    layout: str = "NCHW",
+    *,
+    name: str | None = None,
+) -> Tensor:
     """ONNX's `Conv`, without groups or bias. Weights are (out, in, height, width) in either layout."""
     way = Layout(layout)
     batch, channels, *size = way.nchw(operand(x, "conv2d", 4).shape)
     filters, depth, *kernel = operand(w, "conv2d", 4).shape
     if not same(channels, depth):
-        raise LabkitError(f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, in, height, width).")
+        raise LabkitError(
+            f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, in, height, width)."
+        )
     rows, columns = window_positions(tuple(size), tuple(kernel), stride, pad, dilation, "conv2d")
-    (sh, sw), (dh, dw), (above, beside) = pair(stride, "stride", 1), pair(dilation, "dilation", 1), margins(pad, "pad")
+    (sh, sw), (dh, dw), (above, beside) = (
+        pair(stride, "stride", 1),
+        pair(dilation, "dilation", 1),
+        margins(pad, "pad"),
+    )
     if any(above + beside):
         x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
     k, dy, dx = tensors.axis("k", depth), tensors.axis("dy", kernel[0]), tensors.axis("dx", kernel[1])
@@ -121,7 +160,9 @@ def conv2d(x: Tensor, w: Tensor, stride: Any = 1, pad: Any = 0, dilation: Any = 
 def blur(x: Tensor, radius: int = 1, *, name: str | None = None) -> Tensor:
     """A binomial blur of the last two axes, with edges repeated: the stage <name>_x across, then down."""
     if operand(x, "blur").ndim < 2 or x.dtype.kind != "f":
-        raise LabkitError(f"blur needs floats with two axes or more, but {x.name} is {x.dtype} with shape {x.shape}.")
+        raise LabkitError(
+            f"blur needs floats with two axes or more, but {x.name} is {x.dtype} with shape {x.shape}."
+        )
     taps = 2 * whole(radius, "the radius", 0)
 
     def along(source: Tensor, axis: int) -> Callable[..., Value]:

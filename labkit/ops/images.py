@@ -27,19 +27,30 @@ class Layout:
     def nchw(self, own: Any) -> tuple[Any, ...]:
         return tuple(own[self.letters.index(letter)] for letter in "nchw")
 
-    def stage(self, op: str, name: str | None, shape: tuple[Any, ...], function: Callable[..., Any], numpy: Any = None) -> Tensor:
+    def stage(
+        self,
+        op: str,
+        name: str | None,
+        shape: tuple[Any, ...],
+        function: Callable[..., Any],
+        numpy: Any = None,
+    ) -> Tensor:
         return stage(op, name, self.order(*shape), lambda *at: function(*self.nchw(at)), self.letters, numpy)
 
     def read_padded(self, x: Tensor, n: Any, c: Any, h: Value, w: Value) -> Value:
         height, width = self.nchw(x.shape)[2:]
-        return where((h >= 0) & (h < height) & (w >= 0) & (w < width), x[self.order(n, c, h, w)], np.zeros((), x.dtype))
+        return where(
+            (h >= 0) & (h < height) & (w >= 0) & (w < width), x[self.order(n, c, h, w)], np.zeros((), x.dtype)
+        )
 
     def shuffled(self, images: Any, split: tuple[int, ...], axes: str, result: str) -> Any:
         """numpy's way: view NCHW `images` with the named axes, regroup them as in `result`, and copy."""
         view = images.reshape(split)
         groups = self.order(*result.split())
         moved = view.transpose([axes.index(letter) for group in groups for letter in group])
-        return np.ascontiguousarray(moved).reshape([int(np.prod([split[axes.index(k)] for k in group])) for group in groups])
+        return np.ascontiguousarray(moved).reshape(
+            [int(np.prod([split[axes.index(k)] for k in group])) for group in groups]
+        )
 
     def view(self, array: Any) -> Any:
         return array.transpose(self.nchw(range(4)))
@@ -47,7 +58,9 @@ class Layout:
 
 def _divided(extent: Any, by: int, what: str, op: str) -> int:
     if known(extent, op) % by:
-        raise LabkitError(f"{op} needs {what} ({extent}) to be a multiple of {by}. Pad it, or change the block.")
+        raise LabkitError(
+            f"{op} needs {what} ({extent}) to be a multiple of {by}. Pad it, or change the block."
+        )
     return int(extent // by)
 
 
@@ -84,31 +97,52 @@ def depth_to_space(x: Tensor, block: Any, layout: str = "NHWC", *, name: str | N
     return way.stage(op, name, (batch, channels, height * bh, width * bw), element, with_numpy)
 
 
-def space_to_batch(x: Tensor, block: Any, pads: Any = 0, layout: str = "NHWC", *, name: str | None = None) -> Tensor:
+def space_to_batch(
+    x: Tensor, block: Any, pads: Any = 0, layout: str = "NHWC", *, name: str | None = None
+) -> Tensor:
     """TensorFlow's `space_to_batch`. `pads` is ((top, bottom), (left, right)), filled with zeros."""
-    op, way, (bh, bw), (above, beside) = "space_to_batch", Layout(layout), pair(block, "block", 1), margins(pads, "pads")
+    op, way, (bh, bw), (above, beside) = (
+        "space_to_batch",
+        Layout(layout),
+        pair(block, "block", 1),
+        margins(pads, "pads"),
+    )
     batch, channels, height, width = way.nchw(operand(x, op, 4).shape)
-    rows, columns = _divided(height + sum(above), bh, "the padded height", op), _divided(width + sum(beside), bw, "the padded width", op)
+    rows, columns = (
+        _divided(height + sum(above), bh, "the padded height", op),
+        _divided(width + sum(beside), bw, "the padded width", op),
+    )
 
     def element(n: Value, c: Value, h: Value, w: Value) -> Value:
         dy, dx, own = unravel(n, (bh, bw, batch))
         return way.read_padded(x, own, c, h * bh + dy - above[0], w * bw + dx - beside[0])
 
     def with_numpy(array: Any) -> Any:
-        images = way.view(np.pad(array(x), way.order((0, 0), (0, 0), above, beside)) if any(above + beside) else array(x))
+        images = way.view(
+            np.pad(array(x), way.order((0, 0), (0, 0), above, beside)) if any(above + beside) else array(x)
+        )
         return way.shuffled(images, (*images.shape[:2], rows, bh, columns, bw), "nchywx", "yxn c h w")
 
     return way.stage(op, name, (batch * bh * bw, channels, rows, columns), element, with_numpy)
 
 
-def batch_to_space(x: Tensor, block: Any, crops: Any = 0, layout: str = "NHWC", *, name: str | None = None) -> Tensor:
+def batch_to_space(
+    x: Tensor, block: Any, crops: Any = 0, layout: str = "NHWC", *, name: str | None = None
+) -> Tensor:
     """TensorFlow's `batch_to_space`, the inverse of `space_to_batch`."""
-    op, way, (bh, bw), (above, beside) = "batch_to_space", Layout(layout), pair(block, "block", 1), margins(crops, "crops")
+    op, way, (bh, bw), (above, beside) = (
+        "batch_to_space",
+        Layout(layout),
+        pair(block, "block", 1),
+        margins(crops, "crops"),
+    )
     images, channels, height, width = way.nchw(operand(x, op, 4).shape)
     batch = _divided(images, bh * bw, "the batch", op)
     rows, columns = known(height, op) * bh - sum(above), known(width, op) * bw - sum(beside)
     if min(rows, columns) < 0:
-        raise LabkitError(f"crops {crops} remove more than the {height * bh} x {width * bw} pixels that there are.")
+        raise LabkitError(
+            f"crops {crops} remove more than the {height * bh} x {width * bw} pixels that there are."
+        )
 
     def element(n: Value, c: Value, h: Value, w: Value) -> Value:
         y, z = h + above[0], w + beside[0]
@@ -117,27 +151,55 @@ def batch_to_space(x: Tensor, block: Any, crops: Any = 0, layout: str = "NHWC", 
     def with_numpy(array: Any) -> Any:
         view = way.view(array(x))
         full = way.shuffled(view, (bh, bw, batch, *view.shape[1:]), "yxnchw", "n c hy wx")
-        kept = way.order(slice(None), slice(None), slice(above[0], above[0] + rows), slice(beside[0], beside[0] + columns))
+        kept = way.order(
+            slice(None), slice(None), slice(above[0], above[0] + rows), slice(beside[0], beside[0] + columns)
+        )
         return np.ascontiguousarray(full[kept])
 
     return way.stage(op, name, (batch, channels, rows, columns), element, with_numpy)
 
 
-def window_positions(size: tuple[Any, ...], kernel: tuple[Any, ...], stride: Any, pad: Any, dilation: Any, op: str) -> tuple[Any, ...]:
+def window_positions(
+    size: tuple[Any, ...], kernel: tuple[Any, ...], stride: Any, pad: Any, dilation: Any, op: str
+) -> tuple[Any, ...]:
     """How many times a window fits down and across."""
-    parts = zip(size, kernel, pair(stride, "stride", 1), margins(pad, "pad"), pair(dilation, "dilation", 1), strict=True)
-    counts = tuple((extent + sum(sides) - (k - 1) * gap - 1) // step + 1 for extent, k, step, sides, gap in parts)
+    parts = zip(
+        size,
+        kernel,
+        pair(stride, "stride", 1),
+        margins(pad, "pad"),
+        pair(dilation, "dilation", 1),
+        strict=True,
+    )
+    counts = tuple(
+        (extent + sum(sides) - (k - 1) * gap - 1) // step + 1 for extent, k, step, sides, gap in parts
+    )
     if any(isinstance(n, int) and n < 1 for n in counts):
-        raise LabkitError(f"{op}'s window of {kernel}, dilated by {dilation}, is larger than the padded image of {size}.")
+        raise LabkitError(
+            f"{op}'s window of {kernel}, dilated by {dilation}, is larger than the padded image of {size}."
+        )
     return counts
 
 
-def im2col(x: Tensor, kernel: Any, stride: Any = 1, pad: Any = 0, dilation: Any = 1, layout: str = "NCHW", *, name: str | None = None) -> Tensor:
+def im2col(
+    x: Tensor,
+    kernel: Any,
+    stride: Any = 1,
+    pad: Any = 0,
+    dilation: Any = 1,
+    layout: str = "NCHW",
+    *,
+    name: str | None = None,
+) -> Tensor:
     """Every window as a row: (batch, positions, patch). A patch runs in the layout's own order."""
     way, (kh, kw) = Layout(layout), pair(kernel, "kernel", 1)
     batch, channels, *size = way.nchw(operand(x, "im2col", 4).shape)
     rows, columns = window_positions(tuple(size), (kh, kw), stride, pad, dilation, "im2col")
-    (sh, sw), (dh, dw), (above, beside) = pair(stride, "stride", 1), pair(dilation, "dilation", 1), margins(pad, "pad")
+    (sh, sw), (dh, dw), (above, beside) = (
+        pair(stride, "stride", 1),
+        pair(dilation, "dilation", 1),
+        margins(pad, "pad"),
+    )
 
     def element(n: Value, position: Value, patch: Value) -> Value:
         h, w = unravel(position, (rows, columns))
@@ -146,11 +208,22 @@ def im2col(x: Tensor, kernel: Any, stride: Any = 1, pad: Any = 0, dilation: Any 
 
     def with_numpy(array: Any) -> Any:
         images = way.view(np.pad(array(x), way.order((0, 0), (0, 0), above, beside)))
-        windows = np.lib.stride_tricks.sliding_window_view(images, ((kh - 1) * dh + 1, (kw - 1) * dw + 1), (2, 3))
+        windows = np.lib.stride_tricks.sliding_window_view(
+            images, ((kh - 1) * dh + 1, (kw - 1) * dw + 1), (2, 3)
+        )
         moved = windows[:, :, ::sh, ::sw, ::dh, ::dw].transpose(0, 2, 3, *way.order(0, 1, 4, 5)[1:])
-        return np.ascontiguousarray(moved).reshape(len(moved), moved.shape[1] * moved.shape[2], images.shape[1] * kh * kw)
+        return np.ascontiguousarray(moved).reshape(
+            len(moved), moved.shape[1] * moved.shape[2], images.shape[1] * kh * kw
+        )
 
-    return stage("im2col", name, (batch, rows * columns, channels * kh * kw), element, ("n", "position", "patch"), with_numpy)
+    return stage(
+        "im2col",
+        name,
+        (batch, rows * columns, channels * kh * kw),
+        element,
+        ("n", "position", "patch"),
+        with_numpy,
+    )
 
 
 def col2im(x: Tensor, size: Any, layout: str = "NCHW", *, name: str | None = None) -> Tensor:
@@ -158,5 +231,9 @@ def col2im(x: Tensor, size: Any, layout: str = "NCHW", *, name: str | None = Non
     way, (height, width) = Layout(layout), pair(size, "size", 0)
     batch, positions, channels = operand(x, "col2im", 3).shape
     if not same(positions, height * width):
-        raise LabkitError(f"{x.name} has {positions} positions, but an image of {height} x {width} has {height * width}.")
-    return way.stage("col2im", name, (batch, channels, height, width), lambda n, c, h, w: x[n, h * width + w, c])
+        raise LabkitError(
+            f"{x.name} has {positions} positions, but an image of {height} x {width} has {height * width}."
+        )
+    return way.stage(
+        "col2im", name, (batch, channels, height, width), lambda n, c, h, w: x[n, h * width + w, c]
+    )

@@ -39,7 +39,12 @@ def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: str | None = 
     order = list(range(rank))[::-1] if axes is None else [axis_of(axis, rank, "permute") for axis in axes]
     if sorted(order) != list(range(rank)):
         raise LabkitError(f"permute needs each of {x.name}'s {rank} axes once, not {axes}.")
-    return stage("permute", name, [x.shape[axis] for axis in order], lambda *at: x[tuple(at[order.index(n)] for n in range(rank))])
+    return stage(
+        "permute",
+        name,
+        [x.shape[axis] for axis in order],
+        lambda *at: x[tuple(at[order.index(n)] for n in range(rank))],
+    )
 
 
 def flatten(x: Tensor, axis: int = 1, *, name: str | None = None) -> Tensor:
@@ -63,7 +68,9 @@ def tile(x: Tensor, reps: int | Sequence[int], *, name: str | None = None) -> Te
     tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]
 
     def element(*at: Value) -> Value:
-        return x[tuple(unravel(i, (0, extent))[1] for i, extent in zip(at[rank - x.ndim :], x.shape, strict=True))]
+        return x[
+            tuple(unravel(i, (0, extent))[1] for i, extent in zip(at[rank - x.ndim :], x.shape, strict=True))
+        ]
 
     return stage("tile", name, tiled, element, numpy=lambda array: np.tile(array(x), times))
 
@@ -83,17 +90,28 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name:
     if mode not in _MODES:
         raise LabkitError(f"pad has no mode {mode!r}. {choices(mode, _MODES)}")
     try:
-        sides = [[whole(n, "a width of pad", 0) for n in two] for two in np.broadcast_to(widths, (x.ndim, 2)).tolist()]
+        sides = [
+            [whole(n, "a width of pad", 0) for n in two]
+            for two in np.broadcast_to(widths, (x.ndim, 2)).tolist()
+        ]
     except ValueError:
-        raise LabkitError(f"pad needs (before, after) for each of {x.name}'s {x.ndim} axes, not {widths!r}.") from None
+        raise LabkitError(
+            f"pad needs (before, after) for each of {x.name}'s {x.ndim} axes, not {widths!r}."
+        ) from None
     padded = [n for n, two in enumerate(sides) if any(two)]
     if mode != "constant" and any(isinstance(x.shape[n], int) and not x.shape[n] for n in padded):
-        raise LabkitError(f"an empty axis has no edge to repeat, so mode={mode!r} cannot pad it. Use 'constant'.")
+        raise LabkitError(
+            f"an empty axis has no edge to repeat, so mode={mode!r} cannot pad it. Use 'constant'."
+        )
     filler = _element(value, x.dtype)
 
     def element(*at: Value) -> Value:
         inner = [i - before for i, (before, _) in zip(at, sides, strict=True)]
-        inside = reduce(lambda a, b: a & b, (test for n in padded for test in (inner[n] >= 0, inner[n] < x.shape[n])), value_of(True))
+        inside = reduce(
+            lambda a, b: a & b,
+            (test for n in padded for test in (inner[n] >= 0, inner[n] < x.shape[n])),
+            value_of(True),
+        )
         if mode == "constant":
             return where(inside, x[tuple(inner)], filler)
         outer = [_folded(i, x.shape[n], mode) if n in padded else i for n, i in enumerate(inner)]
@@ -104,7 +122,9 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name:
         return np.pad(array(x), sides, mode, **options)  # type: ignore[call-overload]
 
     shape = [extent + sum(two) for extent, two in zip(x.shape, sides, strict=True)]
-    return stage("pad", name, shape, element, numpy=None if isinstance(value, Value) or not x.ndim else with_numpy)
+    return stage(
+        "pad", name, shape, element, numpy=None if isinstance(value, Value) or not x.ndim else with_numpy
+    )
 
 
 def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: str | None = None) -> Tensor:
@@ -144,14 +164,23 @@ def strided_slice(
         if not step:
             raise LabkitError("a stride cannot be 0.")
         if not shrink_axis_mask >> n & 1:
-            picks.append(every[None if begin_mask >> n & 1 else first : None if end_mask >> n & 1 else last : step])
+            picks.append(
+                every[None if begin_mask >> n & 1 else first : None if end_mask >> n & 1 else last : step]
+            )
         elif -len(every) <= first < len(every):
             picks.append(every[first])
         else:
-            raise LabkitError(f"index {first} is out of range for axis {n} of {x.name}, which has {len(every)} elements.")
+            raise LabkitError(
+                f"index {first} is out of range for axis {n} of {x.name}, which has {len(every)} elements."
+            )
 
     def element(*at: Value) -> Value:
         rest = iter(at)
         return x[(*(p if isinstance(p, int) else p.start + next(rest) * p.step for p in picks), *rest)]
 
-    return stage("strided_slice", name, [*(len(p) for p in picks if isinstance(p, range)), *x.shape[len(picks) :]], element)
+    return stage(
+        "strided_slice",
+        name,
+        [*(len(p) for p in picks if isinstance(p, range)), *x.shape[len(picks) :]],
+        element,
+    )

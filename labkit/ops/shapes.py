@@ -14,7 +14,9 @@ from labkit.ir import algebra as alg
 
 def operand(x: Any, op: str, rank: int | None = None) -> Tensor:
     if not isinstance(x, Tensor):
-        raise LabkitError(f"{op} takes tensors, not {type(x).__name__}. Declare one with lk.tensor, and pass the array to the kernel.")
+        raise LabkitError(
+            f"{op} takes tensors, not {type(x).__name__}. Declare one with lk.tensor, and pass the array to the kernel."
+        )
     if rank is not None and x.ndim != rank:
         raise LabkitError(f"{op} needs {rank} axes, but {x.name} has shape {x.shape}.")
     return x
@@ -24,7 +26,9 @@ def axis_of(axis: Any, rank: int, op: str, end: int = 0) -> int:
     """An axis counted from the start. `end` is 1 where the position after the last axis is allowed."""
     number = whole(axis, f"the axis of {op}")
     if not -rank <= number < rank + end:
-        raise LabkitError(f"{op} got axis {number}, but the tensor has {rank} axes. Use {-rank} to {rank - 1 + end}.")
+        raise LabkitError(
+            f"{op} got axis {number}, but the tensor has {rank} axes. Use {-rank} to {rank - 1 + end}."
+        )
     return number + rank if number < 0 else number
 
 
@@ -41,7 +45,9 @@ def margins(value: Any, what: str) -> tuple[tuple[int, int], tuple[int, int]]:
     parts = list(parts) if isinstance(parts, Sequence) else [parts] * 2
     parts = [parts[0::2], parts[1::2]] if len(parts) == 4 else parts
     if len(parts) != 2:
-        raise LabkitError(f"{what} is a number, (height, width) or ((top, bottom), (left, right)), not {value!r}.")
+        raise LabkitError(
+            f"{what} is a number, (height, width) or ((top, bottom), (left, right)), not {value!r}."
+        )
     return pair(parts[0], what, 0), pair(parts[1], what, 0)
 
 

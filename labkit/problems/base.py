@@ -33,7 +33,9 @@ class Trying:
         if not isinstance(inputs, Mapping | None):
             raise LabkitError("inputs= maps each name to its array or scalar, as in inputs={'A': a}.")
         for name, tolerance in (("rtol", rtol), ("atol", atol)):
-            if tolerance is not None and not (isinstance(tolerance, int | float | np.number) and tolerance >= 0):
+            if tolerance is not None and not (
+                isinstance(tolerance, int | float | np.number) and tolerance >= 0
+            ):
                 raise LabkitError(f"{name} must be a number, 0 or more, not {tolerance!r}.")
         if inputs is None and rtol is None and atol is None:
             return DEFAULTS
@@ -49,7 +51,13 @@ DEFAULTS = Trying({}, None, None)
 
 def snapshot(value: Any) -> Any:
     """A copy on the host, so that later edits cannot part a measurement from its inputs."""
-    return value.get() if hasattr(value, "base_data") else value.copy() if isinstance(value, np.ndarray) else value
+    return (
+        value.get()
+        if hasattr(value, "base_data")
+        else value.copy()
+        if isinstance(value, np.ndarray)
+        else value
+    )
 
 
 def by_position(order: Sequence[str], known: set[str]) -> Binder:
@@ -57,7 +65,9 @@ def by_position(order: Sequence[str], known: set[str]) -> Binder:
 
     def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         if len(args) > len(order):
-            raise LabkitError(f"the kernel takes {len(order)} arguments ({', '.join(order)}), but got {len(args)}.")
+            raise LabkitError(
+                f"the kernel takes {len(order)} arguments ({', '.join(order)}), but got {len(args)}."
+            )
         values = dict(zip(order, args, strict=False))
         for name in named:
             if name in values:
@@ -104,19 +114,30 @@ class Problem(ABC):
     def result(self, written: list[Any]) -> Any:
         return written[0] if len(written) == 1 else tuple(written)
 
-    def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
-        """The refusal, ending with a nearby setting that is accepted, if there is one."""
-        nearby = [
+    def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
+        """What this setting means on `own`, compiled for another target."""
+        return self.compiled(setting, other)
+
+    def nearby(self, setting: Setting, target: Target) -> list[Setting]:
+        """Changes of one knob, the smallest first."""
+        changes = [
             (abs(n - knob.values.index(setting[name])), name, value)
             for name, knob in self.knobs(target).items()
             if setting[name] in knob.values
             for n, value in enumerate(knob.values)
             if value != setting[name]
         ]
-        for _, name, value in sorted(nearby, key=lambda entry: entry[0])[:_MOST_SUGGESTIONS_TRIED]:
+        return [
+            {name: value}
+            for _, name, value in sorted(changes, key=lambda change: change[0])[:_MOST_SUGGESTIONS_TRIED]
+        ]
+
+    def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
+        """The refusal, ending with a nearby setting that is accepted, if there is one."""
+        for change in self.nearby(setting, target):
             try:
-                self.program({**setting, name: value}, target)
+                self.program(setting | change, target)
             except Exception:  # the recipe is the user's code, and may fail in any way
                 continue
-            return ScheduleError(f"{error} Try {describe({name: value})}.")
+            return ScheduleError(f"{error} Try {describe(change)}.")
         return error

@@ -68,12 +68,16 @@ class Expression(Problem):
         if callable(x):
             self.name = getattr(x, "__name__", "recipe")
         else:
-            self.name = ", ".join((x._plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names)
+            self.name = ", ".join(
+                (x._plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names
+            )
 
     def _recipe(self, target: Target) -> Callable[..., Any]:
         x = self._given
         if target not in self._recipes:
-            self._recipes[target] = x if callable(x) else (lambda: x) if isinstance(x, Schedule) else recipe_for(x, target)
+            self._recipes[target] = (
+                x if callable(x) else (lambda: x) if isinstance(x, Schedule) else recipe_for(x, target)
+            )
         return self._recipes[target]
 
     def knobs(self, target: Target) -> dict[str, Knob]:
@@ -81,10 +85,14 @@ class Expression(Problem):
 
     def _schedule_afresh(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
         made = self._recipe(target)(**dict(setting))
-        if isinstance(made, Tensor | list | tuple):  # the knobs choose an algorithm, and the library schedules it
+        if isinstance(
+            made, Tensor | list | tuple
+        ):  # the knobs choose an algorithm, and the library schedules it
             made = recipe_for(made, target)()
         if not isinstance(made, Schedule):
-            raise LabkitError(f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with its steps.")
+            raise LabkitError(
+                f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with its steps."
+            )
         return made
 
     def schedule(self, setting: Setting, target: Target) -> Schedule:
@@ -96,7 +104,9 @@ class Expression(Problem):
 
     def identity(self, target: Target) -> str:
         try:
-            return fingerprint(self.algorithm({name: k.default for name, k in self.knobs(target).items()}, target))
+            return fingerprint(
+                self.algorithm({name: k.default for name, k in self.knobs(target).items()}, target)
+            )
         except Exception:  # the default setting may be an impossible one
             return f"recipe {self.name}"
 
@@ -105,6 +115,13 @@ class Expression(Problem):
 
     def compiled(self, setting: Setting, target: Target) -> Compiled:
         return self._compile(tuple(setting.items()), target, False)
+
+    def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
+        return (
+            self.compiled(setting, own)
+            if own == other
+            else compile_schedule(self.schedule(setting, own), other)
+        )
 
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self._compile(tuple(setting.items()), target, wide).program
@@ -132,7 +149,9 @@ class Expression(Problem):
 
     def binder(self, setting: Setting, target: Target) -> Binder:
         algorithm = self.algorithm(setting, target)
-        return by_position(algorithm.order, {*algorithm.order, *algorithm.output_names, *(p.name for p in algorithm.params)})
+        return by_position(
+            algorithm.order, {*algorithm.order, *algorithm.output_names, *(p.name for p in algorithm.params)}
+        )
 
     def result(self, written: list[Any]) -> Any:
         return tuple(written) if self._listed else super().result(written)

@@ -63,10 +63,16 @@ def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
     unit = Unit(captures, ranges)
     made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True, value_of)
     if not made.writes:
-        raise LabkitError("the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ...")
+        raise LabkitError(
+            "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
+        )
     written = st.writes(tuple(stmt for function in unit.functions.values() for stmt in function.body))
     buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
-    scalars = [*captures.parts.values(), *(size for b in buffers for size in b.shape), *(var.extent for var in ranges)]
+    scalars = [
+        *captures.parts.values(),
+        *(size for b in buffers for size in b.shape),
+        *(var.extent for var in ranges),
+    ]
     name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
     module = st.Module(
         tuple(st.Argument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
@@ -92,17 +98,24 @@ def _look_up(body: Any, rank: int, target: Target) -> tuple[Translation, dict[Pa
 
 
 @lru_cache(maxsize=128)
-def _compile(made: Translation, group: int, per_item: int, route: str, target: Target, wide: bool) -> Compiled:
+def _compile(
+    made: Translation, group: int, per_item: int, route: str, target: Target, wide: bool
+) -> Compiled:
     *outer, last = made.ranges
     group, per_item = whole(group, "group", 1), whole(per_item, "per_item", 1)
     block = Var("#group", alg.ceildiv(last.extent, group * per_item))
     turn, item = Var("#turn", alg.index(per_item)), Var("#item", alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
     call = st.Jump("", alg.substitute(made.call, {last.name: at}))
-    grid = [*(st.Bound(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)), st.Bound(block, "group.x")]
+    grid = [
+        *(st.Bound(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)),
+        st.Bound(block, "group.x"),
+    ]
     body = (st.For(turn, st.when(alg.less(at, last.extent), (call,))),)
     comment = f"Each item calls {made.name} {'once' if per_item == 1 else f'{per_item} times'}."
-    kernel = st.Kernel(f"run_{made.name}", (*grid, st.Bound(item, "local.x")), body, ((last.name, at),), comment)
+    kernel = st.Kernel(
+        f"run_{made.name}", (*grid, st.Bound(item, "local.x")), body, ((last.name, at),), comment
+    )
     return compile_module(replace(made.module, kernels=(kernel,), route=route, wide=wide), target)
 
 
@@ -126,7 +139,9 @@ class FunctionObject(Problem):
         return hashlib.sha256(show_module(self._translation(target).module).encode()).hexdigest()
 
     def _compiled(self, setting: Setting, target: Target, wide: bool) -> Compiled:
-        return _compile(self._translation(target), setting["group"], setting["per_item"], setting["route"], target, wide)
+        return _compile(
+            self._translation(target), setting["group"], setting["per_item"], setting["route"], target, wide
+        )
 
     def compiled(self, setting: Setting, target: Target) -> Compiled:
         return self._compiled(setting, target, False)
@@ -134,7 +149,9 @@ class FunctionObject(Problem):
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self._compiled(setting, target, wide).program
 
-    def _values(self, made: Translation, found: Mapping[Path, Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    def _values(
+        self, made: Translation, found: Mapping[Path, Any], named: Mapping[str, Any]
+    ) -> dict[str, Any]:
         values = {part.name: found[path] for path, part in made.parts.items()}
         for name in named.keys() - values.keys():
             raise LabkitError(f"{self.name} has no field {name!r}. {choices(name, values)}")
@@ -152,7 +169,9 @@ class FunctionObject(Problem):
     def binder(self, setting: Setting, target: Target) -> Binder:
         def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
             if args:
-                raise LabkitError("this kernel runs its function object again. Replace fields by name, or call parallel_for.")
+                raise LabkitError(
+                    "this kernel runs its function object again. Replace fields by name, or call parallel_for."
+                )
             self.revision, found = _look_up(self.body, len(self.shape), target)
             return self._values(self.revision, found, named)
 
@@ -164,16 +183,30 @@ class FunctionObject(Problem):
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
         made, found = _look_up(self.body, len(self.shape), target)
         if self._case is None or self._case[:2] != (trying, made):
-            values = {name: snapshot(value) for name, value in self._values(made, found, trying.inputs).items()}
-            case = Case(values, lambda: self._in_python(made, found, values, trying), self.identity(target) + trying.salt)
-            case.nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
+            values = {
+                name: snapshot(value) for name, value in self._values(made, found, trying.inputs).items()
+            }
+            case = Case(
+                values,
+                lambda: self._in_python(made, found, values, trying),
+                self.identity(target) + trying.salt,
+            )
+            case.nbytes = sum(
+                values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays
+            )
             self._case = trying, made, case
         return self._case[2]
 
-    def _in_python(self, made: Translation, found: dict[Path, Any], values: dict[str, Any], trying: Trying) -> dict[str, Expected]:
+    def _in_python(
+        self, made: Translation, found: dict[Path, Any], values: dict[str, Any], trying: Trying
+    ) -> dict[str, Expected]:
         """Runs a twin of the object on copies: over the whole range if it is small, else over a sample."""
-        written = {a.buffer.name: values[a.buffer.name].copy() for a in made.module.arrays if a.role == "inout"}
-        twin = capture.with_fields(found, {path: (values | written)[part.name] for path, part in made.parts.items()})
+        written = {
+            a.buffer.name: values[a.buffer.name].copy() for a in made.module.arrays if a.role == "inout"
+        }
+        twin = capture.with_fields(
+            found, {path: (values | written)[part.name] for path, part in made.parts.items()}
+        )
         total = math.prod(self.shape)
         order = np.random.default_rng(0).choice(total, min(total, _WHOLE_RANGE), replace=False).tolist()
         done, deadline = 0, time.monotonic() + _PYTHON_SECONDS
@@ -185,14 +218,20 @@ class FunctionObject(Problem):
                 with np.errstate(all="ignore"):
                     twin(*at)
             except (ArithmeticError, IndexError, ValueError) as error:
-                raise LabkitError(f"Python cannot run {self.name} at {at}, so it cannot check it: {error}.") from None
+                raise LabkitError(
+                    f"Python cannot run {self.name} at {at}, so it cannot check it: {error}."
+                ) from None
             done += 1
         # A float64 result is no better than the float32 that went into it.
         coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
         expected = {}
         for name, after in written.items():
             close = near(after.astype(np.float32) if coarse and after.dtype == np.float64 else after)
-            changed = None if done == total else (after != values[name]) & ((after == after) | (values[name] == values[name]))
+            changed = (
+                None
+                if done == total
+                else (after != values[name]) & ((after == after) | (values[name] == values[name]))
+            )
             expected[name] = Expected(after, close.tolerance, changed).loosened(trying.rtol, trying.atol)
         return expected
 

@@ -34,7 +34,9 @@ def _call_by_name(function: Callable[..., Any], values: Mapping[str, Any], what:
         return function(**values)
     for name, parameter in wanted.items():
         if name not in values and parameter.default is parameter.empty:
-            raise LabkitError(f"the function for {what} takes {name!r}, which is unknown. {choices(name, values)}")
+            raise LabkitError(
+                f"the function for {what} takes {name!r}, which is unknown. {choices(name, values)}"
+            )
     return function(**{name: values[name] for name in wanted if name in values})
 
 
@@ -51,7 +53,9 @@ class Editable(Problem):
 
     def _check_language(self, target: Target) -> None:
         if target.language != "opencl":
-            raise LabkitError(f"this kernel is OpenCL C, and {target.name} runs WGSL. Choose an OpenCL device.")
+            raise LabkitError(
+                f"this kernel is OpenCL C, and {target.name} runs WGSL. Choose an OpenCL device."
+            )
 
 
 class Handwritten(Editable):
@@ -69,34 +73,61 @@ class Handwritten(Editable):
     ) -> None:
         if isinstance(source, str) and re.fullmatch(r"[^\n;{}]+\.cl", source):
             source = Path(source)
-        if not isinstance(source, str | Path) or not isinstance(args, Mapping) or not isinstance(knobs, Mapping):
-            raise LabkitError("lk.opencl takes source text or a Path, then args= and knobs= as dicts by name.")
+        if (
+            not isinstance(source, str | Path)
+            or not isinstance(args, Mapping)
+            or not isinstance(knobs, Mapping)
+        ):
+            raise LabkitError(
+                "lk.opencl takes source text or a Path, then args= and knobs= as dicts by name."
+            )
         if global_size is None:
             raise LabkitError("lk.opencl needs global_size=: a tuple, or a function of knobs that gives one.")
         self.text = sources.read(source) if isinstance(source, Path) else sources.tidy(source)
         self.filename = source.name if isinstance(source, Path) else self.filename
-        words = shlex.split(options) if isinstance(options, str) else [w for o in options for w in ([o] if o.startswith("-I") else o.split())]
+        words = (
+            shlex.split(options)
+            if isinstance(options, str)
+            else [w for o in options for w in ([o] if o.startswith("-I") else o.split())]
+        )
         self.folders = [source.resolve().parent if isinstance(source, Path) else Path.cwd()]
         self.options: list[str] = []
         for before, word in zip(["", *words], words, strict=False):
             if before == "-I" or word.startswith("-I"):
-                self.folders += [Path(folder).resolve() for folder in [word.removeprefix("-I").strip()] if folder]
+                self.folders += [
+                    Path(folder).resolve() for folder in [word.removeprefix("-I").strip()] if folder
+                ]
             else:
                 self.options.append(word)
         for macro in knobs:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(macro)):
                 raise LabkitError(f"the knob {macro!r} is a macro, so its name must be a C identifier.")
-        self._knobs = {macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()}
-        self.args, self.sizes, self.expect, self.kernel = dict(args), (global_size, local_size), expect, name or ""
+        self._knobs = {
+            macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()
+        }
+        self.args, self.sizes, self.expect, self.kernel = (
+            dict(args),
+            (global_size, local_size),
+            expect,
+            name or "",
+        )
         self.constraints = [constraints] if callable(constraints) else list(constraints or ())
         if not all(map(callable, self.constraints)):
-            raise LabkitError("each constraint is a function of knobs by name, as in lambda TILE, VEC: TILE % VEC == 0.")
+            raise LabkitError(
+                "each constraint is a function of knobs by name, as in lambda TILE, VEC: TILE % VEC == 0."
+            )
         found = re.search(r"kernel\s+void\s+(\w+)", self.text)
         self.name = name or (found[1] if found else "kernel")
         self._case: tuple[Trying, Case] | None = None
         for key, value in self.args.items():
-            if not (is_array(value) or callable(value) or isinstance(value, int | float | np.generic | cl.LocalMemory)):
-                raise LabkitError(f"the argument {key} is a {type(value).__name__}. Pass a numpy array, a number, or LocalMemory.")
+            if not (
+                is_array(value)
+                or callable(value)
+                or isinstance(value, int | float | np.generic | cl.LocalMemory)
+            ):
+                raise LabkitError(
+                    f"the argument {key} is a {type(value).__name__}. Pass a numpy array, a number, or LocalMemory."
+                )
 
     def knobs(self, target: Target) -> dict[str, Knob]:
         return self._knobs
@@ -112,7 +143,10 @@ class Handwritten(Editable):
         parts = size if isinstance(size, tuple | list) else (size,)
         if not 1 <= len(parts) <= 3:
             raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
-        return tuple(whole(_call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError) for n in parts)
+        return tuple(
+            whole(_call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError)
+            for n in parts
+        )
 
     def _launch(self, setting: Setting, target: Target, local_bytes: int) -> Launch:
         size = self._size(self.sizes[0], setting, "global_size")
@@ -137,23 +171,54 @@ class Handwritten(Editable):
         for key, value in self.args.items():
             if is_array(value):
                 structured = value.dtype.fields is not None
-                arrays.append(Array(key, value.dtype.str if structured else dtypes.named(value.dtype), value.shape, "inout"))
+                arrays.append(
+                    Array(
+                        key,
+                        value.dtype.str if structured else dtypes.named(value.dtype),
+                        value.shape,
+                        "inout",
+                    )
+                )
             elif callable(value) or isinstance(value, cl.LocalMemory):
                 made = _call_by_name(value, setting, key) if callable(value) else value
-                size = whole(made.size if isinstance(made, cl.LocalMemory) else made, f"the bytes of {key}", 1, ScheduleError)
+                size = whole(
+                    made.size if isinstance(made, cl.LocalMemory) else made,
+                    f"the bytes of {key}",
+                    1,
+                    ScheduleError,
+                )
                 arrays.append(Array(key, "uint8", (size,), "local"))
                 local_bytes += size
             else:
-                kind = value.dtype if isinstance(value, np.generic) else np.dtype("float32" if isinstance(value, float) else "int32")
+                kind = (
+                    value.dtype
+                    if isinstance(value, np.generic)
+                    else np.dtype("float32" if isinstance(value, float) else "int32")
+                )
                 name = kind.str if kind.fields else kind.name
                 scalars.append(Scalar(key, "", name, name, 0, kind.itemsize))
-        text = sources.with_knobs(sources.with_includes(self.text, self.filename, self.folders), self.filename, setting)
+        text = sources.with_knobs(
+            sources.with_includes(self.text, self.filename, self.folders), self.filename, setting
+        )
         launch = self._launch(setting, target, local_bytes)
         options = (*self.options, "-cl-kernel-arg-info")
-        return Program("opencl", text, tuple(arrays), tuple(scalars), (launch,), options, handwritten=True, by_signature=True)
+        return Program(
+            "opencl",
+            text,
+            tuple(arrays),
+            tuple(scalars),
+            (launch,),
+            options,
+            handwritten=True,
+            by_signature=True,
+        )
 
     def _values(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        values = {key: value for key, value in self.args.items() if not callable(value) and not isinstance(value, cl.LocalMemory)}
+        values = {
+            key: value
+            for key, value in self.args.items()
+            if not callable(value) and not isinstance(value, cl.LocalMemory)
+        }
         for name in named.keys() - values.keys():
             raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
         return {key: _as_bytes(value) for key, value in (values | dict(named)).items()}
@@ -171,17 +236,27 @@ class Handwritten(Editable):
     def _expected(self, values: dict[str, Any], trying: Trying) -> dict[str, Expected]:
         expect = self.expect
         if callable(expect):
-            expect = _call_by_name(expect, {name: snapshot(value) for name, value in values.items()}, "expect")
+            expect = _call_by_name(
+                expect, {name: snapshot(value) for name, value in values.items()}, "expect"
+            )
         if not isinstance(expect, Mapping | None):
-            raise LabkitError("expect must give a dict from an argument's name to the array that it should hold.")
+            raise LabkitError(
+                "expect must give a dict from an argument's name to the array that it should hold."
+            )
         arrays, found = [name for name, value in values.items() if is_array(value)], {}
         for name, given in (expect or {}).items():
             if name not in arrays:
-                raise LabkitError(f"expect names {name!r}, which is not an array argument. {choices(name, arrays)}")
+                raise LabkitError(
+                    f"expect names {name!r}, which is not an array argument. {choices(name, arrays)}"
+                )
             wanted = np.asarray(snapshot(given))
             if wanted.size != values[name].size:
-                raise LabkitError(f"expect gives {name} the shape {wanted.shape}, but the argument has {values[name].shape}.")
-            found[name] = near(wanted.astype(values[name].dtype).reshape(values[name].shape)).loosened(trying.rtol, trying.atol)
+                raise LabkitError(
+                    f"expect gives {name} the shape {wanted.shape}, but the argument has {values[name].shape}."
+                )
+            found[name] = near(wanted.astype(values[name].dtype).reshape(values[name].shape)).loosened(
+                trying.rtol, trying.atol
+            )
         return found
 
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
@@ -196,7 +271,11 @@ class Handwritten(Editable):
 
 def _as_bytes(value: Any) -> Any:
     """Structs and vector types travel as plain bytes."""
-    return value.view(value.dtype.str) if isinstance(value, np.ndarray | np.void) and value.dtype.fields else value
+    return (
+        value.view(value.dtype.str)
+        if isinstance(value, np.ndarray | np.void) and value.dtype.fields
+        else value
+    )
 
 
 class Edited(Editable):

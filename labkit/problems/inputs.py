@@ -68,7 +68,11 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
     bodies = {stage.buffer.name: stage.body for stage in algorithm.stages}
 
     def sources(e: Expr) -> set[str]:
-        found = {node.buffer.name if isinstance(node, Load) else node.name for node in walk(e) if isinstance(node, Load | Param)}
+        found = {
+            node.buffer.name if isinstance(node, Load) else node.name
+            for node in walk(e)
+            if isinstance(node, Load | Param)
+        }
         return found.union(*(sources(bodies[name]) for name in found & bodies.keys()))
 
     positive: set[str] = set()
@@ -78,14 +82,28 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
             positive |= sources(node)
         elif is_op(node, "checked"):
             extent = int(evaluate(node.args[1], {}, sizes))
-            room = extent - max(int(evaluate(node.args[0], {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)}, sizes)), 0)
+            room = extent - max(
+                int(
+                    evaluate(
+                        node.args[0],
+                        {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)},
+                        sizes,
+                    )
+                ),
+                0,
+            )
             below |= {name: min(room, below.get(name, room)) for name in sources(node.args[0])}
     values: dict[str, Any] = {**sizes, **given}
-    for buffer in (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names)):
+    for buffer in (
+        *algorithm.inputs,
+        *(stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names),
+    ):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)
         if buffer in algorithm.inputs and buffer.name not in values:
-            values[buffer.name] = np.asarray(_random(buffer.name, shape, buffer.dtype, buffer.name in positive, below.get(buffer.name)))
+            values[buffer.name] = np.asarray(
+                _random(buffer.name, shape, buffer.dtype, buffer.name in positive, below.get(buffer.name))
+            )
     for param in algorithm.params:
         if param.name not in values:
             values[param.name] = _random(param.name, (1,), param.dtype, True, below.get(param.name))[0]

@@ -37,7 +37,13 @@ def line_marker(number: int, name: str) -> str:
     return f'#line {number} "{plain}"'
 
 
-def with_includes(text: str, name: str, folders: Sequence[Path], open_files: tuple[Path, ...] = (), once: set[Path] | None = None) -> str:
+def with_includes(
+    text: str,
+    name: str,
+    folders: Sequence[Path],
+    open_files: tuple[Path, ...] = (),
+    once: set[Path] | None = None,
+) -> str:
     """One self-contained source, so that a cluster, an export and the store all see the same text."""
     once = set() if once is None else once
     lines, in_comment = [], False
@@ -47,7 +53,9 @@ def with_includes(text: str, name: str, folders: Sequence[Path], open_files: tup
             if mark == "//" and not in_comment:
                 break
             in_comment = mark == "/*" or (in_comment and mark != "*/")
-        path = next((p.resolve() for folder in folders if wanted and (p := folder / wanted[1]).is_file()), None)
+        path = next(
+            (p.resolve() for folder in folders if wanted and (p := folder / wanted[1]).is_file()), None
+        )
         if path is None:  # the driver reports a missing file, unless the line is switched off
             lines.append(line)
         elif path in open_files or path in once:
@@ -72,5 +80,7 @@ def with_knobs(text: str, name: str, setting: Mapping[str, Any]) -> str:
     head = []
     for macro, value in setting.items():
         head.append(f"#define {macro} {macro_text(value)}")
-        text = re.sub(rf"(?m)^[ \t]*#[ \t]*define[ \t]+{macro}(?![\w(])[^\n]*?(?=[ \t]*(/\*|//|$))", head[-1], text)
+        text = re.sub(
+            rf"(?m)^[ \t]*#[ \t]*define[ \t]+{macro}(?![\w(])[^\n]*?(?=[ \t]*(/\*|//|$))", head[-1], text
+        )
     return "\n".join([*head, line_marker(1, name), text])

@@ -41,7 +41,9 @@ def recognise(s: Schedule, name: str) -> Contraction | None:
     rows, columns = ([loop for loop in own if loop in operand.vars] for operand in (a, b))
     if min(steps.extent(*rows), steps.extent(*columns)) < 4 or product.dtype == "bool":
         return None
-    return Contraction(a, b, [loop for loop in steps.spatial if loop not in own], rows, columns, found[0].dtype)
+    return Contraction(
+        a, b, [loop for loop in steps.spatial if loop not in own], rows, columns, found[0].dtype
+    )
 
 
 def _as_matrices(steps: Steps, c: Contraction) -> tuple[list[str], str, str, str]:
@@ -56,15 +58,21 @@ def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]
     for loop in reversed(steps.stage.loops.names):
         if steps.stride(at, loop) == 1 and (steps.extent(loop) > 4 or loop in steps.spatial):
             whole = [steps.stage.loops[loop].var.extent] if aligned or len(at.vars) > 2 else []
-            whole += [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})] if aligned else []
-            return next(n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole)), loop in steps.reducing
+            whole += (
+                [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})] if aligned else []
+            )
+            return next(
+                n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole)
+            ), loop in steps.reducing
     # No single loop is long and contiguous, but the reduction's loops together may be, as a filter's are.
     dense = at.vars >= set(steps.reducing) and len(at.vars - set(steps.reducing)) == 1
     along_k = bool(at.args) and not at.args[-1].vars & set(steps.spatial)
     return (most if dense and along_k and steps.extent(*steps.reducing) % most == 0 else 1), along_k
 
 
-def _cache(steps: Steps, c: Contraction, at: Load, scope: str, site: str, vector: int, fused: set[str]) -> bool:
+def _cache(
+    steps: Steps, c: Contraction, at: Load, scope: str, site: str, vector: int, fused: set[str]
+) -> bool:
     if c.a.buffer is c.b.buffer:  # one cache could not hold both tiles
         return False
     steps.cache(at.buffer.name, scope, site, vector, computed=at.buffer.name in fused)
@@ -86,11 +94,19 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         ji, jv = steps.split(ji, vector, "ji", "jv")
         io, ii = steps.split(i, rows, "io", "ii")
         strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
-        strip, io = steps.split(io, -(-steps.extent(io) // strips), "strip", "io") if steps.is_fixed(io) else steps.split(io, 128, "strip", "io")
+        strip, io = (
+            steps.split(io, -(-steps.extent(io) // strips), "strip", "io")
+            if steps.is_fixed(io)
+            else steps.split(io, 128, "strip", "io")
+        )
         passes = -(-steps.extent(k) // depth)
-        ko, ki = steps.split(k, -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512), "ko", "ki")
+        ko, ki = steps.split(
+            k, -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512), "ko", "ki"
+        )
         ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
-        outer, blocks = ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
+        outer, blocks = (
+            ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
+        )
         steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
@@ -113,7 +129,11 @@ def _tile(steps: Steps, c: Contraction, target: Target, sizes: list[tuple[int, i
     m, n = steps.extent(*c.rows), steps.extent(*c.columns)
     for rows, columns in sizes:
         groups = steps.extent(*c.batch) * -(-m // rows) * -(-n // columns)
-        if rows < 2 * m and columns < 2 * n and groups >= 0.9 * target.compute_units:
+        if (
+            rows < 2 * m
+            and columns < 2 * n
+            and groups >= (4 if rows > 64 or columns > 64 else 0.9) * target.compute_units * 0.95
+        ):
             return rows, columns
     return sizes[-1]
 
@@ -136,15 +156,19 @@ def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> 
     return [outer, inner]
 
 
-def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int) -> None:
+def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int, fetch: str = "auto") -> None:
     if stages > 1:
-        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier)
+        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier, fetch=fetch)
     if registers:
         steps.s = steps.s.limit_registers(registers)
 
 
 def _packable(c: Contraction, fused: set[str]) -> bool:
-    return not fused and c.a.buffer is not c.b.buffer and not any(index.reads for at in (c.a, c.b) for index in at.args)
+    return (
+        not fused
+        and c.a.buffer is not c.b.buffer
+        and not any(index.reads for at in (c.a, c.b) for index in at.args)
+    )
 
 
 def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
@@ -155,7 +179,18 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     a_lanes, a_along_k = _lanes(steps, c.a, 4, aligned=True)
     b_lanes, b_along_k = _lanes(steps, c.b, 4, aligned=True)
 
-    def apply(steps: Steps, rows: int, columns: int, depth: int, item_rows: int, item_columns: int, stages: int, barrier: str, pack: str = "none", registers: int = 0) -> None:
+    def apply(
+        steps: Steps,
+        rows: int,
+        columns: int,
+        depth: int,
+        item_rows: int,
+        item_columns: int,
+        stages: int,
+        barrier: str,
+        pack: str = "none",
+        registers: int = 0,
+    ) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         io, ii = steps.split(i, rows, "io", "ii")
         ib, ii = steps.split(ii, max(rows * 4 // item_rows, 4), "ib", "ii")
@@ -183,27 +218,45 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
             steps.cache(at.buffer.name, "private", ki, 4)
         _overlap(steps, ko, stages, barrier, registers)
 
-    each = 8 if min(tile) >= 64 and not wide and tile != (64, 64) else 4
+    each = 8 if max(tile) > 64 else 4
     knobs = {
         "rows": choose(tile[0], 32, 64, 128, 256),
         "columns": choose(tile[1], 32, 64, 128, 256),
         "depth": choose(16, 8, 32),
-        "item_rows": choose(each, 4, 8, 16),
+        "item_rows": choose(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
         "item_columns": choose(each, 4, 8, 16),
         "stages": choose(2, 1, 3, 4),
         "barrier": knob("full", "split"),
     }
     if _packable(c, fused):
         large = min(steps.extent(*c.rows), steps.extent(*c.columns)) >= 1000
-        knobs["pack"] = knob("none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none")
-    return Pattern(knobs | ({"registers": choose(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}), apply)
+        knobs["pack"] = knob(
+            "none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none"
+        )
+    return Pattern(
+        knobs | ({"registers": choose(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}),
+        apply,
+    )
 
 
 def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     tile = _tile(steps, c, target, [(128, 128), (128, 64), (64, 64)])
     lanes = {at: _lanes(steps, at, 8, aligned=True)[0] for at in (c.a, c.b)}
 
-    def apply(steps: Steps, rows: int, columns: int, depth: int, warp_rows: int, warp_columns: int, stages: int, barrier: str, band: int, registers: int) -> None:
+    def apply(
+        steps: Steps,
+        rows: int,
+        columns: int,
+        depth: int,
+        warp_rows: int,
+        warp_columns: int,
+        stages: int,
+        barrier: str,
+        band: int,
+        registers: int,
+        fetch: str,
+        pack: str = "none",
+    ) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         io, ii = steps.split(i, rows, "io", "ii")
         z, ii = steps.split(ii, min(warp_rows, rows), "z", "ii")
@@ -211,14 +264,22 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         y, ji = steps.split(ji, min(warp_columns, columns), "y", "ji")
         ko, ki = steps.split(k, depth, "ko", "ki")
         steps.reorder(*batch, io, jo, z, y, ko, ii, ji, ki)
-        _bind_tiles(steps, batch, io, jo, band)
+        rows_of_tiles = _bind_tiles(steps, batch, io, jo, band)
         steps.bind({z: "local.z", y: "local.y"})
         steps.accumulate(y)
         for at in (c.a, c.b):
-            _cache(steps, c, at, "local", ko, lanes[at], fused)
+            packs = pack == "both" or (pack == "a" and at is c.a)
+            if packs:
+                _pack(
+                    steps,
+                    at,
+                    [*batch, *rows_of_tiles, jo, ko, *([z, ii, ki] if at is c.a else [ki, y, ji])],
+                    8,
+                )
+            _cache(steps, c, at, "local", ko, 8 if packs else lanes[at], fused)
             steps.s = steps.s.swizzle_cache(at.buffer.name)
         steps.s = steps.s.tensor_core(*map(steps.full, (ii, ji, ki)))
-        _overlap(steps, ko, stages, barrier, registers)
+        _overlap(steps, ko, stages, barrier, registers, fetch)
 
     knobs = {
         "rows": choose(tile[0], 64, 128, 256),
@@ -229,8 +290,11 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         "stages": choose(3, 1, 2, 4, 5),
         "barrier": knob("full", "split"),
         "band": choose(8, 1, 4, 16),
+        "fetch": knob("auto", "registers"),
         "registers": choose(0, 128, 168, 255),
     }
+    if _packable(c, fused):
+        knobs["pack"] = knob("none", "a", "both", default="both" if min(lanes.values()) < 8 else "none")
     return Pattern(knobs, apply)
 
 
@@ -239,7 +303,9 @@ def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
     plan, found = s._plan, set()
     for at in (c.a, c.b) if target.gpu else (c.b,):
         stage = plan.stages.get(at.buffer.name)
-        only_reader = [other.name for other in plan.stages.values() if at.buffer.name in other.reads] == [name]
+        only_reader = [other.name for other in plan.stages.values() if at.buffer.name in other.reads] == [
+            name
+        ]
         # A window reads each element many times, and a padded copy is cheaper than as many tests.
         windowed = any(len(index.vars) > 1 for index in at.args)
         if stage and only_reader and not windowed and not main_reductions(stage.definition.body):

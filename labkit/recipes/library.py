@@ -17,13 +17,20 @@ from labkit.scheduling.schedule import Schedule, schedule
 
 def _only_moves(stage: Stage) -> bool:
     values = (node for node in walk(stage.definition.body) if node.dtype not in ("index", "bool"))
-    return not any(isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values)
+    return not any(
+        isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values
+    )
 
 
 def _worth_inlining(s: Schedule, name: str) -> bool:
     stages = s._plan.stages
     stage = stages[name]
-    uses = [(other, at) for other in stages.values() for at in find(other.definition.body, Load) if at.buffer.name == name]
+    uses = [
+        (other, at)
+        for other in stages.values()
+        for at in find(other.definition.body, Load)
+        if at.buffer.name == name
+    ]
     if name in s._plan.algorithm.output_names or not uses:
         return False
     reader, at = uses[0]
@@ -34,7 +41,14 @@ def _worth_inlining(s: Schedule, name: str) -> bool:
     if any(contraction.recognise(s, other.name) for other, _ in uses):
         return False  # its tiles are computed as they are loaded
     loops = {loop.name for loop in reader.loops.loops if loop.var.hi}
-    once = len(uses) == 1 and loops <= at.vars and not (reader.loops.loops[len(reader.definition.axes) :] and any(len(index.vars) > 1 for index in at.args))
+    once = (
+        len(uses) == 1
+        and loops <= at.vars
+        and not (
+            reader.loops.loops[len(reader.definition.axes) :]
+            and any(len(index.vars) > 1 for index in at.args)
+        )
+    )
     return once or (_only_moves(stage) and len(list(find(stage.definition.body, Load))) <= 1)
 
 
@@ -50,7 +64,9 @@ def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
     patterns: dict[str, Pattern] = {}
     absorbed: set[str] = set()
     for name, stage in reversed(list(s._plan.stages.items())):
-        if name in absorbed or any(extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops.loops)):
+        if name in absorbed or any(
+            extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops.loops)
+        ):
             continue
         if found := contraction.recognise(s, name):
             patterns[name] = contraction.pattern(s, name, found, target)
@@ -68,9 +84,15 @@ def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
 def _image_like(s: Schedule, target: Target) -> list[str]:
     """The arrays that the buffer/texture switch moves: activations of four or five axes."""
     plan = s._plan
-    if not target.max_image[0] or any(any(find(stage.definition.body, Reduce)) for stage in plan.stages.values()):
+    if not target.max_image[0] or any(
+        any(find(stage.definition.body, Reduce)) for stage in plan.stages.values()
+    ):
         return []
-    return [name for name, b in plan.buffers.items() if len(b.shape) in (4, 5) and b.dtype in ("float32", "float16")]
+    return [
+        name
+        for name, b in plan.buffers.items()
+        if len(b.shape) in (4, 5) and b.dtype in ("float32", "float16")
+    ]
 
 
 def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
@@ -78,10 +100,15 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
     start = _fused(outputs)
     patterns = _patterns(start, target)
     labels = {
-        name: {own: own if n == 0 else f"{name}_{own}" if name.isidentifier() else f"stage{n}_{own}" for own in pattern.knobs}
+        name: {
+            own: own if n == 0 else f"{name}_{own}" if name.isidentifier() else f"stage{n}_{own}"
+            for own in pattern.knobs
+        }
         for n, (name, pattern) in enumerate(patterns.items())
     }
-    knobs: dict[str, Knob] = {label: patterns[name].knobs[own] for name in patterns for own, label in labels[name].items()}
+    knobs: dict[str, Knob] = {
+        label: patterns[name].knobs[own] for name in patterns for own, label in labels[name].items()
+    }
     if images := _image_like(start, target):
         knobs["storage"] = knob("buffer", "texture")
 
@@ -97,6 +124,8 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
             s = steps.s
         return s
 
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=k) for name, k in knobs.items()]
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=k) for name, k in knobs.items()
+    ]
     recipe.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return recipe

@@ -29,11 +29,15 @@ def _finish(steps: Steps, target: Target, along_rows: bool, items: int, vector: 
         items = min(items, power_above(steps.extent(*steps.reducing)))
         _share_row(steps, target, items, vector)
     elif spatial:
-        rest, lane = steps.split(spatial[-1], min(vector, power_above(steps.extent(spatial[-1]))), "piece", "lane")
+        rest, lane = steps.split(
+            spatial[-1], min(vector, power_above(steps.extent(spatial[-1]))), "piece", "lane"
+        )
         spatial = [*spatial[:-1], rest]
         steps.reorder(*steps.reducing, lane)
         steps.vectorize(lane)
-        if short := [loop for loop in steps.reducing if steps.is_fixed(loop) and steps.extent(*steps.reducing) <= 32]:
+        if short := [
+            loop for loop in steps.reducing if steps.is_fixed(loop) and steps.extent(*steps.reducing) <= 32
+        ]:
             steps.unroll(*short)
     if not spatial:
         return
@@ -61,7 +65,9 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     reads = [at for at in steps.accesses()[1:] if at.vars & set(steps.reducing)]
     source = max(reads, key=lambda at: len(at.vars), default=None)
     width = max(itemsize(node.dtype) for node in found)
-    along_rows = length >= _LONG and (outputs == 1 or source is None or steps.stride(source, steps.reducing[-1]) == 1)
+    along_rows = length >= _LONG and (
+        outputs == 1 or source is None or steps.stride(source, steps.reducing[-1]) == 1
+    )
     if along_rows:
         items, vector = _row_knobs(target, length, width)
         busy = outputs
@@ -69,17 +75,25 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         items = min(128, target.max_items) if target.gpu else 1
         last = steps.extent(*steps.spatial[-1:])
         vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
-        vector = min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1  # a CPU sums whole pages
+        vector = (
+            min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1
+        )  # a CPU sums whole pages
         busy = -(-outputs // (items * vector))
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
     wanted = (8 if target.gpu else 2) * target.compute_units
     can_part = len(found) == 1 and length >= 4 * _LONG
     least = 16 * items * vector if along_rows else _LONG
-    parts = power_below(min(wanted // busy, length // least)) if can_part and steps.is_fixed(*steps.reducing) else 1
+    parts = (
+        power_below(min(wanted // busy, length // least))
+        if can_part and steps.is_fixed(*steps.reducing)
+        else 1
+    )
 
     def apply(steps: Steps, vector: int, items: int = 1, parts: int = 1) -> None:
         if parts > 1:
-            each = -(-length // (parts * items * vector)) * items * vector if along_rows else -(-length // parts)
+            each = (
+                -(-length // (parts * items * vector)) * items * vector if along_rows else -(-length // parts)
+            )
             part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
             steps.s = steps.s.partial(steps.full(part))
             names = list(steps.s._plan.stages)
@@ -92,7 +106,11 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
 
     knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
     knobs |= {"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}
-    knobs |= {"parts": choose(parts, 1, 4, 16, 64, 256, 1024)} if can_part and steps.is_fixed(*steps.reducing) else {}
+    knobs |= (
+        {"parts": choose(parts, 1, 4, 16, 64, 256, 1024)}
+        if can_part and steps.is_fixed(*steps.reducing)
+        else {}
+    )
     return Pattern(knobs, apply)
 
 
@@ -107,7 +125,11 @@ def row_members(s: Schedule, name: str) -> list[str]:
     for other in reversed(list(plan.stages.values())):
         readers = [reader for reader in plan.stages.values() if other.name in reader.reads]
         own, found = other.definition.buffer.shape, main_reductions(other.definition.body)
-        fits = own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]] if found else own == shape
+        fits = (
+            own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]]
+            if found
+            else own == shape
+        )
         in_row = all(
             reader.name in members and all(
                 at.args[: len(shape) - 1] == reader.definition.axes[: len(shape) - 1]
@@ -151,7 +173,9 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
                 _share_row(inner, target, items, vector)
                 steps.s = inner.s
             if member not in between or keeps:
-                steps.cache(member, "private", row, min(vector, 16) if member in between else 1, computed=True)
+                steps.cache(
+                    member, "private", row, min(vector, 16) if member in between else 1, computed=True
+                )
 
     knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
     return Pattern(knobs | ({"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}), apply)

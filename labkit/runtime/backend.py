@@ -63,7 +63,14 @@ class Backend(ABC):
     def copy(self, to: Any, source: Any) -> None: ...
 
     @abstractmethod
-    def launch(self, built: Built, program: Program, binding: Binding, memory: Mapping[str, Any], scalars: Sequence[bytes]) -> Any:
+    def launch(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Any:
         """Starts every launch of a program, and gives a ticket for `seconds`."""
 
     @abstractmethod
@@ -79,7 +86,9 @@ class Backend(ABC):
             height, width = binding.images[array.name]
             return self.image(max(height, 1), max(width, 1), array.dtype)
         # An empty axis counts as 1, so that the stand-in for a bad index has somewhere to land.
-        return self.buffer(math.prod(max(n, 1) for n in binding.shapes[array.name]) * np.dtype(array.dtype).itemsize)
+        return self.buffer(
+            math.prod(max(n, 1) for n in binding.shapes[array.name]) * np.dtype(array.dtype).itemsize
+        )
 
     def put(self, array: Array, memory: Any, data: Any) -> None:
         data = np.asarray(data, dtype=array.dtype, order="C")

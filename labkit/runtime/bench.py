@@ -56,7 +56,12 @@ class Trial:
         self.verdict = Measurement("unchecked")
 
     def _allocate(self, array: Array) -> Any:
-        if not self.program.handwritten or array.image or array.role == "local" or self.backend.device.kind == "simulator":
+        if (
+            not self.program.handwritten
+            or array.image
+            or array.role == "local"
+            or self.backend.device.kind == "simulator"
+        ):
             return self.backend.allocate(array, self.binding)
         size = max(int(np.prod(self.binding.shapes[array.name])), 1) * np.dtype(array.dtype).itemsize
         whole = self.backend.buffer(size + 2 * GUARD_BYTES)
@@ -88,9 +93,17 @@ class Trial:
                 backend.put(array, self.memory[name], stock.poison[name])
             elif name == STATUS:
                 backend.write(self.memory[name], np.zeros(4, np.int32))
-            elif array.role == "temporary" and not fresh:  # another program's results must not stand in for ours
+            elif (
+                array.role == "temporary" and not fresh
+            ):  # another program's results must not stand in for ours
                 shape = self.binding.shapes[name]
-                backend.put(array, self.memory[name], np.full((*shape, np.dtype(array.dtype).itemsize), 255, np.uint8).view(array.dtype)[..., 0])
+                backend.put(
+                    array,
+                    self.memory[name],
+                    np.full((*shape, np.dtype(array.dtype).itemsize), 255, np.uint8).view(array.dtype)[
+                        ..., 0
+                    ],
+                )
         stock.memory = kept
 
     def _launch(self, cold: bool = False) -> Any:
@@ -138,7 +151,9 @@ class Trial:
         if cutoff is None or times[0] <= cutoff:
             enough = min(max(int(_ENOUGH_SECONDS / max(times[0], 1e-9)), _LEAST_RUNS), _MOST_RUNS)
             count = repeats or (3 if times[0] > _SLOW_SECONDS else _LEAST_RUNS if cold else enough)
-            times += [self.backend.seconds(ticket) for ticket in [self._launch(cold) for _ in range(count - 1)]]
+            times += [
+                self.backend.seconds(ticket) for ticket in [self._launch(cold) for _ in range(count - 1)]
+            ]
         if self.program.handwritten and not (again := self._judge()).ok:  # a race may show in any run
             return again
         low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3

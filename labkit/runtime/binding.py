@@ -56,14 +56,20 @@ def convert(scalar: Scalar, given: Any) -> Any:
         return given
     found = np.asarray(given) if isinstance(given, int | float | complex | np.generic | np.ndarray) else None
     if found is None or found.ndim:
-        raise LabkitError(f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number.")
+        raise LabkitError(
+            f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number."
+        )
     rank = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
     if rank.get(found.dtype.kind, 1 if isinstance(given, int) else 4) > rank.get(kind.kind, -1):
-        raise LabkitError(f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype.")
+        raise LabkitError(
+            f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype."
+        )
     try:
         return kind.type(found.item())
     except OverflowError:
-        raise LabkitError(f"{scalar.name} is {kind}, which cannot hold {given!r}. Declare a wider dtype.") from None
+        raise LabkitError(
+            f"{scalar.name} is {kind}, which cannot hold {given!r}. Declare a wider dtype."
+        ) from None
 
 
 def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) -> list[bytes]:
@@ -105,21 +111,27 @@ def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
 
 def check_array(array: Array, given: Any) -> None:
     if not hasattr(given, "shape") or not hasattr(given, "dtype"):
-        raise LabkitError(f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., dtype='{array.dtype}').")
+        raise LabkitError(
+            f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., dtype='{array.dtype}')."
+        )
     if array.dtype not in (given.dtype.name, given.dtype.str):
         raise LabkitError(
             f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. "
             f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}."
         )
     if len(given.shape) != len(array.shape):
-        raise LabkitError(f"{array.name} is declared with shape {array.shape}, but its array has shape {given.shape}.")
+        raise LabkitError(
+            f"{array.name} is declared with shape {array.shape}, but its array has shape {given.shape}."
+        )
 
 
 def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding:
     needed = [a.name for a in program.arrays if a.role in ("input", "inout")]
     needed += [s.name for s in program.scalars if not s.is_size and s.bits is None]
     if missing := [name for name in needed if name not in values]:
-        raise LabkitError(f"no value was given for {', '.join(missing)}. The kernel takes {', '.join(needed)}.")
+        raise LabkitError(
+            f"no value was given for {', '.join(missing)}. The kernel takes {', '.join(needed)}."
+        )
     for array in program.arrays:
         if array.name in values:
             check_array(array, values[array.name])
@@ -131,7 +143,11 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
             number = convert(scalar, values[scalar.name])
             symbols |= {scalar.symbol: int(number)} if "int" in scalar.dtype else {}
     shapes = {array.name: tuple(value(extent, symbols) for extent in array.shape) for array in program.arrays}
-    images = {a.name: (value(a.image.height, symbols), value(a.image.width, symbols)) for a in program.arrays if a.image}
+    images = {
+        a.name: (value(a.image.height, symbols), value(a.image.width, symbols))
+        for a in program.arrays
+        if a.image
+    }
     for array in program.arrays:
         name, shape = array.name, shapes[array.name]
         if name in values and tuple(values[name].shape) != shape:

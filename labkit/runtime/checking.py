@@ -46,7 +46,9 @@ def near(values: Any) -> Expected:
     size = np.abs(values).astype(np.float64)
     finite = size[np.isfinite(size) & (size > 0)]
     ulps = 4 if values.dtype == np.float16 else 512
-    return Expected(values, ulps * float(np.finfo(values.dtype).eps) * (size + (np.median(finite) if finite.size else 0)))
+    return Expected(
+        values, ulps * float(np.finfo(values.dtype).eps) * (size + (np.median(finite) if finite.size else 0))
+    )
 
 
 @dataclass(eq=False)
@@ -84,11 +86,15 @@ def _bad(actual: Any, expected: Expected) -> Any:
         raw = f"u{min(values.itemsize, 8)}"
         ours, theirs = (np.ascontiguousarray(a).reshape(-1).view(raw) for a in (actual, values))
         differs = ours != theirs
-        return (differs.reshape(-1, 2).any(axis=1) if values.itemsize == 16 else differs).reshape(values.shape)
+        return (differs.reshape(-1, 2).any(axis=1) if values.itemsize == 16 else differs).reshape(
+            values.shape
+        )
     if values.dtype.kind in "biu" and not np.any(expected.tolerance):
         return np.asarray(actual != values)
     with np.errstate(all="ignore"):
-        wide = np.float64 if values.dtype.kind in "biu" else np.float32 if values.itemsize < 4 else values.dtype
+        wide = (
+            np.float64 if values.dtype.kind in "biu" else np.float32 if values.itemsize < 4 else values.dtype
+        )
         gap = np.abs(np.subtract(actual, values, dtype=wide))
         bad = np.asarray(~((gap <= expected.tolerance) & (gap < np.inf)))
         if bad.any():

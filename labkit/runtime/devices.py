@@ -42,7 +42,9 @@ class Device:
 def _vector_bytes(cpu: Any) -> int:
     # On a processor newer than its LLVM, PoCL compiles for AVX2 but links its AVX-512 library.
     # A 64-byte vector then reaches a built-in function as garbage.
-    without_avx512 = re.search(r"HSTR: .*-(znver[123]|haswell|broadwell|skylake|x86-64|generic)$", cpu.version)
+    without_avx512 = re.search(
+        r"HSTR: .*-(znver[123]|haswell|broadwell|skylake|x86-64|generic)$", cpu.version
+    )
     return int(min(max(4 * cpu.native_vector_width_float, 16), 32 if without_avx512 else 64))
 
 
@@ -66,7 +68,8 @@ def _opencl_target(device: Any, name: str, kind: str) -> Target:
         constant_bytes=device.max_constant_buffer_size,
         max_image=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),
         float64="cl_khr_fp64" in extensions,
-        exact_divide=gpu and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        exact_divide=gpu
+        and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         ptx=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0,
         intel_split_barrier="cl_intel_split_work_group_barrier" in extensions,
     )
@@ -86,7 +89,13 @@ def opencl_devices() -> dict[Device, Any]:
             continue
         for handle in handles:
             name = handle.name.strip()
-            kind = "simulator" if "oclgrind" in name.lower() else "gpu" if handle.type & cl.device_type.GPU else "cpu"
+            kind = (
+                "simulator"
+                if "oclgrind" in name.lower()
+                else "gpu"
+                if handle.type & cl.device_type.GPU
+                else "cpu"
+            )
             driver = f"{platform.name.replace('Portable Computing Language', 'PoCL')} {handle.driver_version}"
             twins = sum((other.name, other.driver) == (name, driver) for other in found)
             target = _opencl_target(handle, name, kind)

@@ -28,7 +28,9 @@ _RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 def backend_for(device: Device, queue: Any = None) -> Backend:
     if device.api == "OpenCL":
         if queue is not None and queue.device != opencl_devices()[device]:
-            raise LabkitError(f"these arrays are on {queue.device.name}, but the kernel is for {device.name}. Pass device=.")
+            raise LabkitError(
+                f"these arrays are on {queue.device.name}, but the kernel is for {device.name}. Pass device=."
+            )
         return OpenCL(device, queue)
     if queue is not None:
         raise LabkitError("Vulkan cannot read a pyopencl array. Pass a numpy array, from .get().")
@@ -47,20 +49,29 @@ class Runner:
         self.results = program.results
         self._is_array = {array.name for array in program.arrays}
         # Scalars that decide a launch, or whether it is allowed.
-        self._deciding = {s.name for s in program.scalars if s.is_size or (program.requirements or program.peaks) and "int" in s.dtype}
+        self._deciding = {
+            s.name
+            for s in program.scalars
+            if s.is_size or (program.requirements or program.peaks) and "int" in s.dtype
+        }
         self._key: object = None
         self._binding = Binding({}, {}, {}, ())
         self._own: dict[str, Any] = {}
 
     def _bind(self, values: Mapping[str, Any]) -> None:
         try:
-            key = [(n, v.shape, v.dtype) if n in self._is_array else (n, n in self._deciding and int(v)) for n, v in values.items()]
+            key = [
+                (n, v.shape, v.dtype) if n in self._is_array else (n, n in self._deciding and int(v))
+                for n, v in values.items()
+            ]
         except (AttributeError, TypeError, ValueError):
             key = None  # bind says what is wrong
         if key is None or key != self._key:
             self._key = None
             self._binding = bind(self.program, values, self.backend.device._target)
-            scratch = (array for array in self.program.arrays if array.role in ("temporary", "local", "status"))
+            scratch = (
+                array for array in self.program.arrays if array.role in ("temporary", "local", "status")
+            )
             self._own = {array.name: self.backend.allocate(array, self._binding) for array in scratch}
             self._key = key
 
@@ -70,14 +81,18 @@ class Runner:
             need = "a numpy array, since it is a texture" if array.image else "contiguous, in C order"
             raise LabkitError(f"the pyopencl array for {array.name} must be {need}.")
         if given.context != self.queue.context:
-            raise LabkitError(f"{array.name} is in another OpenCL context than the other arrays. Use one context.")
+            raise LabkitError(
+                f"{array.name} is in another OpenCL context than the other arrays. Use one context."
+            )
         if given.queue is not None and given.queue != self.queue:
             given.queue.finish()
         if given.size and not given.offset:
             return given.base_data
         memory = self.backend.allocate(array, self._binding)
         if given.size:
-            cl.enqueue_copy(self.queue, memory, given.base_data, src_offset=given.offset, byte_count=given.nbytes)
+            cl.enqueue_copy(
+                self.queue, memory, given.base_data, src_offset=given.offset, byte_count=given.nbytes
+            )
         return memory
 
     def __call__(self, values: Mapping[str, Any]) -> list[Any]:
@@ -86,7 +101,9 @@ class Runner:
             with _LAUNCHING:
                 return self._run(dict(values))
         except cl.Error as error:
-            raise LabkitError(f"the driver could not run the kernel: {error}. Try kernel.measure(), which isolates it.") from None
+            raise LabkitError(
+                f"the driver could not run the kernel: {error}. Try kernel.measure(), which isolates it."
+            ) from None
 
     def _run(self, values: dict[str, Any]) -> list[Any]:
         self._bind(values)
@@ -99,10 +116,16 @@ class Runner:
             if given is None and self.queue is not None and not array.image:
                 given = values[name] = cla.Array(self.queue, binding.shapes[name], array.dtype)
             if isinstance(given, cla.Array):
-                plain = given.queue is self.queue and given.size and not given.offset and given.flags.c_contiguous
+                plain = (
+                    given.queue is self.queue and given.size and not given.offset and given.flags.c_contiguous
+                )
                 memory[name] = given.base_data if plain and not array.image else self._on_device(array, given)
                 continue
-            if array.role != "input" and given is not None and not (isinstance(given, np.ndarray) and given.flags.writeable):
+            if (
+                array.role != "input"
+                and given is not None
+                and not (isinstance(given, np.ndarray) and given.flags.writeable)
+            ):
                 raise LabkitError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
             memory[name] = backend.allocate(array, binding)
             if array.role != "output":
@@ -119,13 +142,17 @@ class Runner:
         for array in () if self.program.handwritten else self.results:
             for name, other in memory.items():
                 if name != array.name and other is memory[array.name]:
-                    raise LabkitError(f"{array.name} is written while {name}, the same array, is read. Pass a separate one.")
+                    raise LabkitError(
+                        f"{array.name} is written while {name}, the same array, is read. Pass a separate one."
+                    )
 
     def _result(self, array: Array, memory: Any, given: Any) -> Any:
         if not isinstance(given, cla.Array):
             return self.backend.get(array, memory, self._binding, given)
         if memory is not given.base_data and given.size:
-            cl.enqueue_copy(self.queue, given.base_data, memory, dst_offset=given.offset, byte_count=given.nbytes)
+            cl.enqueue_copy(
+                self.queue, given.base_data, memory, dst_offset=given.offset, byte_count=given.nbytes
+            )
         if given.queue is not self.queue:
             self.queue.finish()
         return given
@@ -146,6 +173,8 @@ def queue_of(values: Mapping[str, Any]) -> Any:
     for name, value in values.items():
         if isinstance(value, cla.Array):
             if value.queue is None:
-                raise LabkitError(f"the pyopencl array for {name} has no queue. Pass it with .with_queue(queue).")
+                raise LabkitError(
+                    f"the pyopencl array for {name} has no queue. Pass it with .with_queue(queue)."
+                )
             return value.queue
     return None

@@ -41,7 +41,9 @@ class Measurement:
 
     def __repr__(self) -> str:
         knobs = "".join(f", {name}={value!r}" for name, value in self.knobs.items())
-        outcome = self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
+        outcome = (
+            self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
+        )
         return f"<{self.status}: {outcome}{knobs}>"
 
 

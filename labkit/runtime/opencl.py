@@ -35,8 +35,14 @@ def read_feedback(log: str) -> dict[str, dict[str, int]]:
     """Registers and spills for each kernel, from the log that -cl-nv-verbose asks for."""
     found: dict[str, dict[str, int]] = {}
     for name, text in re.findall(r"entry function '(\w+)'(.*?)(?=entry function|\Z)", log, re.DOTALL):
-        patterns = {"registers": r"Used (\d+) registers", "spill_bytes": r"(\d+) bytes spill stores", "stack_bytes": r"(\d+) bytes stack"}
-        found[name] = {key: int(match[1]) for key, pattern in patterns.items() if (match := re.search(pattern, text))}
+        patterns = {
+            "registers": r"Used (\d+) registers",
+            "spill_bytes": r"(\d+) bytes spill stores",
+            "stack_bytes": r"(\d+) bytes stack",
+        }
+        found[name] = {
+            key: int(match[1]) for key, pattern in patterns.items() if (match := re.search(pattern, text))
+        }
     return found
 
 
@@ -45,7 +51,9 @@ class OpenCL(Backend):
         super().__init__(device)
         self.handle = opencl_devices()[device]
         self.context = queue.context if queue else cl.Context([self.handle])
-        self.queue = queue or cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self.queue = queue or cl.CommandQueue(
+            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
+        )
         self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
 
     def _compile(self, program: Program) -> Built:
@@ -101,7 +109,9 @@ class OpenCL(Backend):
 
     def image(self, height: int, width: int, dtype: str) -> Any:
         channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
-        return cl.create_image(self.context, _OWN_MEMORY, cl.ImageFormat(cl.channel_order.RGBA, channel), (width, height))
+        return cl.create_image(
+            self.context, _OWN_MEMORY, cl.ImageFormat(cl.channel_order.RGBA, channel), (width, height)
+        )
 
     def _transfer(self, to: Any, source: Any, memory: Any, **place: int) -> None:
         whole = {"origin": (0, 0), "region": memory.shape} if isinstance(memory, cl.Image) else place
@@ -123,7 +133,14 @@ class OpenCL(Backend):
             self._scalars[size] = buffer, data
         return buffer
 
-    def launch(self, built: Built, program: Program, binding: Binding, memory: Mapping[str, Any], scalars: Sequence[bytes]) -> Any:
+    def launch(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Any:
         values = dict(memory)
         if program.route == "buffer":
             values[SCALARS] = self._scalar_buffer(program.scalar_bytes, b"".join(scalars))
@@ -139,7 +156,11 @@ class OpenCL(Backend):
         return events
 
     def allocate(self, array: Any, binding: Binding) -> Any:
-        return cl.LocalMemory(binding.shapes[array.name][0]) if array.role == "local" else super().allocate(array, binding)
+        return (
+            cl.LocalMemory(binding.shapes[array.name][0])
+            if array.role == "local"
+            else super().allocate(array, binding)
+        )
 
     def seconds(self, ticket: Any) -> float:
         if not ticket:

@@ -45,12 +45,18 @@ def _factors(node: Reduce) -> list[Expr]:
 
 def _ulp(values: Any) -> Any:
     limits = np.finfo(values.dtype)
-    return np.abs(values).astype(np.float64) * float(limits.eps) + float(limits.tiny) * (values.itemsize > 2) + float(limits.smallest_subnormal)
+    return (
+        np.abs(values).astype(np.float64) * float(limits.eps)
+        + float(limits.tiny) * (values.itemsize > 2)
+        + float(limits.smallest_subnormal)
+    )
 
 
 def _gap(a: Any, b: Any) -> Any:
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+    return np.where(
+        (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    )
 
 
 class _Evaluator:
@@ -58,7 +64,11 @@ class _Evaluator:
         self.values, self.bounded = values, bounded
         self.tensors: dict[Tensor, Bounded] = {}
         for tensor, name in algorithm.names.items():
-            self.tensors[tensor] = (np.asarray(values[name], tensor.dtype), None) if tensor._body is None else self.stage(tensor, tensor._body)
+            self.tensors[tensor] = (
+                (np.asarray(values[name], tensor.dtype), None)
+                if tensor._body is None
+                else self.stage(tensor, tensor._body)
+            )
 
     def extent(self, e: Expr) -> int:
         return int(evaluate(e, {}, self.values))
@@ -67,13 +77,21 @@ class _Evaluator:
         """Cuts the ranges in `own` until no part spans too many points."""
         lengths = {name: len(span) for name, span in (*outer, *own)}
         while self.bounded:
-            spans = [names for part in parts for names in self.spans(part, lengths) if names[1] & dict(own).keys()]
+            spans = [
+                names for part in parts for names in self.spans(part, lengths) if names[1] & dict(own).keys()
+            ]
             points, names = max(spans, key=lambda span: span[0], default=(0, frozenset[str]()))
             longest = max((name for name, _ in own if name in names), key=lengths.__getitem__, default="")
             if points <= _CHUNK or lengths[longest] <= 1:
                 break
             lengths[longest] = -(-lengths[longest] // 2)
-        cuts = [[(name, span[n : n + max(lengths[name], 1)]) for n in range(0, max(len(span), 1), max(lengths[name], 1))] for name, span in own]
+        cuts = [
+            [
+                (name, span[n : n + max(lengths[name], 1)])
+                for n in range(0, max(len(span), 1), max(lengths[name], 1))
+            ]
+            for name, span in own
+        ]
         return itertools.product(*cuts)
 
     def spans(self, root: Expr, lengths: Mapping[str, int]) -> list[tuple[int, frozenset[str]]]:
@@ -87,7 +105,10 @@ class _Evaluator:
     def nodes(self, root: Expr) -> list[Expr]:
         """Operands first, stopping at reductions."""
         plain = walk(root, lambda node: not isinstance(node, Reduce))
-        return [*{arg: None for node in plain for arg in node.args if isinstance(arg, Reduce)}, *(plain or [root])]
+        return [
+            *{arg: None for node in plain for arg in node.args if isinstance(arg, Reduce)},
+            *(plain or [root]),
+        ]
 
     def stage(self, tensor: Tensor, body: Expr) -> Bounded:
         if tensor._numpy and not self.bounded:
@@ -96,13 +117,21 @@ class _Evaluator:
         whole = [(axis.name, range(n)) for axis, n in zip(tensor._axes, shape, strict=True)]
         if not self.bounded and math.prod(shape):
             result = self.expr(body, whole)[0]
-            return (result if result.shape == shape and result.flags.owndata else np.array(np.broadcast_to(result, shape), order="C")), None
+            return (
+                result
+                if result.shape == shape and result.flags.owndata
+                else np.array(np.broadcast_to(result, shape), order="C")
+            ), None
         result, errors = np.empty(shape, tensor.dtype), None
         for ranges in self.chunks([body], [], whole) if result.size else ():
             part = tuple(slice(span.start, span.stop) for _, span in ranges)
             result[part], error = self.expr(body, ranges)
             if error is not None:
-                errors = np.zeros(shape, np.float64 if tensor.dtype.itemsize == 8 else np.float32) if errors is None else errors
+                errors = (
+                    np.zeros(shape, np.float64 if tensor.dtype.itemsize == 8 else np.float32)
+                    if errors is None
+                    else errors
+                )
                 errors[part] = error
         return result, errors
 
@@ -121,9 +150,19 @@ class _Evaluator:
                     result = np.asarray(self.values[node.name], numpy_type(node.dtype)), None
                 case Var():
                     span = ranges[place[node.name]][1]
-                    result = np.arange(span.start, span.stop).reshape([-1 if n == place[node.name] else 1 for n in range(len(ranges))]), None
+                    result = (
+                        np.arange(span.start, span.stop).reshape(
+                            [-1 if n == place[node.name] else 1 for n in range(len(ranges))]
+                        ),
+                        None,
+                    )
                 case Sum():
-                    result = np.asarray(sum(arg[0] * f for arg, f in zip(args, node.factors, strict=True)) + node.offset), None
+                    result = (
+                        np.asarray(
+                            sum(arg[0] * f for arg, f in zip(args, node.factors, strict=True)) + node.offset
+                        ),
+                        None,
+                    )
                 case Read():
                     result = self.read(node, args, ranges)
                 case Reduce():
@@ -164,7 +203,9 @@ class _Evaluator:
             if not data.size:
                 return np.zeros((), data.dtype)
             # An index is out of range only in a branch that `where` will discard.
-            at = [np.clip(arg[0].astype(np.int64), -n, n - 1) for arg, n in zip(args, data.shape, strict=True)]
+            at = [
+                np.clip(arg[0].astype(np.int64), -n, n - 1) for arg, n in zip(args, data.shape, strict=True)
+            ]
             return np.asarray(data[tuple(at)])
 
         data, error = self.tensors[node.tensor]
@@ -176,7 +217,11 @@ class _Evaluator:
                 operands = (operands[0], np.maximum(operands[1], 0))
             if node.op == "power" and isinstance(node.args[1], Const):
                 return np.asarray(operands[0] ** operands[1].item())
-            return np.asarray(operands[0].astype(numpy_type(node.dtype)) if node.op == "cast" else getattr(np, node.op)(*operands))
+            return np.asarray(
+                operands[0].astype(numpy_type(node.dtype))
+                if node.op == "cast"
+                else getattr(np, node.op)(*operands)
+            )
 
         values, errors = [arg[0] for arg in args], [arg[1] for arg in args]
         result = run(*values)
@@ -186,23 +231,40 @@ class _Evaluator:
         if any(e is not None for e in errors):
             spread = [0.0 if e is None else e for e in errors]
             if node.op == "where":
-                error = np.where(spread[0], _gap(*values[1:]) + spread[1] + spread[2], np.where(values[0], *spread[1:]))
-            elif node.op in ("add", "subtract", "maximum", "minimum", "negative", "absolute") and is_float(node.dtype):
+                error = np.where(
+                    spread[0], _gap(*values[1:]) + spread[1] + spread[2], np.where(values[0], *spread[1:])
+                )
+            elif node.op in ("add", "subtract", "maximum", "minimum", "negative", "absolute") and is_float(
+                node.dtype
+            ):
                 error = sum(spread)
             elif node.op in COMPARISONS:
                 error = ((_gap(*values) <= sum(spread)) & (sum(spread) > 0)) * 1.0
             else:  # try the ends of each operand's range
-                ends = [[v] if e is None else [np.asarray(v + sign * e).astype(v.dtype) for sign in (-1, 1)] for v, e in args]
-                error = reduce(np.maximum, (_gap(run(*corner), result) for corner in itertools.product(*ends)))
+                ends = [
+                    [v] if e is None else [np.asarray(v + sign * e).astype(v.dtype) for sign in (-1, 1)]
+                    for v, e in args
+                ]
+                error = reduce(
+                    np.maximum, (_gap(run(*corner), result) for corner in itertools.product(*ends))
+                )
                 if node.op in ("divide", "remainder") and errors[1] is not None:
                     error = np.where(np.abs(values[1]) <= errors[1], np.inf, error)
         # Vulkan may fuse a product with the next sum, so a product is not taken as exact.
-        ulps = _ULPS.get(node.op, int(error is not None or node.op == "multiply")) if node.op != "where" else 0
+        ulps = (
+            _ULPS.get(node.op, int(error is not None or node.op == "multiply")) if node.op != "where" else 0
+        )
         if is_float(node.dtype) and ulps:
             slack = (min(ulps, 2) if node.dtype == "float16" else ulps) * _ulp(result)
             if node.op in _NEAR_ZERO or node.op.startswith("exp"):
-                reach = np.abs(values[0]).astype(np.float64) * float(np.finfo(np.promote_types(result.dtype, "f4")).eps)
-                slack = slack + (2 * reach * np.abs(result) if node.op.startswith("exp") else 8 * np.finfo(np.promote_types(result.dtype, "f4")).eps)
+                reach = np.abs(values[0]).astype(np.float64) * float(
+                    np.finfo(np.promote_types(result.dtype, "f4")).eps
+                )
+                slack = slack + (
+                    2 * reach * np.abs(result)
+                    if node.op.startswith("exp")
+                    else 8 * np.finfo(np.promote_types(result.dtype, "f4")).eps
+                )
             error = np.nan_to_num(slack, nan=0.0, posinf=0.0) + (0 if error is None else error)
         return result, error
 
@@ -224,10 +286,14 @@ class _Evaluator:
             for n, (_, error) in enumerate(parts):
                 if error is not None:
                     others = [np.abs(term) for m, term in enumerate(terms) if m != n]
-                    errors.append(self.fold("add" if node.op == "add" else "maximum", [error, *others], outer, inner))
+                    errors.append(
+                        self.fold("add" if node.op == "add" else "maximum", [error, *others], outer, inner)
+                    )
         total = np.asarray(reduce(getattr(np, node.op), totals)).astype(kind, copy=False)
         if inexact:
-            errors.append(math.sqrt(count) * (4 * _ulp(total) + 10 * float(np.finfo(kind).eps) * np.sqrt(sum(squares))))
+            errors.append(
+                math.sqrt(count) * (4 * _ulp(total) + 10 * float(np.finfo(kind).eps) * np.sqrt(sum(squares)))
+            )
         return total, np.nan_to_num(sum(errors), nan=0.0, posinf=np.inf) if errors else None
 
     def fold(self, op: str, factors: list[Any], outer: Ranges, inner: Ranges) -> Any:
@@ -239,7 +305,9 @@ class _Evaluator:
         if len(factors) == 1:
             total = getattr(np, op).reduce(factors[0], reduced, dtype=factors[0].dtype)
         else:
-            operands = [x for f in factors for x in (f.squeeze(), [n for n in range(rank) if f.shape[n] != 1])]
+            operands = [
+                x for f in factors for x in (f.squeeze(), [n for n in range(rank) if f.shape[n] != 1])
+            ]
             kept = [n for n in range(len(outer)) if shape[n] != 1]
             total = np.asarray(np.einsum(*operands, kept, optimize=True)).reshape(shape[: len(outer)])
         repeats = math.prod(len(span) for n, (_, span) in zip(reduced, inner, strict=True) if shape[n] == 1)

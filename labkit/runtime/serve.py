@@ -22,7 +22,6 @@ from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES
 
 
-
 class Server:
     def __init__(self) -> None:
         self.stocks: OrderedDict[str, Stock] = OrderedDict()
@@ -33,7 +32,9 @@ class Server:
 
     def load(self, key: str, device: Device, values: dict[str, Any], expected: dict[str, Expected]) -> None:
         if device not in (opencl_devices() if device.api == "OpenCL" else vulkan_devices()):
-            raise LabkitError(f"the worker process cannot see {device}. Check the driver's environment variables.")
+            raise LabkitError(
+                f"the worker process cannot see {device}. Check the driver's environment variables."
+            )
         while len(self.stocks) >= KEPT_CASES:
             self.stocks.popitem(last=False)
         self.stocks[key] = Stock(backend_for(device), values, expected)
@@ -73,7 +74,9 @@ def main() -> None:
         try:
             reply = getattr(server, method)(*args)
         except LabkitError as error:
-            reply = Measurement("build error" if isinstance(error, BuildError) else "refused", error=str(error))
+            reply = Measurement(
+                "build error" if isinstance(error, BuildError) else "refused", error=str(error)
+            )
         except Exception as error:
             reply = Measurement("launch error", error=f"{type(error).__name__}: {error}")
         flush_c_streams(None)

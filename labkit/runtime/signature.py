@@ -14,7 +14,10 @@ from labkit.codegen.program import Array, Program, Scalar
 from labkit.errors import LabkitError, choices
 
 _DTYPES = {name: dtype for dtype, name in TYPES.items() if dtype not in ("float16", "complex128", "bool")}
-_DTYPES |= {"half": "float16", **{f"unsigned {name[1:]}": _DTYPES[name] for name in ("uchar", "ushort", "uint", "ulong")}}
+_DTYPES |= {
+    "half": "float16",
+    **{f"unsigned {name[1:]}": _DTYPES[name] for name in ("uchar", "ushort", "uint", "ulong")},
+}
 
 
 def kernel_named(handle: Any, name: str) -> Any:
@@ -45,10 +48,14 @@ def match(handle: Any, program: Program) -> Program:
     numbers = range(kernel.num_args)
     names = [kernel.get_arg_info(n, info.NAME) for n in numbers]
     types = [kernel.get_arg_info(n, info.TYPE_NAME).replace(" *", "*") for n in numbers]
-    takes = f"{kernel.function_name} takes ({', '.join(f'{t} {n}' for t, n in zip(types, names, strict=True))})"
+    takes = (
+        f"{kernel.function_name} takes ({', '.join(f'{t} {n}' for t, n in zip(types, names, strict=True))})"
+    )
     given = list(launch.args)
     if len(given) != len(names):
-        missing = [name for name in names if name not in given] if set(given) <= set(names) else names[len(given) :]
+        missing = (
+            [name for name in names if name not in given] if set(given) <= set(names) else names[len(given) :]
+        )
         extra = [name for name in given if name not in names]
         fix = f"Add {', '.join(missing)}" if len(given) < len(names) else f"Remove {', '.join(extra)}"
         raise LabkitError(f"{takes}, but args= has {len(given)} of {len(names)}. {fix}.")
@@ -62,7 +69,9 @@ def match(handle: Any, program: Program) -> Program:
         element = _DTYPES.get(re.sub(r"\d*\*?$", "", types[n]))
         if where == space.LOCAL:
             if not isinstance(part, Array) or part.role != "local":
-                raise LabkitError(f"{wanted} local memory. Pass pyopencl.LocalMemory(bytes), or a function of knobs that gives it.")
+                raise LabkitError(
+                    f"{wanted} local memory. Pass pyopencl.LocalMemory(bytes), or a function of knobs that gives it."
+                )
         elif where == space.PRIVATE:
             if not isinstance(part, Scalar):
                 raise LabkitError(f"{wanted} one number, but {key} is an array. {takes}.")
@@ -72,8 +81,13 @@ def match(handle: Any, program: Program) -> Program:
         elif not isinstance(part, Array) or part.role == "local":
             raise LabkitError(f"{wanted} an array, but {key} is not one. {takes}.")
         elif element and not _compatible(part.dtype, element):
-            raise LabkitError(f"{wanted} {element} elements, but {key} is {part.dtype}. Pass it with .astype('{element}').")
-        elif where == space.CONSTANT or kernel.get_arg_info(n, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST:
+            raise LabkitError(
+                f"{wanted} {element} elements, but {key} is {part.dtype}. Pass it with .astype('{element}')."
+            )
+        elif (
+            where == space.CONSTANT
+            or kernel.get_arg_info(n, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
+        ):
             parts[key] = replace(part, role="input")
     return replace(
         program,

@@ -28,7 +28,9 @@ class Vulkan(Backend):
         super().__init__(device)
         adapter = vulkan_devices()[device]
         features = [feature for feature in _FEATURES if feature in adapter.features]
-        self.handle: Any = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
+        self.handle: Any = adapter.request_device_sync(
+            required_features=features, required_limits=adapter.limits
+        )
         self.queue = self.handle.queue
         self._scalars: dict[int, Any] = {}
         self._clock = None
@@ -48,7 +50,9 @@ class Vulkan(Backend):
         for position, array in enumerate(program.arrays):
             if array.name not in launch.args:
                 continue
-            entry: dict[str, Any] = {"buffer": {"type": "storage" if array.name in written else "read-only-storage"}}
+            entry: dict[str, Any] = {
+                "buffer": {"type": "storage" if array.name in written else "read-only-storage"}
+            }
             stores = array.image is not None and array.name in launch.writes
             if stores:
                 entry = {"storage_texture": {"access": "write-only", "format": _texel_format(array.dtype)}}
@@ -68,7 +72,10 @@ class Vulkan(Backend):
             layout = self.handle.create_pipeline_layout(bind_group_layouts=[group], immediate_size=immediates)
             try:
                 stage = {"module": built.handle, "entry_point": launch.kernel}
-                built.kernels[launch.kernel] = self.handle.create_compute_pipeline(layout=layout, compute=stage), group
+                built.kernels[launch.kernel] = (
+                    self.handle.create_compute_pipeline(layout=layout, compute=stage),
+                    group,
+                )
             except wgpu.GPUError as error:
                 raise BuildError(f"the shader does not compile:\n{error}") from None
         pipeline, group = built.kernels[launch.kernel]
@@ -85,14 +92,18 @@ class Vulkan(Backend):
     def write(self, memory: Any, data: Any) -> None:
         raw = data.reshape(-1).view("uint8")
         if isinstance(memory, wgpu.GPUTexture):
-            self.queue.write_texture({"texture": memory}, raw, {"bytes_per_row": raw.size // memory.height}, memory.size)
+            self.queue.write_texture(
+                {"texture": memory}, raw, {"bytes_per_row": raw.size // memory.height}, memory.size
+            )
         else:
             self.queue.write_buffer(memory, 0, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
 
     def read(self, memory: Any, into: Any, offset: int = 0) -> None:
         raw = into.reshape(-1).view("uint8")
         if isinstance(memory, wgpu.GPUTexture):
-            data = self.queue.read_texture({"texture": memory}, {"bytes_per_row": raw.size // memory.height}, memory.size)
+            data = self.queue.read_texture(
+                {"texture": memory}, {"bytes_per_row": raw.size // memory.height}, memory.size
+            )
         else:
             data = self.queue.read_buffer(memory, offset)
         raw[:] = np.frombuffer(data, "uint8", raw.size)
@@ -102,11 +113,20 @@ class Vulkan(Backend):
         encoder.copy_buffer_to_buffer(source, 0, to, 0, to.size)
         self.queue.submit([encoder.finish()])
 
-    def launch(self, built: Built, program: Program, binding: Binding, memory: Mapping[str, Any], scalars: Sequence[bytes]) -> Any:
+    def launch(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Any:
         data, shared = b"".join(scalars).ljust(program.scalar_bytes, b"\0"), []
         if program.route == "buffer":
             if len(data) not in self._scalars:
-                self._scalars[len(data)] = self.handle.create_buffer(size=len(data), usage=wgpu.BufferUsage.UNIFORM | _COPIES)
+                self._scalars[len(data)] = self.handle.create_buffer(
+                    size=len(data), usage=wgpu.BufferUsage.UNIFORM | _COPIES
+                )
             self.queue.write_buffer(self._scalars[len(data)], 0, data)
             shared.append({"binding": 0, "resource": {"buffer": self._scalars[len(data)]}})
         encoder = self.handle.create_command_encoder()
@@ -122,7 +142,9 @@ class Vulkan(Backend):
             work.set_bind_group(0, self.handle.create_bind_group(layout=layout, entries=entries))
             if data and program.route == "direct":
                 work.set_immediates(0, data, 0, len(data))
-            work.dispatch_workgroups(*(max(n, 0) // items for n, items in zip(size, launch.local_size or (), strict=True)))
+            work.dispatch_workgroups(
+                *(max(n, 0) // items for n, items in zip(size, launch.local_size or (), strict=True))
+            )
         work.end()
         ticket = None
         if self._clock:
@@ -133,7 +155,9 @@ class Vulkan(Backend):
 
     def seconds(self, ticket: Any) -> float:
         if ticket is None:
-            raise LabkitError(f"{self.device.name} has no timestamp queries, so it cannot be timed. Use OpenCL.")
+            raise LabkitError(
+                f"{self.device.name} has no timestamp queries, so it cannot be timed. Use OpenCL."
+            )
         from wgpu.backends.wgpu_native._ffi import lib
 
         start, end = np.frombuffer(self.queue.read_buffer(ticket), "uint64").tolist()

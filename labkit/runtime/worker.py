@@ -44,16 +44,25 @@ def device_lock(device: Device) -> Iterator[None]:
         user = getpass.getuser()
     except (OSError, KeyError):
         user = ""
-    path = Path(tempfile.gettempdir()) / f"labkit-{hashlib.sha256(f'{user} {name}'.encode()).hexdigest()[:16]}.lock"
+    path = (
+        Path(tempfile.gettempdir())
+        / f"labkit-{hashlib.sha256(f'{user} {name}'.encode()).hexdigest()[:16]}.lock"
+    )
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # with nowhere to write, measuring goes on unlocked
             held.enter_context(FileLock(path).acquire(poll_interval=0.005))
         yield
 
 
+class Abandoned(Exception):
+    """Nobody waits for this measurement any more, so its worker was stopped."""
+
+
 class _Process:
     def __init__(self, prefix: Sequence[str], environment: Mapping[str, str]) -> None:
-        paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+        paths = os.pathsep.join(
+            [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        )
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-P", "-m", "labkit.runtime.serve"],
             stdin=subprocess.PIPE,
@@ -65,8 +74,11 @@ class _Process:
         self.outputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.cases: list[str] = []
         self.builds = 0
-        self.flooded = False
-        for reader, stream in ((self._read_replies, self.process.stdout), (self._read_output, self.process.stderr)):
+        self.flooded = self.abandoned = False
+        for reader, stream in (
+            (self._read_replies, self.process.stdout),
+            (self._read_output, self.process.stderr),
+        ):
             threading.Thread(target=reader, args=(stream,), daemon=True).start()
 
     def _read_replies(self, stream: IO[bytes]) -> None:
@@ -104,6 +116,7 @@ class Worker:
         self._prefix, self._environment = prefix, environment or {}
         self._process: _Process | None = None
         self._stop: Any = None
+        self._asker: threading.Thread | None = None
         self.busy = threading.RLock()
         self.output = ""
 
@@ -116,6 +129,12 @@ class Worker:
             self._stop()
         self._process = None
 
+    def abandon(self, asker: threading.Thread | None) -> None:
+        """Stops the request in flight, if that thread made it."""
+        if (child := self._process) and self._asker is asker:
+            child.abandoned = True
+            child.process.kill()
+
     def start(self) -> _Process:
         if self._process is None or self._process.process.poll() is not None:
             self.close()
@@ -126,6 +145,7 @@ class Worker:
     def ask(self, method: str, args: tuple[Any, ...], timeout: float) -> Any:
         """The reply; or a failed measurement that says why none came."""
         child = self._process or self.start()
+        self._asker = threading.current_thread()
         doing = "the driver's compiler" if method == "build" else "the kernel"
         try:
             with contextlib.suppress(OSError, ValueError):
@@ -140,8 +160,15 @@ class Worker:
         except BaseException:
             self.close()  # its reply would otherwise answer the next request
             raise
+        finally:
+            self._asker = None
+        if child.abandoned:
+            self.close()
+            raise Abandoned
         with contextlib.suppress(queue.Empty):
-            self.output = (self.output + child.outputs.get(timeout=2).decode(errors="replace"))[:_KEPT_OUTPUT_BYTES]
+            self.output = (self.output + child.outputs.get(timeout=2).decode(errors="replace"))[
+                :_KEPT_OUTPUT_BYTES
+            ]
         if reply and not child.flooded:
             if isinstance(reply[0], Measurement) and reply[0].status in ("launch error", "out of bounds"):
                 self.close()  # its context, or its memory, can no longer be trusted
@@ -149,9 +176,13 @@ class Worker:
         code = child.process.wait()
         self.close()
         if child.flooded:
-            return Measurement("flood", error="the kernel printed more than 512 KiB in one run. Print from one work-item.")
+            return Measurement(
+                "flood", error="the kernel printed more than 512 KiB in one run. Print from one work-item."
+            )
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return Measurement("crash", error=f"{doing} crashed ({how}). {_STRAY_ACCESS if method != 'build' else ''}".strip())
+        return Measurement(
+            "crash", error=f"{doing} crashed ({how}). {_STRAY_ACCESS if method != 'build' else ''}".strip()
+        )
 
     def build(self, device: Device, case: Case, program: Program) -> Measurement | None:
         """A failed measurement, or None if the program is ready to be checked."""
@@ -171,7 +202,9 @@ class Worker:
     def check(self, timeout: float) -> Measurement:
         return self._with_output(self.ask("check", (), timeout))
 
-    def time(self, timeout: float, repeats: int | None = None, cutoff: float | None = None, cold: bool = False) -> Measurement:
+    def time(
+        self, timeout: float, repeats: int | None = None, cutoff: float | None = None, cold: bool = False
+    ) -> Measurement:
         first = self.output
         result = self.ask("time", (repeats, cutoff, cold), timeout * (repeats or 3) + 1)
         self.output = first
@@ -180,7 +213,9 @@ class Worker:
     def _with_output(self, measurement: Measurement) -> Measurement:
         return replace(measurement, output=self.output)
 
-    def measure(self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT, **timing: Any) -> Measurement:
+    def measure(
+        self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT, **timing: Any
+    ) -> Measurement:
         """Builds, checks and times. A build takes its turn too, since on a CPU it would disturb a timing."""
         with self.busy, device_lock(device):
             result = self.build(device, case, program) or self.check(timeout)

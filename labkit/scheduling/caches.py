@@ -31,7 +31,9 @@ def loops_in(block: Block) -> list[Var]:
     return list(dict.fromkeys(stmt.var for stmt in st.statements(block) if isinstance(stmt, For)))
 
 
-def _choose_region(context: Context, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool) -> Region:
+def _choose_region(
+    context: Context, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool
+) -> Region:
     if producer and producer.loops.history:  # its steps name its own axes, so the tile must have them
         return regions.box(reads, inner, [f"#{axis.name}" for axis in producer.definition.axes])
     names = [f"#t{axis.name}" for axis in producer.definition.axes] if producer else None
@@ -47,7 +49,9 @@ def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: B
     kept = [n for n, axis in enumerate(region.axes) if axis.extent is not ONE]
     if cache.order is not None:
         if cache.order and sorted(cache.order) != list(range(len(kept))):
-            raise ScheduleError(f"{cache.name} has {len(kept)} axes, so order= must list 0 to {len(kept) - 1}, once each.")
+            raise ScheduleError(
+                f"{cache.name} has {len(kept)} axes, so order= must list 0 to {len(kept) - 1}, once each."
+            )
         kept = [kept[n] for n in cache.order] if cache.order else kept[::-1]
     shape = [region.axes[n].extent for n in kept]
     if shape:
@@ -77,7 +81,9 @@ def _share_out(context: Context, loops: Loops) -> Loops:
     return loops.mark(turn, "unroll") if loops[turn].var.extent.hi <= _MOST_UNROLLED_FILL else loops
 
 
-def _fill_loops(context: Context, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None) -> Loops:
+def _fill_loops(
+    context: Context, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
+) -> Loops:
     found = main_reductions(body)
     loops = Loops.over(axes, found[0].axes if found else (), prefix=f"{cache.name}.")
     if producer:
@@ -110,13 +116,17 @@ def _fill_loops(context: Context, cache: Cache, axes: Sequence[Var], body: Expr,
     return loops
 
 
-def insert(context: Context, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool) -> Block:
+def insert(
+    context: Context, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool
+) -> Block:
     """`block`, the body of the cache's loop, with the cache in front of it."""
     reads = reads_of(block, source)
     if not reads:
         return block
     if any(reads_of((st.Jump("", at),), source) for read in reads for at in read.args):
-        raise ScheduleError(f"{cache.tensor} is indexed by its own elements, so it cannot be cached. Remove that step.")
+        raise ScheduleError(
+            f"{cache.tensor} is indexed by its own elements, so it cannot be cached. Remove that step."
+        )
     inner = [*(context.work_items if cache.scope == "local" else ()), *loops_in(block)]
     region = _choose_region(context, reads, inner, producer, exact)
     for axis in region.axes:
@@ -129,19 +139,38 @@ def insert(context: Context, cache: Cache, source: str, block: Block, producer: 
     tensor = reads[0].buffer
     to, block = lay_out(context, cache, region, tensor.dtype, block)
     outer = {name for at in region.source for name in at.vars}
-    shelter = {name: Var(f"@{name}", var.extent) for var in _vars_of(region.source) if (name := var.name)[0] != "#"}
+    shelter = {
+        name: Var(f"@{name}", var.extent) for var in _vars_of(region.source) if (name := var.name)[0] != "#"
+    }
     indices = [alg.substitute(at, shelter) for at in region.source]
     named = [Var(axis.name[1:], axis.extent) for axis in region.axes]
-    body = element(producer.definition, indices, [axis.name for axis in named]) if producer else load(tensor, *indices)
+    body = (
+        element(producer.definition, indices, [axis.name for axis in named])
+        if producer
+        else load(tensor, *indices)
+    )
     loops = _fill_loops(context, cache, named, body, producer)
     if any(loop.bound and loop.var.name in outer for loop in loops.loops):
-        raise ScheduleError(f"work-items that reduce {cache.tensor} together must all need the same elements of it.")
+        raise ScheduleError(
+            f"work-items that reduce {cache.tensor} together must all need the same elements of it."
+        )
     own = {f"#{axis.name}": loops.values[axis.name] for axis in named}
     values = {**loops.values, **own}
     values |= {new.name: Var(name, new.extent) for name, new in shelter.items()}
     hints = [*loops.hints, *((name, alg.substitute(e, own)) for name, e in region.hints)]
-    fill = realize(context, replace(loops, values=values), to, body, proofs.bounds_test(indices, tensor.shape), hints=hints)
-    return (Declare(to.buffer, cache.steps), Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name), *block)
+    fill = realize(
+        context,
+        replace(loops, values=values),
+        to,
+        body,
+        proofs.bounds_test(indices, tensor.shape),
+        hints=hints,
+    )
+    return (
+        Declare(to.buffer, cache.steps),
+        Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name),
+        *block,
+    )
 
 
 def _vars_of(indices: Sequence[Expr]) -> list[Var]:
@@ -169,7 +198,11 @@ def relax_guards(context: Context, block: Block) -> Block:
     """
 
     def relax(stmt: st.Stmt) -> Block:
-        if not isinstance(stmt, st.If) or len(stmt.body) != 1 or not isinstance(update := stmt.body[0], st.Store):
+        if (
+            not isinstance(stmt, st.If)
+            or len(stmt.body) != 1
+            or not isinstance(update := stmt.body[0], st.Store)
+        ):
             return (stmt,)
         accumulator: Buffer = update.to.buffer
         if accumulator not in context.accumulators:

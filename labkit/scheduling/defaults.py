@@ -33,7 +33,11 @@ def texel_axis(plan: Plan, stage: Stage) -> str | None:
 def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
     loops, axis = stage.loops, stage.definition.axes[plan.textures[stage.name].axis]
     vector = next((loop for loop in loops.loops if loop.kind == "vector"), None)
-    if vector is None or alg.fixed(vector.var.extent) != 4 or alg.mod(loops.values[axis.name], 4) is not vector.var:
+    if (
+        vector is None
+        or alg.fixed(vector.var.extent) != 4
+        or alg.mod(loops.values[axis.name], 4) is not vector.var
+    ):
         return False
     others = [value for name, value in loops.values.items() if name != axis.name]
     others += [guard for guard in loops.guards if guard is not alg.less(loops.values[axis.name], axis.extent)]
@@ -44,7 +48,11 @@ def _by_texel(s: Schedule, stage: Stage) -> Schedule:
     axis = texel_axis(s._plan, stage)
     if axis is None or stage.loops.history or s._plan.caches_in(stage.name):
         return s
-    prefix, outer, lane = f"{stage.name}.", fresh(f"{axis}4", stage.loops.names), fresh("lane", stage.loops.names)
+    prefix, outer, lane = (
+        f"{stage.name}.",
+        fresh(f"{axis}4", stage.loops.names),
+        fresh("lane", stage.loops.names),
+    )
     s = s.split(prefix + axis, 4, into=(outer, lane))
     order = sorted(s._plan.stages[stage.name].loops.names, key=lambda name: name == lane)
     return s.reorder(*(prefix + name for name in order)).vectorize(prefix + lane)
@@ -60,7 +68,9 @@ def _through_buffer(s: Schedule, stage: Stage) -> Schedule:
     for other in plan.stages.values():
         stages |= {buffer.name: staged, stage.name: packer} if other is stage else {other.name: other}
     caches = [
-        replace(c, stage=buffer.name, tensor=buffer.name if c.kind == "write" else c.tensor) if c.stage == stage.name else c
+        replace(c, stage=buffer.name, tensor=buffer.name if c.kind == "write" else c.tensor)
+        if c.stage == stage.name
+        else c
         for c in plan.caches
     ]
     pipelines = [replace(p, stage=buffer.name) if p.stage == stage.name else p for p in plan.pipelines]
@@ -115,11 +125,15 @@ def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
         if inner and target.gpu and not takes_items and not any(x.name in sites | piped for x in inner):
             s, name = joined(s, inner, "tile")
             size = min(items, alg.product(loop.var.extent for loop in inner).hi)
-            s = s.split(name, max(int(size), 1), into=(fresh("round", loops.names), item)).bind({prefix + item: "local.x"})
+            s = s.split(name, max(int(size), 1), into=(fresh("round", loops.names), item)).bind(
+                {prefix + item: "local.x"}
+            )
         return s
     if target.gpu:
         size = min(items, alg.product(loop.var.extent for loop in run).hi)
-        return s.split(outer, max(int(size), 1), into=(group, item)).bind({prefix + group: "group.x", prefix + item: "local.x"})
+        return s.split(outer, max(int(size), 1), into=(group, item)).bind(
+            {prefix + group: "group.x", prefix + item: "local.x"}
+        )
     return s.split(outer, _chunk(run, loops, target), into=(group, item)).bind({prefix + group: "group.x"})
 
 
@@ -143,7 +157,9 @@ def packing_loops(axes: list[Var], vector: int, target: Target | None) -> Loops:
     if target is None or not run:
         return loops
     if not target.gpu:
-        cut = next((n for n in range(1, len(run)) if alg.product(x.var.extent for x in run[:n]).hi >= 8), len(run))
+        cut = next(
+            (n for n in range(1, len(run)) if alg.product(x.var.extent for x in run[:n]).hi >= 8), len(run)
+        )
         return loops.fuse(tuple(loop.name for loop in run[:cut]), "group").mark("group", "group.x")
     loops = loops.fuse(tuple(loop.name for loop in run), "flat")
     items = min(GROUP_ITEMS, target.max_items)

@@ -56,7 +56,9 @@ def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
     parameters = inspect.signature(recipe).parameters.values()
     for parameter in parameters:
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            raise LabkitError(f"the recipe's parameter {parameter.name} has no default. Write {parameter.name}=lk.knob(...).")
+            raise LabkitError(
+                f"the recipe's parameter {parameter.name} has no default. Write {parameter.name}=lk.knob(...)."
+            )
     return {p.name: p.default for p in parameters if isinstance(p.default, Knob)}
 
 

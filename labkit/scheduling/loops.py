@@ -79,15 +79,23 @@ class Loops:
     def _plain(self, name: str, verb: str) -> Loop:
         loop = self[name]
         if loop.kind != "serial":
-            raise ScheduleError(f"cannot {verb} {name}: it is already {loop.kind}. Drop one of the two steps, or {verb} first.")
+            raise ScheduleError(
+                f"cannot {verb} {name}: it is already {loop.kind}. Drop one of the two steps, or {verb} first."
+            )
         return loop
 
     def _swap(self, old: Sequence[Loop], new: Sequence[Loop], values: Mapping[str, Expr]) -> Loops:
         at = self.loops.index(old[0])
         loops = (*self.loops[:at], *new, *self.loops[at + len(old) :])
         for loop in new:
-            if not isinstance(loop.name, str) or not loop.name or [x.name for x in loops].count(loop.name) > 1:
-                raise ScheduleError(f"{loop.name!r} cannot name a new loop: it is taken, or empty. Choose another with into=.")
+            if (
+                not isinstance(loop.name, str)
+                or not loop.name
+                or [x.name for x in loops].count(loop.name) > 1
+            ):
+                raise ScheduleError(
+                    f"{loop.name!r} cannot name a new loop: it is taken, or empty. Choose another with into=."
+                )
         return replace(
             self,
             loops=loops,
@@ -122,7 +130,9 @@ class Loops:
                 f"are {', '.join(self.names)}. Reorder first."
             )
         if len({loop.reduces for loop in old}) > 1:
-            raise ScheduleError(f"cannot fuse {', '.join(names)}: only some are reduction loops. Fuse each kind apart.")
+            raise ScheduleError(
+                f"cannot fuse {', '.join(names)}: only some are reduction loops. Fuse each kind apart."
+            )
         extents = [loop.var.extent for loop in old]
         made_by = tuple(step for loop in old for step in loop.steps) + steps
         new = Loop(into, Var(self.prefix + into, alg.product(extents)), old[0].reduces, steps=made_by)
@@ -141,7 +151,9 @@ class Loops:
         old = self._plain(name, {"vector": "vectorize", "unroll": "unroll"}.get(kind, "bind"))
         for other in self.loops:
             if other.kind == kind and kind not in ("unroll", "tensor_core"):
-                raise ScheduleError(f"{other.name} is already {kind}, so {name} cannot be. Fuse the two, or keep one.")
+                raise ScheduleError(
+                    f"{other.name} is already {kind}, so {name} cannot be. Fuse the two, or keep one."
+                )
         new = replace(old, kind=kind, steps=old.steps + steps)
         loops = tuple(new if loop is old else loop for loop in self.loops)
         return replace(self, loops=loops)._did("mark", name, kind, steps)

@@ -28,7 +28,9 @@ def _grid(loops: Loops) -> tuple[Bound, ...]:
     grid = [Bound(loop.var, loop.kind, loop.steps) for loop in loops.loops if loop.bound]
     if any(loop.kind == "tensor_core" for loop in loops.loops):
         if any(bound.axis == "local.x" for bound in grid):
-            raise ScheduleError("tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z.")
+            raise ScheduleError(
+                "tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z."
+            )
         grid.append(Bound(Var(fresh("lane", loops.names), alg.index(WARP)), "local.x"))
     return tuple(sorted(grid, key=lambda bound: bound.axis not in GROUP_AXES))
 
@@ -57,7 +59,9 @@ class _Builder:
     def to_storage(self, block: Block) -> Block:
         if not self.plan.textures:
             return block
-        return st.map_accesses(block, lambda at: load(self.stored[at.buffer.name], *at.args) if self.is_image(at) else at)
+        return st.map_accesses(
+            block, lambda at: load(self.stored[at.buffer.name], *at.args) if self.is_image(at) else at
+        )
 
     def is_image(self, at: Load) -> bool:
         return at.buffer.scope == "global" and at.buffer.name in self.plan.textures
@@ -70,7 +74,16 @@ class _Builder:
                     f"loop around every reader, or leave {at.buffer.name} as a kernel of its own."
                 )
         self.temporaries += context.temporaries
-        self.kernels.append(Kernel(f"compute_{name}" if stage else name, context.grid, self.to_storage(body), tuple(context.hints), comment, stage))
+        self.kernels.append(
+            Kernel(
+                f"compute_{name}" if stage else name,
+                context.grid,
+                self.to_storage(body),
+                tuple(context.hints),
+                comment,
+                stage,
+            )
+        )
 
     def pack(self, context: Context, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
         """Adds the kernel that fills a global cache. Gives `body` reading from it, and its name."""
@@ -78,7 +91,9 @@ class _Builder:
         if not reads:
             return body, cache.tensor
         if len(reads) > 1 or any(at.reads for at in reads[0].args):
-            raise ScheduleError(f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache.")
+            raise ScheduleError(
+                f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache."
+            )
         order = list(dict.fromkeys([*(loop.var for loop in stage.loops.loops), *caches.loops_in(body)]))
         region = regions.gathered(reads[0], order, None)
         tensor = reads[0].buffer
@@ -87,9 +102,16 @@ class _Builder:
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
         loops = packing_loops(axes, cache.vector, self.target)
         own = Context(_grid(loops), self.taken)
-        fill = realize(own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape))
+        fill = realize(
+            own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape)
+        )
         comment = f"cache_read({cache.tensor}): a copy in the order in which {stage.name} reads it."
-        self.add_kernel(fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels]), own, (st.Section("", fill, cache.steps),), comment)
+        self.add_kernel(
+            fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels]),
+            own,
+            (st.Section("", fill, cache.steps),),
+            comment,
+        )
         self.temporaries.append(to.buffer)
         return body, to.buffer.name
 
@@ -110,14 +132,20 @@ class _Builder:
         def fill(block: Block) -> Block:
             return caches.insert(context, cache, source, block, producer, exact)
 
-        body = _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),)) if around else fill(body)
+        body = (
+            _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),))
+            if around
+            else fill(body)
+        )
         if cache.swizzle:
             self.swizzled |= context.caches - before
         return body
 
     def pipeline(self, context: Context, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
         if loop.kind not in ("serial", "unroll"):
-            raise ScheduleError(f"{loop.name} runs in parallel, so it has no later pass to fetch. Pipeline a serial loop.")
+            raise ScheduleError(
+                f"{loop.name} runs in parallel, so it has no later pass to fetch. Pipeline a serial loop."
+            )
         before = len(context.pipelined)
         async_copies = bool(self.target and self.target.ampere)
         body = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
@@ -139,7 +167,9 @@ class _Builder:
         wanted = [self.scoped(cache, stage) for cache in self.plan.caches_in(stage.name)]
         for cache in wanted:
             if cache.kind != "write" and not self.reads(stage, cache.tensor):
-                raise ScheduleError(f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does.")
+                raise ScheduleError(
+                    f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
+                )
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
         body = realize(context, loops, to, definition.body, cache=written)
@@ -150,7 +180,14 @@ class _Builder:
         # Consumers come before producers, and inner caches before the outer ones that feed them.
         rank = list(self.plan.buffers)
         placed = [cache for cache in wanted if cache.kind != "write" and cache.at]
-        placed.sort(key=lambda c: (rank.index(c.tensor), c.kind == "read", len(outside(loops, str(c.at))), c.scope == "private"))
+        placed.sort(
+            key=lambda c: (
+                rank.index(c.tensor),
+                c.kind == "read",
+                len(outside(loops, str(c.at))),
+                c.scope == "private",
+            )
+        )
         for cache in reversed(placed):
             body = self.place(context, cache, stage, sources[cache.tensor], body)
         body = caches.relax_guards(context, body)
@@ -161,7 +198,9 @@ class _Builder:
         who = "warp" if any(loop.kind == "tensor_core" for loop in loops.loops) else "item"
         count = alg.fixed(each)
         amount = "its part" if count is None else "one element" if count == 1 else f"{count} elements"
-        self.add_kernel(stage.name, context, body, f"Each {who} computes {amount} of {stage.name}.", stage.name)
+        self.add_kernel(
+            stage.name, context, body, f"Each {who} computes {amount} of {stage.name}.", stage.name
+        )
 
 
 def loop_nest(s: Schedule, target: Target | None = None) -> Module:
@@ -173,10 +212,14 @@ def loop_nest(s: Schedule, target: Target | None = None) -> Module:
             builder.build(stage)
     inputs, outputs = [buffer.name for buffer in plan.algorithm.inputs], plan.algorithm.output_names
     roles = dict.fromkeys(inputs, "input") | dict.fromkeys(outputs, "output")
-    arrays = [builder.stored[name] for name in (*roles, *(name for name in builder.stored if name not in roles))]
+    arrays = [
+        builder.stored[name] for name in (*roles, *(name for name in builder.stored if name not in roles))
+    ]
     return Module(
         tuple(
-            Argument(buffer, roles.get(buffer.name, "temporary"), buffer.dtype, plan.textures.get(buffer.name))
+            Argument(
+                buffer, roles.get(buffer.name, "temporary"), buffer.dtype, plan.textures.get(buffer.name)
+            )
             for buffer in (*arrays, *builder.temporaries)
         ),
         plan.algorithm.params,

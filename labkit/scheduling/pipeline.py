@@ -32,7 +32,8 @@ def _suits_async_copy(loops: list[For], store: Store) -> bool:
     lane = loops[-1].var
     places = [alg.flat(at.args, at.buffer.shape) for at in (store.to, source)]
     return itemsize(source.dtype) * lane.extent.hi in (4, 8, 16) and all(
-        alg.slope(at, lane.name) == 1 and alg.multiple_of(alg.sub(at, lane), int(lane.extent.hi)) for at in places
+        alg.slope(at, lane.name) == 1 and alg.multiple_of(alg.sub(at, lane), int(lane.extent.hi))
+        for at in places
     )
 
 
@@ -75,7 +76,10 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
             issue += (fill,)
         elif simple and alg.product(x.var.extent for x in simple[0]).hi <= 256:
             kept = [x.var for x in simple[0]]
-            held = load(context.buffer(f"{buffer.name}_next", [v.extent for v in kept], buffer.dtype, "private"), *kept)
+            held = load(
+                context.buffer(f"{buffer.name}_next", [v.extent for v in kept], buffer.dtype, "private"),
+                *kept,
+            )
             registers += (Declare(held.buffer, steps),)
             fetch += (Section("", _with_store(fill.body, Store(held, simple[1].value)), fill.steps),)
             land += (Section("", _with_store(fill.body, Store(simple[1].to, held)), fill.steps, fill.fills),)
@@ -115,7 +119,9 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
     context.pipelined |= {buffer.name for buffer in old}
     return (
         *(Declare(deep[buffer], declared[buffer.name].steps + steps) for buffer in old),
-        Section(f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps),
+        Section(
+            f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps
+        ),
         *done,
         replace(loop, body=body, steps=loop.steps + steps),
         *wait,

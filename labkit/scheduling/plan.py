@@ -20,7 +20,11 @@ class Step:
 
     def __str__(self) -> str:
         def keyword(name: str, value: Any) -> str:
-            return f"{name}={value!r}" if name.isidentifier() and name.isascii() else f"**{{{name!r}: {value!r}}}"
+            return (
+                f"{name}={value!r}"
+                if name.isidentifier() and name.isascii()
+                else f"**{{{name!r}: {value!r}}}"
+            )
 
         return f".{self.method}({', '.join([*map(repr, self.args), *(keyword(*item) for item in self.options)])})"
 
@@ -129,4 +133,6 @@ def guards_reads(choice: Expr) -> bool:
     """Whether a `where` may be what keeps the reads in its branches in range."""
     test = choice.args[0]
     on_floats = is_op(test, "less", "less_equal", "equal", "not_equal") and "float" in test.args[0].dtype
-    return not (on_floats and test.reads) or any(is_op(node, "checked") for node in walk(choice, lambda node: node.reads))
+    return not (on_floats and test.reads) or any(
+        is_op(node, "checked") for node in walk(choice, lambda node: node.reads)
+    )

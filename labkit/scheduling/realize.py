@@ -63,7 +63,9 @@ def in_order(loops: Loops) -> list[Loop]:
 def outside(loops: Loops, at: str) -> list[Loop]:
     """The work-item's loops that enclose whatever is placed at the loop `at`."""
     if loops[at].kind in ("vector", "tensor_core"):
-        raise ScheduleError(f"nothing can be placed at {at}, whose passes all run at once. Choose a loop outside it.")
+        raise ScheduleError(
+            f"nothing can be placed at {at}, whose passes all run at once. Choose a loop outside it."
+        )
     before = loops.loops[: loops.names.index(at) + 1]
     return [loop for loop in before if not loop.bound and loop.kind != "vector"]
 
@@ -101,7 +103,9 @@ def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, 
             known: list[list[Expr]] = [[] for _ in node.args]
             if is_op(node, "where"):
                 known[1:] = alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))
-            args = tuple(visit(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True))
+            args = tuple(
+                visit(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True)
+            )
             done[node, missing] = node.with_args(args)
         return done.get((node, missing), node)
 
@@ -109,7 +113,9 @@ def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, 
 
 
 class _Realizer:
-    def __init__(self, context: Context, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None) -> None:
+    def __init__(
+        self, context: Context, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
+    ) -> None:
         self.context, self.cache = context, cache
         found = main_reductions(body)
         self.marks: list[Expr] = [Name(f"#{n}", node.dtype, 1) for n, node in enumerate(found)]
@@ -160,8 +166,16 @@ class _Realizer:
             return self.spatial(self.order, self.finish([]))
         inner, scope, steps = self.order[self.depth :], str(self.cache.scope), self.cache.steps
         held = self.holder(scope, self.result.dtype, inner, scope)
-        write = Section(f"cache_write({self.cache.tensor}): write the tile out", self.spatial(inner, (Store(self.to, held),)), steps)
-        body = (Declare(held.buffer, steps), *self.spatial(inner, store(self.context, held, self.result)), write)
+        write = Section(
+            f"cache_write({self.cache.tensor}): write the tile out",
+            self.spatial(inner, (Store(self.to, held),)),
+            steps,
+        )
+        body = (
+            Declare(held.buffer, steps),
+            *self.spatial(inner, store(self.context, held, self.result)),
+            write,
+        )
         return nest(self.order[: self.depth], body)
 
     def reduction(self) -> Block:
@@ -177,11 +191,15 @@ class _Realizer:
         homes = [self.to]
         if len(self.terms) > 1 or self.terms[0].dtype != self.to.dtype:
             name, shape = f"{self.to.buffer.name}_total", self.to.buffer.shape
-            homes = [load(self.context.buffer(name, shape, t.dtype, "global"), *self.to.args) for t in self.terms]
+            homes = [
+                load(self.context.buffer(name, shape, t.dtype, "global"), *self.to.args) for t in self.terms
+            ]
             self.context.temporaries += [home.buffer for home in homes]
 
         def add(totals: Sequence[Expr]) -> Block:
-            return self.each(lambda n: store(self.context, homes[n], combine(self.ops[n], homes[n], totals[n])))
+            return self.each(
+                lambda n: store(self.context, homes[n], combine(self.ops[n], homes[n], totals[n]))
+            )
 
         if self.across or any(loop.reduces for loop in order[depth:]):
             update = nest(order[first:depth], self.accumulate(order[depth:], add))
@@ -196,16 +214,27 @@ class _Realizer:
         scope, steps = (str(self.cache.scope), self.cache.steps) if self.cache else ("private", ())
         spatial = [loop for loop in inner if not loop.reduces]
         lanes = [loop for loop in inner if loop.reduces and loop.kind == "vector"]
-        held = [self.holder(scope if self.cache else "acc", term.dtype, spatial + lanes, scope) for term in self.terms]
+        held = [
+            self.holder(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
+            for term in self.terms
+        ]
         self.context.accumulators |= {at.buffer: self.reducing for at in held}
         block: Block = tuple(Declare(at.buffer, steps) for at in held)
-        block += nest(spatial + lanes, self.each(lambda n: (Store(held[n], identity(self.ops[n], held[n].dtype)),)))
-        update = self.each(lambda n: store(self.context, held[n], combine(self.ops[n], held[n], self.terms[n])))
+        block += nest(
+            spatial + lanes, self.each(lambda n: (Store(held[n], identity(self.ops[n], held[n].dtype)),))
+        )
+        update = self.each(
+            lambda n: store(self.context, held[n], combine(self.ops[n], held[n], self.terms[n]))
+        )
         block += nest(inner, when(self.guards, update))
         for n, op in enumerate(self.ops):
             if lanes:
                 total = self.holder("total", held[n].dtype, spatial)
-                fold = For(lanes[0].var, (Store(total, combine(op, total, held[n])),), "unroll" if lanes[0].var.hi < 64 else "serial")
+                fold = For(
+                    lanes[0].var,
+                    (Store(total, combine(op, total, held[n])),),
+                    "unroll" if lanes[0].var.hi < 64 else "serial",
+                )
                 body = nest(spatial, (Store(total, identity(op, total.dtype)), fold))
                 block += (Declare(total.buffer), Section("combine the lanes", body, lanes[0].steps))
                 held[n] = total
@@ -213,7 +242,11 @@ class _Realizer:
                 tree, held[n] = self.tree(op, held[n], spatial, self.across)
                 block += tree
         out = self.spatial(inner, finish(held))
-        return block + ((Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),) if self.cache else out)
+        return block + (
+            (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
+            if self.cache
+            else out
+        )
 
     def tree(self, op: str, own: Load, spatial: list[Loop], across: Loop) -> tuple[Block, Load]:
         """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
@@ -223,8 +256,13 @@ class _Realizer:
         def of(item: Expr) -> Load:
             return load(mine.buffer, *(alg.substitute(at, {across.var.name: item}) for at in mine.args))
 
-        comment = f"reduce_across({across.name}): {count} work-items combine their results, halving each round"
-        block: Block = (Declare(mine.buffer, across.steps), Section(comment, nest(spatial, (Store(mine, own),)), across.steps, name))
+        comment = (
+            f"reduce_across({across.name}): {count} work-items combine their results, halving each round"
+        )
+        block: Block = (
+            Declare(mine.buffer, across.steps),
+            Section(comment, nest(spatial, (Store(mine, own),)), across.steps, name),
+        )
         while count > 1:
             half = (count + 1) // 2
             merge = nest(spatial, (Store(mine, combine(op, mine, of(alg.add(across.var, half)))),))

@@ -57,10 +57,16 @@ def _span(indices: Sequence[Expr], extent: Expr, inner: set[str]) -> tuple[Expr,
 def box(reads: Sequence[Load], inner: Sequence[Var], names: Sequence[str]) -> Region:
     """The smallest rectangle around the reads: right for any, and best where they overlap."""
     moving = {var.name for var in inner}
-    spans = [_span([read.args[n] for read in reads], extent, moving) for n, extent in enumerate(reads[0].buffer.shape)]
+    spans = [
+        _span([read.args[n] for read in reads], extent, moving)
+        for n, extent in enumerate(reads[0].buffer.shape)
+    ]
     axes = tuple(Var(name, length) for name, (_, length) in zip(names, spans, strict=True))
     source = tuple(alg.add(start, axis) for axis, (start, _) in zip(axes, spans, strict=True))
-    slots = {read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True)) for read in reads}
+    slots = {
+        read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True))
+        for read in reads
+    }
     return Region(axes, source, slots)
 
 

@@ -71,9 +71,13 @@ class Schedule:
     def fuse(self, *loops: str, into: str | None = None) -> Schedule:
         """Joins adjacent loops into one."""
         stage, names = self._same_stage(loops, "fuse")
-        into = fresh("_".join(names), stage.loops.names) if into is None else into.removeprefix(f"{stage.name}.")
+        into = (
+            fresh("_".join(names), stage.loops.names) if into is None else into.removeprefix(f"{stage.name}.")
+        )
         for name in {cache.at for cache in self._plan.caches_in(stage.name)} & set(names[:-1]):
-            raise ScheduleError(f"a cache sits at {name}, which fusing would remove. Fuse first, then place it.")
+            raise ScheduleError(
+                f"a cache sits at {name}, which fusing would remove. Fuse first, then place it."
+            )
         plan = self._with(stage, stage.loops.fuse(names, into, self._now), dict.fromkeys(names, into))
         return self._then(plan, "fuse", *loops, into=into)
 
@@ -128,17 +132,23 @@ class Schedule:
         stage, names = self._same_stage((i, j, k), "tensor_core")
         loops = stage.loops
         if set(loops.names[-3:]) != set(names) or [loops[n].reduces for n in names] != [False, False, True]:
-            raise ScheduleError("tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder first.")
+            raise ScheduleError(
+                "tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder first."
+            )
         loops = loops.reorder(names)
         for name in names:
             if not alg.fixed(extent := loops[name].var.extent) or extent.hi % 16:
-                raise ScheduleError(f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it by a multiple of 16.")
+                raise ScheduleError(
+                    f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it by a multiple of 16."
+                )
             loops = loops.mark(name, "tensor_core", self._now)
         return self._then(self._with(stage, loops), "tensor_core", i, j, k)
 
     # Memory
 
-    def cache_read(self, tensor: str, scope: str = "local", at: str | None = None, vector: int = 1) -> Schedule:
+    def cache_read(
+        self, tensor: str, scope: str = "local", at: str | None = None, vector: int = 1
+    ) -> Schedule:
         """Copies what each pass of `at` reads into local or private memory, `vector` elements at a time.
 
         With the scope "global", an earlier kernel packs the whole tensor in the order of the loops.
@@ -147,16 +157,24 @@ class Schedule:
         _one_of(name, list(self._plan.buffers), "a stored tensor")
         scope = _one_of(scope, ("local", "private", "global"), "a scope")
         if (scope == "global") != (at is None):
-            raise ScheduleError("a local or private cache needs at=<loop>. A global one is filled once, so it takes none.")
+            raise ScheduleError(
+                "a local or private cache needs at=<loop>. A global one is filled once, so it takes none."
+            )
         vector = _count(vector, "vector")
         if at is None:
-            places: list[tuple[str, str | None]] = [(s.name, None) for s in self._plan.stages.values() if name in s.reads]
+            places: list[tuple[str, str | None]] = [
+                (s.name, None) for s in self._plan.stages.values() if name in s.reads
+            ]
             if not places or {stage for stage, _ in places} & self._plan.attached:
-                raise ScheduleError(f"packing {name} needs readers that are kernels of their own, and it has none such.")
+                raise ScheduleError(
+                    f"packing {name} needs readers that are kernels of their own, and it has none such."
+                )
         else:
             places = [self._site(at)]
         plan = self._adding(*(Cache("read", name, scope, *place, self._now, vector) for place in places))
-        return self._then(plan, "cache_read", str(tensor), scope, at=at, vector=vector if vector > 1 else None)
+        return self._then(
+            plan, "cache_read", str(tensor), scope, at=at, vector=vector if vector > 1 else None
+        )
 
     def cache_write(self, tensor: str, scope: str = "private", at: str | None = None) -> Schedule:
         """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards."""
@@ -193,11 +211,17 @@ class Schedule:
                 f"a texture holds a whole float32 or float16 array, and {buffer.name} is not one. "
                 "Leave it in a buffer, or convert it with .astype."
             )
-        kind = _one_of(packing or ("activation" if rank == 4 else "last"), ("activation", "weight", "last"), "a packing")
+        kind = _one_of(
+            packing or ("activation" if rank == 4 else "last"), ("activation", "weight", "last"), "a packing"
+        )
         if kind != "last" and rank < 2:
             raise ScheduleError(f"the {kind} packing needs two axes or more. Use packing='last'.")
         cut = max(rank - (2 if buffer.shape[-1].hi <= 4 else 1), 0)
-        chosen = {"activation": Packing(1, rank - 1), "weight": Packing(0, 1), "last": Packing(rank - 1, cut)}[kind]
+        chosen = {
+            "activation": Packing(1, rank - 1),
+            "weight": Packing(0, 1),
+            "last": Packing(rank - 1, cut),
+        }[kind]
         plan = replace(self._plan, textures={**self._plan.textures, buffer.name: chosen})
         return self._then(plan, "texture", buffer.name, packing=packing)
 
@@ -215,7 +239,9 @@ class Schedule:
         """
         name = self._intermediate(stage)
         if name in self._plan.textures or self._plan.caches_in(name):
-            raise ScheduleError(f"{name} has a cache or texture of its own, so it must stay a kernel. Remove that step.")
+            raise ScheduleError(
+                f"{name} has a cache or texture of its own, so it must stay a kernel. Remove that step."
+            )
         scope = None if scope is None else _one_of(scope, ("local", "private"), "a scope")
         vector = _count(vector, "vector")
         plan = self._adding(Cache("compute", name, scope, *self._site(at), self._now, vector))
@@ -233,7 +259,14 @@ class Schedule:
         new = Pipeline(*self._site(loop), _count(stages, "stages", 2), barrier, fetch, self._now)
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]
         plan = replace(self._plan, pipelines=(*others, new))
-        return self._then(plan, "pipeline", loop, stages=new.stages, barrier=barrier, fetch=None if fetch == "auto" else fetch)
+        return self._then(
+            plan,
+            "pipeline",
+            loop,
+            stages=new.stages,
+            barrier=barrier,
+            fetch=None if fetch == "auto" else fetch,
+        )
 
     def limit_registers(self, count: int) -> Schedule:
         """Caps the registers of a work-item, where the driver allows it. 0 lifts the cap."""
@@ -293,7 +326,9 @@ class Schedule:
     def _site(self, at: str) -> tuple[str, str]:
         stage, name = self._loop(at)
         if stage.name in self._plan.attached:
-            raise ScheduleError(f"{stage.name} is computed inside another stage. Name a loop of that stage instead.")
+            raise ScheduleError(
+                f"{stage.name} is computed inside another stage. Name a loop of that stage instead."
+            )
         return stage.name, name
 
     def _with(self, stage: Stage, loops: Loops, moved: dict[str, str] | None = None) -> Plan:
@@ -301,16 +336,21 @@ class Schedule:
         plan = replace(self._plan, stages={**self._plan.stages, stage.name: Stage(stage.definition, loops)})
         if not moved:
             return plan
-        caches = [replace(c, at=moved[c.at]) if c.stage == stage.name and c.at in moved else c for c in plan.caches]
+        caches = [
+            replace(c, at=moved[c.at]) if c.stage == stage.name and c.at in moved else c for c in plan.caches
+        ]
         pipelines = [
-            replace(p, loop=moved[p.loop]) if p.stage == stage.name and p.loop in moved else p for p in plan.pipelines
+            replace(p, loop=moved[p.loop]) if p.stage == stage.name and p.loop in moved else p
+            for p in plan.pipelines
         ]
         return replace(plan, caches=tuple(caches), pipelines=tuple(pipelines))
 
     def _mark(self, stage: Stage, name: str, kind: str) -> Plan:
         extent = stage.loops[name].var.extent
         if kind not in GROUP_AXES and alg.fixed(extent) is None:
-            raise ScheduleError(f"{name} has {show(extent)} passes, known only at run time. Split it, and use the inner loop.")
+            raise ScheduleError(
+                f"{name} has {show(extent)} passes, known only at run time. Split it, and use the inner loop."
+            )
         if kind == "unroll" and extent.hi > MOST_UNROLLED:
             raise ScheduleError(
                 f"unrolling {name} would repeat its body {extent.hi} times; the limit is {MOST_UNROLLED}. "
@@ -323,14 +363,18 @@ class Schedule:
             for other in self._plan.caches:
                 same_kind = cache.kind == other.kind and (cache.kind != "read" or cache.scope == other.scope)
                 if same_kind and (other.tensor, other.stage) == (cache.tensor, cache.stage):
-                    raise ScheduleError(f"{other.name} is already placed, at {other.at}. Keep one of the two steps.")
+                    raise ScheduleError(
+                        f"{other.name} is already placed, at {other.at}. Keep one of the two steps."
+                    )
         return replace(self._plan, caches=(*self._plan.caches, *caches))
 
     def _layout(self, name: str, **changes: Any) -> Plan:
         caches = [cache for cache in self._plan.caches if cache.kind != "write"]
         found = [cache for cache in caches if str(name) in (cache.name, cache.tensor)]
         if not found:
-            raise ScheduleError(f"{name!r} has no cache: call cache_read first. {choices(name, [c.name for c in caches])}")
+            raise ScheduleError(
+                f"{name!r} has no cache: call cache_read first. {choices(name, [c.name for c in caches])}"
+            )
         new = replace(found[-1], steps=found[-1].steps + self._now, **changes)
         return replace(self._plan, caches=tuple(new if c is found[-1] else c for c in self._plan.caches))
 

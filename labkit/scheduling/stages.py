@@ -45,19 +45,29 @@ def _absorb(stage: Stage, producer: Definition) -> Stage:
         return element(producer, node.args, taken) if wanted else node
 
     body = alg.rewrite(stage.definition.body, visit, lambda node: node.reads)
-    before, after = (found[0].axes if found else () for found in map(main_reductions, (stage.definition.body, body)))
+    before, after = (
+        found[0].axes if found else () for found in map(main_reductions, (stage.definition.body, body))
+    )
     definition = replace(stage.definition, body=body)
     if before == after or not before:
         return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
     if stage.loops.history:
-        raise ScheduleError(f"inlining {producer.buffer.name} changes the loops of {stage.name}. Inline first.")
+        raise ScheduleError(
+            f"inlining {producer.buffer.name} changes the loops of {stage.name}. Inline first."
+        )
     return Stage.of(definition)
 
 
 def inline(plan: Plan, name: str) -> Plan:
     producer = plan.stages[name]
-    if producer.loops.history or name in plan.textures or any(name in (c.tensor, c.stage) for c in plan.caches):
-        raise ScheduleError(f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at.")
+    if (
+        producer.loops.history
+        or name in plan.textures
+        or any(name in (c.tensor, c.stage) for c in plan.caches)
+    ):
+        raise ScheduleError(
+            f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
+        )
     stages = {
         other: _absorb(stage, producer.definition) if name in stage.reads else stage
         for other, stage in plan.stages.items()
@@ -73,7 +83,9 @@ def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
         raise ScheduleError(f"partial needs a loop of the stage's only reduction, which {loop_name} is not.")
     untouched = [loop.var for loop in loops.loops if not loop.reduces] == list(old.axes)
     if not untouched or plan.caches_in(stage.name) or any(loop.kind != "serial" for loop in loops.loops):
-        raise ScheduleError("partial makes new loops, so only splits and fuses of the reduction may come before it.")
+        raise ScheduleError(
+            "partial makes new loops, so only splits and fuses of the reduction may come before it."
+        )
     (reduction,) = found
     rest = tuple(loop.var for loop in loops.loops if loop.reduces and loop is not kept)
     term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
@@ -86,5 +98,7 @@ def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     second = replace(old, body=alg.replace(old.body, {reduction: total}))
     stages: dict[str, Stage] = {}
     for other in plan.stages.values():
-        stages |= {name: Stage.of(first), stage.name: Stage.of(second)} if other is stage else {other.name: other}
+        stages |= (
+            {name: Stage.of(first), stage.name: Stage.of(second)} if other is stage else {other.name: other}
+        )
     return replace(plan, stages=stages)

@@ -46,10 +46,23 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
             data.setdefault(f"initial_{number}", laid_out(expected.poison()))
             data[f"expected_{number}"] = laid_out(expected.values)
             tolerance = 0 if expected.tolerance is None else expected.tolerance
-            data[f"tolerance_{number}"] = laid_out(np.where(True if expected.mask is None else expected.mask, tolerance, np.inf))
+            data[f"tolerance_{number}"] = laid_out(
+                np.where(True if expected.mask is None else expected.mask, tolerance, np.inf)
+            )
         image = binding.images.get(array.name)
-        arrays.append({"name": array.name, "role": array.role, "dtype": array.dtype, "shape": binding.shapes[array.name], "image": image})
-    scalars = [{"name": s.name, "dtype": s.stored, "bytes": raw.hex()} for s, raw in zip(program.scalars, packed, strict=True)]
+        arrays.append(
+            {
+                "name": array.name,
+                "role": array.role,
+                "dtype": array.dtype,
+                "shape": binding.shapes[array.name],
+                "image": image,
+            }
+        )
+    scalars = [
+        {"name": s.name, "dtype": s.stored, "bytes": raw.hex()}
+        for s, raw in zip(program.scalars, packed, strict=True)
+    ]
     description = {
         "format": FORMAT,
         "device": device.name,
@@ -57,9 +70,16 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         "options": program.options,
         "arrays": arrays,
         "scalars": scalars,
-        "scalar_buffer": {"name": SCALARS, "size": program.scalar_bytes} if program.route == "buffer" else None,
+        "scalar_buffer": {"name": SCALARS, "size": program.scalar_bytes}
+        if program.route == "buffer"
+        else None,
         "launches": [
-            {"kernel": launch.kernel, "args": launch.args, "global_size": size, "local_size": launch.local_size}
+            {
+                "kernel": launch.kernel,
+                "args": launch.args,
+                "global_size": size,
+                "local_size": launch.local_size,
+            }
             for launch, size in zip(program.launches, binding.global_sizes, strict=True)
         ],
     }
@@ -68,7 +88,9 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
     if not (folder / "launch.json").exists():
         for name in (*files, "run.py", "data.npz"):
             if (folder / name).exists():
-                raise LabkitError(f"{folder / name} exists, and is not from an earlier export. Choose another folder.")
+                raise LabkitError(
+                    f"{folder / name} exists, and is not from an earlier export. Choose another folder."
+                )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():

@@ -25,7 +25,9 @@ Cutoff = Callable[[], float | None]
 class Pool(Protocol):
     width: int
 
-    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]: ...
+    def run(
+        self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
+    ) -> Iterator[tuple[Job, Measurement]]: ...
 
     def close(self) -> None: ...
 
@@ -36,19 +38,25 @@ class LocalPool:
     def __init__(self, device: Device, most: int, case_bytes: int) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Every worker holds its own copy of the data.
-        self.width = max(min(cores, most, _MOST_WORKERS, device._target.max_buffer_bytes // max(4 * case_bytes, 1)), 1)
+        self.width = max(
+            min(cores, most, _MOST_WORKERS, device._target.max_buffer_bytes // max(4 * case_bytes, 1)), 1
+        )
         self.device = device
         self.workers = [Worker() for _ in range(self.width)]
         self.threads = ThreadPoolExecutor(self.width)
         for worker in self.workers:
             worker.start()
 
-    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]:
+    def run(
+        self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
+    ) -> Iterator[tuple[Job, Measurement]]:
         on_host = self.device.kind != "gpu"
 
         def prepare(worker: Worker, job: Job) -> Measurement | None:
             # PoCL finishes compiling at the first launch, so on a CPU the checked run is part of the build.
-            return worker.build(self.device, job.case, job.program) or (worker.check(timeout) if on_host else None)
+            return worker.build(self.device, job.case, job.program) or (
+                worker.check(timeout) if on_host else None
+            )
 
         with device_lock(self.device) if on_host else contextlib.nullcontext():
             prepared = list(self.threads.map(prepare, self.workers, jobs))
@@ -71,7 +79,13 @@ def _find_device(wanted: str | None) -> tuple[str, Device] | None:
         return None
 
 
-def _measure(device: Device, data: tuple[str, dict[str, Any], dict[str, Expected]], program: Program, timeout: float, **timing: Any) -> Measurement:
+def _measure(
+    device: Device,
+    data: tuple[str, dict[str, Any], dict[str, Expected]],
+    program: Program,
+    timeout: float,
+    **timing: Any,
+) -> Measurement:
     case = Case(data[1], lambda: data[2])
     case.__dict__["key"] = data[0]
     return SHARED.measure(device, case, program, timeout, **timing)
@@ -80,11 +94,15 @@ def _measure(device: Device, data: tuple[str, dict[str, Any], dict[str, Expected
 def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[str, Device]]:
     """For each model of device in a cluster, the workers that have one."""
     models: dict[str, dict[str, Device]] = {}
-    for address, found in sorted(client.run(_find_device, wanted.name if isinstance(wanted, Device) else wanted).items()):
+    for address, found in sorted(
+        client.run(_find_device, wanted.name if isinstance(wanted, Device) else wanted).items()
+    ):
         if found:
             models.setdefault(found[1]._model, {})[address] = found[1]
     if not models:
-        raise LabkitError(f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run `labkit devices` there.")
+        raise LabkitError(
+            f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run `labkit devices` there."
+        )
     return models
 
 
@@ -101,17 +119,32 @@ class DaskPool:
         if self.devices.keys() - present.keys():  # a worker that was restarted has a new address
             name = next(iter(self.devices.values())).name
             found = self.client.run(_find_device, name, on_error="ignore").items()
-            self.devices = {address: x[1] for address, x in found if x and x[1]._model == self.model} or self.devices
+            self.devices = {
+                address: x[1] for address, x in found if x and x[1]._model == self.model
+            } or self.devices
             present = self.client.nthreads()
         return {address: device for address, device in self.devices.items() if address in present}
 
     def _submit(self, job: Job, address: str, device: Device, *args: Any, **timing: Any) -> Any:
         if (job.case.key, address) not in self.sent:
             data = (job.case.key, job.case.values, job.case.expected)
-            self.sent[job.case.key, address] = self.client.scatter([data], workers=[address], hash=False, timeout=5)[0]
-        return self.client.submit(_measure, device, self.sent[job.case.key, address], job.program, *args, workers=[address], pure=False, **timing)
+            self.sent[job.case.key, address] = self.client.scatter(
+                [data], workers=[address], hash=False, timeout=5
+            )[0]
+        return self.client.submit(
+            _measure,
+            device,
+            self.sent[job.case.key, address],
+            job.program,
+            *args,
+            workers=[address],
+            pure=False,
+            **timing,
+        )
 
-    def run(self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff) -> Iterator[tuple[Job, Measurement]]:
+    def run(
+        self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
+    ) -> Iterator[tuple[Job, Measurement]]:
         waiting = list(jobs)
         for _ in range(1 + _RETRIES):
             alive = list(self._alive().items())
@@ -121,7 +154,13 @@ class DaskPool:
             for n, job in enumerate(waiting):
                 address, device = alive[n % len(alive)]
                 try:
-                    running.append((job, address, self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff())))
+                    running.append(
+                        (
+                            job,
+                            address,
+                            self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff()),
+                        )
+                    )
                 except (OSError, KeyError):
                     lost.append(job)
             for job, address, future in running:
@@ -131,7 +170,13 @@ class DaskPool:
             if not (waiting := lost):
                 return
         for job in waiting:
-            yield job, Measurement("crash", error=f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial.")
+            yield (
+                job,
+                Measurement(
+                    "crash",
+                    error=f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial.",
+                ),
+            )
 
     def _wait(self, future: Any, address: str) -> Measurement | None:
         """None if the worker went away."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from labkit.errors import LabkitError
 from labkit.ir.target import Target
 from labkit.problems.base import Problem, Trying
+from labkit.problems.handwritten import Editable
 from labkit.runtime.checking import Case
 from labkit.runtime.devices import oclgrind_environment
 from labkit.runtime.measurement import Measurement
@@ -41,7 +42,10 @@ class Report:
 
     def __repr__(self) -> str:
         lines = self.source.split("\n")
-        found = [f"{f.kind}: {f.message}" + "".join(f"\n  {n}: {lines[n - 1].strip()}" for n in f.lines) for f in self.faults]
+        found = [
+            f"{f.kind}: {f.message}" + "".join(f"\n  {n}: {lines[n - 1].strip()}" for n in f.lines)
+            for f in self.faults
+        ]
         return "\n".join([*(found or ["Oclgrind found no race and no overrun."]), self.coverage])
 
 
@@ -50,8 +54,16 @@ def faults_in(log: str) -> tuple[Fault, ...]:
     found: dict[tuple[str, tuple[int, ...]], Fault] = {}
     for entry in re.split(r"\n(?=\S)", log):
         if "Kernel:" in entry:
-            message = re.sub(r" at (\w+) memory address 0x\w+", r" in \1 memory", entry.strip().split("\n")[0])
-            kind = "race" if "race" in message else "overrun" if re.match("Invalid (read|write)|Index", message) else "other"
+            message = re.sub(
+                r" at (\w+) memory address 0x\w+", r" in \1 memory", entry.strip().split("\n")[0]
+            )
+            kind = (
+                "race"
+                if "race" in message
+                else "overrun"
+                if re.match("Invalid (read|write)|Index", message)
+                else "other"
+            )
             lines = tuple(sorted({int(n) for n in re.findall(r"At line (\d+)", entry)} - {0}))
             found.setdefault((kind, lines), Fault(kind, message, lines))
     return tuple(found.values())
@@ -60,17 +72,35 @@ def faults_in(log: str) -> tuple[Fault, ...]:
 def sanitize(problem: Problem, setting: Setting, target: Target, trying: Trying) -> Report:
     # The same schedule, in OpenCL C that has no vendor's instructions in it.
     portable = replace(target, language="opencl", ptx=0, intel_split_barrier=False, exact_divide=False)
-    setting = {name: value for name, value in setting.items() if name in problem.knobs(portable)}
-    program, values = problem.program(setting, portable), problem.case(setting, portable, trying).values
+    handwritten = isinstance(problem, Editable)
+    program = (
+        problem.program(setting, portable)
+        if handwritten
+        else problem.retargeted(setting, target, portable).program
+    )
+    values = problem.case(setting, target, trying).values
     # Without #line, Oclgrind counts the lines of the source as it is shown.
     program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
     work = sum(getattr(value, "size", 1) for value in values.values())
     quick = work > _MOST_ITEMS
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "oclgrind.log")
-        limits = {"LOCAL_MEM_SIZE": target.local_bytes, "MAX_WGSIZE": target.max_items, "GLOBAL_MEM_SIZE": 1 << 31}
-        flags = {"DATA_RACES": 1, "UNIFORM_WRITES": int(program.handwritten), "QUICK": int(quick), "LOG": log, "MAX_ERRORS": 200, **limits}
-        worker = Worker(environment={**oclgrind_environment(), **{f"OCLGRIND_{k}": str(v) for k, v in flags.items()}})
+        limits = {
+            "LOCAL_MEM_SIZE": target.local_bytes,
+            "MAX_WGSIZE": target.max_items,
+            "GLOBAL_MEM_SIZE": 1 << 31,
+        }
+        flags = {
+            "DATA_RACES": 1,
+            "UNIFORM_WRITES": int(program.handwritten),
+            "QUICK": int(quick),
+            "LOG": log,
+            "MAX_ERRORS": 200,
+            **limits,
+        }
+        worker = Worker(
+            environment={**oclgrind_environment(), **{f"OCLGRIND_{k}": str(v) for k, v in flags.items()}}
+        )
         try:
             device = worker.ask("find", ("oclgrind",), BUILD_TIMEOUT)
             failed = device if isinstance(device, Measurement) else None

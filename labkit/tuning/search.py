@@ -18,7 +18,9 @@ _MOST_MISSES = 20_000
 class Search:
     """Never repeats a setting, never offers one that `allows` rejects, and never lists a large space."""
 
-    def __init__(self, knobs: Mapping[str, Knob], allows: Callable[[Setting], bool], trials: int | None, seed: int) -> None:
+    def __init__(
+        self, knobs: Mapping[str, Knob], allows: Callable[[Setting], bool], trials: int | None, seed: int
+    ) -> None:
         self.knobs, self.allows, self.random = knobs, allows, random.Random(seed)
         self.size = math.prod(len(knob.values) for knob in knobs.values())
         self.exhaustive = self.size <= (MOST_EXHAUSTIVE if trials is None else trials)
@@ -49,12 +51,18 @@ class Search:
         study: Any = self._study
         # Numbers are ordered, so that a good tile size speaks for its neighbours.
         space: dict[str, Any] = {
-            name: optuna.distributions.CategoricalDistribution(range(n)) if isinstance(knob.default, str) else optuna.distributions.IntDistribution(0, n - 1)
+            name: optuna.distributions.CategoricalDistribution(range(n))
+            if isinstance(knob.default, str)
+            else optuna.distributions.IntDistribution(0, n - 1)
             for (name, knob), n in zip(self.knobs.items(), self.lengths, strict=True)
         }
         for point in sorted(self.times.keys() - self._told):
             value = math.log(min(max(self.times[point], 1e-12), 1e6))
-            study.add_trial(optuna.trial.create_trial(params=dict(zip(space, point, strict=True)), distributions=space, value=value))
+            study.add_trial(
+                optuna.trial.create_trial(
+                    params=dict(zip(space, point, strict=True)), distributions=space, value=value
+                )
+            )
             self._told.add(point)
         for _ in range(3):
             trial = study.ask(space)
@@ -63,9 +71,15 @@ class Search:
 
     def _neighbours(self) -> Iterator[tuple[int, ...]]:
         """Settings one knob away from the best so far, those first whose new value has done well elsewhere."""
-        ranked = sorted((point for point, seconds in self.times.items() if seconds < math.inf), key=self.times.__getitem__)
+        ranked = sorted(
+            (point for point, seconds in self.times.items() if seconds < math.inf), key=self.times.__getitem__
+        )
         for best in ranked[:4]:
-            moves = [(axis, n) for axis, length in enumerate(self.lengths) for n in range(max(best[axis] - 8, 0), min(best[axis] + 9, length))]
+            moves = [
+                (axis, n)
+                for axis, length in enumerate(self.lengths)
+                for n in range(max(best[axis] - 8, 0), min(best[axis] + 9, length))
+            ]
             self.random.shuffle(moves)
             moves.sort(key=lambda move: abs(move[1] - best[move[0]]))
             yield from ((*best[:axis], n, *best[axis + 1 :]) for axis, n in moves)

@@ -28,10 +28,17 @@ class Job:
     key: Key
 
 
+def refusal(setting: Setting, error: Exception) -> Measurement:
+    text = str(error) if isinstance(error, LabkitError) else f"{type(error).__name__}: {error}"
+    return Measurement("refused", error=text, knobs=setting)
+
+
 def _same_program(problem: Problem, device: Device, key: Key, setting: Setting) -> bool:
     """Whether a stored setting still gives the program that was timed. An edit never inherits a time."""
     knobs = problem.knobs(device._target)
-    if setting.keys() != knobs.keys() or any(setting[name] not in knob.values for name, knob in knobs.items()):
+    if setting.keys() != knobs.keys() or any(
+        setting[name] not in knob.values for name, knob in knobs.items()
+    ):
         return False
     try:
         return program_key(problem.program(setting, device._target)) == key.program
@@ -70,23 +77,23 @@ class Session:
             bind(program, case.values, self.target)
         except NeedsWideIndices:
             program = self.problem.program(setting, self.target, wide=True)
-        return Job(setting, program, case, Key(self.identity, case.key, self.device._model, program_key(program)))
+        return Job(
+            setting, program, case, Key(self.identity, case.key, self.device._model, program_key(program))
+        )
 
     def stored(self, job: Job) -> Measurement | None:
         found = store().get(job.key)
         return found and replace(found, knobs=job.setting)
 
     def label(self, job: Job, result: Measurement) -> Measurement:
-        return replace(result, knobs=job.setting, device=self.device._model, flops=job.case.flops, nbytes=job.case.nbytes)
+        return replace(
+            result, knobs=job.setting, device=self.device._model, flops=job.case.flops, nbytes=job.case.nbytes
+        )
 
     def record(self, job: Job, result: Measurement) -> Measurement:
         result = self.label(job, result)
         store().add(job.key, self.problem.name, result)
         return result
-
-    def refusal(self, setting: Setting, error: Exception) -> Measurement:
-        text = str(error) if isinstance(error, LabkitError) else f"{type(error).__name__}: {error}"
-        return Measurement("refused", error=text, knobs=setting, device=self.device._model)
 
     def measure(self, job: Job, timeout: float = TIMEOUT, cold: bool = False, **timing: Any) -> Measurement:
         """A cold-cache time is not comparable with the others, so it is stored apart."""
@@ -94,12 +101,14 @@ class Session:
         return self.record(self.cooled(job) if cold else job, result)
 
     def cooled(self, job: Job) -> Job:
-        return replace(job, key=replace(job.key, problem=f"{job.key.problem} cold", inputs=f"{job.key.inputs} cold"))
+        return replace(
+            job, key=replace(job.key, problem=f"{job.key.problem} cold", inputs=f"{job.key.inputs} cold")
+        )
 
     def history(self, job: Job, recent: int = 100, fastest: int = 20) -> Iterator[Measurement]:
-        """Earlier measurements with the inputs of `job`: the fastest, then the most recent."""
+        """Earlier measurements with the inputs of `job`: the fastest, then the most recent first."""
         rows = store().fastest(self.identity, job.key.device, job.key.inputs, fastest)
-        rows += reversed(store().recent(self.identity, job.key.device, recent))
+        rows += store().recent(self.identity, job.key.device, recent)
         for key, found in dict(rows).items():
             if key.inputs == job.key.inputs and _same_program(self.problem, self.device, key, found.knobs):
                 yield found

@@ -22,8 +22,17 @@ def allocate(context: Any, array: dict[str, Any]) -> Any:
         return cl.LocalMemory(array["shape"][0])
     if array["image"]:
         channel = cl.channel_type.FLOAT if array["dtype"] == "float32" else cl.channel_type.HALF_FLOAT
-        return cl.create_image(context, cl.mem_flags.READ_WRITE, cl.ImageFormat(cl.channel_order.RGBA, channel), tuple(array["image"][::-1]))
-    return cl.Buffer(context, cl.mem_flags.READ_WRITE, max(int(np.prod(array["shape"])), 1) * np.dtype(array["dtype"]).itemsize)
+        return cl.create_image(
+            context,
+            cl.mem_flags.READ_WRITE,
+            cl.ImageFormat(cl.channel_order.RGBA, channel),
+            tuple(array["image"][::-1]),
+        )
+    return cl.Buffer(
+        context,
+        cl.mem_flags.READ_WRITE,
+        max(int(np.prod(array["shape"])), 1) * np.dtype(array["dtype"]).itemsize,
+    )
 
 
 def copy(queue: Any, to: Any, source: Any) -> None:
@@ -55,15 +64,24 @@ def main() -> int:
     values: dict[str, Any] = {scalar["name"]: bytes.fromhex(scalar["bytes"]) for scalar in plan["scalars"]}
     if block := plan["scalar_buffer"]:
         packed = b"".join(values.values()).ljust(block["size"], b"\0")
-        values[block["name"]] = cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=packed)
+        values[block["name"]] = cl.Buffer(
+            context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=packed
+        )
     values |= {array["name"]: allocate(context, array) for array in plan["arrays"]}
-    launches = [(cl.Kernel(program, launch["kernel"]), launch) for launch in plan["launches"] if min(launch["global_size"]) > 0]
+    launches = [
+        (cl.Kernel(program, launch["kernel"]), launch)
+        for launch in plan["launches"]
+        if min(launch["global_size"]) > 0
+    ]
 
     for _ in range(2):  # the first run may include compiling
         for number, array in enumerate(plan["arrays"]):
             if f"initial_{number}" in data and data[f"initial_{number}"].size:
                 copy(queue, values[array["name"]], data[f"initial_{number}"])
-        events = [kernel(queue, launch["global_size"], launch["local_size"], *map(values.get, launch["args"])) for kernel, launch in launches]
+        events = [
+            kernel(queue, launch["global_size"], launch["local_size"], *map(values.get, launch["args"]))
+            for kernel, launch in launches
+        ]
         queue.finish()
 
     verdict = "unchecked"

@@ -45,7 +45,9 @@ class Key:
 
 def program_key(program: Program) -> str:
     """Covers the source with its includes, the build options, the launches and the fixed arguments."""
-    launches = [(launch.kernel, launch.args, launch.global_size, launch.local_size) for launch in program.launches]
+    launches = [
+        (launch.kernel, launch.args, launch.global_size, launch.local_size) for launch in program.launches
+    ]
     arrays = [(array.name, array.shape) for array in program.arrays]
     parts = [program.source, program.options, launches, arrays, [scalar.bits for scalar in program.scalars]]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -79,7 +81,9 @@ class Store:
             self._report(f"{self.path} cannot be written ({error}). Free some space, or set LABKIT_HOME")
         except (sqlite3.DatabaseError, ValueError, TypeError) as error:
             self._file = None
-            self._report(f"{self.path} is damaged ({error}), and was left as it is. Move it away to start afresh")
+            self._report(
+                f"{self.path} is damaged ({error}), and was left as it is. Move it away to start afresh"
+            )
 
     def _open(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +102,9 @@ class Store:
         if application != APPLICATION_ID:
             raise sqlite3.DatabaseError("it is not a labkit store")
         if version > FORMAT:
-            return self._report(f"{self.path} has format {version}, from a newer labkit, and was left as it is. Upgrade labkit")
+            return self._report(
+                f"{self.path} has format {version}, from a newer labkit, and was left as it is. Upgrade labkit"
+            )
         db.execute("PRAGMA synchronous = NORMAL")
         self._file = db
 
@@ -115,7 +121,9 @@ class Store:
         with self._lock:
             for db in self._databases():
                 with self._surviving():
-                    rows = db.execute(f"SELECT problem, inputs, device, program, measurement FROM trials {tail}", values)
+                    rows = db.execute(
+                        f"SELECT problem, inputs, device, program, measurement FROM trials {tail}", values
+                    )
                     found += [(Key(*row[:4]), _decode(row[4])) for row in rows]
         return found
 
@@ -127,7 +135,13 @@ class Store:
                 db.execute("BEGIN IMMEDIATE")
                 same = "program = :program AND inputs = :inputs AND device = :device AND latest"
                 db.execute(f"UPDATE trials SET latest = 0 WHERE {same}", asdict(key))
-                row = (time.time(), name, *asdict(key).values(), measurement.seconds, json.dumps(asdict(measurement)))
+                row = (
+                    time.time(),
+                    name,
+                    *asdict(key).values(),
+                    measurement.seconds,
+                    json.dumps(asdict(measurement)),
+                )
                 db.execute("INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, 1, ?, ?)", row)
 
         with self._lock:
@@ -142,15 +156,22 @@ class Store:
             write(self._memory)
 
     def get(self, key: Key) -> Measurement | None:
-        found = self._select("WHERE program = ? AND inputs = ? AND device = ? AND latest", (key.program, key.inputs, key.device))
+        found = self._select(
+            "WHERE program = ? AND inputs = ? AND device = ? AND latest",
+            (key.program, key.inputs, key.device),
+        )
         return found[0][1] if found else None
 
     def recent(self, problem: str, device: str, limit: int) -> list[tuple[Key, Measurement]]:
-        return self._select("WHERE problem = ? AND device = ? AND latest ORDER BY id DESC LIMIT ?", (problem, device, limit))
+        return self._select(
+            "WHERE problem = ? AND device = ? AND latest ORDER BY id DESC LIMIT ?", (problem, device, limit)
+        )
 
     def fastest(self, problem: str, device: str, inputs: str, limit: int) -> list[tuple[Key, Measurement]]:
         tail = "WHERE problem = ? AND device = ? AND inputs = ? AND latest AND seconds IS NOT NULL ORDER BY seconds LIMIT ?"
-        return sorted(self._select(tail, (problem, device, inputs, limit)), key=lambda row: row[1].seconds or 0)
+        return sorted(
+            self._select(tail, (problem, device, inputs, limit)), key=lambda row: row[1].seconds or 0
+        )
 
     def everything(self) -> list[Measurement]:
         return [measurement for _, measurement in self._select("ORDER BY id", ())]

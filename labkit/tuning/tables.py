@@ -18,7 +18,9 @@ _COLUMNS = ("status", "seconds", "spread", "runs", "gflops", "gbps", "device", "
 
 def _cell(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    is_formula = isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r"))
+    is_formula = isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r")
+    )
     return f"'{value}" if is_formula else value
 
 
@@ -27,13 +29,17 @@ def write(path: str | Path, measurements: Sequence[Measurement]) -> Path:
     if path.suffix.lower() not in (".csv", ".json"):
         raise LabkitError(f"{path.name} must end in .csv or .json.")
     try:
-        with path.open("w", newline="", encoding="utf-8-sig" if path.suffix.lower() == ".csv" else "utf-8") as file:
+        with path.open(
+            "w", newline="", encoding="utf-8-sig" if path.suffix.lower() == ".csv" else "utf-8"
+        ) as file:
             if path.suffix.lower() == ".json":
                 json.dump({"format": FORMAT, "trials": [asdict(m) for m in measurements]}, file, indent=1)
                 return path
             knobs = list(dict.fromkeys(name for m in measurements for name in m.knobs))
             header = [*(f"knob {name}" if name in _COLUMNS else name for name in knobs), *_COLUMNS]
-            rows = [[*map(m.knobs.get, knobs), *(getattr(m, column) for column in _COLUMNS)] for m in measurements]
+            rows = [
+                [*map(m.knobs.get, knobs), *(getattr(m, column) for column in _COLUMNS)] for m in measurements
+            ]
             csv.writer(file).writerows([_cell(value) for value in row] for row in (header, *rows))
     except OSError as error:
         raise LabkitError(f"{path} cannot be written: {error.strerror}.") from None

@@ -14,7 +14,7 @@ from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Setting
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search
-from labkit.tuning.session import Job, Session
+from labkit.tuning.session import Job, Session, refusal
 
 DEFAULT_SECONDS = 60.0
 _SLOW = 3.0  # a candidate this many times slower than the best gets one run
@@ -32,7 +32,9 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name in ("seconds", "timeout"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int | float) and value > 0):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int | float) and value > 0
+            ):
                 raise LabkitError(f"{name}= must be a positive number of seconds, not {value!r}.")
         for name in ("trials", "repeats"):
             if getattr(self, name) is not None:
@@ -45,14 +47,16 @@ class Tuner:
 
     session: Session
     budget: Budget
-    report: Callable[[Tuner], None] = lambda _: None
+    report: Callable[[Tuner], object] = lambda _: None
     stop: threading.Event = field(default_factory=threading.Event)
     trials: list[Measurement] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     dropped: list[Measurement] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.search = Search(self.session.knobs, self.session.problem.allows, self.budget.trials, self.budget.seed)
+        self.search = Search(
+            self.session.knobs, self.session.problem.allows, self.budget.trials, self.budget.seed
+        )
         unbounded = self.budget.seconds is None and self.budget.trials is None and not self.search.exhaustive
         self.seconds = DEFAULT_SECONDS if unbounded else self.budget.seconds
         self.started = time.monotonic()
@@ -66,7 +70,9 @@ class Tuner:
         return min(max(shares), 1.0)
 
     def _ranked(self) -> list[int]:
-        return sorted((n for n, m in enumerate(self.trials) if m.ok), key=lambda n: self.trials[n].seconds or 0)
+        return sorted(
+            (n for n, m in enumerate(self.trials) if m.ok), key=lambda n: self.trials[n].seconds or 0
+        )
 
     def _cutoff(self) -> float | None:
         return min((_SLOW * m.seconds for m in self.trials if m.seconds), default=None)
@@ -81,19 +87,28 @@ class Tuner:
     def _spent(self, pending: int) -> bool:
         out_of_time = self.seconds is not None and time.monotonic() - self.started > self.seconds
         out_of_trials = self.budget.trials is not None and len(self.trials) + pending >= self.budget.trials
-        return self.stop.is_set() or out_of_trials or (out_of_time and bool(self.trials or pending or self.dropped))
+        return (
+            self.stop.is_set()
+            or out_of_trials
+            or (out_of_time and bool(self.trials or pending or self.dropped))
+        )
 
     def _consider(self, setting: Setting) -> Job | None:
         """The job, if it needs measuring: it is possible, and no earlier trial had the same program."""
         try:
             job = self.session.job(setting)
         except Exception as error:  # the recipe is the user's code, and may fail in any way
-            self.dropped.append(self.session.refusal(setting, error))
+            self.dropped.append(refusal(setting, error))
             self.search.tell(setting, None)
             return None
         if job.key in self._programs:
             self._programs[job.key].append(setting)
-            self.search.tell(setting, next((m.seconds for j, m in zip(self.jobs, self.trials, strict=True) if j.key == job.key), None))
+            self.search.tell(
+                setting,
+                next(
+                    (m.seconds for j, m in zip(self.jobs, self.trials, strict=True) if j.key == job.key), None
+                ),
+            )
             return None
         self._programs[job.key] = [setting]
         stored = self.session.stored(job)
@@ -105,7 +120,11 @@ class Tuner:
     def _batch(self, width: int) -> list[Job]:
         jobs: list[Job] = []
         before = len(self.dropped)
-        while len(jobs) < width and not self._spent(len(jobs)) and len(self.dropped) - before < _MOST_REFUSALS_IN_A_ROW:
+        while (
+            len(jobs) < width
+            and not self._spent(len(jobs))
+            and len(self.dropped) - before < _MOST_REFUSALS_IN_A_ROW
+        ):
             if (setting := self.search.ask()) is None:
                 break
             jobs += filter(None, [self._consider(setting)])
@@ -130,7 +149,9 @@ class Tuner:
             for n, found in results.items():
                 times = [m.seconds for m in found if m.seconds is not None]
                 failed = next((m for m in found if not m.ok), None)
-                merged = failed or replace(found[-1], seconds=statistics.median(times), runs=sum(m.runs for m in found))
+                merged = failed or replace(
+                    found[-1], seconds=statistics.median(times), runs=sum(m.runs for m in found)
+                )
                 self.trials[n] = self.session.record(self.jobs[n], merged)
             confirmed.update(finalists)
             self.report(self)
@@ -141,8 +162,12 @@ class Tuner:
             while jobs := self._batch(pool.width if pool else 1):
                 if pool is None:
                     pool = open_pool(jobs[0])
-                    for earlier in self.session.history(jobs[0], recent=0):  # tuning resumes from the best so far
-                        if not self._spent(len(jobs)) and earlier.knobs not in [s for group in self._programs.values() for s in group]:
+                    for earlier in self.session.history(
+                        jobs[0], recent=0
+                    ):  # tuning resumes from the best so far
+                        if not self._spent(len(jobs)) and earlier.knobs not in [
+                            s for group in self._programs.values() for s in group
+                        ]:
                             self._consider(earlier.knobs)
                     jobs += self._batch(min(pool.width, (self.budget.trials or 10**9) - len(self.trials)) - 1)
                 for job in jobs:

@@ -35,7 +35,9 @@ def test_a_pipeline_is_right_for_any_trip_count(device, depth, stages, barrier):
 
 def test_a_stencil_is_right_with_split_barriers(device):
     x = data((42, 34))
-    np.testing.assert_array_equal(lk.build(running_blur("split"), device)(x), x[:40, :32] + x[2:, 2:] + x[1:41, :32])
+    np.testing.assert_array_equal(
+        lk.build(running_blur("split"), device)(x), x[:40, :32] + x[2:, 2:] + x[1:41, :32]
+    )
 
 
 @pytest.mark.parametrize("s", [pipelined(43, 3, "split"), running_blur("split")], ids=["matmul", "stencil"])
@@ -68,7 +70,11 @@ def test_intel_split_barriers_become_the_spirv_instructions(program, tmp_path):
     (tmp_path / "k.cl").write_text(lk.source(pipelined(40, 2, "split"), "intel"))
     flags = "-c -target spir64 -emit-llvm -Xclang -no-opaque-pointers -cl-std=CL2.0 -O1 k.cl -o k.bc"
     subprocess.run([clang, *flags.split()], cwd=tmp_path, check=True)
-    subprocess.run([translator, "--spirv-ext=+SPV_INTEL_split_barrier", "-spirv-text", "k.bc", "-o", "k.spt"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [translator, "--spirv-ext=+SPV_INTEL_split_barrier", "-spirv-text", "k.bc", "-o", "k.spt"],
+        cwd=tmp_path,
+        check=True,
+    )
     text = (tmp_path / "k.spt").read_text()
     assert "ControlBarrierArriveINTEL" in text and "ControlBarrierWaitINTEL" in text
 
@@ -104,12 +110,19 @@ def on_tensor_cores(m, n, depth, dtype="float16", flip_a=False, flip_b=False):
     B, k = lk.tensor("B", (n, depth) if flip_b else (depth, n), dtype), lk.axis("k", depth)
 
     def term(i, j):
-        return A[(k, i) if flip_a else (i, k)].astype("float32") * B[(j, k) if flip_b else (k, j)].astype("float32")
+        return A[(k, i) if flip_a else (i, k)].astype("float32") * B[(j, k) if flip_b else (k, j)].astype(
+            "float32"
+        )
 
     s = lk.schedule(lk.compute("C", (m, n), lambda i, j: lk.sum(term(i, j), k)))
     s = s.split("i", 64).split("ii", 32, into=("warp", "ii")).split("j", 32).split("k", 32)
     s = s.reorder("io", "jo", "warp", "ko", "ii", "ji", "ki").bind(io="group.y", jo="group.x", warp="local.y")
-    s = s.cache_read("A", "local", at="ko", vector=8).swizzle_cache("A").cache_read("B", "local", at="ko").pad_cache("B", 8)
+    s = (
+        s.cache_read("A", "local", at="ko", vector=8)
+        .swizzle_cache("A")
+        .cache_read("B", "local", at="ko")
+        .pad_cache("B", 8)
+    )
     return s.tensor_core("ii", "ji", "ki")
 
 
@@ -119,7 +132,9 @@ def test_tensor_cores_are_refused_elsewhere_and_for_float32():
         lk.source(on_tensor_cores(64, 64, 64), "mali")
     with pytest.raises(lk.ScheduleError, match="never lowered"):
         lk.source(on_tensor_cores(64, 64, 64, "float32"), "nvidia")
-    assert "mma" not in lk.source(lk.ops.matmul(lk.tensor("A", (512, 512)), lk.tensor("B", (512, 512))), "nvidia")
+    assert "mma" not in lk.source(
+        lk.ops.matmul(lk.tensor("A", (512, 512)), lk.tensor("B", (512, 512))), "nvidia"
+    )
 
 
 @pytest.mark.parametrize("flip_a", [False, True])
@@ -127,13 +142,17 @@ def test_tensor_cores_are_refused_elsewhere_and_for_float32():
 @pytest.mark.parametrize(("m", "n", "depth"), [(128, 64, 96), (70, 37, 45)])
 def test_tensor_cores_agree_with_numpy(nvidia, m, n, depth, flip_a, flip_b):
     a, b = data((m, depth), "float16"), data((depth, n), "float16", 1)
-    s = on_tensor_cores(m, n, depth, flip_a=flip_a, flip_b=flip_b).pipeline("ko", 3, "split" if flip_a else "full")
+    s = on_tensor_cores(m, n, depth, flip_a=flip_a, flip_b=flip_b).pipeline(
+        "ko", 3, "split" if flip_a else "full"
+    )
     result = lk.build(s, nvidia)(a.T if flip_a else a, b.T if flip_b else b)
     np.testing.assert_allclose(result, a.astype("f8") @ b.astype("f8"), atol=1e-4)
 
 
 def test_the_driver_reports_registers_and_obeys_the_cap(nvidia):
     C = lk.ops.matmul(lk.tensor("A", (2048, 64)), lk.tensor("B", (64, 2048)))
-    (free,), (capped,) = (lk.build(C, nvidia, knobs={"registers": n}).measure().feedback.values() for n in (0, 64))
+    (free,), (capped,) = (
+        lk.build(C, nvidia, knobs={"registers": n}).measure().feedback.values() for n in (0, 64)
+    )
     assert free["registers"] > 64 >= capped["registers"]
     assert capped["spill_bytes"] > free["spill_bytes"] and capped["resident_groups"] > free["resident_groups"]

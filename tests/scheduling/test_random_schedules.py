@@ -18,7 +18,9 @@ def check(seed, device, with_recipe=False):
     rng = random.Random(seed)
     out, inputs, expected = expression(rng)
     s = out if with_recipe else scheduled(rng, out, device)
-    np.testing.assert_array_equal(lk.build(s, device)(**inputs), expected, strict=True, err_msg=f"{out!r}\n{s}")
+    np.testing.assert_array_equal(
+        lk.build(s, device)(**inputs), expected, strict=True, err_msg=f"{out!r}\n{s}"
+    )
 
 
 @given(seeds)

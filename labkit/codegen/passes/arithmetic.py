@@ -44,7 +44,11 @@ def convert(e: Expr, dtype: str) -> Expr:
         return alg.where(e, const(1, dtype), const(0, dtype))
     if is_float(source) and not is_float(dtype) and itemsize(dtype) < 4:
         e = Op("cast", (e,), "int32", 1)
-    elif is_op(e, "cast") and e.args[0].dtype == dtype and {source, dtype} in ({"int32", "uint32"}, {"int64", "uint64"}):
+    elif (
+        is_op(e, "cast")
+        and e.args[0].dtype == dtype
+        and {source, dtype} in ({"int32", "uint32"}, {"int64", "uint64"})
+    ):
         return e.args[0]
     return Op("cast", (e,), dtype, 1)
 
@@ -64,7 +68,9 @@ class _Lowering:
         if source == "bool":
             return self.on_bools(op, args)
         if source == "float16":
-            wide = self.operation(op, tuple(convert(a, "float32") for a in args), "bool" if dtype == "bool" else "float32")
+            wide = self.operation(
+                op, tuple(convert(a, "float32") for a in args), "bool" if dtype == "bool" else "float32"
+            )
             return convert(wide, dtype)
         if op in COMPARISONS:
             return Op(op, args, dtype, 1)
@@ -72,7 +78,9 @@ class _Lowering:
 
     def on_bools(self, op: str, args: tuple[Expr, ...]) -> Expr:
         if op in ("less", "less_equal"):
-            return Op("bitwise_and" if op == "less" else "bitwise_or", (alg.negate(args[0]), args[1]), "bool", 1)
+            return Op(
+                "bitwise_and" if op == "less" else "bitwise_or", (alg.negate(args[0]), args[1]), "bool", 1
+            )
         if op in ("absolute", "floor", "ceil", "trunc", "isnan"):
             return const(False, "bool") if op == "isnan" else args[0]
         return Op(_ON_BOOLS.get(op, op), args, "bool", 1)
@@ -113,7 +121,11 @@ class _Lowering:
             # numpy shifts every bit out where C would take the count modulo the width.
             beyond = alg.apply(op, x, const(bits - 1, wide)) if wide[0] == "i" else const(0, wide)
             count = convert(y, f"uint{max(bits, 32)}")
-            fits = const(count.value < bits, "bool") if isinstance(count, Const) else _test("less", count, const(bits, count.dtype))
+            fits = (
+                const(count.value < bits, "bool")
+                if isinstance(count, Const)
+                else _test("less", count, const(bits, count.dtype))
+            )
             result = alg.where(fits, alg.apply(op, x, y), beyond)
         elif op == "negative":
             result = alg.apply("subtract", const(0, wide), x)
@@ -124,7 +136,11 @@ class _Lowering:
     def node(self, node: Expr) -> Expr:
         if isinstance(node, Load) and (kept := stored(node.buffer)) is not node.buffer:
             value = Load(kept, node.args, 1)
-            return Op("exactly_half", (value,), "float16", 1) if node.dtype == "float16" else convert(value, "bool")
+            return (
+                Op("exactly_half", (value,), "float16", 1)
+                if node.dtype == "float16"
+                else convert(value, "bool")
+            )
         if isinstance(node, Param) and node.dtype == "bool":
             return convert(Param(node.name, "uint8"), "bool")
         if not isinstance(node, Op) or node.op in ("where", "checked") or node.op.endswith("_half"):
@@ -153,7 +169,11 @@ def stored(buffer: Buffer) -> Buffer:
     """A buffer as a kernel sees it: bools are bytes, and every image is read and written as float32."""
     if buffer.scope == "texture":
         return buffer.but(dtype="float32")
-    return buffer.but(dtype="uint8") if buffer.dtype == "bool" and (buffer.shape or buffer.scope != "private") else buffer
+    return (
+        buffer.but(dtype="uint8")
+        if buffer.dtype == "bool" and (buffer.shape or buffer.scope != "private")
+        else buffer
+    )
 
 
 def run(module: st.Module, target: Target) -> st.Module:

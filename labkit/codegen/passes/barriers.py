@@ -25,7 +25,9 @@ class _Touched:
 
 def _insert(kernel: st.Kernel, handled: frozenset[str]) -> st.Kernel:
     everything = list(st.statements(kernel.body))
-    steps = {s.buffer.name: s.steps for s in everything if isinstance(s, st.Declare) and s.buffer.scope == "local"}
+    steps = {
+        s.buffer.name: s.steps for s in everything if isinstance(s, st.Declare) and s.buffer.scope == "local"
+    }
     shared = frozenset(s.fills for s in everything if isinstance(s, Section) and s.fills in steps) - handled
     if kernel.items == 1 or not shared:
         return kernel

@@ -27,7 +27,11 @@ def run(module: st.Module, target: Target) -> st.Module:
         done: dict[Expr, Expr] = {}
         for node in walk(e):
             args = tuple(done[arg] for arg in node.args)
-            done[node] = Call(helpers[node.op].name, args, INDEX) if node in found and isinstance(node, Op) else node.with_args(args)
+            done[node] = (
+                Call(helpers[node.op].name, args, INDEX)
+                if node in found and isinstance(node, Op)
+                else node.with_args(args)
+            )
         return done[e]
 
     module = module.map_bodies(lambda body: st.map_exprs(body, visit))

@@ -57,7 +57,9 @@ def run(module: st.Module, target: Target) -> st.Module:
     if not moved:
         return module
     buffers = {b: b.but(dtype=CARRIERS[itemsize(b.dtype)]) for b in moved if isinstance(b, Buffer)}
-    params: dict[Expr, Param] = {p: Param(p.name, CARRIERS[itemsize(p.dtype)]) for p in moved if isinstance(p, Param)}
+    params: dict[Expr, Param] = {
+        p: Param(p.name, CARRIERS[itemsize(p.dtype)]) for p in moved if isinstance(p, Param)
+    }
     taken = {array.buffer.name for array in module.arrays} | {param.name for param in module.params}
     constants: dict[str, bytes] = {}
 

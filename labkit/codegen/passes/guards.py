@@ -48,7 +48,9 @@ def _hoist(stmt: st.Stmt) -> Block:
     name = stmt.var.name
     if stmt.kind == "vector":
         whole = [guard for guard in _guards(stmt.body) if _same_for_all_lanes(guard, stmt.var)]
-        stmt = replace(stmt, body=_assume(stmt.body, {guard: alg.substitute(guard, {name: ZERO}) for guard in whole}))
+        stmt = replace(
+            stmt, body=_assume(stmt.body, {guard: alg.substitute(guard, {name: ZERO}) for guard in whole})
+        )
     if len(stmt.body) != 1 or not isinstance(inner := stmt.body[0], If) or inner.otherwise:
         return (stmt,)
     outer, kept, stop = [], [], stmt.stop or stmt.var.extent
@@ -61,7 +63,9 @@ def _hoist(stmt: st.Stmt) -> Block:
             stop = alg.minimum(stop, alg.ceildiv(alg.sub(test.args[1], rest), slope))
         else:
             kept.append(test)
-    loop = replace(stmt, body=st.when(alg.all_of(kept), inner.body), stop=None if stop is stmt.var.extent else stop)
+    loop = replace(
+        stmt, body=st.when(alg.all_of(kept), inner.body), stop=None if stop is stmt.var.extent else stop
+    )
     return st.when(alg.all_of(outer), (loop,))
 
 
@@ -94,7 +98,9 @@ def _specialize(block: Block, failed: frozenset[Expr]) -> Block:
                 interior = {guard: test for guard, test in found.items() if test is not FALSE}
         if interior:
             fast = _specialize(_assume((stmt,), dict.fromkeys(interior, TRUE)), failed)
-            out += st.when(_strongest(list(interior.values())), fast, _specialize((stmt,), failed | interior.keys()))
+            out += st.when(
+                _strongest(list(interior.values())), fast, _specialize((stmt,), failed | interior.keys())
+            )
         else:
             out += (st.map_children(stmt, lambda inner: _specialize(inner, failed)),)
     return out

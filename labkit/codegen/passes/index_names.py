@@ -65,8 +65,17 @@ class _Namer:
         for node in walk(root, lambda node: node not in self.done and _is_compound(node)):
             if node in self.done:  # met on the way, inside a larger sum
                 continue
-            new = self.sum(node) if isinstance(node, Sum) else node.with_args(tuple(self.done.get(a, a) for a in node.args))
-            if isinstance(node, Load) and isinstance(new, Load) and node.lanes > node.buffer.lanes and is_aligned(node):
+            new = (
+                self.sum(node)
+                if isinstance(node, Sum)
+                else node.with_args(tuple(self.done.get(a, a) for a in node.args))
+            )
+            if (
+                isinstance(node, Load)
+                and isinstance(new, Load)
+                and node.lanes > node.buffer.lanes
+                and is_aligned(node)
+            ):
                 self.aligned.add(new)
             if node.dtype == INDEX and node.vars and not node.reads:
                 if node in self.labels:
@@ -97,12 +106,16 @@ class _Namer:
             return tuple(out)
 
         block = visit(block)
-        here = [name for name, (_, loops) in self.lets.items() if name in wanted and (local is None or local in loops)]
+        here = [
+            name
+            for name, (_, loops) in self.lets.items()
+            if name in wanted and (local is None or local in loops)
+        ]
         return (*(self.lets[name][0] for name in here), *block), wanted - set(here)
 
 
 def _is_compound(node: Expr) -> bool:
-    return bool(node.args) 
+    return bool(node.args)
 
 
 def run(module: st.Module, target: Target) -> st.Module:

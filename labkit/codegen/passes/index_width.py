@@ -24,7 +24,11 @@ def _peak(root: Expr, known: dict[Expr, Expr]) -> Expr:
         if isinstance(node, Const) and node.dtype == INDEX:
             peak = alg.index(abs(node.value))
         elif isinstance(node, Var):
-            peak = alg.maximum(alg.sub(node.extent, 1), 0) if alg.fixed(node.extent) else _peak(node.extent, known)
+            peak = (
+                alg.maximum(alg.sub(node.extent, 1), 0)
+                if alg.fixed(node.extent)
+                else _peak(node.extent, known)
+            )
         elif isinstance(node, Param) and node.dtype == INDEX:
             peak = node
         elif is_op(node, "cast") and node.dtype == INDEX and isinstance(node.args[0], Param):
@@ -50,4 +54,6 @@ def run(module: st.Module, target: Target) -> st.Module:
         _peak(e, known)
     peaks = set(known.values())
     wide = module.wide or any(peak.lo > INT_MAX for peak in peaks)
-    return replace(module, wide=wide, peaks=frozenset() if wide else frozenset(p for p in peaks if p.hi > INT_MAX))
+    return replace(
+        module, wide=wide, peaks=frozenset() if wide else frozenset(p for p in peaks if p.hi > INT_MAX)
+    )

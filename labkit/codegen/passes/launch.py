@@ -13,7 +13,9 @@ from labkit.ir.target import Target
 
 def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
     limits = dict(zip(GROUP_AXES, target.max_groups, strict=True))
-    groups = sorted((bound for bound in kernel.grid if bound.axis in limits), key=lambda b: b.axis, reverse=True)
+    groups = sorted(
+        (bound for bound in kernel.grid if bound.axis in limits), key=lambda b: b.axis, reverse=True
+    )
     # No array that fits in memory needs 2**31 groups, so that limit is no limit.
     if all(bound.var.extent.hi <= limits[bound.axis] or limits[bound.axis] >= 2**31 - 1 for bound in groups):
         return kernel
@@ -27,9 +29,19 @@ def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
         y, x = Var("#group_y", rows), Var("#group_x", alg.ceildiv(total, rows))
         grid, number = [Bound(y, "group.y"), Bound(x, "group.x")], alg.add(alg.mul(y, x.extent), x)
     values = {bound.var.name: at for bound, at in zip(groups, alg.unflat(number, extents), strict=True)}
-    body = st.when(alg.less(number, total), st.assign(kernel.body, values)) if grid[1:] else st.assign(kernel.body, values)
-    hints = [("group", number), *values.items(), *((name, alg.substitute(e, values)) for name, e in kernel.hints)]
-    return replace(kernel, grid=(*grid, *(b for b in kernel.grid if b not in groups)), body=body, hints=tuple(hints))
+    body = (
+        st.when(alg.less(number, total), st.assign(kernel.body, values))
+        if grid[1:]
+        else st.assign(kernel.body, values)
+    )
+    hints = [
+        ("group", number),
+        *values.items(),
+        *((name, alg.substitute(e, values)) for name, e in kernel.hints),
+    ]
+    return replace(
+        kernel, grid=(*grid, *(b for b in kernel.grid if b not in groups)), body=body, hints=tuple(hints)
+    )
 
 
 def run(module: st.Module, target: Target) -> st.Module:

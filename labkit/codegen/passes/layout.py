@@ -26,7 +26,9 @@ def _swizzled(at: Load) -> Load:
     row, column = at.args[-2:]
     mask = alg.mod(alg.floordiv(row, max(per_line // pieces, 1)), min(pieces, per_line))
     number, span = alg.floordiv(column, piece), min(pieces, per_line)
-    mixed = alg.add(alg.mul(alg.floordiv(number, span), span), alg.apply("bitwise_xor", alg.mod(number, span), mask))
+    mixed = alg.add(
+        alg.mul(alg.floordiv(number, span), span), alg.apply("bitwise_xor", alg.mod(number, span), mask)
+    )
     return load(at.buffer, *at.args[:-1], alg.add(alg.mul(mixed, piece), alg.mod(column, piece)))
 
 

@@ -32,8 +32,13 @@ def verify(kernel: st.Kernel, guarded: frozenset[str]) -> None:
     def visit(block: Block, arrived: bool, together: bool) -> bool:
         for stmt in block:
             if arrived:
-                touched = {at.buffer.name for e in st.own_exprs(stmt) for at in st.accesses((st.Jump("", e),))}
-                require(not touched & guarded, f"{min(touched & guarded, default='')} is used between arrive and wait")
+                touched = {
+                    at.buffer.name for e in st.own_exprs(stmt) for at in st.accesses((st.Jump("", e),))
+                }
+                require(
+                    not touched & guarded,
+                    f"{min(touched & guarded, default='')} is used between arrive and wait",
+                )
             match stmt:
                 case Barrier(kind=kind):
                     require(together, "only some work-items reach one")
@@ -42,7 +47,9 @@ def verify(kernel: st.Kernel, guarded: frozenset[str]) -> None:
                 case st.Section():
                     arrived = visit(stmt.body, arrived, together)
                 case st.For() | st.If() | st.Loop():
-                    uniform = together and not isinstance(stmt, st.Loop) and same_for_all(st.own_exprs(stmt)[0])
+                    uniform = (
+                        together and not isinstance(stmt, st.Loop) and same_for_all(st.own_exprs(stmt)[0])
+                    )
                     for body in (stmt.body, *([stmt.otherwise] if isinstance(stmt, st.If) else [])):
                         require(visit(body, arrived, uniform) == arrived, "arrive and wait do not alternate")
         return arrived
@@ -78,7 +85,11 @@ def run(module: st.Module, target: Target) -> st.Module:
     if not split:
         return module
     for kernel in split:
-        shared = {s.buffer.name for s in st.statements(kernel.body) if isinstance(s, Declare) and s.buffer.scope == "local"}
+        shared = {
+            s.buffer.name
+            for s in st.statements(kernel.body)
+            if isinstance(s, Declare) and s.buffer.scope == "local"
+        }
         verify(kernel, module.pipelined & shared)
     how = "intel" if target.intel_split_barrier else "mbarrier" if target.ampere else "full"
     module = module.map_kernels(lambda kernel: _lower(kernel, how) if kernel in split else kernel)

@@ -32,7 +32,9 @@ def _blocks(loop: For, size: int) -> Var:
 
 def _operands(k: For) -> tuple[Load, list[Load]]:
     match k.body:
-        case (st.Store(to=to, value=value),) if is_op(value, "accumulate") and is_op(value.args[1], "multiply"):
+        case (st.Store(to=to, value=value),) if is_op(value, "accumulate") and is_op(
+            value.args[1], "multiply"
+        ):
             factors = [arg.args[0] if is_op(arg, "cast") else arg for arg in value.args[1].args]
         case (st.If(),):
             _refuse("edge tiles need zeros past the edge. Put both operands in local caches with cache_read.")
@@ -45,7 +47,9 @@ def _operands(k: For) -> tuple[Load, list[Load]]:
         )
     loads = [factor for factor in factors if isinstance(factor, Load) and factor.buffer.scope == "local"]
     if len(loads) < 2 or to.buffer.scope != "private":
-        _refuse("it needs both operands in local caches (cache_read) and a private accumulator (cache_write).")
+        _refuse(
+            "it needs both operands in local caches (cache_read) and a private accumulator (cache_write)."
+        )
     return to, loads
 
 
@@ -62,9 +66,13 @@ def _fragments(name: str, source: Load, own: For, k: For, lane: Var, is_a: bool)
     at = load(source.buffer, *(alg.substitute(index, values) for index in source.args))
     adjacent = along_k or alg.slope(source.args[-1], own.var.name) == 1
     if not adjacent or not alg.multiple_of(alg.flat(at.args, at.buffer.shape), 8):
-        _refuse(f"rows of {source.buffer.name} must start on 16 bytes. Pad it by a multiple of 8, or swizzle it.")
+        _refuse(
+            f"rows of {source.buffer.name} must start on 16 bytes. Pad it by a multiple of 8, or swizzle it."
+        )
     held = Buffer(name, (block.extent, alg.index(4)), "uint32", "private", 1)
-    call = Intrinsic("load_matrices" if along_k else "load_matrices_transposed", (load(held, block, ZERO), at))
+    call = Intrinsic(
+        "load_matrices" if along_k else "load_matrices_transposed", (load(held, block, ZERO), at)
+    )
     return held, (Declare(held), *_unrolled([block], (call,)))
 
 
@@ -78,7 +86,9 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
     rows, columns = _blocks(i, 16), _blocks(j, 8)
     total = load(to.buffer, *to.args[:-2], alg.mul(rows, 16), alg.mul(columns, 8))
     b_half = load(b_held, alg.floordiv(columns, 2), alg.mul(alg.mod(columns, 2), 2))
-    product = _unrolled([rows, columns], (Intrinsic("multiply_add", (total, load(a_held, rows, ZERO), b_half)),))
+    product = _unrolled(
+        [rows, columns], (Intrinsic("multiply_add", (total, load(a_held, rows, ZERO), b_half)),)
+    )
     body = _unrolled([_blocks(k, 16)], (*a_loads, *b_loads, *product))
     return (Section("tensor_core: the warp multiplies blocks of 16 x 16 by 16 x 8", body, k.steps),)
 
@@ -103,7 +113,9 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
     if not any(_marked((stmt,)) for stmt in st.statements(kernel.body)):
         return kernel
     if not target.ampere:
-        _refuse(f"it needs an NVIDIA GPU of sm_80 or later, through OpenCL, and the target is {target.name}. Remove the step.")
+        _refuse(
+            f"it needs an NVIDIA GPU of sm_80 or later, through OpenCL, and the target is {target.name}. Remove the step."
+        )
     lane = next(bound.var for bound in kernel.grid if bound.axis == "local.x")
     held: dict[Buffer, Buffer] = {}
 
@@ -113,7 +125,9 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
             if not (i := _marked((stmt,))):
                 out += (st.map_children(stmt, visit),)
             elif not (j := _marked(i.body)):
-                _refuse("its three loops must stay innermost. Reorder before this step, and vectorize nothing.")
+                _refuse(
+                    "its three loops must stay innermost. Reorder before this step, and vectorize nothing."
+                )
             elif k := _marked(j.body):
                 out += _multiply(i, j, k, lane)
                 old = _operands(k)[0].buffer

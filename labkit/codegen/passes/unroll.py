@@ -15,4 +15,6 @@ def _expand(stmt: st.Stmt) -> st.Block:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    return module.map_bodies(lambda body: st.transform(body, _expand)) if target.language == "wgsl" else module
+    return (
+        module.map_bodies(lambda body: st.transform(body, _expand)) if target.language == "wgsl" else module
+    )

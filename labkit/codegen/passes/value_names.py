@@ -20,7 +20,12 @@ def _eager_args(node: Expr) -> tuple[Expr, ...]:
     """The operands that are evaluated whatever the others turn out to be."""
     if is_op(node, "where") and node.args[0].lanes == 1:
         return node.args[:1] if any(arg.reads for arg in node.args[1:]) and _is_lazy(node) else node.args
-    if is_op(node, "bitwise_and", "bitwise_or") and node.dtype == "bool" and node.lanes == 1 and _may_fail(node.args[1]):
+    if (
+        is_op(node, "bitwise_and", "bitwise_or")
+        and node.dtype == "bool"
+        and node.lanes == 1
+        and _may_fail(node.args[1])
+    ):
         return node.args[:1]
     return node.args
 
@@ -49,7 +54,13 @@ class _Namer:
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
         kind = "texel" if isinstance(source, Load) and source.buffer.scope == "texture" else "value"
-        word = f"{source.buffer.name}_{kind}" if isinstance(source, Load) else node.op if isinstance(node, Op) else "t"
+        word = (
+            f"{source.buffer.name}_{kind}"
+            if isinstance(source, Load)
+            else node.op
+            if isinstance(node, Op)
+            else "t"
+        )
         return f"{next(self.count)}#{_NOUNS.get(word, word if isinstance(source, Load) else 't')}"
 
     def name(self, root: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
@@ -67,12 +78,20 @@ class _Namer:
                 self.aligned.add(new)
             if node in eager and is_op(node, "where") and self.needs_branch(node, weight):
                 new = self.branch(node, done[node.args[0]], known, out)
-            cheap = not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
+            cheap = (
+                not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
+            )
             repeated = uses[node] > 1 and not cheap and not (node.dtype == INDEX and node.depth < 3)
             size = sum if repeated or any(uses[arg] > 1 and arg.reads for arg in node.args) else max
             weight[node] = 1 + size([weight.get(arg, 0) for arg in node.args] or [0]) if new.args else 0
             is_mask = node.dtype == "bool" and node.lanes > 1
-            if node in eager and node is not root and not is_mask and (repeated or weight[node] > _DEEPEST) and new.args:
+            if (
+                node in eager
+                and node is not root
+                and not is_mask
+                and (repeated or weight[node] > _DEEPEST)
+                and new.args
+            ):
                 name = Name(self.label(node), node.dtype, node.lanes)
                 out.append(Let(name, new))
                 new, weight[node] = name, 0
@@ -83,7 +102,9 @@ class _Namer:
 
     def branch(self, node: Expr, test: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
         """A choice whose sides need names of their own becomes an `if`."""
-        result = Load(Buffer(f"{next(self.count)}#chosen", (), node.dtype, "private", node.lanes), (), node.lanes)
+        result = Load(
+            Buffer(f"{next(self.count)}#chosen", (), node.dtype, "private", node.lanes), (), node.lanes
+        )
         sides = []
         for side in node.args[1:]:
             body: list[st.Stmt] = []

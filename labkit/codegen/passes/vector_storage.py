@@ -27,7 +27,9 @@ def run(module: st.Module, target: Target) -> st.Module:
     places: dict[Buffer, set[Load]] = defaultdict(set)
     for at in st.accesses(everything):
         places[at.buffer].add(at)
-    by_address = {at.buffer for s in st.statements(everything) if isinstance(s, st.Intrinsic) for at in s.places}
+    by_address = {
+        at.buffer for s in st.statements(everything) if isinstance(s, st.Intrinsic) for at in s.places
+    }
     new: dict[Buffer, Buffer] = {}
     for buffer, found in places.items():
         lanes = max(at.lanes for at in found)
@@ -39,7 +41,8 @@ def run(module: st.Module, target: Target) -> st.Module:
             continue
         extent = alg.product(buffer.shape) if buffer.scope == "global" else buffer.shape[-1]
         if alg.multiple_of(extent, lanes) and all(
-            (at.lanes == 1 and buffer.scope == "private") or (at.lanes == lanes and alg.multiple_of(at.args[-1], lanes))
+            (at.lanes == 1 and buffer.scope == "private")
+            or (at.lanes == lanes and alg.multiple_of(at.args[-1], lanes))
             for at in found
         ):
             last = alg.floordiv(extent, lanes)
@@ -56,4 +59,6 @@ def run(module: st.Module, target: Target) -> st.Module:
         return Load(buffer, (*element, *([alg.mod(last, buffer.lanes)] if at.lanes == 1 else [])), at.lanes)
 
     module = module.map_bodies(lambda body: st.map_buffers(body, new, place))
-    return replace(module, arrays=tuple(replace(a, buffer=new.get(a.buffer, a.buffer)) for a in module.arrays))
+    return replace(
+        module, arrays=tuple(replace(a, buffer=new.get(a.buffer, a.buffer)) for a in module.arrays)
+    )

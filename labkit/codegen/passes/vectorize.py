@@ -39,12 +39,16 @@ class _Widener:
     def vector(self, e: Expr) -> Expr:
         if self.name not in e.vars:
             return Op("broadcast", (e,), e.dtype, self.lanes)
-        return self.native.get(e) or Op("pack", tuple(self.at(e, n) for n in range(self.lanes)), e.dtype, self.lanes)
+        return self.native.get(e) or Op(
+            "pack", tuple(self.at(e, n) for n in range(self.lanes)), e.dtype, self.lanes
+        )
 
     def access(self, at: Load, direction: int = 1) -> Load | None:
         if not at.args or any(self.name in index.vars for index in at.args[:-1]):
             return None
-        if alg.slope(at.args[-1], self.name) != direction or (at.buffer.scope == "texture" and self.lanes != 4):
+        if alg.slope(at.args[-1], self.name) != direction or (
+            at.buffer.scope == "texture" and self.lanes != 4
+        ):
             return None
         return Load(at.buffer, self.at(at, 0 if direction == 1 else self.lanes - 1).args, self.lanes)
 
@@ -71,7 +75,11 @@ class _Widener:
             sizes = {self.mask_bytes.get(arg) for arg in node.args}
             if node.op in COMPARISONS and not kinds & {"bool", INDEX} and node.reads:
                 self.mask_bytes[node] = itemsize(node.args[0].dtype)
-            elif node.op in ("bitwise_and", "bitwise_or", "invert") and len(sizes) == 1 and (size := sizes.pop()):
+            elif (
+                node.op in ("bitwise_and", "bitwise_or", "invert")
+                and len(sizes) == 1
+                and (size := sizes.pop())
+            ):
                 self.mask_bytes[node] = size
             else:
                 return None
@@ -136,11 +144,17 @@ def _lower(loop: For, target: Target) -> Block:
         if count:
             piece, lane = Var(f"{var.name}_piece", alg.index(count)), Var(var.name, alg.index(width))
             whole = width == total
-            body = loop.body if whole else st.assign(loop.body, {var.name: alg.add(alg.mul(piece, width), lane, start)})
+            body = (
+                loop.body
+                if whole
+                else st.assign(loop.body, {var.name: alg.add(alg.mul(piece, width), lane, start)})
+            )
             made = _Widener(lane, target).block(body) if width > 1 else st.assign(body, {var.name: ZERO})
             if made is None:
                 return _lane_by_lane(loop)
-            out += (For(piece, made, "unroll" if count <= _MOST_UNROLLED else "serial"),) if count > 1 else made
+            out += (
+                (For(piece, made, "unroll" if count <= _MOST_UNROLLED else "serial"),) if count > 1 else made
+            )
         start, width = start + count * width, width // 2
     return (st.Section("", tuple(out), loop.steps),)
 

@@ -1,0 +1,205 @@
+"""Every access that a kernel makes: how often, and where neighbouring work-items land."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from labkit.analysis.counting import count
+from labkit.codegen.lower import Compiled
+from labkit.codegen.passes import layout
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import itemsize
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import Call, Expr, Load, Name, Var, find
+from labkit.ir.stmt import LOCAL_AXES, For, Kernel
+from labkit.ir.target import Target
+
+SIZE = 1024  # what a size that is known only at run time is taken to be
+SECTOR_BYTES, BANKS = 32, 32
+
+
+@dataclass(frozen=True)
+class Site:
+    """A read or write in the IR, with the loops and conditions around it."""
+
+    at: Load
+    kind: str
+    loops: tuple[For, ...]
+    tests: tuple[Expr, ...]
+
+
+def sites(
+    block: st.Block,
+    functions: dict[str, st.Function],
+    loops: tuple[For, ...] = (),
+    tests: tuple[Expr, ...] = (),
+) -> Iterator[Site]:
+    for stmt in block:
+        written = stmt.to if isinstance(stmt, st.Store) else None
+        for e in (
+            (*written.args, stmt.value) if written and isinstance(stmt, st.Store) else st.own_exprs(stmt)
+        ):
+            for node, facts in proofs.guarded(e, lambda node: isinstance(node, Load | Call)):
+                if isinstance(node, Load):
+                    yield Site(node, "read", loops, tests + facts)
+                elif isinstance(node, Call):
+                    function = functions[node.function]
+                    table: dict[Expr, Expr] = dict(zip(function.params, node.args, strict=True))
+                    body = st.map_exprs(function.body, lambda e, table=table: alg.replace(e, table))  # type: ignore[misc]
+                    yield from sites(body, functions, loops, tests + facts)
+        if written:
+            yield Site(written, "write", loops, tests)
+        match stmt:
+            case For():
+                yield from sites(stmt.body, functions, (*loops, stmt), tests)
+            case st.If():
+                yield from sites(stmt.body, functions, loops, (*tests, *alg.conjuncts(stmt.test)))
+                yield from sites(stmt.otherwise, functions, loops, (*tests, alg.negate(stmt.test)))
+            case st.Section():
+                yield from sites(stmt.body, functions, loops, tests)
+            case st.Loop():
+                yield from sites(stmt.body, functions, loops, (*tests, Name("again", "bool", 1)))
+
+
+@dataclass(frozen=True)
+class Access:
+    """`count` is elements over the whole launch. The rest describes one request by one warp in the middle of it.
+
+    `transactions` are 32-byte sectors of global memory, or cycles of local memory; `ideal` is the fewest
+    that could serve the same bytes. `stride` is the bytes between two passes of the innermost loop.
+    """
+
+    kernel: str
+    name: str
+    scope: str
+    kind: str
+    count: int
+    exact: bool
+    element_bytes: int
+    lanes: int
+    addresses: tuple[int, ...]
+    transactions: int
+    ideal: int
+    stride: int | None
+    in_flight: int  # bytes that one work-item asks for at once, counting unrolled loops
+    reuse: float  # accesses for each element of the buffer; of a local one, for each element stored
+
+    @property
+    def requests(self) -> float:
+        return self.count / (self.lanes * max(len(self.addresses), 1))
+
+    @property
+    def waste(self) -> float:
+        return self.transactions / max(self.ideal, 1)
+
+
+def extent_of(var: Var) -> int:
+    return max(int(evaluate(var.extent, {}, SIZE)), 0)
+
+
+def _bank_cycles(addresses: Sequence[int], width: int) -> tuple[int, int]:
+    """Local memory serves 128 bytes a cycle, so a warp of wide accesses goes in halves or quarters."""
+    together = max(BANKS * 4 // max(width, 4), 1)
+    cycles = []
+    for start in range(0, len(addresses), together):
+        words = {
+            address // 4 + n
+            for address in addresses[start : start + together]
+            for n in range(max(width // 4, 1))
+        }
+        cycles.append(max(Counter(word % BANKS for word in words).values()))
+    return sum(cycles), len(cycles)
+
+
+def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
+    sectors = {
+        sector for a in addresses for sector in range(a // SECTOR_BYTES, (a + width - 1) // SECTOR_BYTES + 1)
+    }
+    return len(sectors), -(-len(set(addresses)) * width // SECTOR_BYTES)
+
+
+def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, is_row: bool) -> Access:
+    at, size = site.at, itemsize(site.at.dtype)
+    shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]
+    address = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, shape)
+    if at.buffer.scope == "texture":  # texels are cached in 2-d, so only their number is counted
+        address = alg.flat(at.args, [alg.index(n) for n in (1, target.max_image[1], 4)])
+    loops = {
+        var.name: extent_of(var)
+        for var in (*(b.var for b in kernel.grid), *(loop.var for loop in site.loops))
+    }
+    total, exact = count(loops, site.tests, SIZE)
+    vector = next((loop.var for loop in site.loops if loop.kind == "vector"), None)
+    lanes = 1
+    if vector and alg.slope(address, vector.name) == 1:
+        lanes = min(extent_of(vector), max(target.vector_bytes // size, 4))
+    elif is_row:  # ldmatrix reads 8 elements from the address that each lane gives
+        lanes, total = 8, 8 * total
+    known = alg.all_of(test for test in site.tests if not test.reads)
+    for attempt in (warp, {name: value if np.ndim(value) else 0 for name, value in warp.items()}):
+        places, active, _ = np.broadcast_arrays(
+            evaluate(address, attempt, SIZE), evaluate(known, attempt, SIZE), warp["#"]
+        )
+        if active.any():
+            break
+    addresses = tuple(int(place) * size for place in (places[active] if active.any() else places))
+    found = (_bank_cycles if at.buffer.scope == "local" else _sectors)(addresses, lanes * size)
+    moving = [loop.var for loop in site.loops if loop.kind == "serial" and loop.var.hi] or [
+        b.var for b in kernel.grid if b.axis == "local.x"
+    ]
+    inner = vector if vector and vector.name in address.vars else moving[-1] if moving else None
+    stride = (
+        None
+        if inner is None
+        else size * abs(int(evaluate(address, {inner.name: 1}, SIZE) - evaluate(address, {}, SIZE)))
+    )
+    scattered = any(node.vars & {n for n, v in warp.items() if np.ndim(v)} for node in find(address, Load))
+    unrolled = math.prod(
+        extent_of(loop.var) for loop in site.loops if loop.kind != "serial" and loop.var.name in address.vars
+    )
+    reuse = total / max(math.prod(int(n.hi) for n in shape), 1)
+    return Access(
+        kernel.name, at.buffer.name, at.buffer.scope, site.kind, total, exact and not scattered, size, lanes,
+        addresses, *found, stride, unrolled * size, reuse,
+    )  # fmt: skip
+
+
+def first_warp(kernel: Kernel, target: Target) -> dict[str, Any]:
+    """The loop values of a warp in the middle group. "#" numbers its work-items."""
+    items = np.arange(min(kernel.items, target.warp))
+    ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(items, kernel.group_shape[::-1]), strict=True))
+    return {
+        "#": items,
+        **{b.var.name: ids.get(b.axis, max(extent_of(b.var) - 1, 0) // 2) for b in kernel.grid},
+    }
+
+
+def accesses_of(compiled: Compiled) -> list[Access]:
+    """Those to global memory, images and local memory. Private arrays are taken to be registers."""
+    module = layout.run(compiled.trace["barriers"], compiled.target)
+    functions, found = {function.name: function for function in module.functions}, []
+    for kernel in module.kernels:
+        warp = first_warp(kernel, compiled.target)
+        by_address = {
+            at for stmt in st.statements(kernel.body) if isinstance(stmt, st.Intrinsic) for at in stmt.places
+        }
+        own = [
+            _describe(site, kernel, warp, compiled.target, site.at in by_address)
+            for site in sites(kernel.body, functions)
+            if site.at.buffer.scope != "private"
+        ]
+        stored = Counter[str]()
+        for access in own:
+            stored[access.name] += access.count * (access.kind == "write")
+        found += [
+            replace(a, reuse=a.count / max(stored[a.name], 1)) if a.scope == "local" else a for a in own
+        ]
+    return found

@@ -1,0 +1,106 @@
+"""`lab`, `view` and `compare`: the entry points of the interface."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from labkit.api import Inputs, build, device_of, problem_of, setting_of
+from labkit.errors import LabkitError, choices
+from labkit.ir.target import NAMED
+from labkit.problems.base import Trying
+from labkit.runtime.devices import Device
+from labkit.runtime.worker import TIMEOUT
+from labkit.tuning.session import refusal
+from labkit.tuning.tuner import Budget
+from labkit.ui import plots
+from labkit.ui.panel import Panel
+
+_BY_CELL: dict[str, tuple[str, list[Panel]]] = {}
+
+
+def _replace_earlier_runs(panel: Panel) -> None:
+    """Running a cell again closes the panels that it made last time."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    request = getattr(shell, "parent_header", None) or {}
+    cell, run = request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id", "")
+    if cell:
+        last_run, panels = _BY_CELL.get(cell, (run, []))
+        for earlier in panels if last_run != run else ():
+            earlier.close()
+        _BY_CELL[cell] = run, [*(panels if last_run == run else ()), panel]
+
+
+def _open(
+    x: Any,
+    device: Device | str | None,
+    knobs: Inputs,
+    trying: Trying,
+    timeout: float,
+    view: str,
+    target: str | None,
+    alone: bool,
+) -> Panel:
+    Budget(timeout=timeout)
+    if target is not None and target not in NAMED:
+        raise LabkitError(f"there is no target {target!r}. {choices(target, NAMED)}")
+    problem = problem_of(x)
+    where: Device | str
+    try:
+        where = device_of(x, device)
+    except LabkitError:
+        if device not in (None, *NAMED) or (device is None and os.environ.get("LABKIT_DEVICE")):
+            raise
+        where = str(device or target or "nvidia")  # with no device, the source can still be read
+    setting = setting_of(x, problem, NAMED[where] if isinstance(where, str) else where._target, knobs)
+    panel = Panel(problem, where, setting, trying, timeout, view, target or "", alone)
+    _replace_earlier_runs(panel)
+    return panel
+
+
+def lab(
+    x: Any,
+    device: Device | str | None = None,
+    *,
+    inputs: Inputs = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    knobs: Inputs = None,
+    view: str = "history",
+    target: str | None = None,
+    timeout: float = TIMEOUT,
+) -> Panel:
+    """A panel for a tensor, schedule, recipe, kernel or `opencl(...)`.
+
+    `view` is the one that opens first. `target` names a GPU to explain the schedule for, in place of the device.
+    """
+    return _open(x, device, knobs, Trying.of(inputs, rtol, atol), timeout, view, target, alone=False)
+
+
+def view(
+    name: str,
+    x: Any,
+    device: Device | str | None = None,
+    *,
+    inputs: Inputs = None,
+    knobs: Inputs = None,
+    target: str | None = None,
+) -> Panel:
+    """One of the panel's views alone, with its knobs: "steps", "tiles", "memory", "advice", "roofline", ..."""
+    return _open(x, device, knobs, Trying.of(inputs, None, None), TIMEOUT, name, target, alone=True)
+
+
+def compare(named: Mapping[str, Any], device: Device | str | None = None, *, inputs: Inputs = None) -> Any:
+    """Checks and times each of several kernels, and gives a figure with a bar for each."""
+    if not isinstance(named, Mapping) or not named:
+        raise LabkitError("compare takes a dict from a label to a schedule, tensor or kernel.")
+    results = {}
+    for label, x in named.items():
+        try:
+            results[str(label)] = build(x, device).measure(inputs)
+        except LabkitError as error:
+            print(f"{label}: {error}")
+            results[str(label)] = refusal({}, error)
+    return plots.bars(results)

@@ -1,0 +1,35 @@
+"""The `%%opencl` cell magic."""
+
+from __future__ import annotations
+
+import re
+from importlib import import_module
+from typing import Any
+
+from labkit.api import opencl
+from labkit.errors import LabkitError
+
+_FOR_THE_PANEL = ("device", "inputs", "rtol", "atol", "view", "timeout")
+
+
+def register(shell: Any) -> None:
+    def run(line: str, cell: str) -> Any:
+        """%%opencl [variable] args=..., global_size=..., ...
+
+        The cell is OpenCL C, and the line holds the arguments of `lk.opencl` and `lk.lab`. It opens a
+        panel, and stores the kernel in `variable` for `lk.tune` and `lk.build`.
+        """
+        named = re.match(r"\s*(\w+)(?:\s+(?=[\w*])|\s*$)", line)
+        try:
+            options = eval(f"dict({line[named.end() if named else 0 :]}\n)", {**shell.user_ns, "dict": dict})
+        except SyntaxError:
+            raise LabkitError(
+                "write the line as: %%opencl name args={...}, global_size=(n,), local_size=(64,)"
+            ) from None
+        for_panel = {key: options.pop(key) for key in _FOR_THE_PANEL if key in options}
+        kernel = opencl(f"\n{cell}", **options)  # the magic's own line is line 1 of the cell
+        if named:
+            shell.user_ns[named[1]] = kernel
+        return import_module("labkit").lab(kernel, **for_panel)
+
+    shell.register_magic_function(run, "cell", "opencl")

@@ -1,0 +1,302 @@
+"""The matplotlib figures. They have no background, and greys that read on both light and dark."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+import statistics
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from labkit.analysis.accesses import BANKS, SECTOR_BYTES, Access
+from labkit.analysis.tiles import Footprint
+from labkit.errors import LabkitError, choices
+from labkit.runtime.measurement import Measurement, duration
+from labkit.scheduling.knobs import describe
+
+INK, BLUE, GREEN, RED, AMBER = "#858585", "#2f8fdd", "#2e9e4f", "#e5534b", "#f0a020"
+Points = list[tuple[float, float, str]]
+DRAWING = threading.RLock()  # matplotlib is not safe across threads
+
+
+class Picture(Figure):
+    """A figure that a notebook can show without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def _figure(height: float, rows: int = 1, columns: int = 1, width: float = 5.2) -> tuple[Figure, list[Any]]:
+    figure = Picture((width, height), dpi=130, layout="constrained")
+    FigureCanvasAgg(figure)
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for ax in axes:
+        ax.tick_params(colors=INK, labelsize=8, which="both")
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color(INK)
+    return figure, axes
+
+
+def _text(text: object) -> str:
+    """A dollar sign would start mathtext."""
+    return str(text).replace("$", r"\$")
+
+
+def _label(ax: Any, title: str = "", x: str = "", y: str = "") -> None:
+    ax.set_title(_text(title), color=INK, fontsize=9, loc="left")
+    ax.set_xlabel(_text(x), color=INK, fontsize=8)
+    ax.set_ylabel(_text(y), color=INK, fontsize=8)
+
+
+def _log_axis(axis: Any, values: Sequence[float], unit: str) -> None:
+    wide = max(values, default=1) > 300 * min(values, default=1)
+    axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
+    axis.set_major_formatter(EngFormatter(unit))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _time_axis(ax: Any, times: Sequence[float]) -> None:
+    ax.set_yscale("log")
+    ax.set_ylim(min(times, default=1e-3) / 2, max(times, default=1e-3) * 2)
+    _log_axis(ax.yaxis, times, "s")
+    ax.grid(axis="y", color=INK, alpha=0.2)
+
+
+def png(figure: Figure) -> bytes:
+    with DRAWING:
+        data = io.BytesIO()
+        figure.savefig(data, format="png", transparent=True)
+        return data.getvalue()
+
+
+def _clickable(
+    figure: Figure, ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement]
+) -> tuple[bytes, Points]:
+    data = png(figure)
+    places = [figure.transFigure.inverted().transform(ax.transData.transform(spot)) for spot in spots]
+    labels = [
+        f"{describe(m.knobs) or 'this kernel'}: {duration(m.seconds) if m.seconds else m.status}"
+        for m in trials
+    ]
+    return data, [(x, 1 - y, label) for (x, y), label in zip(places, labels, strict=True)]
+
+
+def _dots(ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement], current: Any) -> None:
+    best = min((m.seconds for m in trials if m.seconds), default=None)
+    colours = [RED if not m.ok else GREEN if m.seconds == best else BLUE for m in trials]
+    ax.scatter(*np.reshape(spots, (-1, 2)).T, c=colours, s=28, zorder=3, clip_on=False)
+    for spot in (spot for spot, m in zip(spots, trials, strict=True) if m.knobs == current):
+        ax.scatter(*spot, s=130, facecolors="none", edgecolors=AMBER, linewidths=1.6, zorder=4, clip_on=False)
+
+
+def history(trials: Sequence[Measurement], current: Any) -> tuple[bytes, Points]:
+    figure, (ax,) = _figure(3.0)
+    times = [m.seconds for m in trials if m.seconds]
+    _time_axis(ax, times)
+    spots = [(n, m.seconds or ax.get_ylim()[1]) for n, m in enumerate(trials, 1)]
+    _dots(ax, spots, trials, current)
+    ax.set_xlim(0.5, max(len(trials), 6) + 0.5)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _label(ax, "Green: best. Ring: current. Red: failed.", "settings, in the order tried")
+    return _clickable(figure, ax, spots, trials)
+
+
+def roofline(
+    points: Sequence[tuple[float, Measurement]], current: Any, bandwidth: float, peak: float
+) -> tuple[bytes, Points]:
+    figure, (ax,) = _figure(3.2)
+    spots, trials = [(x, (m.flops or 0) / (m.seconds or 1)) for x, m in points], [m for _, m in points]
+    across = [peak / bandwidth, *(x for x, _ in spots)]
+    line = np.array([min(across) / 4, peak / bandwidth, max(across) * 4])
+    ax.loglog(line, np.minimum(line * bandwidth, peak), color=INK)
+    _dots(ax, spots, trials, current)
+    _log_axis(ax.yaxis, [peak, line[0] * bandwidth, *(y for _, y in spots)], "FLOP/s")
+    _log_axis(ax.xaxis, list(line), "")
+    ax.xaxis.set_major_formatter("{x:g}")
+    _label(
+        ax,
+        f"Measured: {bandwidth / 1e9:,.0f} GB/s, {peak / 1e9:,.0f} GFLOP/s",
+        "operations for each byte of global memory accessed",
+    )
+    return _clickable(figure, ax, spots, trials)
+
+
+def error_map(mismatch: dict[str, Any]) -> bytes:
+    figure, (ax,) = _figure(1.5)
+    cells = np.array(mismatch["map"])
+    ax.imshow(
+        np.sign(cells) + (cells == 100),
+        cmap=ListedColormap(["#2e9e4f40", AMBER, RED]),
+        vmin=0,
+        vmax=2,
+        aspect="auto",
+    )
+    ax.set(xticks=[], yticks=[])
+    _label(ax, f"{mismatch['name']}: red is all wrong, amber partly", "last axis", "other axes")
+    return png(figure)
+
+
+def tiles(found: Sequence[Footprint]) -> bytes:
+    columns = min(len(found), 3)
+    figure, axes = _figure(
+        2.3 * math.ceil(len(found) / columns) + 0.4, math.ceil(len(found) / columns), columns
+    )
+    colours = ["#85858526", "#2f8fdd99", AMBER, RED]
+    for ax, tile in itertools.zip_longest(axes, found):
+        ax.set_visible(tile is not None)
+        if tile:
+            extent = (tile.columns.start, tile.columns.stop, tile.rows.stop, tile.rows.start)
+            ax.imshow(
+                tile.cells,
+                cmap=ListedColormap(colours),
+                vmin=0,
+                vmax=3,
+                extent=extent,
+                aspect="auto",
+                interpolation="nearest",
+            )
+            for axis in (ax.xaxis, ax.yaxis):
+                axis.set_major_locator(MaxNLocator(3, integer=True))
+            _label(ax, f"{tile.name} ({' × '.join(map(str, tile.shape))})")
+    keys = [
+        Patch(color=colour, label=label)
+        for colour, label in zip(colours[1:], ("the group", "its first item", "one access"), strict=True)
+    ]
+    figure.legend(
+        handles=keys, loc="outside lower center", ncols=3, frameon=False, labelcolor=INK, fontsize=8
+    )
+    return png(figure)
+
+
+def addresses(accesses: Sequence[Access]) -> bytes:
+    """Where each work-item of a warp lands: the sector of global memory, or the bank of local memory."""
+    columns = min(len(accesses), 3)
+    figure, axes = _figure(
+        1.6 * math.ceil(len(accesses) / columns), math.ceil(len(accesses) / columns), columns
+    )
+    for ax, access in itertools.zip_longest(axes, accesses):
+        ax.set_visible(access is not None)
+        if access:
+            places, local = np.array(access.addresses), access.scope == "local"
+            ax.scatter(
+                range(len(places)),
+                places // 4 % BANKS if local else (places - places.min()) // SECTOR_BYTES,
+                s=7,
+                c=RED if access.waste > 1.3 else BLUE,
+            )
+            ax.yaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+            ax.set_ylim(-1, BANKS) if local else ax.set_ylim(bottom=-0.05 * ax.get_ylim()[1] - 0.5)
+            _label(ax, f"{access.kind} {access.name}", "work-item", "bank" if local else "sector")
+    return png(figure)
+
+
+def sweep(series: dict[str, list[tuple[int, float]]]) -> bytes:
+    figure, (ax,) = _figure(2.4)
+    for (label, points), colour in zip(series.items(), (BLUE, AMBER), strict=False):
+        ax.plot(*np.reshape(points, (-1, 2)).T, "o-", color=colour, label=label)
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    _time_axis(ax, [seconds for points in series.values() for _, seconds in points])
+    ax.legend(frameon=False, labelcolor=INK, fontsize=8)
+    _label(ax, x="every run-time size")
+    return png(figure)
+
+
+def importance(trials: Sequence[Measurement]) -> dict[str, float]:
+    """For each knob, the share of the variance in log time that its value explains, less what chance would."""
+    timed = [(m.knobs, math.log(m.seconds)) for m in trials if m.seconds]
+    total, shares = statistics.pvariance([t for _, t in timed]) if timed else 0, {}
+    for name in timed[0][0] if timed else ():
+        groups = defaultdict(list)
+        for knobs, time in timed:
+            groups[knobs[name]].append(time)
+        left = sum(statistics.pvariance(group) * len(group) for group in groups.values()) / max(
+            len(timed) - len(groups), 1
+        )
+        shares[name] = (
+            max(1 - left * (len(timed) - 1) / len(timed) / total, 0) if total and len(groups) > 1 else 0.0
+        )
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def _heat_map(ax: Any, timed: Sequence[Measurement], x: str, y: str) -> None:
+    across, down = (
+        sorted({m.knobs[name] for m in timed}, key=lambda v: (isinstance(v, str), v)) for name in (x, y)
+    )
+    cells = np.full((len(down), len(across)), np.nan)
+    for m in timed:
+        at = down.index(m.knobs[y]), across.index(m.knobs[x])
+        cells[at] = np.fmin(cells[at], m.seconds or np.nan)
+    cells /= np.nanmin(cells)
+    ax.imshow(
+        cells, cmap="viridis_r", norm=LogNorm(1, max(np.nanmax(cells), 1.1)), origin="lower", aspect="auto"
+    )
+    for (row, column), ratio in np.ndenumerate(cells) if cells.size <= 64 else ():
+        if ratio == ratio:
+            ax.text(
+                column,
+                row,
+                f"{ratio:.1f}",
+                ha="center",
+                va="center",
+                fontsize=7,
+                color="k" if ratio**2 <= max(np.nanmax(cells), 1.1) else "w",
+            )
+    ax.set_xticks(range(len(across)), list(map(_text, across)))
+    ax.set_yticks(range(len(down)), list(map(_text, down)))
+    _label(ax, "Time, against the best", x, y)
+
+
+def study_figure(
+    trials: Sequence[Measurement], x: str | None = None, y: str | None = None, width: float = 9
+) -> Figure:
+    timed, shares = [m for m in trials if m.seconds], importance(trials)
+    for name in (x, y):
+        if name is not None and timed and name not in shares:
+            raise LabkitError(f"there is no knob {name!r}. {choices(name, shares)}")
+    figure, (curve, heat, bars) = _figure(
+        2.6 if width > 6 else 5.4, *((1, 3) if width > 6 else (3, 1)), width=width
+    )
+    numbers, times = [n for n, m in enumerate(trials, 1) if m.seconds], [m.seconds or 0 for m in timed]
+    curve.scatter(numbers, times, s=10, c=BLUE, alpha=0.6)
+    curve.step(numbers, list(itertools.accumulate(times, min)), where="post", color=GREEN)
+    curve.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _time_axis(curve, times)
+    _label(curve, "Best so far", "trial")
+    ranked = [name for name in shares if name not in (x, y)]
+    x, y = x or next(iter(ranked), y), y or next(iter(ranked[x is None :]), x or next(iter(ranked), None))
+    if x and y and timed:
+        _heat_map(heat, timed, x, y)
+    bars.barh([_text(name) for name in shares][::-1], list(shares.values())[::-1], color=BLUE)
+    bars.set_xlim(0, 1)
+    _label(bars, "Which knobs matter", "share of the variation in time")
+    return figure
+
+
+def bars(results: dict[str, Measurement]) -> Figure:
+    figure, (ax,) = _figure(0.8 + 0.34 * len(results), width=7)
+    computes = all(m.flops for m in results.values() if m.ok)
+    rates = [(m.gflops if computes else m.gbps) or 0 for m in results.values()]
+    drawn = ax.barh(list(map(_text, results))[::-1], rates[::-1], color=BLUE)
+    notes = [
+        f"{rate:,.{0 if rate >= 100 else 1}f}"
+        if m.ok
+        else "cannot run here"
+        if m.status == "refused"
+        else m.status
+        for rate, m in zip(rates, results.values(), strict=True)
+    ]
+    ax.bar_label(drawn, notes[::-1], padding=3, color=INK, fontsize=8)
+    ax.margins(x=0.1)
+    _label(ax, x="GFLOP/s" if computes else "GB/s")
+    return figure
