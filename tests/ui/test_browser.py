@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from labkit.cli import copy_notebooks
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=int(os.environ.get("T",90_000)))
 TILED = """
 import numpy as np, labkit as lk
 A, B, k = lk.tensor("A", (lk.size("m"), 96)), lk.tensor("B", (96, 120)), lk.axis("k", 96)

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from examples import data, doubled, matmul, tiled, transpose, vectorized
+
+import labkit as lk
+
+C = matmul(64, 64, 64)
+S = lk.schedule(C)
+BLUR = lk.schedule(lk.ops.blur(lk.tensor("x", (20, 37)), 2, name="blur"))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: S.split("ii", 4), "no loop 'ii'.*i, j, k"),
+        (lambda: S.split("i", 4).unroll("i"), "split or fused"),
+        (lambda: S.split("i", 0), "at least 1"),
+        (lambda: S.split("i", 4, into=("j", "ii")), "taken"),
+        (lambda: S.fuse("i", "k"), "adjacent"),
+        (lambda: S.fuse("j", "k"), "only some are reduction"),
+        (lambda: S.bind(k="local.x"), "would race.*reduce_across"),
+        (lambda: S.bind(i="local.x", j="local.x"), "already local.x"),
+        (lambda: S.bind(i="thread.x"), "hardware axis"),
+        (lambda: S.cache_read("D", "local", at="i"), "not a stored tensor"),
+        (lambda: S.cache_read("C", "local", at="i"), "does not read C"),
+        (lambda: S.pad_cache("A"), "cache_read first"),
+        (lambda: S.inline("C"), "is an output"),
+        (lambda: S.vectorize("j").cache_read("A", "private", at="j"), "all run at once"),
+        (lambda: lk.schedule(doubled(5000)).unroll("i"), "limit is 1024"),
+        (lambda: S.unroll("i", "j", "k"), "statements"),
+        (lambda: lk.schedule(doubled(lk.size("n"))).vectorize("i"), "only at run time"),
+        (lambda: S.bind(i="local.y", j="local.x"), "4096 work-items, and nvidia allows 1024"),
+        (lambda: lk.schedule(matmul(8, 512, 512)).cache_read("B", "private", at="i"), "1 MiB of private memory"),
+        (lambda: BLUR.compute_at("blur_x", at="j").bind({"blur_x.i": "group.x"}), "cannot bind"),
+    ],
+)
+def test_an_illegal_schedule_is_refused_with_its_cause(make, message):
+    with pytest.raises(lk.ScheduleError, match=message):
+        lk.source(make(), "nvidia")
+
+
+def test_a_limit_names_the_need_the_limit_and_a_knob():
+    def recipe(depth=lk.knob(32, 128, default=128)):
+        return tiled(matmul(256, 256, 256), 16, 8, depth).cache_read("B", "local", at="ko")
+
+    with pytest.raises(lk.ScheduleError, match=r"72 KiB of local memory, and nvidia has 48 KiB. B_local \(128 x 128\).*Try depth=32"):
+        lk.source(recipe, "nvidia")
+    assert lk.source(recipe(depth=32), "nvidia") == lk.source(recipe, "nvidia", knobs={"depth": 32})
+
+
+def test_a_step_leaves_its_schedule_as_it_was():
+    S.split("i", 4).vectorize("j")
+    assert S.loops() == ["i", "j", "k"]
+
+
+@pytest.mark.parametrize(("extent", "width"), [(2, 4), (1003, 8), (96, 32), (10, 3)])
+def test_any_vector_width_fits_any_extent(extent, width, device):
+    np.testing.assert_array_equal(lk.build(vectorized(doubled(extent), width), device)(a := data(extent)), a * 2)
+
+
+@pytest.mark.parametrize(
+    "s",
+    [
+        lk.schedule(matmul(2, 2, 2)).split("i", 4).split("j", 4).split("k", 4).vectorize("ji").unroll("ii"),
+        lk.schedule(matmul(19, 13, 7)).split("i", 8).vectorize("ii"),
+        lk.schedule(matmul(19, 13, 7)).reorder("k", "i", "j"),
+        lk.schedule(matmul(19, 13, 70)).split("k", 6).reduce_across("ki").split("ko", 2).vectorize("koi"),
+        lk.schedule(matmul(19, 13, 70)).split("k", 16).partial("ko"),
+        lk.schedule(matmul(19, 13, 7)).split("j", 4).reorder("jo", "i", "k", "ji").vectorize("ji").cache_read("B", "global"),
+        tiled(matmul(37, 45, 29)).cache_read("B", "local", at="ko", vector=4).transpose_cache("A").pad_cache("A"),
+    ],
+    ids=["tiny", "strided vector", "reduction outermost", "across items", "partial", "packed", "ragged tiles"],
+)
+def test_ragged_schedules_are_right_and_stay_in_bounds(s, oclgrind):
+    a, b = (data([int(n.hi) for n in buffer.shape], seed=seed) for seed, buffer in enumerate(s._plan.algorithm.inputs))
+    np.testing.assert_allclose(lk.build(s)(a, b), a @ b, atol=1e-5)
+    assert lk.sanitize(s).faults == ()
+
+
+def test_inline_and_compute_at_give_the_same_bits_in_one_kernel():
+    tiles = BLUR.split("i", 8).split("j", 8).reorder("io", "jo", "ii", "ji").bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+    padded, weights = np.pad(a := data((20, 37)), 2, "edge"), np.array([1, 4, 6, 4, 1], np.float32) / 16
+    across = sum(padded[:, n : n + 37] * weights[n] for n in range(5))
+    expected = sum(across[n : n + 20] * weights[n] for n in range(5))
+    for s, kernels in ((tiles, 2), (tiles.inline("blur_x"), 1), (tiles.compute_at("blur_x", at="jo"), 1)):
+        assert lk.build(s).source.count("__kernel") == kernels
+        np.testing.assert_array_equal(lk.build(s)(a), expected)
+    assert "blur_x[12][8]" in lk.source(tiles.compute_at("blur_x", at="jo"), "nvidia")
+
+
+def test_barriers_appear_only_where_work_items_share():
+    assert lk.source(transpose(64, 64, pad=1), "nvidia").count("barrier(") == 1
+    assert lk.source(tiled(C), "nvidia").count("barrier(") == 2
+    assert "barrier(" not in lk.source(S.cache_read("A", "private", at="i"), "nvidia")
+
+
+def test_interior_tiles_pay_nothing_for_ragged_edges():
+    assert "if" not in lk.source(tiled(C), "nvidia").split()
+    source = lk.source(tiled(matmul(61, 63, 59)).cache_read("B", "local", at="ko"), "nvidia")
+    inner_loop = source[source.index("for (int ki") : source.index("cache_write")]
+    assert "if" not in inner_loop.split() and "?" not in inner_loop

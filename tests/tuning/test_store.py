@@ -1,0 +1,111 @@
+import sqlite3
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from examples import doubled, vectorized
+
+import labkit as lk
+from labkit.runtime.measurement import Measurement
+from labkit.tuning.store import Key, Store, store
+
+KEY, RESULT = Key("problem", "inputs", "device", "program"), Measurement("ok", 0.5, 0.1, 5, knobs={"x'); DROP TABLE trials; --": 1})
+WRITER = """
+import sys
+from pathlib import Path
+from labkit.runtime.measurement import Measurement
+from labkit.tuning.store import Key, Store
+store = Store(Path(sys.argv[1]))
+for n in range(int(sys.argv[2])):
+    store.add(Key("p", "i", "d", f"{sys.argv[3]} {n}"), "name", Measurement("ok", 1.0))
+    print(n, flush=True)
+assert store.trouble is None
+"""
+# A store as format 1 defines it. Every later release must open this.
+FORMAT_1 = """
+PRAGMA application_id = 1280002388;
+PRAGMA user_version = 1;
+CREATE TABLE trials (id INTEGER PRIMARY KEY, made REAL NOT NULL, name TEXT NOT NULL, problem TEXT NOT NULL,
+    inputs TEXT NOT NULL, device TEXT NOT NULL, program TEXT NOT NULL, latest INTEGER NOT NULL, seconds REAL,
+    measurement TEXT NOT NULL);
+INSERT INTO trials VALUES (1, 1798000000.0, 'C', 'problem', 'inputs', 'device', 'program', 1, 0.25,
+    '{"status": "ok", "seconds": 0.25, "spread": 0.01, "runs": 5, "error": null, "knobs": {"tile": 8},
+      "device": "device", "flops": 10, "nbytes": 20, "transfer_seconds": 0.5,
+      "feedback": {"k": {"registers": 32}}, "mismatch": null, "output": ""}');
+"""
+
+
+def test_format_1_opens_whole(tmp_path):
+    sqlite3.connect(tmp_path / "s").executescript(FORMAT_1).connection.close()
+    expected = Measurement("ok", 0.25, 0.01, 5, None, {"tile": 8}, "device", 10, 20, 0.5, {"k": {"registers": 32}})
+    assert Store(tmp_path / "s").get(KEY) == expected
+
+
+def test_the_latest_measurement_counts_and_every_one_is_kept(tmp_path):
+    for seconds in (0.1, 0.5):
+        Store(tmp_path / "s").add(KEY, "name", replace(RESULT, seconds=seconds))
+    reopened = Store(tmp_path / "s")
+    assert reopened.fastest("problem", "device", "inputs", 9) == [(KEY, RESULT)] and len(reopened.everything()) == 2
+
+
+def test_two_processes_write_at_once(tmp_path):
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "s", "60", name], stdout=subprocess.DEVNULL) for name in "ab"]
+    assert [writer.wait() for writer in writers] == [0, 0] and len(Store(tmp_path / "s").everything()) == 120
+
+
+def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "s", "1000000", "a"], stdout=subprocess.PIPE) as writer:
+        reported = [writer.stdout.readline() for _ in range(20)]
+        writer.kill()
+        reported += writer.stdout.readlines()
+    assert len(Store(tmp_path / "s").everything()) - len(reported) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_bytes(b"not a database, but someone's file" * 40), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:4096] + b"\xff" * 16384), "damaged"),
+        (lambda path: sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close(), "newer labkit"),
+    ],
+    ids=["foreign", "corrupt", "newer"],
+)
+def test_an_unusable_store_is_reported_and_left_as_it_is(tmp_path, spoil, cause):
+    Store(path := tmp_path / "s").add(KEY, "name", RESULT)
+    spoil(path)
+    before, reopened = path.read_bytes(), Store(path)
+    with pytest.warns(UserWarning, match=cause):
+        reopened.add(KEY, "name", RESULT)
+    assert reopened.get(KEY) == RESULT and path.read_bytes() == before
+
+
+@pytest.mark.parametrize("pragma", ["query_only = 1", "max_page_count = 1"], ids=["read-only", "full"])
+def test_a_disk_that_takes_no_writes_loses_nothing_yet(tmp_path, pragma):
+    (opened := Store(tmp_path / "s")).add(KEY, "name", RESULT)
+    opened._file.execute(f"PRAGMA {pragma}")
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        opened.add(replace(KEY, program="other"), "name", replace(RESULT, output="x" * 9999))
+    assert len(opened.everything()) == 2
+
+
+def test_the_lab_goes_on_with_nowhere_to_save(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LABKIT_HOME", str(tmp_path / "file" / "home"))
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        panel = lk.lab(doubled(8))
+        assert panel.wait().ok
+    assert "cannot be saved" in panel._verdict.value
+
+
+def test_an_edit_or_a_new_driver_inherits_no_time(home):
+    y = doubled(64)
+
+    def recipe(width=lk.knob(1, 4)):
+        return vectorized(y, width)
+
+    device = lk.build(recipe, knobs={"width": 4}).device
+    assert lk.build(recipe, knobs={"width": 4}).measure().ok and len(store().everything()) == 1
+    assert lk.build(recipe).knobs == {"width": 4}
+    assert lk.build(recipe, replace(device, driver="newer")).knobs == {"width": 1}
+    assert lk.build(lambda width=lk.knob(1, 4): vectorized(y, 2 * width)).knobs == {"width": 1}

@@ -1,0 +1,175 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from examples import doubled, matmul, tiled, vectorized
+
+import labkit as lk
+from labkit.runtime.measurement import Measurement
+from labkit.runtime.worker import Worker
+from labkit.scheduling.knobs import knob
+from labkit.tuning import tables
+from labkit.tuning.search import Search
+from labkit.tuning.store import store
+from labkit.tuning.tuner import Tuner
+
+pytestmark = pytest.mark.usefixtures("home")
+Y = doubled(4096)
+
+
+def widths(width=lk.knob(1, 2, 4, 8)):
+    return vectorized(Y, width)
+
+
+def moods(*wanted, **options):
+    source = """__kernel void k(__global volatile int *y) {
+        const int i = get_global_id(0);
+        if (MOOD == 1) *(__global volatile int *)(ulong)(8 + y[i]) = 1;
+        if (MOOD == 2) while (y[i] == 0) {}
+        if (MOOD == 3) y[i + 1] = 1;
+        if (MOOD == 4) return;
+        for (int n = 0; n < (MOOD == 5 ? 3000000 : 50); n++) y[i] = 1;
+    #if MOOD == 6
+    #pragma clang __debug crash
+    #endif
+    }"""
+    return lk.opencl(source, {"y": np.zeros(64, "int32")}, 64, knobs={"MOOD": wanted}, expect={"y": np.ones(64)}, **options)
+
+
+def test_faults_are_marked_none_wins_and_tuning_goes_on():
+    study = lk.tune(moods(1, 0, 2, 3, 4, 6, 7, constraints=lambda MOOD: MOOD != 7), "cpu", timeout=5)
+    found = {m.knobs["MOOD"]: m.status for m in study.trials}
+    assert found == {1: "crash", 0: "ok", 2: "timeout", 3: "out of bounds", 4: "wrong", 6: "crash"}
+    assert study.best.knobs == {"MOOD": 0} and len(store().everything()) == 6
+
+
+def test_a_far_slower_candidate_is_dropped_after_one_run():
+    assert [m.runs > 1 for m in lk.tune(moods(0, 5), "cpu").trials] == [True, False]
+
+
+def test_impossible_settings_are_dropped_without_a_build():
+    study = lk.tune(lambda tile=lk.knob(4, 512): tiled(matmul(16, 16, 16), tile))
+    assert [m.knobs for m in study.trials] == [{"tile": 4}] and "work-items" in study.dropped[0].error
+
+
+def test_tuning_resumes_and_build_uses_the_best(monkeypatch):
+    assert len(lk.tune(widths, trials=2).trials) == 2
+    study = lk.tune(widths)
+    assert sorted(m.knobs["width"] for m in study.trials) == [1, 2, 4, 8]
+    monkeypatch.setattr(Worker, "start", lambda self: pytest.fail("a stored setting was built again"))
+    assert lk.tune(widths).best.knobs == lk.build(widths).knobs == study.best.knobs
+
+
+def test_an_interrupt_keeps_what_was_found(monkeypatch):
+    add = Tuner._add
+
+    def interrupted(self, job, result):
+        add(self, job, result)
+        if len(self.trials) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Tuner, "_add", interrupted)
+    study = lk.tune(widths)
+    assert len(study.trials) == len(store().everything()) == 2 and study.best.knobs["width"] in (1, 2)
+
+
+def test_noise_does_not_pick_the_winner(monkeypatch):
+    seen = []
+
+    def timed(self, timeout, repeats=None, cutoff=None, cold=False):
+        width = self.width
+        seen.append(width)
+        lucky = width == 8 and seen.count(8) == 1
+        return Measurement("ok", seconds=0.95 if lucky else {1: 2.0, 2: 1.0, 4: 1.1, 8: 1.05}[width], spread=0, runs=5)
+
+    def build(self, device, case, program):
+        self.width = next(w for w in (1, 2, 4, 8) if lk.source(widths(w)) == program.source)
+
+    monkeypatch.setattr(Worker, "build", build)
+    monkeypatch.setattr(Worker, "check", lambda self, timeout: Measurement("ok"))
+    monkeypatch.setattr(Worker, "time", timed)
+    assert lk.tune(widths).best.knobs == lk.build(widths).knobs == {"width": 2}
+    assert seen[4:] == [8, 2] * 3
+
+
+def test_a_billion_settings_are_searched_without_listing_them():
+    search = Search({f"k{n}": knob(range(10)) for n in range(9)}, lambda s: s["k0"] != s["k1"], 150, seed=0)
+    asked = []
+    for _ in range(150):
+        asked.append(setting := search.ask())
+        search.tell(setting, 1.0 + sum((value - n) ** 2 for n, value in enumerate(setting.values())))
+    assert len({tuple(s.values()) for s in asked}) == 150 and all(s["k0"] != s["k1"] for s in asked)
+    assert min(search.times.values()) < 12  # the best of 150 random settings is about 30
+
+
+def test_a_budget_in_seconds_ends_a_search_that_could_not_end_otherwise():
+    study = lk.tune(moods(*range(10, 10**5)), "cpu", seconds=1)
+    assert study.trials and study.plot().axes
+
+
+def test_trials_export_to_json_and_to_csv_as_text(tmp_path):
+    study = lk.tune(lambda width=lk.knob(-1, 2), note=lk.knob("=1+1"): vectorized(Y, abs(width)))
+    assert json.loads(study.export(tmp_path / "t.json").read_text())["trials"][0]["knobs"] == {"width": -1, "note": "=1+1"}
+    first, _ = csv.DictReader(study.export(tmp_path / "t.csv").open(encoding="utf-8-sig"))
+    assert (first["width"], first["note"], float(first["seconds"])) == ("-1", "'=1+1", study.trials[0].seconds)
+    with pytest.raises(lk.LabkitError, match=".csv or .json"):
+        tables.write(tmp_path / "t.txt", [])
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        tiled(matmul(20, 24, 9)).cache_read("B", "global"),
+        lk.schedule(lk.ops.pad(lk.tensor("x", (1, 3, lk.size("h"), 4)), 1, value=2.5)).texture("x").texture("pad").pass_scalars("buffer"),
+        moods(0),
+    ],
+    ids=["two kernels", "textures and scalars", "hand-written"],
+)
+def test_an_export_runs_and_checks_without_labkit(x, tmp_path):
+    folder = lk.build(x).export(tmp_path / "out", {"h": 5} if "texture" in repr(x) else None)
+    blocked = "import runpy, sys; sys.modules['labkit'] = None; sys.argv[:] = ['run.py']; runpy.run_path('run.py', run_name='__main__')"
+    assert subprocess.check_output([sys.executable, "-c", blocked], cwd=folder, text=True).startswith("correct: ")
+    source = (folder / "kernel.cl").read_text()
+    (folder / "kernel.cl").write_text(source.replace(") {\n", ") {\nreturn;\n"))
+    broken = subprocess.run([sys.executable, "run.py"], cwd=folder, capture_output=True, text=True)
+    assert broken.returncode == 1 and broken.stdout.startswith("wrong: ")
+
+
+def test_an_export_never_overwrites_other_files(tmp_path):
+    (tmp_path / "run.py").write_text("mine")
+    with pytest.raises(lk.LabkitError, match="not from an earlier export"):
+        lk.build(Y).export(tmp_path)
+
+
+def test_a_cluster_survives_a_worker_killed_midway(vulkan):
+    from distributed import Client, LocalCluster
+
+    problem = moods(*range(10, 22))
+    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster, Client(cluster) as client:
+        victim = min(client.run(os.getpid).values())
+
+        def kill():
+            while len(store().everything()) < 3:
+                time.sleep(0.05)
+            os.kill(victim, signal.SIGKILL)
+
+        (killer := threading.Thread(target=kill, daemon=True)).start()
+        study = lk.tune(problem, client=client)
+        killer.join(1)
+        assert not killer.is_alive()
+        assert sorted(m.knobs["MOOD"] for m in study.trials if m.ok) == list(range(10, 22))
+
+        client.wait_for_workers(2)
+        client.run(lambda: os.environ.update(LABKIT_DEVICE="vulkan"), workers=[min(client.nthreads())])
+        mixed = lk.tune(widths, client=client, trials=2)
+    with pytest.raises(lk.LabkitError, match="several models"):
+        _ = mixed.best
+    assert {part.best.device.api for part in mixed.by_device.values()} == {"OpenCL", "Vulkan"}
+    np.testing.assert_array_equal(study.best(), np.ones(64))
