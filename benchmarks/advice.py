@@ -15,12 +15,23 @@ import labkit as lk
 def rows_or_columns(out: Any, across: str) -> Any:
     down = "ij".replace(across, "")
     s = lk.schedule(out).split(across, 32).split(down, 8)
-    return s.bind({f"{across}o": "group.x", f"{down}o": "group.y", f"{across}i": "local.x", f"{down}i": "local.y"})
+    return s.bind(
+        {f"{across}o": "group.x", f"{down}o": "group.y", f"{across}i": "local.x", f"{down}i": "local.y"}
+    )
 
 
 def transpose(pad: int | None, tile: int = 32) -> Any:
-    s = lk.schedule(lk.ops.permute(lk.tensor("x", (4096, 4096)))).split("i", tile).split("j", tile).split("ii", 4, into=("turn", "y"))
-    s = s.reorder("io", "jo", "turn", "y", "ji").bind(io="group.y", jo="group.x", y="local.y", ji="local.x").unroll("turn")
+    s = (
+        lk.schedule(lk.ops.permute(lk.tensor("x", (4096, 4096))))
+        .split("i", tile)
+        .split("j", tile)
+        .split("ii", 4, into=("turn", "y"))
+    )
+    s = (
+        s.reorder("io", "jo", "turn", "y", "ji")
+        .bind(io="group.y", jo="group.x", y="local.y", ji="local.x")
+        .unroll("turn")
+    )
     return s if pad is None else s.cache_read("x", "local", at="jo").pad_cache("x", pad)
 
 
@@ -31,14 +42,29 @@ def staged_sum(pad: int) -> Any:
 
 def blocks(rows: int, registers: int = 0) -> Any:
     C = lk.ops.matmul(lk.tensor("A", (4096, 128)), lk.tensor("B", (128, 4096)))
-    s = lk.schedule(C).split("i", rows).split("j", 256).split("ji", 128, into=("block", "ji")).split("ji", 4, into=("x", "lane"))
-    s = s.split("io", 4, into=("io", "y")).reorder("io", "jo", "y", "x", "k", "ii", "block", "lane").unroll("ii", "block").vectorize("lane")
+    s = (
+        lk.schedule(C)
+        .split("i", rows)
+        .split("j", 256)
+        .split("ji", 128, into=("block", "ji"))
+        .split("ji", 4, into=("x", "lane"))
+    )
+    s = (
+        s.split("io", 4, into=("io", "y"))
+        .reorder("io", "jo", "y", "x", "k", "ii", "block", "lane")
+        .unroll("ii", "block")
+        .vectorize("lane")
+    )
     return s.bind(io="group.y", jo="group.x", y="local.y", x="local.x").limit_registers(registers)
 
 
 def stream(dtype: str, width: int, groups: int | None = None) -> Any:
     x = lk.tensor("x", 1 << 24, dtype)
-    s = lk.schedule(lk.compute("y", x.shape, lambda i: x[i] + 1)).split("i", width, into=("i", "lane")).split("i", 256, into=("i", "item"))
+    s = (
+        lk.schedule(lk.compute("y", x.shape, lambda i: x[i] + 1))
+        .split("i", width, into=("i", "lane"))
+        .split("i", 256, into=("i", "item"))
+    )
     s = s.split("i", groups, into=("turn", "i")) if groups else s
     return s.bind(i="group.x", item="local.x").vectorize("lane")
 
@@ -48,9 +74,20 @@ def main() -> None:
     x = lk.tensor("x", (4096, 4096))
     scaled = lk.compute("y", x.shape, lambda i, j: x[i, j] * 2)
     total = lk.ops.sum(lk.tensor("x", (1024, 16384)), 1)
-    shared = lk.schedule(total).split("k", 4, into=("k", "lane")).split("k", 256).reduce_across("ki").vectorize("lane")
+    shared = (
+        lk.schedule(total)
+        .split("k", 4, into=("k", "lane"))
+        .split("k", 256)
+        .reduce_across("ki")
+        .vectorize("lane")
+    )
     pairs = [
-        ("coalescing", "scale, by columns or rows", rows_or_columns(scaled, "i"), rows_or_columns(scaled, "j")),
+        (
+            "coalescing",
+            "scale, by columns or rows",
+            rows_or_columns(scaled, "i"),
+            rows_or_columns(scaled, "j"),
+        ),
         ("coalescing", "transpose, direct or staged", transpose(None), transpose(1)),
         ("bank conflict", "transpose, 32 x 32 tile", transpose(0), transpose(1)),
         ("bank conflict", "transpose, 64 x 64 tile", transpose(0, 64), transpose(1, 64)),
@@ -58,7 +95,12 @@ def main() -> None:
         ("spills", "matmul, 64 x 8 or 16 x 8 results", blocks(64), blocks(16)),
         ("spills", "matmul, capped at 64 registers or not", blocks(16, 64), blocks(16)),
         ("too few groups", "stream, 16 groups or all", stream("float32", 4, 16), stream("float32", 4)),
-        ("too few groups", "row sum, 8 groups or 1,024", shared.split("i", 128).bind(io="group.x"), shared.bind(i="group.x")),
+        (
+            "too few groups",
+            "row sum, 8 groups or 1,024",
+            shared.split("i", 128).bind(io="group.x"),
+            shared.bind(i="group.x"),
+        ),
         ("vector width", "uint8 stream, 1 or 16 lanes", stream("uint8", 1), stream("uint8", 16)),
         ("vector width", "float32 stream, 1 or 4 lanes", stream("float32", 1), stream("float32", 4)),
     ]

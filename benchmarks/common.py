@@ -85,7 +85,9 @@ def host_seconds(work: Callable[[], object], runs: int = 5) -> float:
 
 
 def torch_seconds(work: Callable[[], object], runs: int = 15) -> float:
-    """The median time between CUDA events, after a warm-up. The queue is kept full, so Python's time is hidden."""
+    """The median time between CUDA events, after a warm-up. The queue is kept full, so Python's time is
+    hidden.
+    """
     import torch
 
     work()

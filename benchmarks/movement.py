@@ -1,6 +1,7 @@
 """Every data-movement operator at 1 and 4 bytes an element, on a round shape and an awkward one.
 
-Bandwidth counts each element of the result once written, and each element of the input that is used once read.
+Bandwidth counts each element of the result once written, and each element of the input that is used once
+read.
 """
 
 from __future__ import annotations
@@ -123,8 +124,9 @@ def inputs_of(out: Any) -> dict[str, Any]:
 
 def copy_bandwidth(mebibytes: int) -> float:
     """The driver's own copy, or ours if that is faster."""
-    from labkit.runtime.direct import backend_for
     import pyopencl as cl
+
+    from labkit.runtime.direct import backend_for
 
     x = lk.tensor("x", mebibytes << 18)
     kernel, data = lk.build(lk.compute("y", x.shape, lambda i: x[i])), random_array(x.shape, "float32")

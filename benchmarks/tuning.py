@@ -1,8 +1,8 @@
 """`lk.tune` beside Kernel Tuner: the same kernel, space, device and repeats, both checking results.
 
-    tuning.py rate             trials a minute, with cold caches
-    tuning.py record FILE      measures a space of over 1,000 settings
-    tuning.py replay FILE      time to come within 5% of its best, from those measurements
+tuning.py rate             trials a minute, with cold caches
+tuning.py record FILE      measures a space of over 1,000 settings
+tuning.py replay FILE      time to come within 5% of its best, from those measurements
 """
 
 from __future__ import annotations
@@ -55,15 +55,38 @@ __kernel void product(__global float *c, __global const float *a, __global const
         for (int j = 0; j < COLUMNS; j++)
             c[(top + y * ROWS + i) * n + left + x + j * block_size_x] = sums[i][j];
 }"""
-SPACE = {"block_size_x": [4, 8, 16, 32], "block_size_y": [2, 4, 8, 16], "ROWS": [1, 2, 4, 8], "COLUMNS": [1, 2, 4, 8]}
+SPACE = {
+    "block_size_x": [4, 8, 16, 32],
+    "block_size_y": [2, 4, 8, 16],
+    "ROWS": [1, 2, 4, 8],
+    "COLUMNS": [1, 2, 4, 8],
+}
 SPACE |= {"DEPTH": [4, 8, 16], "PAD": [0, 4]}
-STRATEGIES = "random_sample genetic_algorithm simulated_annealing pso greedy_ils greedy_mls diff_evo dual_annealing bayes_opt".split()
+STRATEGIES = [
+    "random_sample",
+    "genetic_algorithm",
+    "simulated_annealing",
+    "pso",
+    "greedy_ils",
+    "greedy_mls",
+    "diff_evo",
+    "dual_annealing",
+    "bayes_opt",
+]
 
 
 def problem(n: int, space: dict[str, list[int]]) -> tuple[Any, dict[str, Any], Any]:
-    args = {"c": np.zeros((n, n), np.float32), "a": random_array((n, n), "float32"), "b": random_array((n, n), "float32", 1), "n": np.int32(n)}
+    args = {
+        "c": np.zeros((n, n), np.float32),
+        "a": random_array((n, n), "float32"),
+        "b": random_array((n, n), "float32", 1),
+        "n": np.int32(n),
+    }
     answer = args["a"] @ args["b"]
-    sizes = (lambda ROWS, COLUMNS: (n // COLUMNS, n // ROWS)), (lambda block_size_x, block_size_y: (block_size_x, block_size_y))
+    sizes = (
+        (lambda ROWS, COLUMNS: (n // COLUMNS, n // ROWS)),
+        (lambda block_size_x, block_size_y: (block_size_x, block_size_y)),
+    )
     return lk.opencl(SOURCE, args, *sizes, knobs=space, expect={"c": answer}), args, answer
 
 
@@ -72,14 +95,21 @@ def rate() -> None:
 
     device = default_device()
     gpu = device.kind == "gpu"
-    space = SPACE | {"block_size_x": [8, 16], "block_size_y": [8, 16], "PAD": [0]} | ({} if gpu else {"ROWS": [2, 4], "COLUMNS": [2, 4]})
+    space = (
+        SPACE
+        | {"block_size_x": [8, 16], "block_size_y": [8, 16]}
+        | ({} if gpu else {"ROWS": [2, 4], "COLUMNS": [2, 4], "PAD": [0]})
+    )
     n, count = 1024 if gpu else 256, math.prod(map(len, space.values()))
     ours, args, answer = problem(n, space)
     started = time.perf_counter()
     assert sum(m.ok for m in lk.tune(ours, repeats=REPEATS, atol=1e-3).trials) == count
     mine, started = time.perf_counter() - started, time.perf_counter()
     handle = opencl_devices()[device]
-    place = {"platform": cl.get_platforms().index(handle.platform), "device": handle.platform.get_devices().index(handle)}
+    place = {
+        "platform": cl.get_platforms().index(handle.platform),
+        "device": handle.platform.get_devices().index(handle),
+    }
     grid = {"grid_div_x": ["block_size_x", "COLUMNS"], "grid_div_y": ["block_size_y", "ROWS"]}
     results, _ = tune_kernel(
         "product", SOURCE, (n, n), list(args.values()), space, answer=[answer, None, None, None], atol=1e-3,
@@ -91,8 +121,10 @@ def rate() -> None:
 
 
 def record(path: str) -> None:
-    n = 2048 if default_device().kind == "gpu" else 256
-    study = lk.tune(problem(n, SPACE)[0], trials=math.prod(map(len, SPACE.values())), repeats=REPEATS, atol=1e-2)
+    n = 1024 if default_device().kind == "gpu" else 256
+    study = lk.tune(
+        problem(n, SPACE)[0], trials=math.prod(map(len, SPACE.values())), repeats=REPEATS, atol=1e-2
+    )
     study.export(path)
     print(study)
 
@@ -105,7 +137,12 @@ def replay(path: str, build_seconds: float = 0.25) -> None:
     goal = 1.05 * min(filter(None, times.values()))
 
     def ours(seed: int) -> float:
-        search, cost, best, started = Search({n: lk.knob(v) for n, v in SPACE.items()}, lambda _: True, None, seed), 0.0, math.inf, time.perf_counter()
+        search, cost, best, started = (
+            Search({n: lk.knob(v) for n, v in SPACE.items()}, lambda _: True, None, seed),
+            0.0,
+            math.inf,
+            time.perf_counter(),
+        )
         while best > goal:
             setting = search.ask()
             search.tell(setting, seconds := times.get(tuple(setting.values())))
@@ -113,10 +150,21 @@ def replay(path: str, build_seconds: float = 0.25) -> None:
             best = min(best, seconds or math.inf)
         return cost + time.perf_counter() - started
 
-    cache = {"device_name": "replay", "kernel_name": "product", "problem_size": [1, 1], "tune_params_keys": list(SPACE), "tune_params": SPACE, "objective": "time"}
-    idle = dict.fromkeys(("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time"), 0)
+    cache = {
+        "device_name": "replay",
+        "kernel_name": "product",
+        "problem_size": [1, 1],
+        "tune_params_keys": list(SPACE),
+        "tune_params": SPACE,
+        "objective": "time",
+    }
+    idle = dict.fromkeys(
+        ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time"), 0
+    )
     cache["cache"] = {
-        ",".join(map(str, key)): dict(zip(SPACE, key, strict=True)) | idle | {"time": 1e3 * (times.get(key) or 1e3)}
+        ",".join(map(str, key)): dict(zip(SPACE, key, strict=True))
+        | idle
+        | {"time": 1e3 * (times.get(key) or 1e3)}
         for key in itertools.product(*SPACE.values())
     }
     (cache_path := Path(scratch_folder(), "cache.json")).write_text(json.dumps(cache))
@@ -125,16 +173,32 @@ def replay(path: str, build_seconds: float = 0.25) -> None:
         random.seed(seed), np.random.seed(seed)
         options = {"max_fevals": 400 if strategy != "bayes_opt" else 120}
         with contextlib.redirect_stdout(io.StringIO()):
-            results, _ = tune_kernel("product", SOURCE, (1, 1), [], SPACE, lang="OpenCL", cache=str(cache_path), simulation_mode=True, strategy=strategy, strategy_options=options, quiet=True)
+            results, _ = tune_kernel(
+                "product",
+                SOURCE,
+                (1, 1),
+                [],
+                SPACE,
+                lang="OpenCL",
+                cache=str(cache_path),
+                simulation_mode=True,
+                strategy=strategy,
+                strategy_options=options,
+                quiet=True,
+            )
         cost = 0.0
         for key, result in {tuple(result[name] for name in SPACE): result for result in results}.items():
-            cost += build_seconds + (times.get(key) or 0) * (1 + REPEATS) + result.get("strategy_time", 0) / 1e3
+            cost += (
+                build_seconds + (times.get(key) or 0) * (1 + REPEATS) + result.get("strategy_time", 0) / 1e3
+            )
             if (times.get(key) or math.inf) <= goal:
                 return cost
         return math.inf
 
     seeds = range(int(os.environ.get("SEEDS", 5)))
-    print(f"{len(times)} settings, {sum(bool(t) and t <= goal for t in times.values())} within 5% of the best.")
+    print(
+        f"{len(times)} settings, {sum(bool(t) and t <= goal for t in times.values())} within 5% of the best."
+    )
     header("Search", f"Seconds, median of {len(seeds)} seeds")
     row("labkit", mine := statistics.median(map(ours, seeds)))
     peers = {}

@@ -62,7 +62,9 @@ def setting_of(
 
 
 def build(x: Any, device: Device | str | None = None, *, knobs: Inputs = None) -> Kernel:
-    """A kernel for a tensor, schedule, recipe or `opencl(...)`: at `knobs`, the best stored setting, or the defaults."""
+    """A kernel for a tensor, schedule, recipe or `opencl(...)`: at `knobs`, the best stored setting, or the
+    defaults.
+    """
     problem, chosen = problem_of(x), device_of(x, device)
     return Kernel(problem, setting_of(x, problem, chosen._target, knobs, chosen), chosen)
 

@@ -35,7 +35,8 @@ def copy_notebooks(folder: Path) -> tuple[list[str], list[str]]:
 def _open(folder: Path, launch: bool, extra: Sequence[str]) -> int:
     copied, kept = copy_notebooks(folder)
     print(
-        f"{folder.resolve()}: {len(copied)} notebooks copied, {len(kept)} already there and left as they are.",
+        f"{folder.resolve()}: {len(copied)} notebooks copied, {len(kept)} already there and left as they "
+        "are.",
         flush=True,
     )
     command = [sys.executable, "-m", "jupyterlab", "00-index.ipynb", *extra]

@@ -123,7 +123,8 @@ def _rereads(s: Schedule, found: Explanation) -> str | None:
 
 def _reuse() -> Exercise:
     return Exercise(
-        "Fetch each element of A and B from global memory at most 16 times. As it stands, each is fetched 256 times.",
+        "Fetch each element of A and B from global memory at most 16 times. As it stands, each is fetched "
+        "256 times.",
         _product(),
         _rereads,
         [
@@ -136,11 +137,13 @@ def _reuse() -> Exercise:
 
 def _coalesce() -> Exercise:
     return Exercise(
-        "Make this transpose coalesced: neighbouring work-items must read neighbours and write neighbours, with no bank conflict.",
+        "Make this transpose coalesced: neighbouring work-items must read neighbours and write neighbours, "
+        "with no bank conflict.",
         ops.permute(tensor("x", (512, 512)), (1, 0), name="y"),
         _free_of("coalescing", "bank conflict"),
         [
-            "No order of loops suits both the read and the write. A tile in local memory can be filled one way and emptied the other.",
+            "No order of loops suits both the read and the write. A tile in local memory can be filled one "
+            "way and emptied the other.",
             "Tile by 32 x 32, and cache_read x at jo.",
             "A column of a 32-wide tile lies in one bank. Pad it.",
         ],

@@ -35,7 +35,8 @@ class Study:
     def _only(self) -> Tuner:
         if len(self._tuners) > 1:
             raise LabkitError(
-                f"this study ran on several models of device. Choose one with study.by_device: {list(self.by_device)}."
+                "this study ran on several models of device. Choose one with study.by_device: "
+                f"{list(self.by_device)}."
             )
         return self._tuners[0]
 

@@ -9,7 +9,7 @@ os.environ.pop("LABKIT_DEVICE", None)
 os.environ["LABKIT_HOME"] = tempfile.mkdtemp(prefix="labkit-tests-")
 os.environ["MPLBACKEND"] = "Agg"
 
-import labkit as lk  # noqa: E402
+import labkit as lk
 
 # LABKIT_EXAMPLES=500 turns the quick, seeded property tests into a long random search.
 EXAMPLES = os.environ.get("LABKIT_EXAMPLES")

@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if ">>>" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ">>>" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_manuals_examples_run(page, home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text().replace("```\n", "\n")
@@ -33,7 +35,9 @@ def test_the_manual_covers_every_public_name_and_step():
 
 
 def test_links_between_pages_resolve():
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [
+        page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
     assert links and [link for link in links if not link.exists()] == []
 
 
@@ -65,11 +69,32 @@ def test_an_install_runs_outside_the_checkout(origin, program, tmp_path):
     if origin == "wheel":
         subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
         (wanted,) = tmp_path.glob("*.whl")
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", tmp_path / "site", wanted], check=True)
+    subprocess.run(
+        [
+            uv,
+            "pip",
+            "install",
+            "--quiet",
+            "--python",
+            sys.executable,
+            "--no-deps",
+            "--target",
+            tmp_path / "site",
+            wanted,
+        ],
+        check=True,
+    )
     script = """
 import labkit as lk, labkit.cli
 assert "site" in lk.__file__ and lk.lab(lk.ops.fill(8, 1)).wait().ok
 labkit.cli.main(["--copy-only"])"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")}, check=True)
-    assert len(list((tmp_path / "labkit-notebooks").iterdir())) == len(list((ROOT / "notebooks").glob("*.ipynb")))
+    subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+        check=True,
+    )
+    assert len(list((tmp_path / "labkit-notebooks").iterdir())) == len(
+        list((ROOT / "notebooks").glob("*.ipynb"))
+    )
     assert (tmp_path / "site" / "bin" / "labkit").exists()

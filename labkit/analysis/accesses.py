@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -90,11 +91,16 @@ class Access:
     ideal: int
     stride: int | None
     in_flight: int  # bytes that one work-item asks for at once, counting unrolled loops
-    reuse: float  # accesses for each element of the buffer; of a local one, for each element stored
+    shared: int  # uses that one load serves: the passes of vector and unrolled loops that do not move it
+    reuse: float  # loads for each element of the buffer; of a local one, for each element stored
+
+    @property
+    def instructions(self) -> float:
+        return self.count / (self.lanes * self.shared)
 
     @property
     def requests(self) -> float:
-        return self.count / (self.lanes * max(len(self.addresses), 1))
+        return self.instructions / max(len(self.addresses), 1)
 
     @property
     def waste(self) -> float:
@@ -129,9 +135,12 @@ def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
 def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, is_row: bool) -> Access:
     at, size = site.at, itemsize(site.at.dtype)
     shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]
-    address = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, shape)
-    if at.buffer.scope == "texture":  # texels are cached in 2-d, so only their number is counted
-        address = alg.flat(at.args, [alg.index(n) for n in (1, target.max_image[1], 4)])
+    texels = [alg.index(n) for n in (1, target.max_image[1], 4)]
+    address = (
+        at.args[0]
+        if at.buffer.scope == "global"
+        else alg.flat(at.args, texels if at.buffer.scope == "texture" else shape)
+    )
     loops = {
         var.name: extent_of(var)
         for var in (*(b.var for b in kernel.grid), *(loop.var for loop in site.loops))
@@ -152,8 +161,8 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
             break
     addresses = tuple(int(place) * size for place in (places[active] if active.any() else places))
     found = (_bank_cycles if at.buffer.scope == "local" else _sectors)(addresses, lanes * size)
-    moving = [loop.var for loop in site.loops if loop.kind == "serial" and loop.var.hi] or [
-        b.var for b in kernel.grid if b.axis == "local.x"
+    moving = [b.var for b in kernel.grid if b.axis == "local.x"] + [
+        x.var for x in site.loops if x.kind == "serial"
     ]
     inner = vector if vector and vector.name in address.vars else moving[-1] if moving else None
     stride = (
@@ -165,10 +174,12 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
     unrolled = math.prod(
         extent_of(loop.var) for loop in site.loops if loop.kind != "serial" and loop.var.name in address.vars
     )
-    reuse = total / max(math.prod(int(n.hi) for n in shape), 1)
+    tight = takewhile(lambda loop: loop.kind != "serial", reversed(site.loops))
+    shared = math.prod(extent_of(loop.var) for loop in tight if loop.var.name not in address.vars) or 1
+    reuse = total / shared / max(math.prod(int(n.hi) for n in shape), 1)
     return Access(
         kernel.name, at.buffer.name, at.buffer.scope, site.kind, total, exact and not scattered, size, lanes,
-        addresses, *found, stride, unrolled * size, reuse,
+        addresses, *found, stride, unrolled * size, shared, reuse,
     )  # fmt: skip
 
 
@@ -200,6 +211,7 @@ def accesses_of(compiled: Compiled) -> list[Access]:
         for access in own:
             stored[access.name] += access.count * (access.kind == "write")
         found += [
-            replace(a, reuse=a.count / max(stored[a.name], 1)) if a.scope == "local" else a for a in own
+            replace(a, reuse=a.count / a.shared / max(stored[a.name], 1)) if a.scope == "local" else a
+            for a in own
         ]
     return found

@@ -1,6 +1,7 @@
 """Ranks the reasons why a kernel is slower than it could be.
 
-Each reason gets an estimated slowdown, from a coarse model of one compute unit: it is for ranking, not prediction.
+Each reason gets an estimated slowdown, from a coarse model of one compute unit: it is for ranking, not
+prediction.
 """
 
 from __future__ import annotations
@@ -8,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of, sites
+from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of
 from labkit.codegen.limits import declared
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
@@ -44,34 +46,32 @@ class Facts:
     registers: int | None
     feedback: Mapping[str, int]
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return math.prod(extent_of(bound.var) for bound in self.kernel.grid if bound.axis in GROUP_AXES)
 
-    @property
+    @cached_property
     def far(self) -> list[Access]:
         return [access for access in self.accesses if access.scope == "global" and access.count]
 
-    @property
+    @cached_property
     def updates(self) -> list[tuple[st.Store, list[st.For]]]:
         """Each step of a sum, with its loops."""
-        stores = {
-            s.to: s
-            for s in st.statements(self.kernel.body)
-            if isinstance(s, st.Store) and is_op(s.value, "accumulate")
-        }
-        found = (
-            {
-                site.at: site
-                for site in sites(self.kernel.body, {})
-                if site.kind == "read" and site.at in stores
-            }
-            if stores
-            else {}
-        )
-        return [(stores[at], list(site.loops)) for at, site in found.items()]
 
-    @property
+        def visit(block: st.Block, loops: list[st.For]) -> Iterator[tuple[st.Store, list[st.For]]]:
+            for stmt in block:
+                if (
+                    isinstance(stmt, st.Store)
+                    and is_op(stmt.value, "accumulate")
+                    and stmt.to.buffer.scope != "local"
+                ):
+                    yield stmt, loops
+                elif isinstance(stmt, st.For | st.If | st.Section):
+                    yield from visit(stmt.body, [*loops, stmt] if isinstance(stmt, st.For) else loops)
+
+        return list(visit(self.kernel.body, []))
+
+    @cached_property
     def multiply_adds(self) -> int:
         return (
             self.groups
@@ -84,7 +84,7 @@ class Facts:
         per = 1 if access.scope == "local" else SECTOR_BYTES / (_CACHE_RATE if cached else _MEMORY_RATE)
         return access.requests * max(transactions * per, 1)
 
-    @property
+    @cached_property
     def least_cycles(self) -> float:
         memory = sum(self.cycles(a, a.ideal) for a in self.accesses if a.scope != "local")
         local = sum(self.cycles(a, a.ideal) for a in self.accesses if a.scope == "local")
@@ -124,13 +124,20 @@ def _wasted_transactions(facts: Facts) -> Iterator[Finding]:
         gap = abs(worst.addresses[1] - worst.addresses[0])
         if scope == "global":
             evidence = (
-                f"Neighbouring work-items {worst.kind} {worst.name} {gap:,} B apart, so a request moves "
+                f"Neighbouring work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart, so a "
+                "request moves "
                 f"{worst.transactions} sectors of 32 B where {worst.ideal} would do."
             )
-            advice = f"Bind the loop that runs along {worst.name}'s last axis to local.x, or turn a tile in local memory with cache_read."
+            advice = (
+                f"Bind the loop that runs along {worst.name}'s last axis to local.x, or turn a tile in "
+                "local memory with cache_read."
+            )
             yield Finding("coalescing", evidence, advice, 1 + sum(extra) / base)
         else:
-            evidence = f"Work-items {worst.kind} {worst.name} {gap:,} B apart: a {worst.waste:.0f}-way conflict in its 32 banks."
+            evidence = (
+                f"Work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart: a "
+                f"{worst.waste:.0f}-way conflict in its 32 banks."
+            )
             yield Finding(
                 "bank conflict",
                 evidence,
@@ -169,7 +176,10 @@ def _narrow_on_gpu(facts: Facts) -> Iterator[Finding]:
     share = sum(facts.cycles(a, a.ideal) for a in streamed) / facts.least_cycles
     in_flight = sum(a.in_flight for a in streamed if a.kind == "read") or sum(a.in_flight for a in streamed)
     if streamed and in_flight < 16:
-        evidence = f"Each work-item has only {in_flight} B on their way from memory at a time; it takes about 16 to keep it busy."
+        evidence = (
+            f"Each work-item has only {in_flight} B on their way from memory at a time; it takes about 16 "
+            "to keep it busy."
+        )
         yield Finding(
             "vector width",
             evidence,
@@ -177,7 +187,10 @@ def _narrow_on_gpu(facts: Facts) -> Iterator[Finding]:
             1 + min(share, 1) * ((16 / in_flight) ** 0.5 - 1),
         )
     if (items := facts.kernel.items) < facts.target.warp and facts.groups > 1:
-        evidence = f"A group of {items} leaves {facts.target.warp - items} of a warp's {facts.target.warp} lanes idle."
+        evidence = (
+            f"A group of {items} leaves {facts.target.warp - items} of a warp's {facts.target.warp} lanes "
+            "idle."
+        )
         yield Finding(
             "small groups", evidence, "Bind a loop of 64 to 256 passes to local.x.", facts.target.warp / items
         )
@@ -185,40 +198,54 @@ def _narrow_on_gpu(facts: Facts) -> Iterator[Finding]:
 
 def _rereads(facts: Facts) -> Iterator[Finding]:
     reads = [a for a in facts.far if a.kind == "read" and a.reuse >= 8]
-    for_each_sum = sum(a.count / a.lanes for a in reads) / max(facts.multiply_adds, 1)
+    for_each_sum = sum(a.instructions for a in reads) / max(facts.multiply_adds, 1)
     if reads and facts.multiply_adds and for_each_sum > 0.2:
-        worst = max(reads, key=lambda a: a.count / a.lanes)
-        evidence = f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times: {for_each_sum:.2g} reads for each multiply-add."
-        keep = "share tiles with cache_read(..., 'local'), and " if facts.target.gpu else ""
+        worst = max(reads, key=lambda a: a.instructions)
+        evidence = (
+            f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times: "
+            f"{for_each_sum:.2g} reads for each multiply-add."
+        )
+        keep = ", share tiles with cache_read(..., 'local')," if facts.target.gpu else ""
         yield Finding(
             "reuse",
             evidence,
-            f"Tile the loops, {keep}hold a block of results with cache_write.",
+            f"Tile the loops{keep} and hold a block of results with cache_write.",
             1 + 2 * for_each_sum,
         )
 
 
 def _on_cpu(facts: Facts) -> Iterator[Finding]:
-    target, total = facts.target, sum(a.count / a.lanes for a in facts.accesses) or 1
+    target, total = facts.target, sum(a.instructions for a in facts.accesses) or 1
     jumping = [
         a
         for a in facts.far
         if (a.stride or 0) >= _LINE_BYTES
         and a.in_flight < _LINE_BYTES // 2
-        and a.count / a.reuse * a.element_bytes > 1 << 15
+        and a.count / a.shared / a.reuse * a.element_bytes > 1 << 15
     ]
     if jumping:
         worst = max(jumping, key=lambda a: a.count)
-        evidence = f"The innermost loop steps through {worst.name} {worst.stride:,} B at a time, using {worst.in_flight} B of each 64 B cache line."
-        advice = "Reorder so that the innermost loop runs along its last axis, or copy a tile with cache_read(..., 'private')."
-        yield Finding("stride", evidence, advice, 1 + 8 * sum(a.count / a.lanes for a in jumping) / total)
-    for store, loops in facts.updates:
+        evidence = (
+            f"The innermost loop jumps {worst.stride:,} bytes at a time through {worst.name}, using "
+            f"{worst.in_flight} B of each 64 B cache line."
+        )
+        advice = (
+            "Reorder so that the innermost loop runs along its last axis, or copy a tile with "
+            "cache_read(..., 'private')."
+        )
+        yield Finding("stride", evidence, advice, 1 + 8 * sum(a.instructions for a in jumping) / total)
+    for store, loops in sorted(
+        facts.updates, key=lambda update: -math.prod(extent_of(x.var) for x in update[1])
+    )[:1]:
         size = itemsize(store.to.dtype)
         lanes = math.prod(extent_of(loop.var) for loop in loops if loop.kind == "vector")
         held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
         registers = (32 if target.vector_bytes >= 64 else 16) * target.vector_bytes
         if held and lanes * size < target.vector_bytes:
-            evidence = f"The sum is taken {lanes} at a time, and this CPU's vectors hold {target.vector_bytes // size}."
+            evidence = (
+                f"The sum is taken {lanes} at a time, and this CPU's vectors hold "
+                f"{target.vector_bytes // size}."
+            )
             yield Finding(
                 "vector width",
                 evidence,
@@ -233,9 +260,12 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
                 "spills", evidence, "Use a smaller block of results.", 1 + min(held / registers - 0.8, 1.5)
             )
         elif 0 < held < 4 * target.vector_bytes and facts.multiply_adds > 8 * sum(
-            a.count / max(a.reuse, 1) for a in facts.far
+            a.count / a.shared / max(a.reuse, 1) for a in facts.far
         ):
-            evidence = f"Only {max(held // target.vector_bytes, 1)} sums are in progress, and each addition waits about 4 cycles for the last."
+            evidence = (
+                f"Only {max(held // target.vector_bytes, 1)} sums are in progress, and each addition waits "
+                "about 4 cycles for the last."
+            )
             yield Finding(
                 "latency",
                 evidence,
@@ -243,7 +273,10 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
                 4 * target.vector_bytes / max(held, target.vector_bytes),
             )
     if st.synchronizes(facts.kernel.body):
-        evidence = f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state at every barrier."
+        evidence = (
+            f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state "
+            "at every barrier."
+        )
         yield Finding("barriers", evidence, "Use groups of one work-item, with private caches.", 1.5)
 
 

@@ -20,7 +20,9 @@ _MOST_POINTS, _MOST_CELLS = 1 << 20, 192
 
 @dataclass(frozen=True)
 class Footprint:
-    """`cells` covers the window `rows` x `columns` of the last two axes, with the finest level that touches each."""
+    """`cells` covers the window `rows` x `columns` of the last two axes, with the finest level that touches
+    each.
+    """
 
     name: str
     shape: tuple[int, ...]

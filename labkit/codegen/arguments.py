@@ -70,13 +70,15 @@ def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> L
     route = "direct" if not scalars or (fits and module.route != "buffer") else "buffer"
     if module.route == "direct" and not fits:
         raise ScheduleError(
-            f"the arguments take {direct} B, and {target.name} passes at most {target.direct_bytes} B directly. "
+            f"the arguments take {direct} B, and {target.name} passes at most {target.direct_bytes} B "
+            "directly. "
             "Use the route 'buffer' or 'auto'."
         )
     nbytes = -(-offset // 16) * 16 if route == "buffer" else -(-offset // widest) * widest
     if route == "buffer" and nbytes > target.constant_bytes:
         raise ScheduleError(
-            f"the scalars take {nbytes} B, and a constant buffer on {target.name} holds {target.constant_bytes} B. "
+            f"the scalars take {nbytes} B, and a constant buffer on {target.name} holds "
+            f"{target.constant_bytes} B. "
             "Put them in an array."
         )
     return Layout(tuple(params), tuple(scalars), route, nbytes)

@@ -1,4 +1,6 @@
-"""The functions that give numpy's division and integer power, written in the IR so that both languages get them."""
+"""The functions that give numpy's division and integer power, written in the IR so that both languages get
+them.
+"""
 
 from __future__ import annotations
 

@@ -39,7 +39,8 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
         parts = [
-            f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes {byte_size(footprint(b, target))}"
+            f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes "
+            f"{byte_size(footprint(b, target))}"
             for b in largest
         ]
         raise ScheduleError(
@@ -66,7 +67,8 @@ def check_image(name: str, height: float, width: float, target: Target) -> None:
         )
     if height > target.max_image[0] or width > target.max_image[1]:
         raise ScheduleError(
-            f"as a texture, {name} is {width} x {height} texels, and {target.name} allows {target.max_image[1]} x "
+            f"as a texture, {name} is {width} x {height} texels, and {target.name} allows "
+            f"{target.max_image[1]} x "
             f"{target.max_image[0]}. Choose another packing, or leave it in a buffer."
         )
 
@@ -94,9 +96,8 @@ def check_group(shape: Sequence[int], target: Target) -> None:
 def check_resources(module: st.Module, target: Target) -> None:
     for array in module.arrays:
         if array.packing:
-            check_image(
-                array.buffer.name, *(max(n.lo, 0) for n in array.packing.image(array.buffer.shape)), target
-            )
+            height, width = array.packing.image(array.buffer.shape)
+            check_image(array.buffer.name, height.lo, width.lo, target)
         elif array.buffer.nbytes < INF:
             check_array(array.buffer.name, array.buffer.nbytes, target)
     for kernel in module.kernels:

@@ -25,8 +25,8 @@ _RESERVED = frozenset(keyword.kwlist) | frozenset(
     prefetch printf radians remainder remquo rhadd rint rootn rotate round rsqrt select shuffle shuffle2 sign
     signbit sin sincos sinh sinpi smoothstep sqrt step tan tanh tanpi tgamma trunc upsample
 
-    Self abstract active alias alignas alignof array asm_fragment atomic attribute become binding_array bitcast
-    cast catch co_await co_return co_yield coherent column_major common compile compile_fragment concept
+    Self abstract active alias alignas alignof array asm_fragment atomic attribute become binding_array
+    bitcast cast catch co_await co_return co_yield coherent column_major common compile compile_fragment concept
     const_assert const_cast consteval constexpr constinit crate debugger decltype delete demote
     demote_to_helper diagnostic discard dynamic_cast enable explicit export extends external fallthrough filter
     final fn friend fxgroup get groupshared highp impl implements instanceof interface layout let loop lowp

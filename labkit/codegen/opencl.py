@@ -42,7 +42,8 @@ class OpenCL(Emitter):
         self.unfused = {"multiply"} <= used and self._may_contract()
         if self.unfused:
             self.prelude["contract"] = (
-                "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL FP_CONTRACT OFF"
+                "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL "
+                "FP_CONTRACT OFF"
             )
 
     def _may_contract(self) -> bool:
@@ -179,7 +180,8 @@ class OpenCL(Emitter):
         else:
             name, text = (
                 f"to_half{n}",
-                f"ushort{n} to_half{n}(float{n} x) {{ ushort{n} bits; vstore_half{n}(x, 0, (half *)&bits); return bits; }}",
+                f"ushort{n} to_half{n}(float{n} x) "
+                f"{{ ushort{n} bits; vstore_half{n}(x, 0, (half *)&bits); return bits; }}",
             )
         self.prelude[name] = text
         return call(name, value)
@@ -201,7 +203,8 @@ class OpenCL(Emitter):
                 return self.lane(args[0], node.args[1], args[1], node.dtype)
             case "lane":
                 self.prelude["lane"] = (
-                    "float lane_of(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; }"
+                    "float lane_of(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : "
+                    "v.w; }"
                 )
                 return call("lane_of", *args)
             case "from_half" | "to_half" | "exactly_half":
@@ -246,7 +249,8 @@ class OpenCL(Emitter):
         if kind == "full":
             return "barrier(CLK_LOCAL_MEM_FENCE);"
         self.prelude["split"] = f"#pragma OPENCL EXTENSION {_SPLIT_BARRIERS} : enable\n" + "".join(
-            f"void __attribute__((overloadable, convergent)) intel_work_group_barrier_{half}(cl_mem_fence_flags);\n"
+            "void __attribute__((overloadable, convergent)) "
+            f"intel_work_group_barrier_{half}(cl_mem_fence_flags);\n"
             for half in ("arrive", "wait")
         )
         return f"intel_work_group_barrier_{kind}(CLK_LOCAL_MEM_FENCE);"
@@ -297,7 +301,8 @@ class OpenCL(Emitter):
             params = [f"const {object_type} *self"] if function.takes_object else []
             for p in function.params:
                 params.append(
-                    f"{self.type(p.dtype)} {self.symbols.declare('name' if isinstance(p, Name) else 'loop', p.name)}"
+                    f"{self.type(p.dtype)} "
+                    f"{self.symbols.declare('name' if isinstance(p, Name) else 'loop', p.name)}"
                 )
             returns = self.type(function.returns) if function.returns else "void"
             self.in_function = True
@@ -317,6 +322,9 @@ class OpenCL(Emitter):
             params.append("__constant Arguments *args")
         else:
             params += [f"{self.type(p.dtype)} {self.symbols('param', p.name)}" for p in self.layout.params]
+        by_address = {
+            at.buffer for s in st.statements(kernel.body) if isinstance(s, st.Intrinsic) for at in s.places
+        }
         self.describe(kernel)
         if not (self.module.registers and self.target.ptx):  # NVIDIA ignores a register cap beside this
             self.line(f"__attribute__((reqd_work_group_size({', '.join(map(str, kernel.group_shape))})))")
@@ -326,8 +334,16 @@ class OpenCL(Emitter):
             for stmt in self.local_buffers(kernel):
                 name = self.symbols.declare("buffer", stmt.buffer.name)
                 lanes = max((at.lanes for at in self.module.aligned if at.buffer is stmt.buffer), default=1)
-                align = max(lanes * itemsize(stmt.buffer.dtype), 16)
-                attribute = f" __attribute__((aligned({align})))" if lanes > 1 or self.target.ampere else ""
+                # cp.async fills a whole 128-byte line at once only if the tile starts on one.
+                align = max(
+                    lanes * itemsize(stmt.buffer.dtype),
+                    128 if self.target.ampere and stmt.buffer.name in self.module.pipelined else 16,
+                )
+                attribute = (
+                    f" __attribute__((aligned({align})))"
+                    if lanes > 1 or stmt.buffer in by_address or align > 16
+                    else ""
+                )
                 self.line(f"__local {self.variable(name, stmt.buffer, None)[:-1]}{attribute};", stmt.steps)
             if rebuild:
                 self.line(rebuild)

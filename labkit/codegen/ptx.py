@@ -16,7 +16,7 @@ def _copy(size: int) -> str:
     return f"""
 // Starts a copy of {size} bytes from global to local memory, which uses no registers.
 inline void copy_async_{size}(__local void *to, __global const void *from) {{
-    __asm__ volatile("cp.async.ca.shared.global [%0], [%1], {size};"
+    __asm__ volatile("cp.async.{"cg" if size == 16 else "ca"}.shared.global [%0], [%1], {size};"
         :: "r"((uint)(size_t)to), "l"((ulong)from) : "memory");
 }}"""
 

@@ -13,7 +13,7 @@ from labkit.errors import ScheduleError
 from labkit.frontend.values import MATH
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
-from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param
+from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param, is_op
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, show, wrap
 
 TYPES = {
@@ -51,7 +51,8 @@ class Wgsl(Emitter):
             return f"0x{value.view('uint16'):04x}u", ATOM
         if is_float(dtype) and not np.isfinite(value):
             self.prelude["bits"] = (
-                "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }"
+                "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return "
+                "bitcast<f32>(bits); }"
             )
             made = call("from_bits", f"0x{np.float32(value).view('uint32'):08x}u")
             return made if dtype == "float32" else call("f64", made)
@@ -156,13 +157,16 @@ fn {name}(x: {kind}, y: {kind}) -> {kind} {{
                 return call(name, *args)
             case "left_shift" | "right_shift":
                 symbol = "<<" if node.op == "left_shift" else ">>"
+                plain = node.args[1].args[0] if is_op(node.args[1], "broadcast") else node.args[1]
+                count = f"{int(plain.value) % 64}u" if isinstance(plain, Const) else args[1]
                 return (
-                    f"({wrap(args[0], UNARY)} {symbol} {call(self.type('uint32', node.lanes), args[1])[0]})",
+                    f"({wrap(args[0], UNARY)} {symbol} {call(self.type('uint32', node.lanes), count)[0]})",
                     ATOM,
                 )
             case "bitwise_and" | "bitwise_or" if node.dtype == "bool" and node.lanes > 1:
                 return (
-                    f"{wrap(args[0], UNARY)} {'&' if node.op == 'bitwise_and' else '|'} {wrap(args[1], UNARY)}",
+                    f"{wrap(args[0], UNARY)} {'&' if node.op == 'bitwise_and' else '|'} "
+                    f"{wrap(args[1], UNARY)}",
                     BITS,
                 )
             case "checked":
@@ -205,7 +209,8 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         name = array.buffer.name
         if any(buffers.get(name) is False for buffers in self.kernel_buffers.values()):
             self.line(
-                f"@group(0) @binding({binding(position)}) var {self.symbols('buffer', name)}: texture_2d<f32>;"
+                f"@group(0) @binding({binding(position)}) var {self.symbols('buffer', name)}: "
+                "texture_2d<f32>;"
             )
         if array.role != "input":
             symbol, texel = (
@@ -213,14 +218,16 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
                 f"rgba{8 * itemsize(array.dtype)}float",
             )
             self.line(
-                f"@group(0) @binding({binding(position, True)}) var {symbol}: texture_storage_2d<{texel}, write>;"
+                f"@group(0) @binding({binding(position, True)}) var {symbol}: texture_storage_2d<{texel}, "
+                "write>;"
             )
 
     def storage(self, position: int, buffer: Buffer, written: bool) -> None:
         name, packed = self.symbols("buffer", buffer.name), self.is_packed(buffer)
         kind = ("atomic<u32>" if written else "u32") if packed else self.type(buffer.dtype, buffer.lanes)
         self.line(
-            f"@group(0) @binding({binding(position)}) var<storage, {'read_write' if written else 'read'}> {name}: array<{kind}>;"
+            f"@group(0) @binding({binding(position)}) var<storage, {'read_write' if written else 'read'}> "
+            f"{name}: array<{kind}>;"
         )
         if not packed:
             return
@@ -232,7 +239,8 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         self.line(f"fn {load}(at_: i32) -> {own} {{ return extractBits({value}, {shift}, {bits}u); }}")
         if written:
             with self.nested(
-                f"fn {self.symbols.declare('store', buffer.name, f'store_{buffer.name}')}(at_: i32, x_: {own})"
+                f"fn {self.symbols.declare('store', buffer.name, f'store_{buffer.name}')}(at_: i32, x_: "
+                f"{own})"
             ):
                 self.line(f"atomicAnd(&{word}, ~({2**bits - 1}u << ({shift})));")
                 self.line(f"atomicOr(&{word}, (u32(x_) & {2**bits - 1}u) << ({shift}));")
@@ -280,7 +288,10 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         for kernel in self.module.kernels:
             self.describe(kernel)
             self.line(f"@compute @workgroup_size({', '.join(map(str, kernel.group_shape))})")
-            ids = "@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_id) local_id: vec3<u32>"
+            ids = (
+                "@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_id) local_id: "
+                "vec3<u32>"
+            )
             with self.nested(f"fn {self.symbols('function', kernel.name)}({ids})"):
                 self.grid(kernel, "i32(group_id.{letter})", "i32(local_id.{letter})")
                 self.block(kernel.body)

@@ -170,7 +170,9 @@ class _StandIn:
 
 
 def with_fields(found: Mapping[Path, Any], leaves: Mapping[Path, Any]) -> Callable[..., Any]:
-    """A twin of the function object that holds `leaves`, so that Python can run it without touching the real one."""
+    """A twin of the function object that holds `leaves`, so that Python can run it without touching the real
+    one.
+    """
     children: dict[Path, list[Path]] = {path: [] for path in found}
     for path in list(found)[1:]:
         children[path[:-1]].append(path)
@@ -217,7 +219,7 @@ def syntax_of(code: types.CodeType, filename: str) -> ast.FunctionDef | ast.Lamb
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             found += [node] * (
-                min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+                min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno
             )
         elif (
             isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno

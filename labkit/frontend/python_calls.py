@@ -41,7 +41,7 @@ def call_known(function: Any, args: Sequence[Value], python_int: str, python_flo
     if len(args) == 1:
         (x,) = args
         if function is abs:
-            return abs(x)
+            return operate("absolute", x)
         if function is float:
             return as_float(x)
         if function is int:

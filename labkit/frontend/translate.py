@@ -167,7 +167,8 @@ class _Function:
                 # Every run reaches the last index, so it is tested once, before launch.
                 fits = reduce(alg.either, (alg.less(var.extent, 1) for var in loops), alg.less(last, extent))
                 self.requirements[fits] = (
-                    f"{self.where(node)} would pass the end of {buffer.name}: `{show(at)}` reaches {show(last)}, "
+                    f"{self.where(node)} would pass the end of {buffer.name}: `{show(at)}` reaches "
+                    f"{show(last)}, "
                     f"beyond {show(extent)}. Shorten the range, or test the index with `if`."
                 )
                 return at

@@ -139,7 +139,8 @@ def conv2d(
     filters, depth, *kernel = operand(w, "conv2d", 4).shape
     if not same(channels, depth):
         raise LabkitError(
-            f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, in, height, width)."
+            f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, "
+            "in, height, width)."
         )
     rows, columns = window_positions(tuple(size), tuple(kernel), stride, pad, dilation, "conv2d")
     (sh, sw), (dh, dw), (above, beside) = (
@@ -168,7 +169,8 @@ def blur(x: Tensor, radius: int = 1, *, name: str | None = None) -> Tensor:
     def along(source: Tensor, axis: int) -> Callable[..., Value]:
         def tap(at: tuple[Value, ...], n: int) -> Value:
             moved = minimum(maximum(at[axis] + (n - radius), 0), x.shape[axis] - 1)
-            return source[(*at[:axis], moved, *at[axis + 1 :])] * (math.comb(taps, n) / 2**taps)
+            weight: float = math.comb(taps, n) / 2**taps
+            return source[(*at[:axis], moved, *at[axis + 1 :])] * weight
 
         return lambda *at: reduce(lambda a, b: a + b, (tap(at, n) for n in range(taps + 1)))
 

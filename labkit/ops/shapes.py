@@ -15,7 +15,8 @@ from labkit.ir import algebra as alg
 def operand(x: Any, op: str, rank: int | None = None) -> Tensor:
     if not isinstance(x, Tensor):
         raise LabkitError(
-            f"{op} takes tensors, not {type(x).__name__}. Declare one with lk.tensor, and pass the array to the kernel."
+            f"{op} takes tensors, not {type(x).__name__}. Declare one with lk.tensor, and pass the array to "
+            "the kernel."
         )
     if rank is not None and x.ndim != rank:
         raise LabkitError(f"{op} needs {rank} axes, but {x.name} has shape {x.shape}.")

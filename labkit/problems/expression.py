@@ -91,7 +91,8 @@ class Expression(Problem):
             made = recipe_for(made, target)()
         if not isinstance(made, Schedule):
             raise LabkitError(
-                f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with its steps."
+                f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with "
+                "its steps."
             )
         return made
 

@@ -161,7 +161,8 @@ class FunctionObject(Problem):
             x, y = values[a.buffer.name], values[b.buffer.name]
             if "inout" in (a.role, b.role) and np.may_share_memory(x, y) and np.shares_memory(x, y):
                 raise LabkitError(
-                    f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one is written. "
+                    f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one "
+                    "is written. "
                     "Capture the whole array and index it, or pass a copy."
                 )
         return values | dict(zip(made.range_names, self.shape, strict=True))
@@ -170,7 +171,8 @@ class FunctionObject(Problem):
         def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
             if args:
                 raise LabkitError(
-                    "this kernel runs its function object again. Replace fields by name, or call parallel_for."
+                    "this kernel runs its function object again. Replace fields by name, or call "
+                    "parallel_for."
                 )
             self.revision, found = _look_up(self.body, len(self.shape), target)
             return self._values(self.revision, found, named)

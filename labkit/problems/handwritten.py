@@ -126,7 +126,8 @@ class Handwritten(Editable):
                 or isinstance(value, int | float | np.generic | cl.LocalMemory)
             ):
                 raise LabkitError(
-                    f"the argument {key} is a {type(value).__name__}. Pass a numpy array, a number, or LocalMemory."
+                    f"the argument {key} is a {type(value).__name__}. Pass a numpy array, a number, or "
+                    "LocalMemory."
                 )
 
     def knobs(self, target: Target) -> dict[str, Knob]:
@@ -154,12 +155,14 @@ class Handwritten(Editable):
         if group:
             if len(group) != len(size) or any(n % items for n, items in zip(size, group, strict=False)):
                 raise ScheduleError(
-                    f"global_size {size} is not a multiple of local_size {group}. Round it up, and test the index in the kernel."
+                    f"global_size {size} is not a multiple of local_size {group}. Round it up, and test the "
+                    "index in the kernel."
                 )
             limits.check_group(group, target)
         if local_bytes > target.local_bytes:
             raise ScheduleError(
-                f"the __local arguments take {byte_size(local_bytes)}, and {target.name} has {byte_size(target.local_bytes)}."
+                f"the __local arguments take {byte_size(local_bytes)}, and {target.name} has "
+                f"{byte_size(target.local_bytes)}."
             )
         return Launch(self.kernel, tuple(self.args), size, group, local_bytes=local_bytes)
 
@@ -252,7 +255,8 @@ class Handwritten(Editable):
             wanted = np.asarray(snapshot(given))
             if wanted.size != values[name].size:
                 raise LabkitError(
-                    f"expect gives {name} the shape {wanted.shape}, but the argument has {values[name].shape}."
+                    f"expect gives {name} the shape {wanted.shape}, but the argument has "
+                    f"{values[name].shape}."
                 )
             found[name] = near(wanted.astype(values[name].dtype).reshape(values[name].shape)).loosened(
                 trying.rtol, trying.atol

@@ -112,7 +112,7 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         steps.unroll(ku, ii, ji)
         steps.vectorize(jv)
         steps.accumulate(io)
-        _cache(steps, c, c.b, "private", blocks, fill, fused)
+        _cache(steps, c, c.b, "private", blocks, min(fill, vector), fused)
 
     knobs = {
         "rows": choose(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
@@ -147,7 +147,9 @@ def _pack(steps: Steps, at: Load, order: list[str], vector: int) -> None:
 
 
 def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
-    """Groups that run together cover a band of rows, so they share operands in the L2 cache. Gives the row loops."""
+    """Groups that run together cover a band of rows, so they share operands in the L2 cache. Gives the row
+    loops.
+    """
     if band == 1 or batch or not steps.is_fixed(io) or steps.extent(io) % band:
         steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x"})
         return [io]

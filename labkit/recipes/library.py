@@ -96,7 +96,9 @@ def _image_like(s: Schedule, target: Target) -> list[str]:
 
 
 def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
-    """A function from knobs to a schedule. The last stage's knobs have plain names; others carry their stage's."""
+    """A function from knobs to a schedule. The last stage's knobs have plain names; others carry their
+    stage's.
+    """
     start = _fused(outputs)
     patterns = _patterns(start, target)
     labels = {

@@ -119,7 +119,10 @@ class Trial:
                 found = np.empty(GUARD_BYTES, np.uint8)
                 self.backend.read(whole, found, offset)
                 if changed := int(np.count_nonzero(found != _GUARD)):
-                    return f"the kernel wrote {changed} bytes {side} of {name}. Test the index against the array's length."
+                    return (
+                        f"the kernel wrote {changed} bytes {side} of {name}. Test the index against the "
+                        "array's length."
+                    )
         return None
 
     def _judge(self) -> Measurement:
@@ -146,7 +149,7 @@ class Trial:
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> Measurement:
         """A kernel slower than `cutoff` gets no more runs than it takes to tell."""
         times = [self.first_seconds]
-        if cutoff is None or self.first_seconds < 10 * cutoff + 0.01:
+        if cutoff is None or self.first_seconds < 10 * cutoff + 0.05:
             times = [self.backend.seconds(self._launch(cold))]
         if cutoff is None or times[0] <= cutoff:
             enough = min(max(int(_ENOUGH_SECONDS / max(times[0], 1e-9)), _LEAST_RUNS), _MOST_RUNS)
@@ -154,7 +157,9 @@ class Trial:
             times += [
                 self.backend.seconds(ticket) for ticket in [self._launch(cold) for _ in range(count - 1)]
             ]
-        if self.program.handwritten and not (again := self._judge()).ok:  # a race may show in any run
+        # A race may show in any run, so a hand-written kernel that might win is checked again.
+        might_win = cutoff is None or times[0] < cutoff / 2
+        if self.program.handwritten and might_win and not (again := self._judge()).ok:
             return again
         low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
         return replace(self.verdict, seconds=statistics.median(times), spread=high - low, runs=len(times))

@@ -112,7 +112,8 @@ def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
 def check_array(array: Array, given: Any) -> None:
     if not hasattr(given, "shape") or not hasattr(given, "dtype"):
         raise LabkitError(
-            f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., dtype='{array.dtype}')."
+            f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., "
+            f"dtype='{array.dtype}')."
         )
     if array.dtype not in (given.dtype.name, given.dtype.str):
         raise LabkitError(

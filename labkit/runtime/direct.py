@@ -24,8 +24,13 @@ _KEPT_RUNNERS = 16
 _RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 
 
-@lru_cache(maxsize=16)
 def backend_for(device: Device, queue: Any = None) -> Backend:
+    """One for each device, and one for each queue that a caller's arrays bring."""
+    return _backend(device, queue)
+
+
+@lru_cache(maxsize=16)
+def _backend(device: Device, queue: Any) -> Backend:
     if device.api == "OpenCL":
         if queue is not None and queue.device != opencl_devices()[device]:
             raise LabkitError(
@@ -149,10 +154,9 @@ class Runner:
     def _result(self, array: Array, memory: Any, given: Any) -> Any:
         if not isinstance(given, cla.Array):
             return self.backend.get(array, memory, self._binding, given)
-        if memory is not given.base_data and given.size:
-            cl.enqueue_copy(
-                self.queue, given.base_data, memory, dst_offset=given.offset, byte_count=given.nbytes
-            )
+        own: Any = given.base_data
+        if memory is not own and given.size:
+            cl.enqueue_copy(self.queue, own, memory, dst_offset=given.offset, byte_count=given.nbytes)
         if given.queue is not self.queue:
             self.queue.finish()
         return given

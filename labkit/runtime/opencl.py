@@ -59,7 +59,7 @@ class OpenCL(Backend):
     def _compile(self, program: Program) -> Built:
         options = [*program.options, *(["-cl-nv-verbose"] if self.device._target.ptx else [])]
         # pyopencl's own wrapper would add a cache of binaries, which come back without a build log.
-        handle = cl._cl._Program(self.context, program.source)
+        handle: Any = cl._cl._Program(self.context, program.source)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -67,7 +67,9 @@ class OpenCL(Backend):
         except cl.Error as error:
             log = handle.get_build_info(self.handle, cl.program_build_info.LOG).strip()
             if "unknown target CPU" in log:
-                log += "\nThis PoCL is older than the processor. Install a newer one: conda-forge's pocl, or your system's."
+                log += (
+                    "\nThis PoCL is older than the processor. Install conda-forge's pocl, or your system's."
+                )
             raise BuildError(f"the kernel does not compile:\n{log or error}") from None
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
         return Built(handle, log, feedback=read_feedback(log))
@@ -85,7 +87,7 @@ class OpenCL(Backend):
                 items *= extent
             info, target = cl.kernel_work_group_info, self.device._target
             local = max(kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle), launch.local_bytes)
-            if program.handwritten and local > target.local_bytes + 16:
+            if program.handwritten and local > target.local_bytes + 128:  # NVIDIA counts its own padding
                 raise ScheduleError(
                     f"{launch.kernel} needs {byte_size(local)} of local memory, and {target.name} has "
                     f"{byte_size(target.local_bytes)}. Use smaller tiles."
@@ -114,7 +116,11 @@ class OpenCL(Backend):
         )
 
     def _transfer(self, to: Any, source: Any, memory: Any, **place: int) -> None:
-        whole = {"origin": (0, 0), "region": memory.shape} if isinstance(memory, cl.Image) else place
+        whole = (
+            {"origin": (0, 0), "region": (memory.width, memory.height)}
+            if isinstance(memory, cl.Image)
+            else place
+        )
         cl.enqueue_copy(self.queue, to, source, is_blocking=True, **whole)
 
     def write(self, memory: Any, data: Any) -> None:

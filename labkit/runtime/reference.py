@@ -33,7 +33,7 @@ _NEAR_ZERO = ("sin", "cos", "tan", "tanh", "log", "log2", "log10")  # Vulkan bou
 
 def _factors(node: Reduce) -> list[Expr]:
     """The factors of a sum of products; or just the body."""
-    found, stack = [], [node.body]
+    found, stack = list[Expr](), [node.body]
     while stack and len(found) + len(stack) < 8:
         part = stack.pop()
         if node.op == "add" and is_op(part, "multiply"):
@@ -115,7 +115,7 @@ class _Evaluator:
             return tensor._numpy(lambda other: self.tensors[other][0]), None
         shape = tuple(self.extent(e) for e in tensor._extents)
         whole = [(axis.name, range(n)) for axis, n in zip(tensor._axes, shape, strict=True)]
-        if not self.bounded and math.prod(shape):
+        if not self.bounded and 0 not in shape:
             result = self.expr(body, whole)[0]
             return (
                 result
@@ -315,7 +315,7 @@ class _Evaluator:
 
 
 def _only_moves(tensor: Tensor, known: dict[Tensor, bool]) -> bool:
-    stack, seen = [tensor._body] if tensor._body else [], set()
+    stack, seen = [tensor._body] if tensor._body else [], set[Expr]()
     while stack:
         node = stack.pop()
         if is_op(node, "where"):

@@ -70,7 +70,8 @@ def match(handle: Any, program: Program) -> Program:
         if where == space.LOCAL:
             if not isinstance(part, Array) or part.role != "local":
                 raise LabkitError(
-                    f"{wanted} local memory. Pass pyopencl.LocalMemory(bytes), or a function of knobs that gives it."
+                    f"{wanted} local memory. Pass pyopencl.LocalMemory(bytes), or a function of knobs that "
+                    "gives it."
                 )
         elif where == space.PRIVATE:
             if not isinstance(part, Scalar):

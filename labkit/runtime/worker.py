@@ -155,7 +155,10 @@ class Worker:
             reply = child.replies.get(timeout=timeout)
         except queue.Empty:
             self.close()
-            error = f"{doing} did not finish in {timeout:g} s. Look for a loop that never ends, or raise timeout=."
+            error = (
+                f"{doing} did not finish in {timeout:g} s. Look for a loop that never ends, or raise "
+                "timeout=."
+            )
             return Measurement("timeout", error=error)
         except BaseException:
             self.close()  # its reply would otherwise answer the next request

@@ -97,8 +97,10 @@ def _fill_loops(
             outer = next((b.var for b in context.grid if b.axis == loop.kind and loop.reduces), None)
             if outer is None or outer.extent is not loop.var.extent or cache.scope != "private":
                 raise ScheduleError(
-                    f"{cache.tensor} is computed inside {cache.stage}, so it cannot bind {loop.name}. It may only "
-                    f"reduce_across an axis that {cache.stage} binds, with the same extent, into a private tile."
+                    f"{cache.tensor} is computed inside {cache.stage}, so it cannot bind {loop.name}. It "
+                    "may only "
+                    f"reduce_across an axis that {cache.stage} binds, with the same extent, into a private "
+                    "tile."
                 )
             values = {loop.var.name: outer}
             loops = replace(

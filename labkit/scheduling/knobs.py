@@ -57,7 +57,8 @@ def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
     for parameter in parameters:
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             raise LabkitError(
-                f"the recipe's parameter {parameter.name} has no default. Write {parameter.name}=lk.knob(...)."
+                f"the recipe's parameter {parameter.name} has no default. Write "
+                f"{parameter.name}=lk.knob(...)."
             )
     return {p.name: p.default for p in parameters if isinstance(p.default, Knob)}
 

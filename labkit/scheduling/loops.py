@@ -80,7 +80,8 @@ class Loops:
         loop = self[name]
         if loop.kind != "serial":
             raise ScheduleError(
-                f"cannot {verb} {name}: it is already {loop.kind}. Drop one of the two steps, or {verb} first."
+                f"cannot {verb} {name}: it is already {loop.kind}. Drop one of the two steps, or {verb} "
+                "first."
             )
         return loop
 

@@ -70,7 +70,8 @@ class _Builder:
         for at in st.accesses(body):
             if at.buffer.scope == "global" and at.buffer.name in self.plan.attached:
                 raise ScheduleError(
-                    f"{name} reads {at.buffer.name} outside the loop where it is computed. Move compute_at to a "
+                    f"{name} reads {at.buffer.name} outside the loop where it is computed. Move compute_at "
+                    "to a "
                     f"loop around every reader, or leave {at.buffer.name} as a kernel of its own."
                 )
         self.temporaries += context.temporaries

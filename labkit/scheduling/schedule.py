@@ -133,13 +133,15 @@ class Schedule:
         loops = stage.loops
         if set(loops.names[-3:]) != set(names) or [loops[n].reduces for n in names] != [False, False, True]:
             raise ScheduleError(
-                "tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder first."
+                "tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder "
+                "first."
             )
         loops = loops.reorder(names)
         for name in names:
             if not alg.fixed(extent := loops[name].var.extent) or extent.hi % 16:
                 raise ScheduleError(
-                    f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it by a multiple of 16."
+                    f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it "
+                    "by a multiple of 16."
                 )
             loops = loops.mark(name, "tensor_core", self._now)
         return self._then(self._with(stage, loops), "tensor_core", i, j, k)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +32,7 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """Builds a batch side by side, one worker for each, then times them one by one."""
+    """Builds and checks a batch side by side, one worker for each, then times them one by one."""
 
     def __init__(self, device: Device, most: int, case_bytes: int) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -50,19 +49,15 @@ class LocalPool:
     def run(
         self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
     ) -> Iterator[tuple[Job, Measurement]]:
-        on_host = self.device.kind != "gpu"
+        # PoCL finishes compiling at the first launch, and comparing is the host's work, so checks run side by
+        # side too.
+        def prepare(worker: Worker, job: Job) -> Measurement:
+            return worker.build(self.device, job.case, job.program) or worker.check(timeout)
 
-        def prepare(worker: Worker, job: Job) -> Measurement | None:
-            # PoCL finishes compiling at the first launch, so on a CPU the checked run is part of the build.
-            return worker.build(self.device, job.case, job.program) or (
-                worker.check(timeout) if on_host else None
-            )
-
-        with device_lock(self.device) if on_host else contextlib.nullcontext():
-            prepared = list(self.threads.map(prepare, self.workers, jobs))
-        for worker, job, result in zip(self.workers, jobs, prepared, strict=False):
+        with device_lock(self.device):
+            checked = list(self.threads.map(prepare, self.workers, jobs))
+        for worker, job, result in zip(self.workers, jobs, checked, strict=False):
             with device_lock(self.device):
-                result = result or worker.check(timeout)
                 result = worker.time(timeout, repeats, cutoff()) if result.ok else result
             yield job, result
 
@@ -101,7 +96,8 @@ def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[
             models.setdefault(found[1]._model, {})[address] = found[1]
     if not models:
         raise LabkitError(
-            f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run `labkit devices` there."
+            f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run "
+            "`labkit devices` there."
         )
     return models
 

@@ -27,7 +27,8 @@ class Search:
         self.seen: set[tuple[int, ...]] = set()
         self.times: dict[tuple[int, ...], float] = {}
         self.lengths = [len(knob.values) for knob in knobs.values()]
-        self._seed, self._study, self._turn = seed, None, 0
+        self._seed, self._turn = seed, 0
+        self._study: Any = None
         self._sweep: Iterator[tuple[int, ...]] = itertools.product(*map(range, self.lengths))
         self._told: set[tuple[int, ...]] = set()
 
@@ -48,7 +49,7 @@ class Search:
         if self._study is None:
             sampler = optuna.samplers.TPESampler(seed=self._seed, n_startup_trials=0, multivariate=True)
             self._study = optuna.create_study(sampler=sampler)
-        study: Any = self._study
+        study = self._study
         # Numbers are ordered, so that a good tile size speaks for its neighbours.
         space: dict[str, Any] = {
             name: optuna.distributions.CategoricalDistribution(range(n))

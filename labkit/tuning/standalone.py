@@ -36,7 +36,7 @@ def allocate(context: Any, array: dict[str, Any]) -> Any:
 
 
 def copy(queue: Any, to: Any, source: Any) -> None:
-    images = [side for side in (to, source) if isinstance(side, cl.Image)]
+    images: list[Any] = [side for side in (to, source) if isinstance(side, cl.Image)]
     cl.enqueue_copy(queue, to, source, **({"origin": (0, 0), "region": images[0].shape} if images else {}))
 
 

@@ -90,7 +90,10 @@ class Store:
         db = sqlite3.connect(self.path, timeout=30, isolation_level=None, check_same_thread=False)
 
         def header() -> tuple[int, ...]:
-            query = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+            query = (
+                "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) FROM "
+                "pragma_application_id, pragma_user_version"
+            )
             return tuple(db.execute(query).fetchone())
 
         if header() == (0, 0, 0):
@@ -103,7 +106,8 @@ class Store:
             raise sqlite3.DatabaseError("it is not a labkit store")
         if version > FORMAT:
             return self._report(
-                f"{self.path} has format {version}, from a newer labkit, and was left as it is. Upgrade labkit"
+                f"{self.path} has format {version}, from a newer labkit, and was left as it is. Upgrade "
+                "labkit"
             )
         db.execute("PRAGMA synchronous = NORMAL")
         self._file = db
@@ -168,7 +172,10 @@ class Store:
         )
 
     def fastest(self, problem: str, device: str, inputs: str, limit: int) -> list[tuple[Key, Measurement]]:
-        tail = "WHERE problem = ? AND device = ? AND inputs = ? AND latest AND seconds IS NOT NULL ORDER BY seconds LIMIT ?"
+        tail = (
+            "WHERE problem = ? AND device = ? AND inputs = ? AND latest AND seconds IS NOT NULL ORDER BY "
+            "seconds LIMIT ?"
+        )
         return sorted(
             self._select(tail, (problem, device, inputs, limit)), key=lambda row: row[1].seconds or 0
         )

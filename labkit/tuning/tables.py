@@ -36,11 +36,11 @@ def write(path: str | Path, measurements: Sequence[Measurement]) -> Path:
                 json.dump({"format": FORMAT, "trials": [asdict(m) for m in measurements]}, file, indent=1)
                 return path
             knobs = list(dict.fromkeys(name for m in measurements for name in m.knobs))
-            header = [*(f"knob {name}" if name in _COLUMNS else name for name in knobs), *_COLUMNS]
-            rows = [
+            header: list[Any] = [*(f"knob {name}" if name in _COLUMNS else name for name in knobs), *_COLUMNS]
+            rows: list[list[Any]] = [
                 [*map(m.knobs.get, knobs), *(getattr(m, column) for column in _COLUMNS)] for m in measurements
             ]
-            csv.writer(file).writerows([_cell(value) for value in row] for row in (header, *rows))
+            csv.writer(file).writerows([_cell(value) for value in row] for row in [header, *rows])
     except OSError as error:
         raise LabkitError(f"{path} cannot be written: {error.strerror}.") from None
     return path

@@ -66,7 +66,8 @@ class Roofline(History):
         if not self.shown and state.measurement and state.measurement.gbps:
             return markup.paragraph(
                 f"No arithmetic is counted for this kernel, so only the memory roof applies. It moves "
-                f"{state.measurement.gbps:,.1f} GB/s; this device copies large arrays at {roofs[0] / 1e9:,.1f} GB/s."
+                f"{state.measurement.gbps:,.1f} GB/s; this device copies large arrays at "
+                f"{roofs[0] / 1e9:,.1f} GB/s."
             )
         points = [((m.flops or 0) / self._bytes(state, m), m) for m in self.shown]
         picture, spots = plots.roofline(points, state.setting, *roofs)
@@ -227,13 +228,14 @@ class Tuning(View):
             self.panel._tune.description = "Tune"
 
     def draw(self, state: State) -> str:
-        names = [("most important", None), *((name, name) for name in state.setting)]
+        names = [("automatic", ""), *((name, name) for name in state.setting)]
         for control in self.axes:
             if list(control.options) != names:
-                control.options = names
+                control.options, control.value = names, ""
         if not any(m.seconds for m in self.panel.trials) or not state.setting:
             return markup.paragraph(
                 "Press Tune to search the knobs." if state.setting else "This kernel has no knobs."
             )
-        figure = plots.study_figure(self.panel.trials, *(control.value for control in self.axes), width=5.2)
+        x, y = (control.value or None for control in self.axes)
+        figure = plots.study_figure(self.panel.trials, x, y, width=5.2)
         return markup.picture(plots.png(figure), "Best so far, a heat map, and which knobs matter")

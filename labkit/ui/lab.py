@@ -74,7 +74,8 @@ def lab(
 ) -> Panel:
     """A panel for a tensor, schedule, recipe, kernel or `opencl(...)`.
 
-    `view` is the one that opens first. `target` names a GPU to explain the schedule for, in place of the device.
+    `view` is the one that opens first. `target` names a GPU to explain the schedule for, in place of the
+    device.
     """
     return _open(x, device, knobs, Trying.of(inputs, rtol, atol), timeout, view, target, alone=False)
 

@@ -1,4 +1,6 @@
-"""Builds the panel's HTML. Text from users, compilers and drivers goes through `escape` here, and nowhere else."""
+"""Builds the panel's HTML. Text from users, compilers and drivers goes through `escape` here, and nowhere
+else.
+"""
 
 from __future__ import annotations
 
@@ -112,15 +114,18 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def picture(png: bytes, description: str, points: Iterable[tuple[float, float, str]] = ()) -> str:
     """`points` become buttons over the picture: across and down as fractions, and a label."""
     buttons = "".join(
-        f'<button data-pick="{n}" style="left:{100 * x:.2f}%;top:{100 * y:.2f}%" title="{escape(label)}" aria-label="{escape(label)}"></button>'
+        f'<button data-pick="{n}" style="left:{100 * x:.2f}%;top:{100 * y:.2f}%" '
+        f'title="{escape(label)}" aria-label="{escape(label)}"></button>'
         for n, (x, y, label) in enumerate(points)
     )
-    return f'<div class="lk-plot"><img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">{buttons}</div>'
+    image = f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    return f'<div class="lk-plot">{image}{buttons}</div>'
 
 
 def step_list(labels: Sequence[str], steps: Sequence[int | None], current: int) -> str:
     buttons = (
-        f'<button data-pick="{n}" data-step="{"none" if step is None else step}"{" aria-current" * (n == current)}>{escape(label)}</button>'
+        f'<button data-pick="{n}" data-step="{"none" if step is None else step}"'
+        f"{' aria-current' * (n == current)}>{escape(label)}</button>"
         for n, (label, step) in enumerate(zip(labels, steps, strict=True))
     )
     return f'<div class="lk-steps" data-scroll>{"".join(buttons)}</div>'
@@ -201,5 +206,5 @@ def snapshot(name: str, title: str, m: Measurement | None, source: str) -> str:
         if m is None
         else f"{_TITLES.get(m.status, m.status.capitalize())}: {m.error or '; '.join(figures(m))}"
     )
-    box = 'style="max-height:400px;overflow:auto"'
-    return f'<div class="{name}"><p><b>{escape(title)}</b></p>{paragraph(outcome)}<pre {box}>{escape(source)}</pre></div>'
+    listing = f'<pre style="max-height:400px;overflow:auto">{escape(source)}</pre>'
+    return f'<div class="{name}"><p><b>{escape(title)}</b></p>{paragraph(outcome)}{listing}</div>'

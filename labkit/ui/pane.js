@@ -17,10 +17,13 @@ function render({ model, el }) {
       line.classList.toggle("lk-lit", line.dataset.steps.split(" ").includes(step));
   };
   for (const type of ["mouseover", "mouseout", "focusin", "focusout"]) el.addEventListener(type, light);
-  el.addEventListener("click", (event) => {
+  // A redraw between press and release would swallow a click, so the pointer acts on the press.
+  const pick = (event) => {
     const picked = event.target.closest("[data-pick]");
-    if (picked) model.send({ pick: Number(picked.dataset.pick) });
-  });
+    const byKeyboard = event.type === "click" && event.detail === 0;
+    if (picked && (byKeyboard || event.type === "pointerdown")) model.send({ pick: Number(picked.dataset.pick) });
+  };
+  for (const type of ["pointerdown", "click"]) el.addEventListener(type, pick);
   // JupyterLab would take the arrow keys and Enter as commands for the notebook.
   requestAnimationFrame(() => el.closest(".lk-panel")?.setAttribute("data-lm-suppress-shortcuts", "true"));
   model.on("change:value", draw);

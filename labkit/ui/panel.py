@@ -174,9 +174,9 @@ class Panel:
             else [self._knob_row, bar, self._verdict, self._tabs, columns]
         )
         self._widget = widgets.VBox([*whole, hidden]).add_class("lk-panel")
-        self._picker.observe(lambda _: self._quiet or self._rebuild({}), "value")
+        self._picker.observe(lambda _: None if self._quiet else self._rebuild({}), "value")
         self._cold.observe(lambda _: self._update(), "value")
-        self._tabs.observe(lambda _: self._quiet or self._redraw(), "value")
+        self._tabs.observe(lambda _: None if self._quiet else self._redraw(), "value")
 
     def _offer(self, found: list[Device | str], chosen: Device | str) -> None:
         places = dict.fromkeys([*found, *NAMED])
@@ -213,7 +213,7 @@ class Panel:
                 )
                 self._knob_row.children = list(self._controls.values())
                 for control in self._controls.values():
-                    control.observe(lambda _: self._quiet or self._update(), "value")
+                    control.observe(lambda _: None if self._quiet else self._update(), "value")
             for name, control in self._controls.items():
                 control.value = setting[name]
             self._show_tools(isinstance(where, Device), bool(knobs))

@@ -15,6 +15,7 @@ from labkit.ir.printer import show_module
 from labkit.ir.target import NAMED, Target
 from labkit.scheduling.knobs import describe
 from labkit.scheduling.nest import loop_nest
+from labkit.scheduling.schedule import Schedule
 from labkit.ui import markup, plots
 from labkit.ui.state import State
 
@@ -116,7 +117,7 @@ class Memory(Explaining):
                     f"{'' if a.exact else '≈ '}{a.count:,}",
                     f"{a.lanes * a.element_bytes} B",
                     cost if gpu else step,
-                    f"{a.reuse:,.3g} ×",
+                    f"{a.reuse:,.{0 if a.reuse >= 10 else 1}f} ×",
                 )
             )
         head = ("Access", "Elements", "Width", "A warp's request" if gpu else "Innermost step", "Reuse")
@@ -166,7 +167,7 @@ class Steps(View):
 
     def draw(self, state: State) -> str:
         compiled = state.problem.compiled(state.setting, state.target)
-        chain = []
+        chain: list[Schedule] = []
         s = compiled.schedule
         while s is not None:
             chain.insert(0, s)
@@ -201,7 +202,10 @@ class Steps(View):
 class Arguments(View):
     def draw(self, state: State) -> str:
         program = state.problem.program(state.setting, state.target)
-        total = f"Scalars take {program.scalar_bytes} B. This target passes up to {state.target.direct_bytes} B directly."
+        total = (
+            f"Scalars take {program.scalar_bytes} B. This target passes up to {state.target.direct_bytes} B "
+            "directly."
+        )
         launches = [
             (x.kernel or "the kernel", x.global_size, x.local_size or "the driver's choice")
             for x in program.launches

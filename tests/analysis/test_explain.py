@@ -29,7 +29,11 @@ def brute_force(module):
         if e not in code:
             names = {n.name: f"v{k}" for k, n in enumerate(n for n in walk(e) if n.vars and not n.args)}
 
-            plain = alg.replace(e, {n: Name(names[n.name], n.dtype, 1) for n in walk(e) if n.vars and not n.args}, simplify=False)
+            plain = alg.replace(
+                e,
+                {n: Name(names[n.name], n.dtype, 1) for n in walk(e) if n.vars and not n.args},
+                simplify=False,
+            )
             code[e] = compile(show(plain, lambda param: "0"), "<index>", "eval"), names
         return eval(code[e][0], {new: loops[old] for old, new in code[e][1].items()})
 
@@ -44,9 +48,14 @@ def brute_force(module):
                 for n in range(int(stmt.var.extent.hi)):
                     run(stmt.body, {**loops, stmt.var.name: n})
             elif isinstance(stmt, ir.If | ir.Section):
-                run(stmt.body if isinstance(stmt, ir.Section) or value(stmt.test, loops) else stmt.otherwise, loops)
+                run(
+                    stmt.body if isinstance(stmt, ir.Section) or value(stmt.test, loops) else stmt.otherwise,
+                    loops,
+                )
             elif isinstance(stmt, ir.Store):
-                counts.update([(stmt.to.buffer, "write"), *((at.buffer, "read") for at in reads(stmt.value, loops))])
+                counts.update(
+                    [(stmt.to.buffer, "write"), *((at.buffer, "read") for at in reads(stmt.value, loops))]
+                )
 
     for kernel in module.kernels:
         body = kernel.body
@@ -66,7 +75,15 @@ def counted(s, target="nvidia"):
 RAGGED = tiled(matmul(21, 45, 19), 4, 4, 8).cache_read("B", "local", at="ko", vector=4)
 
 
-@pytest.mark.parametrize("s", [RAGGED, RAGGED.pipeline("ko", 3), transpose(50, 70, pad=1), lk.schedule(lk.ops.pad(lk.tensor("x", (9, 30)), 2))])
+@pytest.mark.parametrize(
+    "s",
+    [
+        RAGGED,
+        RAGGED.pipeline("ko", 3),
+        transpose(50, 70, pad=1),
+        lk.schedule(lk.ops.pad(lk.tensor("x", (9, 30)), 2)),
+    ],
+)
 def test_counts_agree_with_a_brute_force_trace(s):
     assert counted(s) == brute_force(compile_schedule(s, NAMED["nvidia"]).trace["barriers"])
 
@@ -76,16 +93,35 @@ def test_exact_counts_of_random_schedules_agree_with_the_trace(seed):
     rng = random.Random(seed)
     s = scheduled(rng, expression(rng)[0], "nvidia")
     found = lk.explain(s, "nvidia").accesses
-    if not s._plan.algorithm.params and all(a.exact for a in found) and sum(a.count for a in found) < 30_000 and "32" not in str(s) and "R" not in s._plan.buffers:
+    if (
+        not s._plan.algorithm.params
+        and all(a.exact for a in found)
+        and sum(a.count for a in found) < 30_000
+        and "32" not in str(s)
+        and "R" not in s._plan.buffers
+    ):
         assert counted(s) == brute_force(compile_schedule(s, NAMED["nvidia"]).trace["barriers"]), s
 
 
 def test_counts_agree_with_oclgrinds(oclgrind, tmp_path):
     s = tiled(matmul(21, 45, 19), 4, 1, 8).cache_read("B", "local", at="ko")
     lk.build(s).export(tmp_path)
-    command = [oclgrind, "--inst-counts", "--build-options", "-cl-opt-disable", sys.executable, "run.py", "oclgrind"]
+    command = [
+        oclgrind,
+        "--inst-counts",
+        "--build-options",
+        "-cl-opt-disable",
+        sys.executable,
+        "run.py",
+        "oclgrind",
+    ]
     report = subprocess.check_output(command, cwd=tmp_path, text=True)
-    theirs = {(kind, scope): int(size) for kind, scope, size in re.findall(r"(load|store) (global|local) \((\d+) bytes\)", report.replace(",", ""))}
+    theirs = {
+        (kind, scope): int(size)
+        for kind, scope, size in re.findall(
+            r"(load|store) (global|local) \((\d+) bytes\)", report.replace(",", "")
+        )
+    }
     ours = Counter()
     for access in lk.explain(s, "nvidia").accesses:
         ours["load" if access.kind == "read" else "store", access.scope] += 4 * access.count
@@ -103,12 +139,26 @@ def test_transactions_and_conflicts_follow_the_hardwares_rules():
         return {(a.kind, a.name): (a.transactions, a.ideal) for a in lk.explain(s, "nvidia").accesses}
 
     assert costs(transpose(256, 256)) == {("read", "x"): (32, 4), ("write", "y"): (4, 4)}
-    assert [costs(transpose(256, 256, pad=pad))["read", "x_local"] for pad in (0, 1, 2)] == [(32, 1), (1, 1), (2, 1)]
+    assert [costs(transpose(256, 256, pad=pad))["read", "x_local"] for pad in (0, 1, 2)] == [
+        (32, 1),
+        (1, 1),
+        (2, 1),
+    ]
 
 
 def block_of(rows):
-    s = lk.schedule(matmul(2048, 2048, 512)).split("i", rows).split("j", 16).split("jo", 64, into=("group", "item"))
-    return s.reorder("io", "group", "item", "k", "ii", "ji").bind(io="group.y", group="group.x", item="local.x").unroll("ii").vectorize("ji")
+    s = (
+        lk.schedule(matmul(2048, 2048, 512))
+        .split("i", rows)
+        .split("j", 16)
+        .split("jo", 64, into=("group", "item"))
+    )
+    return (
+        s.reorder("io", "group", "item", "k", "ii", "ji")
+        .bind(io="group.y", group="group.x", item="local.x")
+        .unroll("ii")
+        .vectorize("ji")
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +168,11 @@ def block_of(rows):
         (transpose(4096, 4096, pad=0), transpose(4096, 4096, pad=1), "bank conflict"),
         (block_of(32), block_of(8), "spills"),
         (vectorized(doubled(2**24, "uint8"), 1), vectorized(doubled(2**24, "uint8"), 16), "vector width"),
-        (lk.schedule(doubled(2**24)).split("i", 256).bind(ii="local.x"), vectorized(doubled(2**24), 4), "too few groups"),
+        (
+            lk.schedule(doubled(2**24)).split("i", 256).bind(ii="local.x"),
+            vectorized(doubled(2**24), 4),
+            "too few groups",
+        ),
     ],
 )
 def test_the_advice_names_the_cause_and_only_when_it_is_there(slow, fast, cause):

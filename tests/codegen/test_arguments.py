@@ -14,14 +14,21 @@ from labkit.ir.target import NAMED
 def gathering(dtypes):
     """Element n of the result is scalar n."""
     scalars = [lk.scalar(f"s{n}", dtype) for n, dtype in enumerate(dtypes)]
-    return lk.compute("y", 2, lambda i: sum(s.astype("int32") * (1 + i * n) for n, s in enumerate(scalars)).astype("int32"))
+    return lk.compute(
+        "y", 2, lambda i: sum(s.astype("int32") * (1 + i * n) for n, s in enumerate(scalars)).astype("int32")
+    )
 
 
 def check(kernel, dtypes):
     for seed in range(3):  # new values, on back-to-back calls
-        values = [data((), dtype, seed * 5000 + n)[()] * (9 if "float" in dtype else 1) for n, dtype in enumerate(dtypes)]
+        values = [
+            data((), dtype, seed * 5000 + n)[()] * (9 if "float" in dtype else 1)
+            for n, dtype in enumerate(dtypes)
+        ]
         values = [np.dtype(dtype).type(value) for dtype, value in zip(dtypes, values, strict=True)]
-        assert kernel(*values).tolist() == [sum(int(v) * (1 + i * n) for n, v in enumerate(values)) for i in range(2)]
+        assert kernel(*values).tolist() == [
+            sum(int(v) * (1 + i * n) for n, v in enumerate(values)) for i in range(2)
+        ]
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
@@ -48,8 +55,14 @@ def test_a_thousand_scalars(device):
 
 def test_scalars_are_packed_at_their_natural_size_and_widened_for_wgsl():
     s = lk.schedule(gathering(["int8", "float64", "int16"]))
-    layouts = [[(x.name, x.offset, x.size) for x in compile_schedule(s, t).program.scalars] for t in (NAMED["nvidia"], NAMED["nvidia"].in_other_language())]
-    assert layouts == [[("s1", 0, 8), ("s2", 8, 2), ("s0", 10, 1)], [("s1", 0, 8), ("s0", 8, 4), ("s2", 12, 4)]]
+    layouts = [
+        [(x.name, x.offset, x.size) for x in compile_schedule(s, t).program.scalars]
+        for t in (NAMED["nvidia"], NAMED["nvidia"].in_other_language())
+    ]
+    assert layouts == [
+        [("s1", 0, 8), ("s2", 8, 2), ("s0", 10, 1)],
+        [("s1", 0, 8), ("s0", 8, 4), ("s2", 12, 4)],
+    ]
 
 
 def test_past_the_last_limit_is_refused():
@@ -68,4 +81,6 @@ def test_twenty_sizes_and_scalars_then_other_sizes(device):
     kernel = lk.build(y, device)
     for start in (40, 3):
         values = [data(start + n, "int8", n).astype("float32") for n in range(7)]
-        np.testing.assert_array_equal(kernel(*values, *range(13)), sum(np.resize(a, start) for a in values) + 78)
+        np.testing.assert_array_equal(
+            kernel(*values, *range(13)), sum(np.resize(a, start) for a in values) + 78
+        )

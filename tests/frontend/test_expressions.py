@@ -22,7 +22,10 @@ free = lk.tensor("free", n)
         (lambda: lk.compute("y", 8, lambda i: x[i / 2]), "not an integer"),
         (lambda: lk.compute("y", 8, lambda i, j: x[i]), "function of 1 indices"),
         (lambda: lk.compute("y", 8, lambda i: x[k]), "outside a reduction"),
-        (lambda: lk.compute("y", 8, lambda k: lk.sum(x[k], lk.axis("k", 3))), "both a loop and a reduction axis"),
+        (
+            lambda: lk.compute("y", 8, lambda k: lk.sum(x[k], lk.axis("k", 3))),
+            "both a loop and a reduction axis",
+        ),
         (lambda: lk.compute("y", 8, lambda i: x[i] if x[i] > 0 else 0), "lk.where"),
         (lambda: lk.compute("y", 8, lambda i: lk.max(x[i], 0)), "lk.maximum"),
         (lambda: lk.compute("y", 8, lambda i: x[i].astype("int8") + 300), "does not fit in int8"),
@@ -41,10 +44,28 @@ def test_a_bad_expression_is_refused_with_its_cause(make, message):
 
 def test_where_guards_its_reads(device):
     y = lk.compute("y", 12, lambda i: lk.where((i >= 2) & (i < 10), x[i - 2], -1))
-    np.testing.assert_array_equal(lk.build(vectorized(y, 4), device)(a := data(8)), np.pad(a, 2, constant_values=-1))
+    np.testing.assert_array_equal(
+        lk.build(vectorized(y, 4), device)(a := data(8)), np.pad(a, 2, constant_values=-1)
+    )
 
 
-@pytest.mark.parametrize("name", ["float", "kernel", "barrier", "M_PI", "float4", "αβ", "温度", "a b*/\n\\", "2x", "loop", "get_local_id", "args"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "float",
+        "kernel",
+        "barrier",
+        "M_PI",
+        "float4",
+        "αβ",
+        "温度",
+        "a b*/\n\\",
+        "2x",
+        "loop",
+        "get_local_id",
+        "args",
+    ],
+)
 def test_any_name_compiles(name, device):
     source, axis = lk.tensor(name, (3, 4)), lk.axis(name + "_", 4)
     y = lk.compute(name + "!", 3, lambda int: lk.sum(source[int, axis], axis) * lk.scalar(name + "?"))
@@ -67,7 +88,11 @@ def test_rank_zero_and_empty_tensors(device):
     assert total.measure().ok
 
 
-@pytest.mark.parametrize("step", [np.add, lambda t, e: e - t, lambda t, e: np.maximum(t * 3, e) ^ t], ids=["left", "right", "shared"])
+@pytest.mark.parametrize(
+    "step",
+    [np.add, lambda t, e: e - t, lambda t, e: np.maximum(t * 3, e) ^ t],
+    ids=["left", "right", "shared"],
+)
 def test_an_expression_a_thousand_deep(step):
     def fold(values):
         total = values[0]
@@ -102,5 +127,6 @@ def test_sizes_are_read_off_the_arrays_and_several_outputs_come_back(device):
 def test_import_loads_no_extras_and_opens_no_device():
     check = """import sys, labkit
 from labkit.runtime.devices import opencl_devices
-print({"ipywidgets", "matplotlib", "wgpu", "distributed", "optuna", "IPython"} & set(sys.modules), opencl_devices.cache_info().currsize)"""
+extras = {"ipywidgets", "matplotlib", "wgpu", "distributed", "optuna", "IPython"}
+print(extras & set(sys.modules), opencl_devices.cache_info().currsize)"""
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set() 0"

@@ -11,8 +11,19 @@ import labkit as lk
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
-BINARY = [getattr(operator, name) for name in "add sub mul floordiv mod and_ or_ xor lshift rshift lt le eq ne gt".split()]
-EXACT = [*BINARY, np.maximum, np.minimum, lambda a, b: -a, lambda a, b: abs(a), lambda a, b: ~a, lambda a, b: (a + b) > a]
+BINARY = [
+    getattr(operator, name)
+    for name in "add sub mul floordiv mod and_ or_ xor lshift rshift lt le eq ne gt".split()
+]
+EXACT = [
+    *BINARY,
+    np.maximum,
+    np.minimum,
+    lambda a, b: -a,
+    lambda a, b: abs(a),
+    lambda a, b: ~a,
+    lambda a, b: (a + b) > a,
+]
 
 
 def corners(dtype):
@@ -26,7 +37,9 @@ def corners(dtype):
 
 
 def results(functions, a, b, device, width):
-    """Each function on every pair of values: its text, our result and numpy's. Each result type is one kernel."""
+    """Each function on every pair of values: its text, our result and numpy's. Each result type is one
+    kernel.
+    """
     a, b = (grid.ravel() for grid in np.meshgrid(a, b))
     A, B, by_type = lk.tensor("A", a.size, a.dtype), lk.tensor("B", b.size, b.dtype), {}
     for function in functions:
@@ -48,7 +61,11 @@ def results(functions, a, b, device, width):
         s = vectorized(lk.compute("y", (len(group), a.size), element), width)
         rows = lk.build(s, device)(**{name: x for name, x in (("A", a), ("B", b)) if name in s._plan.buffers})
         for (function, expected), ours in zip(group, rows, strict=True):
-            yield repr(function(A[0], B[0])).replace("max", "maximum").replace("min", "minimum"), ours, expected
+            yield (
+                repr(function(A[0], B[0])).replace("max", "maximum").replace("min", "minimum"),
+                ours,
+                expected,
+            )
 
 
 @pytest.mark.parametrize("width", [1, 4])
@@ -60,12 +77,21 @@ def test_exact_operators_agree_with_numpy_at_the_corners(dtype, width, device):
     for y, ours, expected in results(EXACT, values, values, device, width):
         np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
         if expected.dtype.kind == "f" and not device and "imum" not in y:
-            np.testing.assert_array_equal(np.signbit(ours) & (ours == 0), np.signbit(expected) & (expected == 0), err_msg=y)
+            np.testing.assert_array_equal(
+                np.signbit(ours) & (ours == 0), np.signbit(expected) & (expected == 0), err_msg=y
+            )
 
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [("int8", "uint8"), ("int64", "uint64"), ("int32", "float32"), ("uint8", "float16"), ("bool", "int16"), ("uint32", "int8")],
+    [
+        ("int8", "uint8"),
+        ("int64", "uint64"),
+        ("int32", "float32"),
+        ("uint8", "float16"),
+        ("bool", "int16"),
+        ("uint32", "int8"),
+    ],
 )
 def test_mixed_types_promote_as_in_numpy(left, right):
     functions = [operator.add, operator.truediv, operator.lt, operator.ge, operator.eq, np.maximum]
@@ -75,7 +101,14 @@ def test_mixed_types_promote_as_in_numpy(left, right):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "float16", "float32"])
 def test_python_numbers_are_weak(dtype):
-    functions = [lambda a, b: a + 3, lambda a, b: 0.5 * a, lambda a, b: a // 3, lambda a, b: a < 300, lambda a, b: a**2, lambda a, b: a > -1]
+    functions = [
+        lambda a, b: a + 3,
+        lambda a, b: 0.5 * a,
+        lambda a, b: a // 3,
+        lambda a, b: a < 300,
+        lambda a, b: a**2,
+        lambda a, b: a > -1,
+    ]
     for y, ours, expected in results(functions, corners(dtype), corners("bool"), None, 4):
         np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
 
@@ -84,7 +117,10 @@ def test_python_numbers_are_weak(dtype):
 def test_library_functions_and_casts_agree_with_numpy(dtype):
     pairs = [(getattr(lk, name), getattr(np, name)) for name in ("exp", "log", "sqrt", "tanh", "sin", "cos")]
     functions = [lambda a, b, pair=pair: pair[isinstance(a, np.ndarray)](a) for pair in pairs]
-    functions += [lambda a, b: a**b, *(lambda a, b, to=to: a.astype(to) for to in ("bool", "uint8", "int64", "float16"))]
+    functions += [
+        lambda a, b: a**b,
+        *(lambda a, b, to=to: a.astype(to) for to in ("bool", "uint8", "int64", "float16")),
+    ]
     values = np.array([0.25, 1, 2.5, 3, 4.75], dtype)
     for y, ours, expected in results(functions, values, values, None, 4):
         assert ours.dtype == expected.dtype
@@ -95,7 +131,11 @@ def test_library_functions_and_casts_agree_with_numpy(dtype):
 def test_indices_divide_as_in_python(width, device):
     y = lk.compute("y", 21, lambda i: (i - 9) // 4 * 1000 + (i - 9) % -5 * 10 + (7 - i) % 3)
     i = np.arange(21)
-    np.testing.assert_array_equal(lk.build(vectorized(y, width), device)(), (i - 9) // 4 * 1000 + (i - 9) % -5 * 10 + (7 - i) % 3, strict=True)
+    np.testing.assert_array_equal(
+        lk.build(vectorized(y, width), device)(),
+        (i - 9) // 4 * 1000 + (i - 9) % -5 * 10 + (7 - i) % 3,
+        strict=True,
+    )
 
 
 def test_an_index_used_as_a_value_does_not_overflow():
@@ -105,11 +145,17 @@ def test_an_index_used_as_a_value_does_not_overflow():
 
 def test_a_product_and_a_sum_are_rounded_apart():
     a, x = np.random.default_rng(0).random(4096, np.float32), lk.tensor("x", 4096)
-    np.testing.assert_array_equal(lk.build(lk.compute("y", 4096, lambda i: x[i] * x[i] - 0.3))(a), a * a - 0.3)
+    np.testing.assert_array_equal(
+        lk.build(lk.compute("y", 4096, lambda i: x[i] * x[i] - 0.3))(a), a * a - 0.3
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16"])
 def test_reductions_have_numpys_types(dtype):
     a, x = (np.arange(600).reshape(2, 300) % 101).astype(dtype), lk.tensor("x", (2, 300), dtype)
-    for ours, expected in zip(lk.build([lk.ops.sum(x, 1), lk.ops.max(x, 1), lk.ops.min(x, 1)])(a), (a.sum(1), a.max(1), a.min(1)), strict=True):
+    for ours, expected in zip(
+        lk.build([lk.ops.sum(x, 1), lk.ops.max(x, 1), lk.ops.min(x, 1)])(a),
+        (a.sum(1), a.max(1), a.min(1)),
+        strict=True,
+    ):
         np.testing.assert_array_equal(ours, expected, strict=True)

@@ -71,7 +71,13 @@ class Busy:
         a, b = self.pair[0][j], self.pair[1]
         a, b = b + a, a
         weight = clamp(self.table.weigh(self.table.rows[i]), high=self.window.high)
-        self.out[i][j] = weight + max(a, b, self.window.low) * GAIN + collatz(i + 1) + math.floor(math.pi * j) + (i - 3) // 2
+        self.out[i][j] = (
+            weight
+            + max(a, b, self.window.low) * GAIN
+            + collatz(i + 1)
+            + math.floor(math.pi * j)
+            + (i - 3) // 2
+        )
 
 
 def in_python(shape, body):
@@ -81,7 +87,12 @@ def in_python(shape, body):
 
 @pytest.mark.parametrize("knobs", [None, {"group": 16, "per_item": 2, "route": "buffer"}])
 def test_ordinary_python_gives_pythons_results(device, knobs):
-    ours, pythons = (Busy(Table(data((9, 7))), Window(-0.5, np.float32(1.25)), (data(5), 0.25), np.zeros((9, 5), "float32")) for _ in range(2))
+    ours, pythons = (
+        Busy(
+            Table(data((9, 7))), Window(-0.5, np.float32(1.25)), (data(5), 0.25), np.zeros((9, 5), "float32")
+        )
+        for _ in range(2)
+    )
     kernel = lk.parallel_for((9, 5), ours, device, knobs=knobs)
     in_python((9, 5), pythons)
     np.testing.assert_allclose(ours.out, pythons.out, rtol=1e-5, atol=1e-5)
@@ -103,7 +114,11 @@ def test_a_closure_over_three_dimensions_writes_a_view_in_place(device):
 
 def test_the_entry_point_rebuilds_the_object_and_read_only_arrays_are_const():
     source = lk.parallel_for(4, Axpy(np.float32(2), data(4), data(4))).source
-    assert "const Axpy self = {" in source and "Axpy_call(&self, " in source and "self->y[i] += self->alpha * self->x[i];" in source
+    assert (
+        "const Axpy self = {" in source
+        and "Axpy_call(&self, " in source
+        and "self->y[i] += self->alpha * self->x[i];" in source
+    )
     assert "__global const float *restrict x" in source and "__global float *restrict y" in source
 
 
@@ -190,7 +205,17 @@ def races(i):
     out[0] += i
 
 
-@pytest.mark.parametrize(("body", "cause"), [(prints, "print"), (lists, "List"), (tries, "try"), (slices, "Slice"), (recurses, "calls itself"), (races, "would race")])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (prints, "print"),
+        (lists, "List"),
+        (tries, "try"),
+        (slices, "Slice"),
+        (recurses, "calls itself"),
+        (races, "would race"),
+    ],
+)
 def test_anything_else_is_refused_with_its_line(body, cause):
     with pytest.raises(lk.LabkitError, match=f"line {body.__code__.co_firstlineno + 1}: .*{cause}"):
         lk.parallel_for(4, body)

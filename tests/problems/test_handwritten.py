@@ -14,7 +14,11 @@ X, Y = data(100), data(100, seed=1)
 
 
 def scale(source=SCALE, **options):
-    usual = {"args": {"by": 2, "x": X, "y": Y.copy(), "n": 100}, "global_size": (128,), "expect": {"y": Y + 2 * X}}
+    usual = {
+        "args": {"by": 2, "x": X, "y": Y.copy(), "n": 100},
+        "global_size": (128,),
+        "expect": {"y": Y + 2 * X},
+    }
     return lk.opencl(source, **usual | options)
 
 
@@ -66,7 +70,9 @@ def test_a_file_builds_however_it_was_saved(tmp_path, encode):
 
 
 def test_knobs_includes_local_arguments_and_several_kernels(tmp_path):
-    (tmp_path / "twice.h").write_text('#pragma once\n#include "twice.h"\nint twice(int x) { return 2 * x; }\n', "utf-16")
+    (tmp_path / "twice.h").write_text(
+        '#pragma once\n#include "twice.h"\nint twice(int x) { return 2 * x; }\n', "utf-16"
+    )
     (tmp_path / "k.cl").write_text("""#include "twice.h"
 #include "twice.h"
 #define GROUP 1 // the knob replaces this
@@ -76,9 +82,21 @@ __kernel void flip(__global int *y, __local int *tile) {
     barrier(CLK_LOCAL_MEM_FENCE);
     y[get_global_id(0)] = twice(tile[GROUP - 1 - get_local_id(0)]) + EXTRA;
 }""")
-    options = {"args": {"y": np.arange(8, dtype="int32"), "tile": lambda GROUP: cl.LocalMemory(4 * GROUP)}, "knobs": {"GROUP": [4, 8]}}
+    options = {
+        "args": {"y": np.arange(8, dtype="int32"), "tile": lambda GROUP: cl.LocalMemory(4 * GROUP)},
+        "knobs": {"GROUP": [4, 8]},
+    }
     options |= {"global_size": 8, "local_size": lambda GROUP: GROUP, "options": "-DEXTRA=1"}
-    assert lk.build(lk.opencl(tmp_path / "k.cl", name="flip", **options))().tolist() == [7, 5, 3, 1, 15, 13, 11, 9]
+    assert lk.build(lk.opencl(tmp_path / "k.cl", name="flip", **options))().tolist() == [
+        7,
+        5,
+        3,
+        1,
+        15,
+        13,
+        11,
+        9,
+    ]
     assert "several kernels" in lk.build(lk.opencl(tmp_path / "k.cl", **options)).measure().error
 
 
@@ -97,12 +115,20 @@ def test_a_knobs_text_cannot_add_lines_to_the_source():
 def test_an_edited_kernel_keeps_its_check():
     kernel = lk.build(lk.schedule(doubled(64)))
     assert kernel.edit(kernel.source.replace("* 2.0f", "* 4.0f / 2")).measure().status == "ok"
-    wrong = kernel.edit(kernel.source.replace("2.0f", "3.0f")).measure(inputs={"x": np.arange(64, dtype="float32")})
-    assert (wrong.seconds, wrong.error) == (None, "y[1] is 3.0, but should be 2.0. 63 of 64 elements are wrong.")
+    wrong = kernel.edit(kernel.source.replace("2.0f", "3.0f")).measure(
+        inputs={"x": np.arange(64, dtype="float32")}
+    )
+    assert (wrong.seconds, wrong.error) == (
+        None,
+        "y[1] is 3.0, but should be 2.0. 63 of 64 elements are wrong.",
+    )
 
 
 def test_oclgrind_shows_races_and_overruns_on_their_lines(oclgrind):
-    source = "__kernel void k(__global int *y) {\n    y[get_global_id(0) + 1] = 1;\n    y[0] = get_global_id(0);\n}"
+    source = (
+        "__kernel void k(__global int *y) {\n    y[get_global_id(0) + 1] = 1;\n    y[0] = "
+        "get_global_id(0);\n}"
+    )
     report = lk.sanitize(lk.opencl(source, {"y": np.zeros(8, "int32")}, 8, 4, knobs={"UNUSED": [1]}))
     lines = {fault.kind: report.source.split("\n")[fault.lines[0] - 1].strip() for fault in report.faults}
     assert lines == {"overrun": "y[get_global_id(0) + 1] = 1;", "race": "y[0] = get_global_id(0);"}

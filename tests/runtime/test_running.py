@@ -18,7 +18,11 @@ PRODUCT = lk.build(lk.schedule(matmul(4, 6, 5)))
 A, B = data((4, 5)), data((5, 6), seed=1)
 
 
-@pytest.mark.parametrize("a", [np.asfortranarray(A), np.repeat(A, 2, 1)[::-1, ::2], np.broadcast_to(A[0], (4, 5)), A.astype(">f4")], ids=["Fortran", "sliced", "broadcast", "big-endian"])
+@pytest.mark.parametrize(
+    "a",
+    [np.asfortranarray(A), np.repeat(A, 2, 1)[::-1, ::2], np.broadcast_to(A[0], (4, 5)), A.astype(">f4")],
+    ids=["Fortran", "sliced", "broadcast", "big-endian"],
+)
 def test_views_are_read_right(a):
     np.testing.assert_allclose(PRODUCT(a, B=B), a @ B, atol=1e-6)
     assert PRODUCT.measure({"A": a}).ok
@@ -27,7 +31,10 @@ def test_views_are_read_right(a):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: PRODUCT(A.astype("f8"), B), r"A is declared float32, but its array is float64. Pass it with .astype\('float32'\)"),
+        (
+            lambda: PRODUCT(A.astype("f8"), B),
+            r"A is declared float32, but its array is float64. Pass it with .astype\('float32'\)",
+        ),
         (lambda: PRODUCT(A, B.T), r"B is declared with shape \(5, 6\).*\(6, 5\)"),
         (lambda: PRODUCT(A), "no value was given for B"),
         (lambda: PRODUCT(A, B, A), "takes 2 arguments"),
@@ -53,7 +60,14 @@ def test_pyopencl_arrays_of_the_users_own_context_need_no_copy():
 
 def test_a_measurement_has_a_time_a_spread_and_rates(device):
     m = lk.build(lk.schedule(matmul(32, 16, 8)), device).measure()
-    assert m.ok and m.error is None and m.seconds > 0 and m.spread >= 0 and m.runs >= 3 and m.transfer_seconds > 0
+    assert (
+        m.ok
+        and m.error is None
+        and m.seconds > 0
+        and m.spread >= 0
+        and m.runs >= 3
+        and m.transfer_seconds > 0
+    )
     assert (m.flops, m.nbytes) == (2 * 32 * 16 * 8, 4 * (32 * 8 + 8 * 16 + 32 * 16))
 
 
@@ -71,7 +85,9 @@ def test_the_tolerance_catches_one_lost_term_unless_the_user_widens_it():
 
 
 def faulty(body):
-    source = f"__kernel void k(__global volatile int *y) {{ const int i = get_global_id(0); {body}; y[i] = 1; }}"
+    source = (
+        f"__kernel void k(__global volatile int *y) {{ const int i = get_global_id(0); {body}; y[i] = 1; }}"
+    )
     return lk.build(lk.opencl(source, {"y": np.zeros(64, "int32")}, 64, expect={"y": np.ones(64)}), "cpu")
 
 
@@ -97,7 +113,10 @@ def test_a_little_printing_is_shown_once():
 
 def test_a_failed_launch_on_a_gpu_does_not_poison_the_next(nvidia):
     source = "__kernel void k(__global int *y) { y[(1L << 40) + get_global_id(0)] = 1; }"
-    assert lk.build(lk.opencl(source, {"y": np.zeros(64, "int32")}, 64), nvidia).measure().status == "launch error"
+    assert (
+        lk.build(lk.opencl(source, {"y": np.zeros(64, "int32")}, 64), nvidia).measure().status
+        == "launch error"
+    )
     assert lk.build(doubled(64), nvidia).measure().ok
 
 
@@ -139,11 +158,18 @@ def test_what_vulkan_cannot_do_is_refused_by_name(vulkan):
 
 
 def test_build_feedback_is_read_from_nvidias_log():
-    log = "Compiling entry function 'k' for 'sm_90'\n 80 bytes stack frame, 76 bytes spill stores\nUsed 130 registers"
+    log = (
+        "Compiling entry function 'k' for 'sm_90'\n 80 bytes stack frame, 76 bytes spill stores\nUsed 130 "
+        "registers"
+    )
     assert read_feedback(log) == {"k": {"registers": 130, "spill_bytes": 76, "stack_bytes": 80}}
     # 65,536 registers hold two groups of 256 items at 128 each, and only one at 130.
     assert [resident_groups(n, 16384, 256, 90) for n in (128, 130)] == [2, 1]
 
 
 def test_each_system_gets_its_own_install_advice():
-    assert ["pocl-opencl-icd" in install_advice("linux"), "macOS" in install_advice("darwin"), "Intel" in install_advice("win32")] == [True] * 3
+    assert [
+        "pocl-opencl-icd" in install_advice("linux"),
+        "macOS" in install_advice("darwin"),
+        "Intel" in install_advice("win32"),
+    ] == [True] * 3

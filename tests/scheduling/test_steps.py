@@ -30,7 +30,10 @@ BLUR = lk.schedule(lk.ops.blur(lk.tensor("x", (20, 37)), 2, name="blur"))
         (lambda: S.unroll("i", "j", "k"), "statements"),
         (lambda: lk.schedule(doubled(lk.size("n"))).vectorize("i"), "only at run time"),
         (lambda: S.bind(i="local.y", j="local.x"), "4096 work-items, and nvidia allows 1024"),
-        (lambda: lk.schedule(matmul(8, 512, 512)).cache_read("B", "private", at="i"), "1 MiB of private memory"),
+        (
+            lambda: lk.schedule(matmul(8, 512, 512)).cache_read("B", "private", at="i"),
+            "1 MiB of private memory",
+        ),
         (lambda: BLUR.compute_at("blur_x", at="j").bind({"blur_x.i": "group.x"}), "cannot bind"),
     ],
 )
@@ -43,7 +46,10 @@ def test_a_limit_names_the_need_the_limit_and_a_knob():
     def recipe(depth=lk.knob(32, 128, default=128)):
         return tiled(matmul(256, 256, 256), 16, 8, depth).cache_read("B", "local", at="ko")
 
-    with pytest.raises(lk.ScheduleError, match=r"72 KiB of local memory, and nvidia has 48 KiB. B_local \(128 x 128\).*Try depth=32"):
+    with pytest.raises(
+        lk.ScheduleError,
+        match=r"72 KiB of local memory, and nvidia has 48 KiB. B_local \(128 x 128\).*Try depth=32",
+    ):
         lk.source(recipe, "nvidia")
     assert lk.source(recipe(depth=32), "nvidia") == lk.source(recipe, "nvidia", knobs={"depth": 32})
 
@@ -55,7 +61,9 @@ def test_a_step_leaves_its_schedule_as_it_was():
 
 @pytest.mark.parametrize(("extent", "width"), [(2, 4), (1003, 8), (96, 32), (10, 3)])
 def test_any_vector_width_fits_any_extent(extent, width, device):
-    np.testing.assert_array_equal(lk.build(vectorized(doubled(extent), width), device)(a := data(extent)), a * 2)
+    np.testing.assert_array_equal(
+        lk.build(vectorized(doubled(extent), width), device)(a := data(extent)), a * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,19 +74,42 @@ def test_any_vector_width_fits_any_extent(extent, width, device):
         lk.schedule(matmul(19, 13, 7)).reorder("k", "i", "j"),
         lk.schedule(matmul(19, 13, 70)).split("k", 6).reduce_across("ki").split("ko", 2).vectorize("koi"),
         lk.schedule(matmul(19, 13, 70)).split("k", 16).partial("ko"),
-        lk.schedule(matmul(19, 13, 7)).split("j", 4).reorder("jo", "i", "k", "ji").vectorize("ji").cache_read("B", "global"),
-        tiled(matmul(37, 45, 29)).cache_read("B", "local", at="ko", vector=4).transpose_cache("A").pad_cache("A"),
+        lk.schedule(matmul(19, 13, 7))
+        .split("j", 4)
+        .reorder("jo", "i", "k", "ji")
+        .vectorize("ji")
+        .cache_read("B", "global"),
+        tiled(matmul(37, 45, 29))
+        .cache_read("B", "local", at="ko", vector=4)
+        .transpose_cache("A")
+        .pad_cache("A"),
     ],
-    ids=["tiny", "strided vector", "reduction outermost", "across items", "partial", "packed", "ragged tiles"],
+    ids=[
+        "tiny",
+        "strided vector",
+        "reduction outermost",
+        "across items",
+        "partial",
+        "packed",
+        "ragged tiles",
+    ],
 )
 def test_ragged_schedules_are_right_and_stay_in_bounds(s, oclgrind):
-    a, b = (data([int(n.hi) for n in buffer.shape], seed=seed) for seed, buffer in enumerate(s._plan.algorithm.inputs))
+    a, b = (
+        data([int(n.hi) for n in buffer.shape], seed=seed)
+        for seed, buffer in enumerate(s._plan.algorithm.inputs)
+    )
     np.testing.assert_allclose(lk.build(s)(a, b), a @ b, atol=1e-5)
     assert lk.sanitize(s).faults == ()
 
 
 def test_inline_and_compute_at_give_the_same_bits_in_one_kernel():
-    tiles = BLUR.split("i", 8).split("j", 8).reorder("io", "jo", "ii", "ji").bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+    tiles = (
+        BLUR.split("i", 8)
+        .split("j", 8)
+        .reorder("io", "jo", "ii", "ji")
+        .bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+    )
     padded, weights = np.pad(a := data((20, 37)), 2, "edge"), np.array([1, 4, 6, 4, 1], np.float32) / 16
     across = sum(padded[:, n : n + 37] * weights[n] for n in range(5))
     expected = sum(across[n : n + 20] * weights[n] for n in range(5))

@@ -10,7 +10,10 @@ import labkit as lk
 from labkit.runtime.measurement import Measurement
 from labkit.tuning.store import Key, Store, store
 
-KEY, RESULT = Key("problem", "inputs", "device", "program"), Measurement("ok", 0.5, 0.1, 5, knobs={"x'); DROP TABLE trials; --": 1})
+KEY, RESULT = (
+    Key("problem", "inputs", "device", "program"),
+    Measurement("ok", 0.5, 0.1, 5, knobs={"x'); DROP TABLE trials; --": 1}),
+)
 WRITER = """
 import sys
 from pathlib import Path
@@ -38,7 +41,9 @@ INSERT INTO trials VALUES (1, 1798000000.0, 'C', 'problem', 'inputs', 'device', 
 
 def test_format_1_opens_whole(tmp_path):
     sqlite3.connect(tmp_path / "s").executescript(FORMAT_1).connection.close()
-    expected = Measurement("ok", 0.25, 0.01, 5, None, {"tile": 8}, "device", 10, 20, 0.5, {"k": {"registers": 32}})
+    expected = Measurement(
+        "ok", 0.25, 0.01, 5, None, {"tile": 8}, "device", 10, 20, 0.5, {"k": {"registers": 32}}
+    )
     assert Store(tmp_path / "s").get(KEY) == expected
 
 
@@ -46,16 +51,26 @@ def test_the_latest_measurement_counts_and_every_one_is_kept(tmp_path):
     for seconds in (0.1, 0.5):
         Store(tmp_path / "s").add(KEY, "name", replace(RESULT, seconds=seconds))
     reopened = Store(tmp_path / "s")
-    assert reopened.fastest("problem", "device", "inputs", 9) == [(KEY, RESULT)] and len(reopened.everything()) == 2
+    assert (
+        reopened.fastest("problem", "device", "inputs", 9) == [(KEY, RESULT)]
+        and len(reopened.everything()) == 2
+    )
 
 
 def test_two_processes_write_at_once(tmp_path):
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "s", "60", name], stdout=subprocess.DEVNULL) for name in "ab"]
+    writers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WRITER, tmp_path / "s", "60", name], stdout=subprocess.DEVNULL
+        )
+        for name in "ab"
+    ]
     assert [writer.wait() for writer in writers] == [0, 0] and len(Store(tmp_path / "s").everything()) == 120
 
 
 def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
-    with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "s", "1000000", "a"], stdout=subprocess.PIPE) as writer:
+    with subprocess.Popen(
+        [sys.executable, "-c", WRITER, tmp_path / "s", "1000000", "a"], stdout=subprocess.PIPE
+    ) as writer:
         reported = [writer.stdout.readline() for _ in range(20)]
         writer.kill()
         reported += writer.stdout.readlines()
@@ -67,7 +82,10 @@ def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
     [
         (lambda path: path.write_bytes(b"not a database, but someone's file" * 40), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:4096] + b"\xff" * 16384), "damaged"),
-        (lambda path: sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close(), "newer labkit"),
+        (
+            lambda path: sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close(),
+            "newer labkit",
+        ),
     ],
     ids=["foreign", "corrupt", "newer"],
 )

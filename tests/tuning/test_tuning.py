@@ -40,7 +40,9 @@ def moods(*wanted, **options):
     #pragma clang __debug crash
     #endif
     }"""
-    return lk.opencl(source, {"y": np.zeros(64, "int32")}, 64, knobs={"MOOD": wanted}, expect={"y": np.ones(64)}, **options)
+    return lk.opencl(
+        source, {"y": np.zeros(64, "int32")}, 64, knobs={"MOOD": wanted}, expect={"y": np.ones(64)}, **options
+    )
 
 
 def test_faults_are_marked_none_wins_and_tuning_goes_on():
@@ -87,7 +89,9 @@ def test_noise_does_not_pick_the_winner(monkeypatch):
         width = self.width
         seen.append(width)
         lucky = width == 8 and seen.count(8) == 1
-        return Measurement("ok", seconds=0.95 if lucky else {1: 2.0, 2: 1.0, 4: 1.1, 8: 1.05}[width], spread=0, runs=5)
+        return Measurement(
+            "ok", seconds=0.95 if lucky else {1: 2.0, 2: 1.0, 4: 1.1, 8: 1.05}[width], spread=0, runs=5
+        )
 
     def build(self, device, case, program):
         self.width = next(w for w in (1, 2, 4, 8) if lk.source(widths(w)) == program.source)
@@ -116,9 +120,16 @@ def test_a_budget_in_seconds_ends_a_search_that_could_not_end_otherwise():
 
 def test_trials_export_to_json_and_to_csv_as_text(tmp_path):
     study = lk.tune(lambda width=lk.knob(-1, 2), note=lk.knob("=1+1"): vectorized(Y, abs(width)))
-    assert json.loads(study.export(tmp_path / "t.json").read_text())["trials"][0]["knobs"] == {"width": -1, "note": "=1+1"}
+    assert json.loads(study.export(tmp_path / "t.json").read_text())["trials"][0]["knobs"] == {
+        "width": -1,
+        "note": "=1+1",
+    }
     first, _ = csv.DictReader(study.export(tmp_path / "t.csv").open(encoding="utf-8-sig"))
-    assert (first["width"], first["note"], float(first["seconds"])) == ("-1", "'=1+1", study.trials[0].seconds)
+    assert (first["width"], first["note"], float(first["seconds"])) == (
+        "-1",
+        "'=1+1",
+        study.trials[0].seconds,
+    )
     with pytest.raises(lk.LabkitError, match=".csv or .json"):
         tables.write(tmp_path / "t.txt", [])
 
@@ -127,15 +138,23 @@ def test_trials_export_to_json_and_to_csv_as_text(tmp_path):
     "x",
     [
         tiled(matmul(20, 24, 9)).cache_read("B", "global"),
-        lk.schedule(lk.ops.pad(lk.tensor("x", (1, 3, lk.size("h"), 4)), 1, value=2.5)).texture("x").texture("pad").pass_scalars("buffer"),
+        lk.schedule(lk.ops.pad(lk.tensor("x", (1, 3, lk.size("h"), 4)), 1, value=2.5))
+        .texture("x")
+        .texture("pad")
+        .pass_scalars("buffer"),
         moods(0),
     ],
     ids=["two kernels", "textures and scalars", "hand-written"],
 )
 def test_an_export_runs_and_checks_without_labkit(x, tmp_path):
     folder = lk.build(x).export(tmp_path / "out", {"h": 5} if "texture" in repr(x) else None)
-    blocked = "import runpy, sys; sys.modules['labkit'] = None; sys.argv[:] = ['run.py']; runpy.run_path('run.py', run_name='__main__')"
-    assert subprocess.check_output([sys.executable, "-c", blocked], cwd=folder, text=True).startswith("correct: ")
+    blocked = (
+        "import runpy, sys; sys.modules['labkit'] = None; sys.argv[:] = ['run.py']; "
+        "runpy.run_path('run.py', run_name='__main__')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", blocked], cwd=folder, text=True).startswith(
+        "correct: "
+    )
     source = (folder / "kernel.cl").read_text()
     (folder / "kernel.cl").write_text(source.replace(") {\n", ") {\nreturn;\n"))
     broken = subprocess.run([sys.executable, "run.py"], cwd=folder, capture_output=True, text=True)
@@ -152,7 +171,10 @@ def test_a_cluster_survives_a_worker_killed_midway(vulkan):
     from distributed import Client, LocalCluster
 
     problem = moods(*range(10, 22))
-    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster,
+        Client(cluster) as client,
+    ):
         victim = min(client.run(os.getpid).values())
 
         def kill():

@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from labkit.cli import copy_notebooks
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=int(os.environ.get("T",90_000)))
+expect.set_options(timeout=90_000)
 TILED = """
 import numpy as np, labkit as lk
 A, B, k = lk.tensor("A", (lk.size("m"), 96)), lk.tensor("B", (96, 120)), lk.axis("k", 96)
@@ -35,7 +35,7 @@ source = '''// <img src=x onerror="window.attacked = 1">
 __kernel void shift(__global int *y) {
     __local int tile[8];
     tile[get_local_id(0)] = get_global_id(0);
-    y[get_global_id(0)] = tile[7 - get_local_id(0)] * 0 + (get_global_id(0) > 40 ? STEP : 1);
+    y[get_global_id(0)] = tile[7 - get_local_id(0)] / 100 + (get_global_id(0) > 40 ? STEP : 1);
 }'''
 lk.lab(lk.opencl(source, {"y": np.zeros(64, "int32")}, 64, 8, knobs={"STEP": [1, 2]}, expect={"y": np.ones(64)}))
 """
@@ -105,7 +105,10 @@ def lab(program, tmp_path_factory):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    flags = f"--no-browser --allow-root --ip=127.0.0.1 --port={port} --IdentityProvider.token={token} --expose-app-in-browser"
+    flags = (
+        f"--no-browser --allow-root --ip=127.0.0.1 --port={port} --IdentityProvider.token={token} "
+        "--expose-app-in-browser"
+    )
     offline = ["--LabApp.extension_manager=readonly"]
     places = {
         "JUPYTERLAB_SETTINGS_DIR": settings,

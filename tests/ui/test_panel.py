@@ -48,7 +48,9 @@ def test_panels_share_one_worker_and_re_measure_measures_again():
 
 def test_a_kernel_that_hangs_does_not_hold_up_the_next_setting():
     source = "__kernel void k(__global volatile int *y) { while (HANG && y[0] == 0) {} y[0] = 1; }"
-    panel = lk.lab(lk.opencl(source, {"y": np.zeros(1, "int32")}, 1, knobs={"HANG": [1, 0]}), "cpu", timeout=600)
+    panel = lk.lab(
+        lk.opencl(source, {"y": np.zeros(1, "int32")}, 1, knobs={"HANG": [1, 0]}), "cpu", timeout=600
+    )
     assert panel.wait(3) is None
     panel.set(HANG=0)
     assert panel.wait(120).ok and [m.knobs for m in panel.trials] == [{"HANG": 0}]

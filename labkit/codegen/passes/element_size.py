@@ -11,7 +11,7 @@ from dataclasses import replace
 from labkit.frontend.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import CARRIERS, itemsize
+from labkit.ir.dtypes import CARRIERS, INDEX, itemsize
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
 from labkit.ir.target import Target
 
@@ -49,7 +49,12 @@ def _moved(module: st.Module) -> set[Holder]:
         copies.append(linked)
     while spreading := [linked for linked in copies if linked & computed and linked - computed]:
         computed.update(*spreading)
-    return set().union(*copies) - computed
+    untouched = {array.buffer for array in module.arrays}  # as with an empty result, which has no kernel
+    return (
+        set().union(untouched, module.params, *copies)
+        - computed
+        - {p for p in module.params if p.dtype == INDEX}
+    )
 
 
 def run(module: st.Module, target: Target) -> st.Module:

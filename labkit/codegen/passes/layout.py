@@ -20,7 +20,8 @@ def _swizzled(at: Load) -> Load:
     pieces, rest = divmod(int(at.buffer.shape[-1].hi), piece) if len(at.args) > 1 else (0, 1)
     if rest or pieces & (pieces - 1):
         raise ScheduleError(
-            f"swizzling needs rows of 16, 32, 64, ... bytes, and {at.buffer.name} has none such. Use pad_cache instead."
+            f"swizzling needs rows of 16, 32, 64, ... bytes, and {at.buffer.name} has none such. Use "
+            "pad_cache instead."
         )
     per_line = _BANK_BYTES // _PIECE_BYTES
     row, column = at.args[-2:]

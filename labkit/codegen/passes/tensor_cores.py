@@ -42,7 +42,8 @@ def _operands(k: For) -> tuple[Load, list[Load]]:
             _refuse("the loops must hold one sum of products, such as lk.ops.matmul.")
     if to.dtype != "float32" or any(factor.dtype != "float16" for factor in factors):
         _refuse(
-            f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by {factors[1].dtype} "
+            f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by "
+            f"{factors[1].dtype} "
             f"into {to.dtype}. Precision is never lowered for you: declare the inputs as float16."
         )
     loads = [factor for factor in factors if isinstance(factor, Load) and factor.buffer.scope == "local"]
@@ -114,7 +115,8 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
         return kernel
     if not target.ampere:
         _refuse(
-            f"it needs an NVIDIA GPU of sm_80 or later, through OpenCL, and the target is {target.name}. Remove the step."
+            f"it needs an NVIDIA GPU of sm_80 or later, through OpenCL, and the target is {target.name}. "
+            "Remove the step."
         )
     lane = next(bound.var for bound in kernel.grid if bound.axis == "local.x")
     held: dict[Buffer, Buffer] = {}
