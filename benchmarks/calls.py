@@ -86,7 +86,8 @@ def launch_cost(device: Any) -> None:
     scale = lk.scalar("alpha")
     expression = lk.build(lk.compute("y", n, lambda i: scale * X[i]))
     function_object = lk.parallel_for(n, Axpy(alpha, x, y))
-    bare = cl.Kernel(cl.Program(queue.context, BY_HAND[Axpy]).build(), "axpy")
+    bare, typed = (cl.Kernel(cl.Program(queue.context, BY_HAND[Axpy]).build(), "axpy") for _ in range(2))
+    typed.set_scalar_arg_dtypes([np.float32, None, None, np.int32])
 
     def timer(call: Any) -> Any:
         def many() -> None:
@@ -96,14 +97,15 @@ def launch_cost(device: Any) -> None:
 
         return lambda: host_seconds(many, 3) / calls
 
-    peer, *ours = in_turns(
+    peer, typed_peer, *ours = in_turns(
         timer(lambda: bare(queue, (n,), (n,), alpha, x.data, y.data, np.int32(n))),
+        timer(lambda: typed(queue, (n,), (n,), alpha, x.data, y.data, n)),
         timer(lambda: expression(x, alpha, y=y)),
         timer(function_object),
     )
-    header("Repeated call on device arrays", "labkit, µs", "pyopencl, µs", "Cost")
+    header("Repeated call on device arrays", "labkit, µs", "pyopencl, µs", "Cost", "With typed scalars, µs", "Cost")
     for label, seconds in zip(("expression", "function object"), ours, strict=True):
-        row(label, seconds * 1e6, peer * 1e6, seconds / peer)
+        row(label, seconds * 1e6, peer * 1e6, seconds / peer, typed_peer * 1e6, seconds / typed_peer)
 
 
 def vulkan() -> None:

@@ -119,7 +119,8 @@ def main() -> None:
     shapes = [(1024,) * 3, (2048,) * 3, (4097,) * 3, (8192, 512, 2048), (256, 256, 256, (64,))]
     row("geometric mean of those five", "", "", geometric_mean([compare(*shape) for shape in shapes]))
     compare(4096, 4096, 4096, dtype="float16")
-    compare(4096, 4096, 4096, dtype="float16", knobs={"barrier": "split", "stages": 2})
+    for barrier in ("full", "split"):  # the split barrier's counter leaves room for only two stages
+        compare(4096, 4096, 4096, dtype="float16", knobs={"barrier": barrier, "stages": 2})
     fused()
     clblast(device, 4096)
 

@@ -75,7 +75,7 @@ def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
             case Param() if rename:
                 text = rename(node), ATOM
             case Var() | Name() | Param():
-                text = node.name, ATOM
+                text = node.name.rpartition("#")[2], ATOM
             case Sum():
                 text = sum_text(list(zip(args, node.factors, strict=True)), node.offset)
             case Load():
@@ -112,7 +112,7 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
         match stmt:
             case st.For():
                 kind = "" if stmt.kind == "serial" else f"  # {stmt.kind}"
-                yield f"{pad}for {stmt.var.name} in range({show(stmt.stop or stmt.var.extent)}):{kind}"
+                yield f"{pad}for {show(stmt.var)} in range({show(stmt.stop or stmt.var.extent)}):{kind}"
                 yield from _lines(stmt.body, depth + 1)
             case st.If():
                 yield f"{pad}if {show(stmt.test)}:"
@@ -129,7 +129,7 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
             case st.Store():
                 yield f"{pad}{show(stmt.to)} = {show(stmt.value)}"
             case st.Let():
-                yield f"{pad}{stmt.name.name} = {show(stmt.value)}"
+                yield f"{pad}{show(stmt.name)} = {show(stmt.value)}"
             case st.Declare(buffer=buffer):
                 shape = f"[{', '.join(map(show, buffer.shape))}]" if buffer.shape else ""
                 lanes = f"x{buffer.lanes}" if buffer.lanes > 1 else ""
@@ -150,7 +150,7 @@ def show_module(module: st.Module) -> str:
     for kernel in module.kernels:
         lines.append(f"kernel {kernel.name}:")
         for depth, bound in enumerate(kernel.grid, 1):
-            header = f"for {bound.var.name} in range({show(bound.var.extent)}):  # {bound.axis}"
+            header = f"for {show(bound.var)} in range({show(bound.var.extent)}):  # {bound.axis}"
             lines.append("    " * depth + header)
         lines += _lines(kernel.body, len(kernel.grid) + 1)
     return "\n".join(lines)

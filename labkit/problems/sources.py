@@ -15,7 +15,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "
 
 def tidy(text: str) -> str:
     """Without a byte-order mark, padding or foreign line ends."""
-    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\0\x1a")
+    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").replace("\0", "")).rstrip("\x1a")
 
 
 def read(path: Path) -> str:

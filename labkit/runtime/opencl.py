@@ -157,7 +157,9 @@ class OpenCL(Backend):
             if min(size) > 0:
                 kernel = self.kernel(built, program, number)
                 for position, name in enumerate(launch.args):
-                    kernel.set_arg(position, values[name])
+                    value = values[name]
+                    # set_arg finds out that bytes are bytes by catching exceptions, at 15 µs each.
+                    (kernel._set_arg_buf if type(value) is bytes else kernel.set_arg)(position, value)
                 events.append(cl.enqueue_nd_range_kernel(self.queue, kernel, size, launch.local_size))
         return events
 

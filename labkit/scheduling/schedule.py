@@ -10,7 +10,7 @@ from typing import Any
 from labkit.errors import ScheduleError, choices, whole
 from labkit.frontend.algorithm import algorithm_of, fresh
 from labkit.ir import algebra as alg
-from labkit.ir.printer import show
+from labkit.ir.printer import show, show_module
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
 from labkit.ir.texture import Packing
 from labkit.scheduling import stages
@@ -53,6 +53,12 @@ class Schedule:
         name = self._plan.algorithm.output_names[-1] if stage is None else self._stage(stage).name
         prefix = "" if self._plan.algorithm.output_names == (name,) else f"{name}."
         return [prefix + loop for loop in self._plan.stages[name].loops.names]
+
+    def nest(self) -> str:
+        """The loop nest as it stands, before the default mapping and lowering. It is for reading."""
+        from labkit.scheduling.nest import loop_nest  # which needs this class
+
+        return show_module(loop_nest(self))
 
     # Loops
 

@@ -8,10 +8,12 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from labkit.scheduling.knobs import Knob, Setting
 
 MOST_EXHAUSTIVE = 200
-_RANDOM_STARTS = 6
+_RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED, _DECAY = 6, 200, 100, 0.5
 _MOST_MISSES = 20_000
 
 
@@ -71,26 +73,37 @@ class Search:
             yield tuple(trial.params[name] for name in space)
 
     def _neighbours(self) -> Iterator[tuple[int, ...]]:
-        """Settings one knob away from the best so far, those first whose new value has done well elsewhere."""
-        ranked = sorted(
-            (point for point, seconds in self.times.items() if seconds < math.inf), key=self.times.__getitem__
-        )
-        for best in ranked[:4]:
-            moves = [
-                (axis, n)
-                for axis, length in enumerate(self.lengths)
-                for n in range(max(best[axis] - 8, 0), min(best[axis] + 9, length))
-            ]
-            self.random.shuffle(moves)
-            moves.sort(key=lambda move: abs(move[1] - best[move[0]]))
-            yield from ((*best[:axis], n, *best[axis + 1 :]) for axis, n in moves)
+        """Settings a knob or two from the best few, in the order that a smooth fit of log time favours."""
+        ranked = sorted(self.times, key=self.times.__getitem__)[:_MOST_FITTED]
+        near = set()
+        for _ in range(_NEIGHBOURS):
+            point = list(self.random.choice(ranked[:3]))
+            for axis in self.random.choices(range(len(point)), k=self.random.choice((1, 2, 2, 3))):
+                stride = self.random.choice((1, 1, 2, max(self.lengths[axis] // 4, 1)))
+                point[axis] = min(max(point[axis] + self.random.choice((-stride, stride)), 0), self.lengths[axis] - 1)
+            near.add(tuple(point))
+        fresh = sorted(near - self.seen)
+        if not fresh:
+            return
+        known, new = (np.array(points) / np.maximum(np.array(self.lengths) - 1, 2) for points in (ranked, fresh))
+        logs = np.log(np.clip([self.times[point] for point in ranked], 1e-12, None))
+        logs = np.minimum(logs, logs[np.isfinite(logs)].max())  # a failure counts as the slowest time
+
+        def likeness(a: Any, b: Any) -> Any:
+            return np.exp(-((a[:, None] - b) ** 2).sum(-1) * _DECAY)
+
+        # A Gaussian process: its mean, less a little for what it is unsure of.
+        across = likeness(known, new)
+        weights = np.linalg.solve(likeness(known, known) + 0.01 * np.eye(len(known)), across)
+        doubt = np.sqrt(np.maximum(1 - (weights * across).sum(0), 0)) * logs.std()
+        yield from (fresh[n] for n in np.argsort((logs - logs.mean()) @ weights - doubt / 2))
 
     def _candidates(self) -> Iterator[tuple[int, ...]]:
         yield self._point({name: knob.default for name, knob in self.knobs.items()})
         if not self.exhaustive:
             if sum(seconds < math.inf for seconds in self.times.values()) >= _RANDOM_STARTS:
                 self._turn += 1
-                yield from self._from_optuna() if self._turn % 3 == 0 else ()
+                yield from self._from_optuna() if self._turn % 4 == 0 else ()
                 yield from self._neighbours()
             for _ in range(min(_MOST_MISSES, self.size)):
                 yield tuple(map(self.random.randrange, self.lengths))

@@ -14,7 +14,6 @@ from labkit.errors import LabkitError
 from labkit.ir.printer import show_module
 from labkit.ir.target import NAMED, Target
 from labkit.scheduling.knobs import describe
-from labkit.scheduling.nest import loop_nest
 from labkit.scheduling.schedule import Schedule
 from labkit.ui import markup, plots
 from labkit.ui.state import State
@@ -183,7 +182,7 @@ class Steps(View):
             if n >= len(chain) - 1:
                 return show_module(compiled.trace[passes[n - len(chain)] if n >= len(chain) else "nest"])
             try:
-                return show_module(loop_nest(chain[n]))
+                return chain[n].nest()
             except LabkitError as error:
                 return f"# Not yet a whole schedule: {error}"
 
