@@ -103,7 +103,14 @@ def launch_cost(device: Any) -> None:
         timer(lambda: expression(x, alpha, y=y)),
         timer(function_object),
     )
-    header("Repeated call on device arrays", "labkit, µs", "pyopencl, µs", "Cost", "With typed scalars, µs", "Cost")
+    header(
+        "Repeated call on device arrays",
+        "labkit, µs",
+        "pyopencl, µs",
+        "Cost",
+        "With typed scalars, µs",
+        "Cost",
+    )
     for label, seconds in zip(("expression", "function object"), ours, strict=True):
         row(label, seconds * 1e6, peer * 1e6, seconds / peer, typed_peer * 1e6, seconds / typed_peer)
 

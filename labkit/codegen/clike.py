@@ -111,7 +111,7 @@ class Emitter(ABC):
     @abstractmethod
     def variable(self, name: str, buffer: Buffer, value: str | None) -> str: ...
     @abstractmethod
-    def loop_header(self, name: str, stop: str, unroll: bool) -> list[str]: ...
+    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]: ...
     @abstractmethod
     def barrier(self, kind: str) -> str: ...
     @abstractmethod
@@ -292,7 +292,7 @@ class Emitter(ABC):
                     stop = wrap(self.expr(stmt.stop or stmt.var.extent), ADD)
                     with self.symbols.scope():
                         name = self.symbols.declare("loop", stmt.var.name, _short(stmt.var.name))
-                        *before, header = self.loop_header(name, stop, stmt.kind == "unroll")
+                        *before, header = self.loop_header(name, stop, stmt)
                         for text in before:
                             self.line(text, stmt.steps)
                         self.body(header, stmt.body, stmt.steps)

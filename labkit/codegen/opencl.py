@@ -239,9 +239,14 @@ class OpenCL(Emitter):
         shape = "".join(f"[{max(int(show(extent)), 1)}]" for extent in buffer.shape)
         return f"{self.type(buffer.dtype, buffer.lanes)} {name}{shape}{f' = {value}' if value else ''};"
 
-    def loop_header(self, name: str, stop: str, unroll: bool) -> list[str]:
+    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]:
+        pragma = (
+            ["#pragma unroll"]
+            if loop.kind == "unroll"
+            else [f"#pragma unroll {loop.copies}"] * (loop.copies > 1)
+        )
         return [
-            *(["#pragma unroll"] if unroll else []),
+            *pragma,
             f"for ({self.index} {name} = 0; {name} < {stop}; {name}++)",
         ]
 

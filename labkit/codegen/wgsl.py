@@ -196,7 +196,7 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
             kind = f"array<{kind}, {max(int(show(extent)), 1)}>"
         return f"var {name}: {kind}{f' = {value}' if value else ''};"
 
-    def loop_header(self, name: str, stop: str, unroll: bool) -> list[str]:
+    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]:
         return [f"for (var {name} = 0; {name} < {stop}; {name}++)"]
 
     def barrier(self, kind: str) -> str:

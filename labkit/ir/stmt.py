@@ -22,6 +22,7 @@ class For:
     kind: str = "serial"
     steps: tuple[int, ...] = ()
     stop: Expr | None = None
+    copies: int = 1  # of the body of a serial loop, as a hint to the driver's compiler
 
 
 @dataclass(frozen=True)
@@ -253,7 +254,7 @@ def synchronizes(block: Block) -> bool:
 def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
     match stmt:
         case For():
-            return For(stmt.var, change(stmt.body), stmt.kind, stmt.steps, stmt.stop)
+            return For(stmt.var, change(stmt.body), stmt.kind, stmt.steps, stmt.stop, stmt.copies)
         case If():
             return If(stmt.test, change(stmt.body), change(stmt.otherwise))
         case Section():

@@ -88,9 +88,12 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     fill = _lanes(steps, c.b, 16, aligned=False)[0]
     height = steps.extent(*c.rows)
 
-    def apply(steps: Steps, rows: int, vectors: int, vector: int, depth: int, unroll: int) -> None:
+    def apply(
+        steps: Steps, rows: int, vectors: int, vector: int, blocks: int, depth: int, unroll: int
+    ) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         jo, ji = steps.split(j, vectors * vector, "jo", "ji")
+        jo, jb = steps.split(jo, min(blocks, steps.extent(jo)), "jo", "jb")
         ji, jv = steps.split(ji, vector, "ji", "jv")
         io, ii = steps.split(i, rows, "io", "ii")
         strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
@@ -104,20 +107,21 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
             k, -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512), "ko", "ki"
         )
         ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
-        outer, blocks = (
+        outer, packed_at = (
             ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
         )
-        steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
+        steps.reorder(*batch, jo, strip, *outer, jb, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
         steps.vectorize(jv)
-        steps.accumulate(io)
-        _cache(steps, c, c.b, "private", blocks, min(fill, vector), fused)
+        steps.accumulate(jb)
+        _cache(steps, c, c.b, "private", packed_at, min(fill, vector), fused)
 
     knobs = {
         "rows": choose(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
         "vectors": choose(columns, 1, 2, 3, 4),
         "vector": choose(lanes, 4, 8, 16),
+        "blocks": choose(1, 2, 4, 8),
         "depth": choose(deepest, 128, 256, 512, 1024),
         "unroll": choose(2, 1, 4),
     }
@@ -158,9 +162,11 @@ def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> 
     return [outer, inner]
 
 
-def _overlap(steps: Steps, ko: str, stages: int, barrier: str, registers: int, fetch: str = "auto") -> None:
+def _overlap(
+    steps: Steps, ko: str, stages: int, barrier: str, registers: int, unroll: bool, fetch: str = "auto"
+) -> None:
     if stages > 1:
-        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier, fetch=fetch)
+        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier, fetch=fetch, unroll=unroll)
     if registers:
         steps.s = steps.s.limit_registers(registers)
 
@@ -190,6 +196,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         item_columns: int,
         stages: int,
         barrier: str,
+        unroll: bool,
         pack: str = "none",
         registers: int = 0,
     ) -> None:
@@ -218,7 +225,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
                 steps.s = steps.s.transpose_cache(at.buffer.name).pad_cache(at.buffer.name, 4)
         for at in (c.a, c.b):
             steps.cache(at.buffer.name, "private", ki, 4)
-        _overlap(steps, ko, stages, barrier, registers)
+        _overlap(steps, ko, stages, barrier, registers, unroll)
 
     each = 8 if max(tile) > 64 else 4
     knobs = {
@@ -228,6 +235,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         "item_rows": choose(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
         "item_columns": choose(each, 4, 8, 16),
         "stages": choose(2, 1, 3, 4),
+        "unroll": knob(False, True),
         "barrier": knob("full", "split"),
     }
     if _packable(c, fused):
@@ -281,7 +289,7 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
             _cache(steps, c, at, "local", ko, 8 if packs else lanes[at], fused)
             steps.s = steps.s.swizzle_cache(at.buffer.name)
         steps.s = steps.s.tensor_core(*map(steps.full, (ii, ji, ki)))
-        _overlap(steps, ko, stages, barrier, registers, fetch)
+        _overlap(steps, ko, stages, barrier, registers, True, fetch)
 
     knobs = {
         "rows": choose(tile[0], 64, 128, 256),

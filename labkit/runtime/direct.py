@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -60,25 +61,33 @@ class Runner:
             if s.is_size or (program.requirements or program.peaks) and "int" in s.dtype
         }
         self._key: object = None
+        self._given: list[str] = []
+        self._in_place = False  # whether calls with this key use the caller's device memory as it is
         self._binding = Binding({}, {}, {}, ())
         self._own: dict[str, Any] = {}
 
-    def _bind(self, values: Mapping[str, Any]) -> None:
+    def _describe(self, values: Mapping[str, Any]) -> list[object] | None:
+        """All of a call but its data. Calls that agree in this need checking only once."""
+        key: list[object] = [*values]
         try:
-            key = [
-                (n, v.shape, v.dtype) if n in self._is_array else (n, n in self._deciding and int(v))
-                for n, v in values.items()
-            ]
-        except (AttributeError, TypeError, ValueError):
-            key = None  # bind says what is wrong
-        if key is None or key != self._key:
-            self._key = None
-            self._binding = bind(self.program, values, self.backend.device._target)
-            scratch = (
-                array for array in self.program.arrays if array.role in ("temporary", "local", "status")
-            )
-            self._own = {array.name: self.backend.allocate(array, self._binding) for array in scratch}
-            self._key = key
+            for name, x in values.items():
+                if type(x) is cla.Array:
+                    key += x.shape, x.dtype, x.strides, x.offset, x.queue is self.queue
+                elif name in self._is_array:
+                    key += x.shape, x.dtype
+                elif name in self._deciding:
+                    key.append(operator.index(x))
+        except (AttributeError, TypeError):
+            return None  # bind says what is wrong
+        return key
+
+    def _bind(self, values: Mapping[str, Any], key: list[object] | None) -> None:
+        self._key, self._in_place = None, False
+        self._binding = bind(self.program, values, self.backend.device._target)
+        scratch = (array for array in self.program.arrays if array.role in ("temporary", "local", "status"))
+        self._own = {array.name: self.backend.allocate(array, self._binding) for array in scratch}
+        self._given = [array.name for array in self.program.arrays if array.name not in self._own]
+        self._key = key
 
     def _on_device(self, array: Array, given: Any) -> Any:
         """The memory of a pyopencl array; a copy if the array starts part-way into it."""
@@ -104,15 +113,28 @@ class Runner:
         """Gives the arrays that the program writes. With pyopencl arrays it returns without waiting."""
         try:
             with _LAUNCHING:
-                return self._run(dict(values))
+                return self._run(values)
         except cl.Error as error:
             raise LabkitError(
                 f"the driver could not run the kernel: {error}. Try kernel.measure(), which isolates it."
             ) from None
 
-    def _run(self, values: dict[str, Any]) -> list[Any]:
-        self._bind(values)
+    def _run(self, values: Mapping[str, Any]) -> list[Any]:
+        key = self._describe(values)
+        if key is None or key != self._key:
+            self._bind(values, key)
+        if not self._in_place:
+            return self._staged(dict(values))
+        memory = {name: values[name].base_data for name in self._given}
+        self._refuse_overlap(memory)
+        scalars = pack_scalars(self.program, self._binding, values)
+        self.backend.launch(self.built, self.program, self._binding, memory | self._own, scalars)
+        return [values[array.name] for array in self.results]
+
+    def _staged(self, values: dict[str, Any]) -> list[Any]:
+        """Allocates and copies whatever is not on the device already."""
         backend, binding, memory = self.backend, self._binding, dict(self._own)
+        all_given = values.keys() >= set(self._given)
         for array in self.program.arrays:
             name = array.name
             if name in memory:
@@ -135,8 +157,15 @@ class Runner:
             memory[name] = backend.allocate(array, binding)
             if array.role != "output":
                 backend.put(array, memory[name], given)
-        if self.queue is not None and len(set(map(id, memory.values()))) < len(memory):
-            self._refuse_overlap(memory)
+        self._refuse_overlap(memory)
+        self._in_place = (
+            all_given
+            and STATUS not in memory
+            and all(
+                type(x := values[name]) is cla.Array and x.queue is self.queue and x.base_data is memory[name]
+                for name in self._given
+            )
+        )
         if STATUS in memory:
             backend.write(memory[STATUS], np.zeros(4, np.int32))
         backend.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
@@ -144,7 +173,9 @@ class Runner:
         return [self._result(array, memory[array.name], values.get(array.name)) for array in self.results]
 
     def _refuse_overlap(self, memory: Mapping[str, Any]) -> None:
-        for array in () if self.program.handwritten else self.results:
+        if self.program.handwritten or len(set(map(id, memory.values()))) == len(memory):
+            return
+        for array in self.results:
             for name, other in memory.items():
                 if name != array.name and other is memory[array.name]:
                     raise LabkitError(

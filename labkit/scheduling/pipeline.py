@@ -123,6 +123,6 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
             f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps
         ),
         *done,
-        replace(loop, body=body, steps=loop.steps + steps),
+        replace(loop, body=body, steps=loop.steps + steps, copies=depth if pipeline.unroll else 1),
         *wait,
     )

@@ -79,6 +79,7 @@ class Pipeline:
     stages: int
     barrier: str
     fetch: str
+    unroll: bool
     steps: tuple[int, ...]
 
 

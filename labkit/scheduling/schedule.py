@@ -257,14 +257,19 @@ class Schedule:
 
     # Overlap, and the build
 
-    def pipeline(self, loop: str, stages: int = 2, barrier: str = "full", fetch: str = "auto") -> Schedule:
+    def pipeline(
+        self, loop: str, stages: int = 2, barrier: str = "full", fetch: str = "auto", *, unroll: bool = False
+    ) -> Schedule:
         """Keeps `stages` copies of the caches filled in a loop, and fills ahead of the one in use.
 
-        `fetch` is "auto" (cp.async where it applies) or "registers".
+        `fetch` is "auto" (cp.async where it applies) or "registers". `unroll` repeats the body
+        `stages` times, which makes the place of each copy a constant.
         """
         barrier = _one_of(barrier, ("full", "split"), "a kind of barrier")
         fetch = _one_of(fetch, ("auto", "registers"), "a way to fetch")
-        new = Pipeline(*self._site(loop), _count(stages, "stages", 2), barrier, fetch, self._now)
+        new = Pipeline(
+            *self._site(loop), _count(stages, "stages", 2), barrier, fetch, bool(unroll), self._now
+        )
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]
         plan = replace(self._plan, pipelines=(*others, new))
         return self._then(
@@ -274,6 +279,7 @@ class Schedule:
             stages=new.stages,
             barrier=barrier,
             fetch=None if fetch == "auto" else fetch,
+            unroll=bool(unroll) or None,
         )
 
     def limit_registers(self, count: int) -> Schedule:

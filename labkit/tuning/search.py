@@ -80,12 +80,16 @@ class Search:
             point = list(self.random.choice(ranked[:3]))
             for axis in self.random.choices(range(len(point)), k=self.random.choice((1, 2, 2, 3))):
                 stride = self.random.choice((1, 1, 2, max(self.lengths[axis] // 4, 1)))
-                point[axis] = min(max(point[axis] + self.random.choice((-stride, stride)), 0), self.lengths[axis] - 1)
+                point[axis] = min(
+                    max(point[axis] + self.random.choice((-stride, stride)), 0), self.lengths[axis] - 1
+                )
             near.add(tuple(point))
         fresh = sorted(near - self.seen)
         if not fresh:
             return
-        known, new = (np.array(points) / np.maximum(np.array(self.lengths) - 1, 2) for points in (ranked, fresh))
+        known, new = (
+            np.array(points) / np.maximum(np.array(self.lengths) - 1, 2) for points in (ranked, fresh)
+        )
         logs = np.log(np.clip([self.times[point] for point in ranked], 1e-12, None))
         logs = np.minimum(logs, logs[np.isfinite(logs)].max())  # a failure counts as the slowest time
 

@@ -56,6 +56,9 @@ def test_pyopencl_arrays_of_the_users_own_context_need_no_copy():
     assert PRODUCT(a, cla.to_device(queue, B), C=out) is out
     np.testing.assert_allclose(out.get(), A @ B, atol=1e-6)
     assert isinstance(PRODUCT(a, B), cla.Array)
+    for scale in (2, 3):  # the second call takes the short way, with other memory
+        fresh = [cla.to_device(queue, x) for x in (A * scale, B, np.zeros((4, 6), "float32"))]
+        np.testing.assert_allclose(PRODUCT(*fresh[:2], C=fresh[2]).get(), scale * A @ B, atol=1e-5)
 
 
 def test_a_measurement_has_a_time_a_spread_and_rates(device):

@@ -130,3 +130,14 @@ def test_interior_tiles_pay_nothing_for_ragged_edges():
     source = lk.source(tiled(matmul(61, 63, 59)).cache_read("B", "local", at="ko"), "nvidia")
     inner_loop = source[source.index("for (int ki") : source.index("cache_write")]
     assert "if" not in inner_loop.split() and "?" not in inner_loop
+
+
+def test_a_group_one_item_wide_runs_each_item_once():
+    x, r = lk.tensor("x", (5, 33)), lk.axis("r", 3)
+    padded = lk.compute("padded", (5, 35), lambda i, j: lk.where((j >= 1) & (j <= 33), x[i, j - 1], 0))
+    s = lk.schedule(lk.compute("y", (5, 33), lambda i, j: lk.sum(padded[i, j + r], r)))
+    s = s.split("r", 3).vectorize("ro").split("ri", 32).reorder("rio", "rii", "i", "j").bind(i="local.y")
+    s = s.cache_read("padded", "private", at="rii").compute_at("padded", at="rii").pipeline("rii")
+    a = np.pad(data((5, 33), "int8").astype("float32"), ((0, 0), (1, 1)))
+    result = lk.build(s.cache_write("y", "private", at="i"))(a[:, 1:-1])
+    np.testing.assert_array_equal(result, a[:, :-2] + a[:, 1:-1] + a[:, 2:])
