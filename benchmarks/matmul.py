@@ -116,6 +116,7 @@ def main() -> None:
         return
     compare(4096, 4096, 4096)
     compare(4096, 4096, 4096, knobs={"barrier": "split"})
+    compare(4096, 4096, 4096, knobs={"unroll": True})
     shapes = [(1024,) * 3, (2048,) * 3, (4097,) * 3, (8192, 512, 2048), (256, 256, 256, (64,))]
     row("geometric mean of those five", "", "", geometric_mean([compare(*shape) for shape in shapes]))
     compare(4096, 4096, 4096, dtype="float16")

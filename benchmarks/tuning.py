@@ -2,7 +2,7 @@
 
 tuning.py rate             trials a minute, with cold caches
 tuning.py record FILE      measures a space of over 1,000 settings
-tuning.py replay FILE      time to come within 5% of its best, from those measurements
+tuning.py replay FILE [N]  time to come within 5% of its best, from those measurements, over N seeds
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from labkit.tuning.search import Search
 
 os.environ |= {"POCL_CACHE_DIR": scratch_folder(), "CUDA_CACHE_DISABLE": "1", "PYOPENCL_NO_CACHE": "1"}
 warnings.simplefilter("ignore")
-REPEATS = 7
+REPEATS, BUILD_SECONDS = 7, 0.25
 SOURCE = """
 __kernel void product(__global float *c, __global const float *a, __global const float *b, int n) {
     __local float as[DEPTH][block_size_y * ROWS + PAD], bs[DEPTH][block_size_x * COLUMNS];
@@ -129,7 +129,7 @@ def record(path: str) -> None:
     print(study)
 
 
-def replay(path: str, build_seconds: float = 0.25) -> None:
+def replay(path: str, count: str = "5") -> None:
     """Each trial costs one build, its runs, and the search's own time. Neither side builds in parallel here."""
     from kernel_tuner import tune_kernel
 
@@ -146,7 +146,7 @@ def replay(path: str, build_seconds: float = 0.25) -> None:
         while best > goal:
             setting = search.ask()
             search.tell(setting, seconds := times.get(tuple(setting.values())))
-            cost += build_seconds + (seconds or 0) * (2 if (seconds or 0) > 3 * best else 1 + REPEATS)
+            cost += BUILD_SECONDS + (seconds or 0) * (2 if (seconds or 0) > 3 * best else 1 + REPEATS)
             best = min(best, seconds or math.inf)
         return cost + time.perf_counter() - started
 
@@ -189,13 +189,13 @@ def replay(path: str, build_seconds: float = 0.25) -> None:
         cost = 0.0
         for key, result in {tuple(result[name] for name in SPACE): result for result in results}.items():
             cost += (
-                build_seconds + (times.get(key) or 0) * (1 + REPEATS) + result.get("strategy_time", 0) / 1e3
+                BUILD_SECONDS + (times.get(key) or 0) * (1 + REPEATS) + result.get("strategy_time", 0) / 1e3
             )
             if (times.get(key) or math.inf) <= goal:
                 return cost
         return math.inf
 
-    seeds = range(int(os.environ.get("SEEDS", 5)))
+    seeds = range(int(count))
     print(
         f"{len(times)} settings, {sum(bool(t) and t <= goal for t in times.values())} within 5% of the best."
     )

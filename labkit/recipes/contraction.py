@@ -83,17 +83,14 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     """A panel of `b` is packed once, and stays in the L2 cache while blocks of registers pass down it."""
     lanes = min(max(target.vector_bytes // itemsize(c.dtype), 2), 16)
     columns = min(4 if target.vector_bytes >= 64 else 2, -(-steps.extent(*c.columns) // lanes))
-    room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes)
+    room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes // 2)
     deepest = power_below(room // (columns * lanes * itemsize(c.b.dtype)))
     fill = _lanes(steps, c.b, 16, aligned=False)[0]
     height = steps.extent(*c.rows)
 
-    def apply(
-        steps: Steps, rows: int, vectors: int, vector: int, blocks: int, depth: int, unroll: int
-    ) -> None:
+    def apply(steps: Steps, rows: int, vectors: int, vector: int, depth: int, unroll: int) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         jo, ji = steps.split(j, vectors * vector, "jo", "ji")
-        jo, jb = steps.split(jo, min(blocks, steps.extent(jo)), "jo", "jb")
         ji, jv = steps.split(ji, vector, "ji", "jv")
         io, ii = steps.split(i, rows, "io", "ii")
         strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
@@ -110,18 +107,17 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         outer, packed_at = (
             ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
         )
-        steps.reorder(*batch, jo, strip, *outer, jb, ki, ku, ii, ji, jv)
+        steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
         steps.vectorize(jv)
-        steps.accumulate(jb)
+        steps.accumulate(io)
         _cache(steps, c, c.b, "private", packed_at, min(fill, vector), fused)
 
     knobs = {
         "rows": choose(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
         "vectors": choose(columns, 1, 2, 3, 4),
         "vector": choose(lanes, 4, 8, 16),
-        "blocks": choose(1, 2, 4, 8),
         "depth": choose(deepest, 128, 256, 512, 1024),
         "unroll": choose(2, 1, 4),
     }
@@ -227,11 +223,12 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
             steps.cache(at.buffer.name, "private", ki, 4)
         _overlap(steps, ko, stages, barrier, registers, unroll)
 
+    step_bytes = 2 * (sum(tile) + 8) * max(itemsize(c.a.dtype), itemsize(c.b.dtype), 4)  # two padded stages
     each = 8 if max(tile) > 64 else 4
     knobs = {
         "rows": choose(tile[0], 32, 64, 128, 256),
         "columns": choose(tile[1], 32, 64, 128, 256),
-        "depth": choose(16, 8, 32),
+        "depth": choose(min(16, power_below(target.local_bytes / step_bytes)), 8, 16, 32),
         "item_rows": choose(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
         "item_columns": choose(each, 4, 8, 16),
         "stages": choose(2, 1, 3, 4),

@@ -143,10 +143,7 @@ class Runner:
             if given is None and self.queue is not None and not array.image:
                 given = values[name] = cla.Array(self.queue, binding.shapes[name], array.dtype)
             if isinstance(given, cla.Array):
-                plain = (
-                    given.queue is self.queue and given.size and not given.offset and given.flags.c_contiguous
-                )
-                memory[name] = given.base_data if plain and not array.image else self._on_device(array, given)
+                memory[name] = self._on_device(array, given)
                 continue
             if (
                 array.role != "input"

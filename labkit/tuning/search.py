@@ -13,7 +13,7 @@ import numpy as np
 from labkit.scheduling.knobs import Knob, Setting
 
 MOST_EXHAUSTIVE = 200
-_RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED, _DECAY = 6, 200, 100, 0.5
+_RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED, _DECAY = 4, 200, 100, 0.15
 _MOST_MISSES = 20_000
 
 

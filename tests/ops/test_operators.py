@@ -301,6 +301,21 @@ def test_a_bad_gather_index_reads_nothing_out_of_bounds(oclgrind):
         )
 
 
+@pytest.mark.parametrize("target", ["cpu", "nvidia", "intel", "adreno", "mali", "vulkan"])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+def test_default_recipes_fit_their_targets_at_any_size(target, dtype, vulkan):
+    for m, n, k in [
+        (4, 4, 8192),
+        (2048, 2048, 64),
+        (1000, 5, 2048),
+        (lk.size("m"), lk.size("n"), lk.size("k")),
+    ]:
+        a, b = lk.tensor("a", (m, k), dtype), lk.tensor("b", (k, n), dtype)
+        for y in (ops.matmul(a, b), ops.permute(a), ops.sum(a), ops.max(a, 0), ops.max(a, 1), ops.pad(a, 1)):
+            assert "compute_" in lk.source(y, target)
+    assert "compute_" in lk.source(ops.permute(lk.tensor("a", (512, 512), "complex128")), target)
+
+
 X = lk.tensor("x", (2, 5, 6, 3))
 
 
