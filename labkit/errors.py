@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -37,6 +37,11 @@ def whole(value: Any, what: str, least: int | None = None, error: type[LabkitErr
     if least is not None and number < least:
         raise error(f"{what} must be at least {least}, not {number}.")
     return number
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a sequence or a numpy array; or one value, as a list of one."""
+    return list(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1 else [value]
 
 
 def byte_size(count: float) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from labkit.errors import LabkitError, whole
+from labkit.errors import LabkitError, listed, whole
 from labkit.frontend.bounds import check_access
 from labkit.frontend.values import Value, convert, node_of, strong, value_of
 from labkit.ir import algebra as alg
@@ -133,8 +133,7 @@ def _extent(value: Any, what: str) -> Expr:
 
 
 def _extents(shape: Any, name: str) -> tuple[Expr, ...]:
-    given = shape if isinstance(shape, Sequence) else (shape,)
-    return tuple(_extent(extent, f"an extent of {name}") for extent in given)
+    return tuple(_extent(extent, f"an extent of {name}") for extent in listed(shape))
 
 
 def tensor(name: str, shape: Any, dtype: Any = "float32") -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.errors import LabkitError, whole
+from labkit.errors import LabkitError, listed, whole
 from labkit.frontend import tensors
 from labkit.frontend.tensors import Tensor
 from labkit.frontend.values import Value, exp, maximum, minimum, node_of
@@ -72,7 +72,7 @@ def matmul(a: Tensor, b: Tensor, *, name: str | None = None) -> Tensor:
 def _reduction(
     op: str, combine: Callable[..., Value], x: Tensor, axis: Any, keepdims: bool, name: str | None
 ) -> Tensor:
-    given = range(operand(x, op).ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    given = range(operand(x, op).ndim) if axis is None else listed(axis)
     gone = sorted({axis_of(n, x.ndim, op) for n in given})
     if len(gone) < len(given):
         raise LabkitError(f"{op} got an axis twice in {axis}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.errors import LabkitError, choices, whole
+from labkit.errors import LabkitError, choices, listed, whole
 from labkit.frontend.tensors import Tensor
 from labkit.frontend.values import Value, maximum, minimum, value_of, where
 from labkit.ir import dtypes
@@ -30,7 +30,7 @@ def _element(value: Any, dtype: Any) -> Any:
 def fill(shape: Any, value: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
     """numpy's `full`. The value may be an `lk.scalar`."""
     element = _element(value, dtypes.named(dtype))
-    return stage("fill", name, shape if isinstance(shape, Sequence) else (shape,), lambda *_: element)
+    return stage("fill", name, listed(shape), lambda *_: element)
 
 
 def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: str | None = None) -> Tensor:
@@ -62,7 +62,7 @@ def flatten(x: Tensor, axis: int = 1, *, name: str | None = None) -> Tensor:
 
 def tile(x: Tensor, reps: int | Sequence[int], *, name: str | None = None) -> Tensor:
     """numpy's `tile`."""
-    times = [whole(n, "a repeat of tile", 0) for n in (reps if isinstance(reps, Sequence) else [reps])]
+    times = [whole(n, "a repeat of tile", 0) for n in listed(reps)]
     rank = max(operand(x, "tile").ndim, len(times))
     shape = (1,) * (rank - x.ndim) + x.shape
     tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from labkit.errors import LabkitError, whole
+import numpy as np
+
+from labkit.errors import LabkitError, listed, whole
 from labkit.frontend.tensors import Tensor, define
 from labkit.frontend.values import node_of
 from labkit.ir import algebra as alg
@@ -34,7 +36,7 @@ def axis_of(axis: Any, rank: int, op: str, end: int = 0) -> int:
 
 
 def pair(value: Any, what: str, least: int) -> tuple[int, int]:
-    parts = list(value) if isinstance(value, Sequence) else [value] * 2
+    parts = listed(value) * (1 if np.ndim(value) else 2)
     if len(parts) != 2:
         raise LabkitError(f"{what} is a number or (height, width), not {value!r}.")
     return whole(parts[0], what, least), whole(parts[1], what, least)

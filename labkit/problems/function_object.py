@@ -16,7 +16,7 @@ import numpy as np
 
 from labkit.codegen.lower import Compiled, compile_module
 from labkit.codegen.program import Program
-from labkit.errors import LabkitError, choices, whole
+from labkit.errors import LabkitError, choices, listed, whole
 from labkit.frontend import capture
 from labkit.frontend.capture import Captures, Path
 from labkit.frontend.translate import Unit, call_routine, routine_at
@@ -121,7 +121,7 @@ def _compile(
 
 class FunctionObject(Problem):
     def __init__(self, shape: Any, body: Any) -> None:
-        extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        extents = listed(shape)
         if not 1 <= len(extents) <= 3:
             raise LabkitError(f"a range has 1 to 3 dimensions, not {len(extents)}.")
         self.shape = tuple(whole(extent, "the range", 0) for extent in extents)

@@ -17,7 +17,7 @@ import pyopencl as cl
 
 from labkit.codegen import limits
 from labkit.codegen.program import Array, Launch, Program, Scalar
-from labkit.errors import LabkitError, ScheduleError, byte_size, choices, whole
+from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
 from labkit.frontend.capture import is_array
 from labkit.ir import dtypes
 from labkit.ir.target import Target
@@ -106,7 +106,7 @@ class Handwritten(Editable):
             macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()
         }
         self.args, self.sizes, self.expect, self.kernel = (
-            dict(args),
+            {key: _as_bytes(value) for key, value in args.items()},
             (global_size, local_size),
             expect,
             name or "",
@@ -141,7 +141,7 @@ class Handwritten(Editable):
 
     def _size(self, given: Any, setting: Setting, what: str) -> tuple[int, ...]:
         size = _call_by_name(given, setting, what) if callable(given) else given
-        parts = size if isinstance(size, tuple | list) else (size,)
+        parts = listed(size)
         if not 1 <= len(parts) <= 3:
             raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
         return tuple(
@@ -173,7 +173,7 @@ class Handwritten(Editable):
         arrays, scalars, local_bytes = [], [], 0
         for key, value in self.args.items():
             if is_array(value):
-                structured = value.dtype.fields is not None
+                structured = value.dtype.kind == "V"
                 arrays.append(
                     Array(
                         key,
@@ -198,7 +198,7 @@ class Handwritten(Editable):
                     if isinstance(value, np.generic)
                     else np.dtype("float32" if isinstance(value, float) else "int32")
                 )
-                name = kind.str if kind.fields else kind.name
+                name = kind.str if kind.kind == "V" else kind.name
                 scalars.append(Scalar(key, "", name, name, 0, kind.itemsize))
         text = sources.with_knobs(
             sources.with_includes(self.text, self.filename, self.folders), self.filename, setting
@@ -274,12 +274,10 @@ class Handwritten(Editable):
 
 
 def _as_bytes(value: Any) -> Any:
-    """Structs and vector types travel as plain bytes."""
-    return (
-        value.view(value.dtype.str)
-        if isinstance(value, np.ndarray | np.void) and value.dtype.fields
-        else value
-    )
+    """Structs and vector types travel as plain bytes. pyopencl makes a single one as an array of no axes."""
+    if not isinstance(value, np.ndarray | np.void) or not value.dtype.fields:
+        return value
+    return np.asarray(value).view(value.dtype.str)[()]
 
 
 class Edited(Editable):

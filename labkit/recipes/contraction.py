@@ -208,7 +208,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         steps.reorder(*batch, io, jo, z, y, x, ko, ki, ib, ii, jb, jv)
         _bind_tiles(steps, batch, io, jo, 1)
         steps.bind({z: "local.z", y: "local.y", x: "local.x"})
-        steps.unroll(ki, ib, ii, jb)
+        steps.unroll(*[ki] * (c.a.buffer is not c.b.buffer), ib, ii, jb)  # uncached, every pass has guards
         steps.vectorize(jv)
         steps.accumulate(x)
         for at, lanes, along_k in ((c.a, a_lanes, a_along_k), (c.b, b_lanes, b_along_k)):

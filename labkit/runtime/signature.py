@@ -34,6 +34,8 @@ def kernel_named(handle: Any, name: str) -> Any:
 def _compatible(array: str, pointee: str) -> bool:
     """Whether a pointer may view the array: the same type, or a natural view of its bits."""
     have, want = np.dtype(array), np.dtype(pointee)
+    if have.kind == "V":  # a struct or a vector type, whose layout the caller vouches for
+        return True
     if have.kind == "c":
         return want.kind == "f" and 2 * want.itemsize == have.itemsize
     as_bits = want.kind in "iu" and (have.kind != "f" or want.kind == "u")

@@ -39,7 +39,11 @@ class Vulkan(Backend):
 
     def _compile(self, program: Program) -> Built:
         try:
-            return Built(self.handle.create_shader_module(code=program.source))
+            built = Built(self.handle.create_shader_module(code=program.source))
+            built.kernels = {
+                launch.kernel: self._pipeline(built, program, launch) for launch in program.launches
+            }
+            return built
         except wgpu.GPUError as error:
             raise BuildError(f"the shader does not compile:\n{error}") from None
 
@@ -62,24 +66,15 @@ class Vulkan(Backend):
         return found
 
     def _pipeline(self, built: Built, program: Program, launch: Launch) -> tuple[Any, Any]:
-        if launch.kernel not in built.kernels:
-            entries = [{"binding": number, **entry} for number, _, entry in self._slots(program, launch)]
-            if program.route == "buffer":
-                entries.append({"binding": 0, "buffer": {"type": "uniform"}})
-            visible = [{**entry, "visibility": wgpu.ShaderStage.COMPUTE} for entry in entries]
-            group = self.handle.create_bind_group_layout(entries=visible)
-            immediates = program.scalar_bytes if program.route == "direct" else 0
-            layout = self.handle.create_pipeline_layout(bind_group_layouts=[group], immediate_size=immediates)
-            try:
-                stage = {"module": built.handle, "entry_point": launch.kernel}
-                built.kernels[launch.kernel] = (
-                    self.handle.create_compute_pipeline(layout=layout, compute=stage),
-                    group,
-                )
-            except wgpu.GPUError as error:
-                raise BuildError(f"the shader does not compile:\n{error}") from None
-        pipeline, group = built.kernels[launch.kernel]
-        return pipeline, group
+        entries = [{"binding": number, **entry} for number, _, entry in self._slots(program, launch)]
+        if program.route == "buffer":
+            entries.append({"binding": 0, "buffer": {"type": "uniform"}})
+        visible = [{**entry, "visibility": wgpu.ShaderStage.COMPUTE} for entry in entries]
+        group = self.handle.create_bind_group_layout(entries=visible)
+        immediates = program.scalar_bytes if program.route == "direct" else 0
+        layout = self.handle.create_pipeline_layout(bind_group_layouts=[group], immediate_size=immediates)
+        stage = {"module": built.handle, "entry_point": launch.kernel}
+        return self.handle.create_compute_pipeline(layout=layout, compute=stage), group
 
     def buffer(self, nbytes: int) -> Any:
         return self.handle.create_buffer(size=-(-nbytes // 4) * 4, usage=wgpu.BufferUsage.STORAGE | _COPIES)
@@ -133,7 +128,7 @@ class Vulkan(Backend):
         times = {"query_set": self._clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
         work = encoder.begin_compute_pass(timestamp_writes=times if self._clock else None)
         for launch, size in zip(program.launches, binding.global_sizes, strict=True):
-            pipeline, layout = self._pipeline(built, program, launch)
+            pipeline, layout = built.kernels[launch.kernel]
             entries = list(shared)
             for number, name, entry in self._slots(program, launch):
                 resource = {"buffer": memory[name]} if "buffer" in entry else memory[name].create_view()

@@ -276,6 +276,18 @@ def test_a_chain_of_operators_is_one_kernel():
     )
 
 
+def test_a_tensor_times_itself(device):
+    x, a = lk.tensor("x", (70, 70)), data((70, 70))
+    np.testing.assert_allclose(lk.build(ops.matmul(x, x), device)(a), a @ a, atol=1e-5)
+
+
+def test_numpy_arrays_serve_as_shapes_and_axes():
+    x = lk.tensor("x", np.array([1, 4, 6, 3]))
+    assert ops.sum(
+        ops.tile(ops.space_to_depth(x, np.array([2, 3])), np.array([2, 1])), np.array([0, 1])
+    ).shape == (4, 18)
+
+
 def test_conv2d_as_im2col_matmul_col2im():
     images, w = data((2, 3, 8, 8)), data((5, 3, 3, 3), seed=1)
     columns = ops.im2col(lk.tensor("x", images.shape), 3, pad=1)

@@ -1,5 +1,6 @@
 import numpy as np
 import pyopencl as cl
+import pyopencl.cltypes
 import pytest
 from examples import data, doubled
 
@@ -132,3 +133,11 @@ def test_oclgrind_shows_races_and_overruns_on_their_lines(oclgrind):
     report = lk.sanitize(lk.opencl(source, {"y": np.zeros(8, "int32")}, 8, 4, knobs={"UNUSED": [1]}))
     lines = {fault.kind: report.source.split("\n")[fault.lines[0] - 1].strip() for fault in report.faults}
     assert lines == {"overrun": "y[get_global_id(0) + 1] = 1;", "race": "y[0] = get_global_id(0);"}
+
+
+def test_vector_types_pass_as_arrays_and_as_scalars():
+    source = "__kernel void k(__global float4 *y, float4 v) { y[get_global_id(0)] = v; }"
+    y = np.zeros(3, cl.cltypes.float4)
+    kernel = lk.build(lk.opencl(source, {"y": y, "v": cl.cltypes.make_float4(1, 2, 3, 4)}, 3))
+    kernel()
+    assert y.view("float32").tolist() == [1, 2, 3, 4] * 3 and kernel.measure().ok

@@ -39,7 +39,10 @@ def _operands(k: For) -> tuple[Load, list[Load]]:
         case (st.If(),):
             _refuse("edge tiles need zeros past the edge. Put both operands in local caches with cache_read.")
         case _:
-            _refuse("the loops must hold one sum of products, such as lk.ops.matmul.")
+            _refuse(
+                "the loops must hold one sum of exact products, as lk.ops.matmul does. In your own "
+                "expression, convert each float16 factor with .astype('float32') before multiplying."
+            )
     if to.dtype != "float32" or any(factor.dtype != "float16" for factor in factors):
         _refuse(
             f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by "
