@@ -9,7 +9,7 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.frontend.bounds import check_access
-from labkit.frontend.tensors import DECLARED, Read, Tensor
+from labkit.frontend.tensors import Read, Tensor
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
@@ -97,7 +97,7 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
     declared = {t.name: t._declared for t in inputs} | {
-        p.name: DECLARED[p.name] for p in params if p.dtype != INDEX
+        name: when for t in tensors for name, when in t._scalars.items()
     }
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
     return Algorithm(

@@ -20,8 +20,8 @@ from labkit.ir.expr import ZERO, Const, Expr, Param, Reduce, Var, const, find, w
 from labkit.ir.printer import show
 
 _declarations = itertools.count()
-# When each scalar and size was last declared, which is its place among positional arguments.
-DECLARED: dict[str, int] = {}
+# When each scalar was last declared, which is its place among positional arguments.
+_SCALARS: dict[str, int] = {}
 
 
 class Tensor:
@@ -44,6 +44,11 @@ class Tensor:
         self._renamable = renamable
         self._numpy: Callable[[Callable[[Tensor], Any]], Any] | None = None  # numpy's own routine, to time
         self._declared = next(_declarations)
+        # Noted now, since a scalar of the same name may be declared again before this is built.
+        used = (
+            node for node in (walk(body) if body else ()) if isinstance(node, Param) and node.dtype != INDEX
+        )
+        self._scalars = {param.name: _SCALARS[param.name] for param in used}
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -143,7 +148,7 @@ def tensor(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
 
 def scalar(name: str, dtype: Any = "float32") -> Value:
     """A number that is passed when the kernel is called."""
-    DECLARED[_name(name)] = next(_declarations)
+    _SCALARS[_name(name)] = next(_declarations)
     return Value(Param(name, dtypes.named(dtype)))
 
 

@@ -243,6 +243,11 @@ def accesses(block: Block) -> Iterator[Load]:
     return (place for e in exprs(block) for place in find(e, Load))
 
 
+def reads(block: Block) -> set[Buffer]:
+    found = ((*s.to.args, s.value) if isinstance(s, Store) else own_exprs(s) for s in statements(block))
+    return {at.buffer for own in found for e in own for at in find(e, Load)}
+
+
 def writes(block: Block) -> set[Buffer]:
     return {stmt.to.buffer for stmt in statements(block) if isinstance(stmt, Store)}
 

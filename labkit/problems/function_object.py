@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import itertools
-import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -28,11 +26,11 @@ from labkit.ir.expr import Buffer, Expr, Param, Var
 from labkit.ir.printer import show_module
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying, snapshot
+from labkit.problems.python_check import Recording, run_in_python
 from labkit.runtime.checking import Case, Expected, near
 from labkit.scheduling.knobs import Knob, Setting, knob
 from labkit.scheduling.schedule import ROUTES
 
-_WHOLE_RANGE, _SAMPLE, _PYTHON_SECONDS = 4096, 256, 3.0
 _TRANSLATIONS: list[Translation] = []
 
 
@@ -188,6 +186,11 @@ class FunctionObject(Problem):
             values = {
                 name: snapshot(value) for name, value in self._values(made, found, trying.inputs).items()
             }
+            # An array that is only written may still hold an earlier run's results, which would pass for these.
+            read = st.reads(made.module.everything)
+            for array in made.module.arrays:
+                if array.role == "inout" and array.buffer not in read:
+                    values[array.buffer.name] = np.asarray(Expected(values[array.buffer.name]).poison())
             case = Case(
                 values,
                 lambda: self._in_python(made, found, values, trying),
@@ -202,39 +205,24 @@ class FunctionObject(Problem):
     def _in_python(
         self, made: Translation, found: dict[Path, Any], values: dict[str, Any], trying: Trying
     ) -> dict[str, Expected]:
-        """Runs a twin of the object on copies: over the whole range if it is small, else over a sample."""
         written = {
-            a.buffer.name: values[a.buffer.name].copy() for a in made.module.arrays if a.role == "inout"
+            a.buffer.name: Recording(values[a.buffer.name].copy())
+            for a in made.module.arrays
+            if a.role == "inout"
         }
         twin = capture.with_fields(
             found, {path: (values | written)[part.name] for path, part in made.parts.items()}
         )
-        total = math.prod(self.shape)
-        order = np.random.default_rng(0).choice(total, min(total, _WHOLE_RANGE), replace=False).tolist()
-        done, deadline = 0, time.monotonic() + _PYTHON_SECONDS
-        for position in dict.fromkeys([0, total - 1, *order] if total else []):
-            if done > 2 and (time.monotonic() > deadline or (total > _WHOLE_RANGE and done >= _SAMPLE)):
-                break
-            at = tuple(int(n) for n in np.unravel_index(position, self.shape))
-            try:
-                with np.errstate(all="ignore"):
-                    twin(*at)
-            except (ArithmeticError, IndexError, ValueError) as error:
-                raise LabkitError(
-                    f"Python cannot run {self.name} at {at}, so it cannot check it: {error}."
-                ) from None
-            done += 1
+        ran_all = run_in_python(twin, self.shape, self.name)
         # A float64 result is no better than the float32 that went into it.
         coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
         expected = {}
-        for name, after in written.items():
+        for name, array in written.items():
+            after = array.values
             close = near(after.astype(np.float32) if coarse and after.dtype == np.float64 else after)
-            changed = (
-                None
-                if done == total
-                else (after != values[name]) & ((after == after) | (values[name] == values[name]))
+            expected[name] = Expected(after, close.tolerance, None if ran_all else array.written).loosened(
+                trying.rtol, trying.atol
             )
-            expected[name] = Expected(after, close.tolerance, changed).loosened(trying.rtol, trying.atol)
         return expected
 
 

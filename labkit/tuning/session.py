@@ -46,11 +46,16 @@ def _same_program(problem: Problem, device: Device, key: Key, setting: Setting) 
         return False
 
 
+def identity_of(problem: Problem, device: Device) -> str:
+    """Recipes for one algorithm are kept apart by their knobs, so that one's times do not crowd out another's."""
+    return " ".join([problem.identity(device._target), *sorted(problem.knobs(device._target))])
+
+
 def best_stored(problem: Problem, device: Device) -> Setting | None:
     """The fastest setting on the inputs that were measured last."""
     if not problem.knobs(device._target):
         return None
-    identity = problem.identity(device._target)
+    identity = identity_of(problem, device)
     for inputs in dict.fromkeys(key.inputs for key, _ in store().recent(identity, device._model, 20)):
         for key, found in store().fastest(identity, device._model, inputs, 20):
             if _same_program(problem, device, key, found.knobs):
@@ -67,7 +72,7 @@ class Session:
 
     @cached_property
     def identity(self) -> str:
-        return self.problem.identity(self.target)
+        return identity_of(self.problem, self.device)
 
     def job(self, setting: Setting) -> Job:
         """Raises if the setting is impossible, or the inputs do not fit."""

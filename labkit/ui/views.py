@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 from labkit.analysis import tiles
+from labkit.analysis.accesses import Access
 from labkit.analysis.advice import Finding
 from labkit.analysis.explanation import Explanation
 from labkit.codegen.lower import Compiled
@@ -98,7 +100,14 @@ class Advice(Explaining):
 class Memory(Explaining):
     def draw(self, state: State) -> str:
         compiled = self.compiled(state)
-        accesses = [access for access in Explanation(compiled).accesses if access.count]
+        alike: dict[object, Access] = {}  # a pipeline makes the same access before its loop and in it
+        for a in (a for a in Explanation(compiled).accesses if a.count):
+            key = a.kernel, a.name, a.kind, a.lanes, a.transactions, a.ideal, a.exact
+            earlier = alike.get(key)
+            alike[key] = (
+                replace(a, count=a.count + earlier.count, reuse=a.reuse + earlier.reuse) if earlier else a
+            )
+        accesses = list(alike.values())
         gpu, rows = compiled.target.gpu, []
         for a in accesses:
             cost = f"{a.waste:.0f}-way conflict" if a.waste > 1 else "no conflict"
@@ -206,7 +215,10 @@ class Arguments(View):
             "directly."
         )
         launches = [
-            (x.kernel or "the kernel", x.global_size, x.local_size or "the driver's choice")
+            (
+                x.kernel or "the kernel",
+                *(" × ".join(map(str, n)) for n in (x.global_size, x.local_size or ["any"])),
+            )
             for x in program.launches
         ]
         return (

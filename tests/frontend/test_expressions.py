@@ -124,6 +124,13 @@ def test_sizes_are_read_off_the_arrays_and_several_outputs_come_back(device):
         np.testing.assert_allclose(total, a.sum(), atol=1e-4)
 
 
+def test_arguments_keep_their_order_when_a_name_is_declared_again():
+    a, b = lk.scalar("a"), lk.scalar("b")
+    y = lk.compute("y", (), lambda: a - b)
+    lk.scalar("a")
+    assert lk.build(y)(5, 2) == 3
+
+
 def test_import_loads_no_extras_and_opens_no_device():
     check = """import sys, labkit
 from labkit.runtime.devices import opencl_devices

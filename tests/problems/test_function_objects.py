@@ -175,6 +175,18 @@ def test_a_large_range_is_checked_on_a_sample_that_catches_an_edit():
     assert kernel.edit(kernel.source.replace("+=", "-=")).measure().status == "wrong"
 
 
+@pytest.mark.parametrize("n", [50, 100_000])
+def test_results_left_by_an_earlier_run_do_not_pass_the_check(n):
+    squares = np.zeros(n, "int64")
+
+    def body(i):
+        squares[i] = i * i
+
+    kernel = lk.parallel_for(n, body)
+    idle = kernel.edit(kernel.source.replace("self->squares[i] =", "long unused ="))
+    assert [kernel.measure().status, idle.measure().status] == ["ok", "wrong"]
+
+
 out = np.zeros(4, "float32")
 
 

@@ -7,7 +7,10 @@ import pytest
 from examples import doubled, vectorized
 
 import labkit as lk
+from labkit.api import problem_of
+from labkit.problems.base import DEFAULTS
 from labkit.runtime.measurement import Measurement
+from labkit.tuning.session import Session
 from labkit.tuning.store import Key, Store, store
 
 KEY, RESULT = (
@@ -127,3 +130,18 @@ def test_an_edit_or_a_new_driver_inherits_no_time(home):
     assert lk.build(recipe).knobs == {"width": 4}
     assert lk.build(recipe, replace(device, driver="newer")).knobs == {"width": 1}
     assert lk.build(lambda width=lk.knob(1, 4): vectorized(y, 2 * width)).knobs == {"width": 1}
+
+
+def test_one_recipes_times_do_not_crowd_out_anothers(home):
+    y = doubled(64)
+
+    def recipe(width=lk.knob(1, 4)):
+        return vectorized(y, width)
+
+    kernel = lk.build(recipe, knobs={"width": 4})
+    assert kernel.measure().ok
+    library = Session(problem_of(y), kernel.device, DEFAULTS)
+    job = library.job(lk.build(y).knobs)
+    for n in range(50):
+        library.record(replace(job, key=replace(job.key, program=str(n))), Measurement("ok", 1e-12))
+    assert lk.build(recipe).knobs == {"width": 4}
