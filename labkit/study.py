@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.kernel import Kernel
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, fastest
 from labkit.tuning import tables
 from labkit.tuning.tuner import Tuner
 
@@ -42,14 +43,14 @@ class Study:
 
     @property
     def best(self) -> Kernel:
-        session, timed = self._only().session, [trial for trial in self.trials if trial.ok]
-        if not timed:
+        session, best = self._only().session, fastest(self.trials)
+        if best is None:
             first = next(
                 (f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)),
                 " No setting was allowed.",
             )
             raise LabkitError(f"no setting gave a right result, so there is no best.{first}")
-        return Kernel(session.problem, min(timed, key=lambda trial: trial.seconds or 0).knobs, session.device)
+        return Kernel(session.problem, best.knobs, session.device)
 
     def export(self, path: str | Path) -> Path:
         """Writes the trials to a .csv or .json file."""
@@ -57,15 +58,13 @@ class Study:
 
     def plot(self, x: str | None = None, y: str | None = None) -> Any:
         """A figure: the best so far, a heat map of the knobs `x` and `y`, and which knobs matter."""
-        from importlib import import_module
-
         return import_module("labkit.ui.plots").study_figure(self._only().trials, x, y)
 
     def __repr__(self) -> str:
         lines = []
         for tuner in self._tuners:
             timed = [trial for trial in tuner.trials if trial.ok]
-            best = min(timed, key=lambda trial: trial.seconds or 0, default=None)
+            best = fastest(timed)
             counts = (
                 f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,11 @@ class Measurement:
             self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
         )
         return f"<{self.status}: {outcome}{knobs}>"
+
+
+def fastest(trials: Iterable[Measurement]) -> Measurement | None:
+    """The quickest of those that have a time."""
+    return min((m for m in trials if m.ok), key=lambda m: m.seconds or 0, default=None)
 
 
 def duration(seconds: float) -> str:

@@ -15,7 +15,7 @@ from labkit.kernel import Kernel
 from labkit.problems.base import Problem, Trying
 from labkit.problems.handwritten import Editable, Edited
 from labkit.runtime.devices import Device, devices, opencl_devices
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Abandoned
 from labkit.scheduling.knobs import Knob, Setting, describe, settle
 from labkit.tuning.session import Session, refusal
@@ -237,8 +237,8 @@ class Panel:
     # Actions
 
     def _go_to_best(self) -> None:
-        if timed := [m for m in self.trials if m.ok]:
-            self.set(**min(timed, key=lambda m: m.seconds or 0).knobs)
+        if best := fastest(self.trials):
+            self.set(**best.knobs)
 
     def _toggle_tuning(self) -> None:
         self._tabs.value = "tuning"

@@ -7,7 +7,7 @@ import time
 import ipywidgets as widgets
 from IPython.display import display
 
-from labkit.runtime.measurement import duration
+from labkit.runtime.measurement import duration, fastest
 from labkit.scheduling.knobs import describe
 from labkit.tuning.tuner import Tuner
 from labkit.ui import markup, plots
@@ -27,7 +27,7 @@ class Progress:
 
     def update(self, tuner: Tuner, finished: bool = False) -> bool:
         """Whether it is time to draw the plot again."""
-        best = min((m for m in tuner.trials if m.ok), key=lambda m: m.seconds or 0, default=None)
+        best = fastest(tuner.trials)
         leader = f" Best: {duration(best.seconds or 0)} with {describe(best.knobs)}." if best else ""
         self.bar.value, self.bar.bar_style = (1.0, "success") if finished else (tuner.progress, "")
         counts = f"{len(tuner.trials)} trials, and {len(tuner.dropped)} settings dropped without a build."
