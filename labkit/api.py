@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +21,10 @@ from labkit.scheduling.knobs import Setting, settle
 from labkit.scheduling.schedule import Schedule
 from labkit.study import Study
 from labkit.tuning import sanitizer
-from labkit.tuning.pools import DaskPool, LocalPool, Pool, cluster_devices
-from labkit.tuning.session import Job, Session, best_stored
-from labkit.tuning.tuner import Budget, Tuner
+from labkit.tuning.pools import cluster_devices
+from labkit.tuning.session import best_stored
+from labkit.tuning.studies import run_studies
+from labkit.tuning.tuner import Budget
 
 Inputs = Mapping[str, Any] | None
 
@@ -113,10 +108,22 @@ def opencl(
     name: str | None = None,
     *,
     constraints: Any = None,
+    outputs: str | Sequence[str] = (),
+    verify: Callable[..., Any] | None = None,
 ) -> Problem:
     """A hand-written kernel, for `build`, `lab` and `tune`. docs/own-kernels.md describes each argument."""
     return Handwritten(
-        source, args or {}, global_size, local_size, knobs or {}, expect, options or (), name, constraints
+        source,
+        args or {},
+        global_size,
+        local_size,
+        knobs or {},
+        expect,
+        options or (),
+        name,
+        constraints,
+        outputs,
+        verify,
     )
 
 
@@ -128,18 +135,6 @@ def sanitize(
     return sanitizer.sanitize(
         problem, setting_of(x, problem, chosen, knobs), chosen, Trying.of(inputs, None, None)
     )
-
-
-def local_pool(tuner: Tuner, job: Job) -> Pool:
-    most = min(tuner.search.size, tuner.budget.trials or tuner.search.size)
-    return LocalPool(
-        tuner.session.device, most, sum(getattr(value, "nbytes", 0) for value in job.case.values.values())
-    )
-
-
-def _in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
 
 
 def tune(
@@ -165,32 +160,5 @@ def tune(
         Trying.of(inputs, rtol, atol),
         Budget(seconds, trials, timeout, repeats, seed),
     )
-    stop, runs, bars = threading.Event(), [], {}
     models = cluster_devices(client, device).values() if client else [{"": device_of(x, device)}]
-    for workers in models:
-        tuner = Tuner(Session(problem, next(iter(workers.values())), trying), budget, stop=stop)
-        if _in_notebook():
-            bars[id(tuner)] = tuner.report = import_module("labkit.ui.progress").shown().update
-        runs.append((tuner, partial(_dask_pool, client, workers) if client else partial(local_pool, tuner)))
-    with ThreadPoolExecutor(len(runs)) as threads:
-        others = [threads.submit(tuner.run, pool) for tuner, pool in runs[1:]]
-        try:
-            runs[0][0].run(runs[0][1])
-            for other in others:
-                other.result()
-        except KeyboardInterrupt:
-            pass
-        except ConnectionError as error:
-            warnings.warn(f"Tuning stopped early: {error}.", stacklevel=2)
-        finally:
-            stop.set()
-    for tuner, _ in runs:
-        if id(tuner) in bars:
-            bars[id(tuner)](tuner, finished=True)
-        if not tuner.trials and tuner.dropped:
-            raise ScheduleError(f"no setting can run. The first refusal: {tuner.dropped[0].error}")
-    return Study([tuner for tuner, _ in runs])
-
-
-def _dask_pool(client: Any, workers: dict[str, Device], job: Job) -> Pool:
-    return DaskPool(client, workers)
+    return Study(run_studies(problem, models, trying, budget, client))

@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from labkit.analysis.work import flops, traffic
+from labkit.checking import reference
+from labkit.checking.inputs import inputs_for
 from labkit.codegen.lower import Compiled, compile_schedule
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError
@@ -16,9 +18,7 @@ from labkit.frontend.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying, by_position
-from labkit.problems.inputs import inputs_for
 from labkit.recipes.library import recipe_for
-from labkit.runtime import reference
 from labkit.runtime.checking import Case
 from labkit.scheduling.knobs import Knob, Setting, knobs_of
 from labkit.scheduling.schedule import Schedule, schedule

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import inspect
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from labkit.checking.expectation import call_by_name, case_for
 from labkit.codegen import limits
 from labkit.codegen.program import Array, Launch, Program, Scalar
 from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
@@ -23,21 +23,8 @@ from labkit.ir import dtypes
 from labkit.ir.target import Target
 from labkit.problems import sources
 from labkit.problems.base import Binder, Problem, Trying, by_position, snapshot
-from labkit.runtime.checking import Case, Expected, digest, near
+from labkit.runtime.checking import Case
 from labkit.scheduling.knobs import Knob, Setting, describe, knob
-
-
-def _call_by_name(function: Callable[..., Any], values: Mapping[str, Any], what: str) -> Any:
-    """Calls a function with those of `values` that it names."""
-    wanted = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
-        return function(**values)
-    for name, parameter in wanted.items():
-        if name not in values and parameter.default is parameter.empty:
-            raise LabkitError(
-                f"the function for {what} takes {name!r}, which is unknown. {choices(name, values)}"
-            )
-    return function(**{name: values[name] for name in wanted if name in values})
 
 
 class Editable(Problem):
@@ -70,7 +57,11 @@ class Handwritten(Editable):
         options: str | Sequence[str],
         name: str | None,
         constraints: Any,
+        outputs: str | Sequence[str],
+        verify: Callable[..., Any] | None,
     ) -> None:
+        self.outputs = [outputs] if isinstance(outputs, str) else list(outputs)
+        self.verify = verify
         if isinstance(source, str) and re.fullmatch(r"[^\n;{}]+\.cl", source):
             source = Path(source)
         if (
@@ -137,16 +128,15 @@ class Handwritten(Editable):
         return hashlib.sha256(f"{self.name} {self.options} {self.text}".encode()).hexdigest()
 
     def allows(self, setting: Setting) -> bool:
-        return all(_call_by_name(test, setting, "a constraint") for test in self.constraints)
+        return all(call_by_name(test, setting, "a constraint") for test in self.constraints)
 
     def _size(self, given: Any, setting: Setting, what: str) -> tuple[int, ...]:
-        size = _call_by_name(given, setting, what) if callable(given) else given
+        size = call_by_name(given, setting, what) if callable(given) else given
         parts = listed(size)
         if not 1 <= len(parts) <= 3:
             raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
         return tuple(
-            whole(_call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError)
-            for n in parts
+            whole(call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError) for n in parts
         )
 
     def _launch(self, setting: Setting, target: Target, local_bytes: int) -> Launch:
@@ -183,7 +173,7 @@ class Handwritten(Editable):
                     )
                 )
             elif callable(value) or isinstance(value, cl.LocalMemory):
-                made = _call_by_name(value, setting, key) if callable(value) else value
+                made = call_by_name(value, setting, key) if callable(value) else value
                 size = whole(
                     made.size if isinstance(made, cl.LocalMemory) else made,
                     f"the bytes of {key}",
@@ -236,40 +226,13 @@ class Handwritten(Editable):
         fresh._case = None
         return fresh
 
-    def _expected(self, values: dict[str, Any], trying: Trying) -> dict[str, Expected]:
-        expect = self.expect
-        if callable(expect):
-            expect = _call_by_name(
-                expect, {name: snapshot(value) for name, value in values.items()}, "expect"
-            )
-        if not isinstance(expect, Mapping | None):
-            raise LabkitError(
-                "expect must give a dict from an argument's name to the array that it should hold."
-            )
-        arrays, found = [name for name, value in values.items() if is_array(value)], {}
-        for name, given in (expect or {}).items():
-            if name not in arrays:
-                raise LabkitError(
-                    f"expect names {name!r}, which is not an array argument. {choices(name, arrays)}"
-                )
-            wanted = np.asarray(snapshot(given))
-            if wanted.size != values[name].size:
-                raise LabkitError(
-                    f"expect gives {name} the shape {wanted.shape}, but the argument has "
-                    f"{values[name].shape}."
-                )
-            found[name] = near(wanted.astype(values[name].dtype).reshape(values[name].shape)).loosened(
-                trying.rtol, trying.atol
-            )
-        return found
-
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
         if self._case is None or self._case[0] is not trying:
             values = {name: snapshot(value) for name, value in self._values(trying.inputs).items()}
-            expected = self._expected(values, trying)
-            salt = trying.salt + digest({name: result.values for name, result in expected.items()})
-            nbytes = sum(value.nbytes for value in values.values() if is_array(value))
-            self._case = trying, Case(values, lambda: expected, salt, nbytes=nbytes)
+            self._case = (
+                trying,
+                case_for(values, setting, self.expect, self.outputs, self.verify, trying.rtol, trying.atol),
+            )
         return self._case[1]
 
 

@@ -70,6 +70,16 @@ class Case:
     def key(self) -> str:
         return digest(self.values, self.salt)
 
+    def prepare(self, stopped: Callable[[], bool] = bool) -> None:
+        """Works the reference out, if that is not done yet. Gives up, quietly, once `stopped()`."""
+        _ = self.expected
+
+    def portable(self) -> Case:
+        """A copy that can be sent to another machine."""
+        made = Case(self.values, self.expected.copy)
+        made.key = self.key
+        return made
+
 
 def digest(values: Mapping[str, Any], salt: str = "") -> str:
     hashed = hashlib.sha256(salt.encode())

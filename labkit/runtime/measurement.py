@@ -9,9 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Measurement:
-    """`status` is "ok" or "unchecked" (the two that have a time), or says what went wrong:
+    """`status` is "ok", "inconclusive" or "unchecked" (the three that have a time), or says what went wrong:
 
-    "wrong", "refused", "build error", "launch error", "crash", "timeout", "out of bounds" or "flood".
+    "wrong", "refused", "build error", "launch error", "crash", "timeout", "out of bounds" or "flood"; or
+    "interrupted", if something outside the kernel stopped its measurement.
     """
 
     status: str
@@ -27,10 +28,11 @@ class Measurement:
     feedback: dict[str, dict[str, int]] = field(default_factory=dict)  # by kernel: registers, spills, ...
     mismatch: dict[str, Any] | None = field(default=None, repr=False)
     output: str = field(default="", repr=False)  # what the kernel and the driver printed
+    compared: str = field(default="", repr=False)  # what the check compared, in words
 
     @property
     def ok(self) -> bool:
-        return self.status in ("ok", "unchecked")
+        return self.status in ("ok", "inconclusive", "unchecked")
 
     @property
     def gflops(self) -> float | None:
@@ -45,12 +47,18 @@ class Measurement:
         outcome = (
             self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
         )
-        return f"<{self.status}: {outcome}{knobs}>"
+        doubt = f". {self.error}" if self.ok and self.error else ""
+        return f"<{self.status}: {outcome}{knobs}{doubt}>"
+
+
+def rank(measurement: Measurement) -> tuple[bool, float]:
+    """Orders timed measurements, best first. One that is not known to be right never beats one that is."""
+    return measurement.status != "ok", measurement.seconds or 0
 
 
 def fastest(trials: Iterable[Measurement]) -> Measurement | None:
-    """The quickest of those that have a time."""
-    return min((m for m in trials if m.ok), key=lambda m: m.seconds or 0, default=None)
+    """The best of those that have a time."""
+    return min((m for m in trials if m.ok), key=rank, default=None)
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError
-from labkit.runtime.checking import Case, Expected
+from labkit.runtime.checking import Case
 from labkit.runtime.devices import Device, pick
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED, Worker, device_lock
@@ -76,13 +76,11 @@ def _find_device(wanted: str | None) -> tuple[str, Device] | None:
 
 def _measure(
     device: Device,
-    data: tuple[str, dict[str, Any], dict[str, Expected]],
+    case: Case,
     program: Program,
     timeout: float,
     **timing: Any,
 ) -> Measurement:
-    case = Case(data[1], lambda: data[2])
-    case.__dict__["key"] = data[0]
     return SHARED.measure(device, case, program, timeout, **timing)
 
 
@@ -123,9 +121,8 @@ class DaskPool:
 
     def _submit(self, job: Job, address: str, device: Device, *args: Any, **timing: Any) -> Any:
         if (job.case.key, address) not in self.sent:
-            data = (job.case.key, job.case.values, job.case.expected)
             self.sent[job.case.key, address] = self.client.scatter(
-                [data], workers=[address], hash=False, timeout=5
+                [job.case.portable()], workers=[address], hash=False, timeout=5
             )[0]
         return self.client.submit(
             _measure,

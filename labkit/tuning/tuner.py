@@ -171,7 +171,9 @@ class Tuner:
                             self._consider(earlier.knobs)
                     jobs += self._batch(min(pool.width, (self.budget.trials or 10**9) - len(self.trials)) - 1)
                 for job in jobs:
-                    _ = job.case.expected  # worked out here, once, rather than in each of the pool's threads
+                    job.case.prepare(
+                        self.stop.is_set
+                    )  # worked out here, once, rather than in each of the pool's threads
                 for job, result in pool.run(jobs, self.budget.timeout, self.budget.repeats, self._cutoff):
                     self._add(job, self.session.record(job, result))
             if pool:

@@ -10,7 +10,6 @@ from typing import Any
 import ipywidgets as widgets
 
 from labkit.analysis.accesses import accesses_of
-from labkit.api import local_pool
 from labkit.errors import LabkitError
 from labkit.problems.base import Trying
 from labkit.runtime.measurement import Measurement
@@ -18,6 +17,7 @@ from labkit.scheduling.knobs import describe
 from labkit.tuning.ceilings import ceilings
 from labkit.tuning.sanitizer import sanitize
 from labkit.tuning.session import Session
+from labkit.tuning.studies import local_pool
 from labkit.tuning.tuner import Budget, Tuner
 from labkit.ui import markup, plots
 from labkit.ui.progress import Progress

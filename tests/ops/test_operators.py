@@ -13,10 +13,10 @@ from examples import bits, data
 
 import labkit as lk
 from labkit.api import problem_of
+from labkit.checking.reference import with_numpy
 from labkit.problems.base import Trying
 from labkit.runtime.checking import mismatch
 from labkit.runtime.direct import backend_for
-from labkit.runtime.reference import with_numpy
 
 ops = lk.ops
 DTYPES = ["bool", "uint8", "float16", "int16", "float32", "int32", "float64", "complex64", "complex128"]

@@ -1,0 +1,1 @@
+"""What a kernel should give: inputs that show faults, the numpy reference, and tolerances."""
