@@ -77,6 +77,9 @@ class Backend(ABC):
     def seconds(self, ticket: Any) -> float:
         """Waits, then gives the device's time from the first launch's start to the last one's end."""
 
+    def wait_until_running(self, ticket: Any) -> None:  # noqa: B027
+        """Returns once the driver has no more compiling to do for a ticket. Most have none after a build."""
+
     def resolve(self, built: Built, program: Program) -> Program:
         """The program with its arguments matched to the kernel's own parameters, if it asks for that."""
         return program

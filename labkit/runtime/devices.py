@@ -146,6 +146,27 @@ def vulkan_devices() -> dict[Device, Any]:
     return found
 
 
+_forked_after_start = False
+
+
+def _note_fork() -> None:
+    global _forked_after_start
+    _forked_after_start = any(listing.cache_info().currsize for listing in (opencl_devices, vulkan_devices))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def refuse_if_forked() -> None:
+    """A driver's threads do not survive a fork, so a child that gave it work would wait for ever."""
+    if _forked_after_start:
+        raise LabkitError(
+            "this process was forked from one that had already started OpenCL or Vulkan, and drivers do not "
+            "survive a fork. Start it with multiprocessing.get_context('spawn'), and build the kernel there."
+        )
+
+
 def devices() -> list[Device]:
     """Every device that labkit can run on: OpenCL first, then Vulkan."""
     return [*opencl_devices(), *vulkan_devices()]
@@ -178,7 +199,12 @@ def _best(candidates: list[Device]) -> Device:
 
 
 def pick(wanted: Device | str | None = None) -> Device:
-    """The device meant by a `device=` argument."""
+    """The device meant by a `device=` argument, to run on."""
+    refuse_if_forked()
+    return _find(wanted)
+
+
+def _find(wanted: Device | str | None) -> Device:
     if isinstance(wanted, Device):
         return wanted
     if isinstance(wanted, cl.Device):
@@ -210,7 +236,7 @@ def target_of(wanted: Device | Target | str | None) -> Target:
     if isinstance(wanted, str) and wanted.lower() in NAMED:
         return NAMED[wanted.lower()]
     try:
-        return pick(wanted)._target
+        return _find(wanted)._target
     except LabkitError as error:
         if wanted is None and not os.environ.get("LABKIT_DEVICE"):
             return NAMED["nvidia"]  # source can be read without any device

@@ -16,7 +16,7 @@ from labkit.codegen.program import STATUS, Array, Program
 from labkit.errors import LabkitError
 from labkit.runtime.backend import Backend
 from labkit.runtime.binding import Binding, bind, pack_scalars
-from labkit.runtime.devices import Device, opencl_devices
+from labkit.runtime.devices import Device, opencl_devices, refuse_if_forked
 from labkit.runtime.opencl import OpenCL
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
@@ -27,6 +27,7 @@ _RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 
 def backend_for(device: Device, queue: Any = None) -> Backend:
     """One for each device, and one for each queue that a caller's arrays bring."""
+    refuse_if_forked()
     return _backend(device, queue)
 
 
@@ -192,6 +193,7 @@ class Runner:
 
 def runner_for(program: Program, device: Device, queue: Any) -> Runner:
     """The program's runner for a queue. Programs are told apart by identity, which is quick."""
+    refuse_if_forked()
     key = id(program), id(device), id(queue)
     if key not in _RUNNERS:
         for oldest in list(_RUNNERS)[:-_KEPT_RUNNERS]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -169,6 +170,19 @@ class OpenCL(Backend):
             if array.role == "local"
             else super().allocate(array, binding)
         )
+
+    def wait_until_running(self, ticket: Any) -> None:
+        """Returns once the last launch has begun to execute, finished or failed.
+
+        PoCL compiles a kernel for its group size at the first launch. It does so on a thread of its own,
+        after the launches before it have finished, while the event is SUBMITTED, and before its profiled
+        start. So a first run's time holds the compiling of every launch but the first, and this wait holds
+        the running of every launch but the last. Other drivers need not ever report RUNNING.
+        """
+        if ticket and self.device.driver.startswith("PoCL"):
+            self.queue.flush()
+            while ticket[-1].command_execution_status > cl.command_execution_status.RUNNING:
+                time.sleep(0.0005)
 
     def seconds(self, ticket: Any) -> float:
         if not ticket:
