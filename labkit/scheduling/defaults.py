@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import dropwhile, takewhile
 
-from labkit.frontend.algorithm import Definition, fresh
+from labkit.frontend.algorithm import fresh
 from labkit.ir import algebra as alg
-from labkit.ir.expr import INF, Load, Var, find, load
+from labkit.ir.expr import INF, Load, Var, find
 from labkit.ir.target import Target
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Plan, Stage
@@ -60,22 +59,8 @@ def _by_texel(s: Schedule, stage: Stage) -> Schedule:
 
 def _through_buffer(s: Schedule, stage: Stage) -> Schedule:
     """An image is written a texel at a time, so any other schedule fills a buffer that is then packed."""
-    plan, old = s._plan, stage.definition
-    buffer = old.buffer.but(name=fresh(f"{stage.name}_unpacked", plan.buffers))
-    staged = Stage(replace(old, buffer=buffer), stage.loops)
-    packer = Stage.of(Definition(old.buffer, old.axes, load(buffer, *old.axes)))
-    stages: dict[str, Stage] = {}
-    for other in plan.stages.values():
-        stages |= {buffer.name: staged, stage.name: packer} if other is stage else {other.name: other}
-    caches = [
-        replace(c, stage=buffer.name, tensor=buffer.name if c.kind == "write" else c.tensor)
-        if c.stage == stage.name
-        else c
-        for c in plan.caches
-    ]
-    pipelines = [replace(p, stage=buffer.name) if p.stage == stage.name else p for p in plan.pipelines]
-    moved = replace(plan, stages=stages, caches=tuple(caches), pipelines=tuple(pipelines))
-    return _by_texel(Schedule(moved, s._steps, s._previous), packer)
+    s = s.cache_write(stage.name, "global")
+    return _by_texel(s, s._plan.stages[stage.name])
 
 
 def _free_run(loops: list[Loop], sites: set[str | None]) -> list[Loop]:

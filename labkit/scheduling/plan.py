@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Any
 
 from labkit.frontend.algorithm import Algorithm, Definition
@@ -22,7 +23,7 @@ class Step:
         def keyword(name: str, value: Any) -> str:
             return (
                 f"{name}={value!r}"
-                if name.isidentifier() and name.isascii()
+                if name.isidentifier() and name.isascii() and not iskeyword(name)
                 else f"**{{{name!r}: {value!r}}}"
             )
 

@@ -185,9 +185,19 @@ class Schedule:
         )
 
     def cache_write(self, tensor: str, scope: str = "private", at: str | None = None) -> Schedule:
-        """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards."""
+        """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards.
+
+        With the scope "global", a texture's stage fills a buffer, which a later kernel packs into texels.
+        """
         stage = self._stage(tensor)
-        scope = _one_of(scope, ("private", "local"), "a scope")
+        scope = _one_of(scope, ("private", "local", "global"), "a scope")
+        if scope == "global":
+            if at is not None or stage.name not in self._plan.textures:
+                raise ScheduleError(
+                    f"a global cache_write is for a texture, and takes no at=. Call .texture({stage.name!r}) "
+                    "first, or use the scope 'private' or 'local'."
+                )
+            return self._then(stages.through_buffer(self._plan, stage), "cache_write", stage.name, scope)
         if at is None:
             raise ScheduleError(f"cache_write needs at=<loop>. {choices('', stage.loops.names)}")
         place = self._site(f"{stage.name}.{at}" if at in stage.loops.names else at)

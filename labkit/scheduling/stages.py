@@ -1,4 +1,4 @@
-"""The steps that change which stages exist: inlining one, and cutting a reduction in two."""
+"""The steps that change which stages exist: inlining one, and cutting one in two."""
 
 from __future__ import annotations
 
@@ -76,6 +76,30 @@ def inline(plan: Plan, name: str) -> Plan:
     return replace(plan, stages=stages)
 
 
+def through_buffer(plan: Plan, stage: Stage) -> Plan:
+    """The stage, with its steps, fills the buffer "<stage>_unpacked". A new stage copies that into its place."""
+    old = stage.definition
+    buffer = old.buffer.but(name=fresh(f"{stage.name}_unpacked", plan.buffers))
+    filler = Stage(replace(old, buffer=buffer), stage.loops)
+    copier = Stage.of(Definition(old.buffer, old.axes, load(buffer, *old.axes)))
+    caches = [
+        replace(c, stage=buffer.name, tensor=buffer.name if c.kind == "write" else c.tensor)
+        if c.stage == stage.name
+        else c
+        for c in plan.caches
+    ]
+    pipelines = [replace(p, stage=buffer.name) if p.stage == stage.name else p for p in plan.pipelines]
+    return replace(_in_two(plan, filler, copier), caches=tuple(caches), pipelines=tuple(pipelines))
+
+
+def _in_two(plan: Plan, first: Stage, second: Stage) -> Plan:
+    """Puts both stages in the place of the one that has the name of `second`."""
+    stages: dict[str, Stage] = {}
+    for name, stage in plan.stages.items():
+        stages |= {first.name: first, name: second} if name == second.name else {name: stage}
+    return replace(plan, stages=stages)
+
+
 def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     loops, old = stage.loops, stage.definition
     kept, found = loops[loop_name], main_reductions(old.body)
@@ -96,9 +120,4 @@ def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     first = Definition(buffer, axes, Reduce(reduction.op, term, rest) if rest else term)
     total = Reduce(reduction.op, load(buffer, *axes), (kept.var,))
     second = replace(old, body=alg.replace(old.body, {reduction: total}))
-    stages: dict[str, Stage] = {}
-    for other in plan.stages.values():
-        stages |= (
-            {name: Stage.of(first), stage.name: Stage.of(second)} if other is stage else {other.name: other}
-        )
-    return replace(plan, stages=stages)
+    return _in_two(plan, Stage.of(first), Stage.of(second))

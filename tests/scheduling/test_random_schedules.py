@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import subprocess
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 from random_programs import expression, scheduled
 
 import labkit as lk
+from labkit.recipes.library import recipe_for
+from labkit.runtime.devices import target_of
+from labkit.scheduling.defaults import complete
 
 seeds = st.integers(0, 2**32)
 
@@ -39,6 +43,39 @@ def test_a_schedule_prints_as_python_that_rebuilds_it(seed):
     out = expression(rng)[0]
     s = scheduled(rng, out, "nvidia")
     assert lk.source(eval(str(s), {"lk": lk, "C": out}), "nvidia") == lk.source(s, "nvidia")
+
+
+def assert_prints_as_it_was_built(x, out, device=None, knobs=None):
+    kernel = lk.build(x, device, knobs=knobs)
+    again = eval(str(kernel.schedule), {"lk": lk, out.name: out})
+    assert lk.source(again, kernel.device) == kernel.source, kernel.schedule
+
+
+@given(seeds, st.sampled_from([None, "nvidia"]), st.booleans())
+def test_a_completed_schedule_prints_as_python_that_rebuilds_it(seed, name, textured):
+    rng, target = random.Random(seed), target_of(name)
+    out = expression(rng)[0]
+    s = scheduled(rng, out, name)
+    for stage in s._plan.stages if textured else ():
+        with contextlib.suppress(lk.ScheduleError):
+            lk.source(s.texture(stage), name)
+            s = s.texture(stage)
+    for x in (s, recipe_for(out, target)()):
+        printed = str(complete(x, target))
+        assert lk.source(eval(printed, {"lk": lk, "C": out}), name) == lk.source(x, name), printed
+
+
+def test_a_kernel_that_stages_a_texture_prints_its_schedule(device):
+    x = lk.tensor("x", (1, 6, 5, 7))
+    y = lk.compute("y", x.shape, lambda n, c, h, w: x[n, c, h, w] + 1)
+    assert_prints_as_it_was_built(lk.schedule(y).texture("y").split("w", 2), y, device)
+    assert_prints_as_it_was_built(y, y, device, {"storage": "texture"})
+
+
+def test_a_loop_named_like_a_keyword_prints_as_python():
+    y = lk.ops.fill(8, 1, name="y")
+    s = lk.schedule(y).split("i", 2, into=("for", "in")).bind({"for": "group.x", "in": "local.x"})
+    assert_prints_as_it_was_built(s, y)
 
 
 def test_random_schedules_run_clean_under_oclgrind(oclgrind):
