@@ -54,9 +54,9 @@ class Exercise:
             result = build(answer).measure(repeats=1)
         except LabkitError as error:
             return Verdict(False, str(error))
-        return Verdict(
-            result.ok, result.error or "The result is right, and the analysis for an NVIDIA GPU agrees."
-        )
+        if result.status != "ok":
+            return Verdict(False, result.error or "The result could not be checked.")
+        return Verdict(True, "The result is right, and the analysis for an NVIDIA GPU agrees.")
 
     def hint(self) -> None:
         """Prints one more hint each time."""

@@ -19,6 +19,8 @@ from labkit.ir import stmt as ir
 from labkit.ir.expr import Load, Name, is_op, walk
 from labkit.ir.printer import show
 from labkit.ir.target import NAMED
+from labkit.kernel import Kernel
+from labkit.runtime.measurement import Measurement
 
 
 def brute_force(module):
@@ -199,3 +201,11 @@ def test_an_exercise_fails_at_the_start_and_passes_with_its_solution(name):
     task = lk.exercise(name)
     assert not task.check(task.start) and not task.check(lk.schedule(doubled(4)))
     assert task.check(task.solution())
+
+
+def test_an_exercise_is_not_solved_by_a_check_that_could_not_tell(monkeypatch):
+    task = lk.exercise("vectorize")
+    doubtful = Measurement("inconclusive", 1e-3, error="Every expected value is NaN.")
+    monkeypatch.setattr(Kernel, "measure", lambda self, **options: doubtful)
+    verdict = task.check(task.solution())
+    assert not verdict and "NaN" in verdict.message
