@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from labkit.errors import LabkitError
@@ -13,7 +13,8 @@ from labkit.frontend.tensors import Read, Tensor
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
+from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
+from labkit.ir.printer import show
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Algorithm:
     params: tuple[Param, ...]
     stages: tuple[Definition, ...]
     order: tuple[str, ...]
+    requirements: tuple[tuple[Expr, str], ...]  # tests of run-time sizes, each with its error
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -96,9 +98,8 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         taken.add(names[tensor])
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
-    declared = {t.name: t._declared for t in inputs} | {
-        name: when for t in tensors for name, when in t._scalars.items()
-    }
+    scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
+    declared = {t.name: t._declared for t in inputs} | {scalar.name: scalar.moment for scalar in scalars}
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
     return Algorithm(
         outputs,
@@ -107,7 +108,33 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         tuple(params),
         tuple(stages),
         tuple(sorted(declared, key=declared.__getitem__)),
+        tuple(dict(test for t in tensors for test in _not_empty(t, names[t])).items()),
     )
+
+
+def _of_sizes(node: Expr) -> bool:
+    return node.dtype == INDEX or (node.dtype == "bool" and isinstance(node, Op))
+
+
+def _not_empty(tensor: Tensor, name: str) -> Iterator[tuple[Expr, str]]:
+    """A test that each max and min has an element, unless a `where` on the sizes keeps it from running."""
+
+    def is_extreme(node: Expr) -> bool:
+        return isinstance(node, Reduce) and node.op != "add"
+
+    if tensor._body is None or tensor._may_reduce_nothing or not any(map(is_extreme, walk(tensor._body))):
+        return
+    for node, facts in proofs.guarded(alg.canonical(tensor._body), is_extreme):
+        assert isinstance(node, Reduce)
+        on_sizes = (fact for fact in facts if not fact.vars and all(map(_of_sizes, walk(fact))))
+        skipped = reduce(alg.either, [FALSE, *map(alg.negate, on_sizes)])
+        for axis in node.axes:
+            if (test := alg.either(skipped, alg.less(0, axis.extent))) is not TRUE:
+                yield (
+                    test,
+                    f"{name} takes the {node.op} of no elements, which has no value. Pass arrays for which "
+                    f"`{show(axis.extent)}` is 1 or more.",
+                )
 
 
 def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr:

@@ -20,8 +20,6 @@ from labkit.ir.expr import ZERO, Const, Expr, Param, Reduce, Var, const, find, w
 from labkit.ir.printer import show
 
 _declarations = itertools.count()
-# When each scalar was last declared, which is its place among positional arguments.
-_SCALARS: dict[str, int] = {}
 
 
 class Tensor:
@@ -40,15 +38,12 @@ class Tensor:
         self._extents = extents
         self._dtype = dtype
         self._axes = axes
-        self._body = body
         self._renamable = renamable
         self._numpy: Callable[[Callable[[Tensor], Any]], Any] | None = None  # numpy's own routine, to time
         self._declared = next(_declarations)
-        # Noted now, since a scalar of the same name may be declared again before this is built.
-        used = (
-            node for node in (walk(body) if body else ()) if isinstance(node, Param) and node.dtype != INDEX
-        )
-        self._scalars = {param.name: _SCALARS[param.name] for param in used}
+        self._may_reduce_nothing = False  # whether a max of no elements is harmless, since nothing reads it
+        self._scalars = tuple(find(body, Declared)) if body else ()
+        self._body = _undeclared(body) if body and self._scalars else body
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -122,6 +117,19 @@ class Read(Expr):
         return self.tensor.name
 
 
+@dataclass(frozen=True, eq=False)
+class Declared(Param):
+    """A scalar with the moment of its declaration, which is its place among positional arguments."""
+
+    moment: int
+
+
+def _undeclared(root: Expr) -> Expr:
+    """With plain parameters, so that two declarations of one scalar are one node."""
+    plain: dict[Expr, Expr] = {node: Param(node.name, node.dtype) for node in find(root, Declared)}
+    return alg.replace(root, plain, simplify=False)
+
+
 def _name(name: Any) -> str:
     if not isinstance(name, str) or not name:
         raise LabkitError(f"the first argument is a name, a non-empty string, not {name!r}.")
@@ -131,7 +139,7 @@ def _name(name: Any) -> str:
 def _extent(value: Any, what: str) -> Expr:
     if not isinstance(value, Value):
         return const(whole(value, what, least=0))
-    node = alg.canonical(node_of(value))
+    node = alg.canonical(_undeclared(node_of(value)))
     if node.dtype != INDEX or node.vars or node.reads:
         raise LabkitError(f"{what} is `{value}`, but it may depend only on numbers and lk.size.")
     return _extent(node.value, what) if isinstance(node, Const) else node
@@ -148,8 +156,7 @@ def tensor(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
 
 def scalar(name: str, dtype: Any = "float32") -> Value:
     """A number that is passed when the kernel is called."""
-    _SCALARS[_name(name)] = next(_declarations)
-    return Value(Param(name, dtypes.named(dtype)))
+    return Value(Declared(_name(name), dtypes.named(dtype), next(_declarations)))
 
 
 def size(name: str) -> Value:

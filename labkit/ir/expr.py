@@ -8,6 +8,7 @@ depth is no limit.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from labkit.ir.dtypes import INDEX, itemsize, numpy_type
 T = TypeVar("T")
 INF = math.inf
 _NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_ADDING = threading.RLock()  # a weak dictionary's setdefault is several steps
 _NONE: frozenset[str] = frozenset()
 
 
@@ -29,7 +31,10 @@ class _Interned(type):
         first = fields[0]
         key = (cls, first.tobytes(), *fields[1:]) if isinstance(first, np.generic) else (cls, *fields)
         node = _NODES.get(key)
-        return _NODES.setdefault(key, super().__call__(*fields)) if node is None else node
+        if node is not None:
+            return node
+        with _ADDING:
+            return _NODES.setdefault(key, super().__call__(*fields))
 
 
 class Expr(metaclass=_Interned):

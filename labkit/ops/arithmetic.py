@@ -116,6 +116,7 @@ def softmax(x: Tensor, axis: int = -1, *, name: str | None = None) -> Tensor:
         return at[:cut] + at[cut + 1 :]
 
     top = _reduction("softmax_max", tensors.reduce_max, x, cut, False, name and f"{name}_max")
+    top._may_reduce_nothing = True
     powers = stage(
         "softmax_exp", name and f"{name}_exp", x.shape, lambda *at: exp(x[at].astype(wide) - top[row(at)])
     )

@@ -225,6 +225,7 @@ def loop_nest(s: Schedule, target: Target | None = None) -> Module:
         ),
         plan.algorithm.params,
         tuple(builder.kernels),
+        requirements=plan.algorithm.requirements,
         swizzled=frozenset(builder.swizzled),
         pipelined=frozenset(builder.pipelined),
         route=plan.route,

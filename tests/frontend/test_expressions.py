@@ -1,11 +1,14 @@
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from examples import data, doubled, vectorized
 
 import labkit as lk
+from labkit.ir.expr import Param
 
 x, n, k = lk.tensor("x", 8), lk.size("n"), lk.axis("k", 8)
 free = lk.tensor("free", n)
@@ -137,3 +140,55 @@ from labkit.runtime.devices import opencl_devices
 extras = {"ipywidgets", "matplotlib", "wgpu", "distributed", "optuna", "IPython"}
 print(extras & set(sys.modules), opencl_devices.cache_info().currsize)"""
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set() 0"
+
+
+def test_positional_scalars_keep_their_order_when_a_name_is_declared_again():
+    a, x, b = lk.scalar("a"), lk.tensor("x", 3), lk.scalar("b")
+    lk.scalar("a")
+    y = lk.compute("y", 3, lambda i: a * x[i] + b)
+    np.testing.assert_array_equal(lk.build(y)(10, np.arange(3, dtype="float32"), 1), [1, 11, 21])
+
+
+def test_two_declarations_of_a_scalar_are_one_argument():
+    x = lk.tensor("x", 2)
+    y = lk.compute("y", 2, lambda i: lk.scalar("a") * x[i] + lk.scalar("a"))
+    np.testing.assert_array_equal(lk.build(y)(np.array([1, 2], "float32"), 3), [6, 9])
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_the_extreme_of_a_run_time_size_of_0_is_refused(device, reduce):
+    n = lk.size("n")
+    x, k = lk.tensor("x", (3, n)), lk.axis("k", n - 1)
+    data = np.arange(6, dtype="float32").reshape(3, 2)
+    whole = lk.build(getattr(lk.ops, reduce)(x, 1), device)
+    tail = lk.build(lk.compute("y", 3, lambda i: getattr(lk, reduce)(x[i, k + 1], k) * 2), device)
+    np.testing.assert_array_equal(whole(data), getattr(data, reduce)(1))
+    np.testing.assert_array_equal(tail(data), data[:, 1] * 2)
+    for kernel, columns in ((whole, 0), (tail, 1), (tail, 0)):
+        with pytest.raises(lk.LabkitError, match="of no elements"):
+            kernel(data[:, :columns])
+
+
+def test_an_empty_run_time_size_is_fine_where_no_extreme_is_needed(device):
+    n = lk.size("n")
+    x, k, empty = lk.tensor("x", (3, n)), lk.axis("k", n), np.zeros((3, 0), "float32")
+    assert lk.build(lk.ops.softmax(x), device)(empty).shape == (3, 0)
+    np.testing.assert_array_equal(lk.build(lk.ops.sum(x, 1), device)(empty), [0, 0, 0])
+    for test in (n > 0, n != 0):
+        guarded = lk.compute("y", 3, lambda i, test=test: lk.where(test, lk.max(x[i, k], k), 7))
+        np.testing.assert_array_equal(lk.build(guarded, device)(empty), [7, 7, 7])
+
+
+def test_threads_that_make_the_same_node_get_one():
+    def make(_):
+        start.wait()
+        return [Param(f"racing{n}", "float32") for n in range(5000)]
+
+    start, interval = threading.Barrier(4), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            made = list(threads.map(make, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(len(set(twins)) == 1 for twins in zip(*made, strict=True))
