@@ -1,11 +1,13 @@
 """The package as it is installed, its command, and its manual."""
 
+import csv
 import doctest
 import json
 import os
 import re
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -58,9 +60,15 @@ def test_the_command_lists_devices_or_says_what_to_install(capsys, monkeypatch):
 
 
 def test_the_command_exports_the_store(home, tmp_path):
-    lk.build(lk.ops.fill(1, 0)).measure()
-    assert main(["results", str(tmp_path / "all.json")]) == 0
-    assert [trial["status"] for trial in json.loads((tmp_path / "all.json").read_text())["trials"]] == ["ok"]
+    x = lk.tensor("x", (3, lk.size("n")))
+    before = datetime.now(UTC).replace(microsecond=0)
+    lk.build(lk.compute("=1+1", x.shape, lambda i, j: x[i, j] * 2)).measure({"n": 5})
+    assert main(["results", str(tmp_path / "all.json")]) == main(["results", str(tmp_path / "all.csv")]) == 0
+    (trial,) = json.loads((tmp_path / "all.json").read_text())["trials"]
+    assert (trial["status"], trial["name"], trial["shapes"]) == ("ok", "=1+1", {"x": [3, 5]})
+    assert before <= datetime.fromisoformat(trial["date"]) <= datetime.now(UTC)
+    (row,) = csv.DictReader((tmp_path / "all.csv").read_text("utf-8-sig").splitlines())
+    assert (row["name"], row["shapes"], row["date"]) == ("'=1+1", "x: 3 x 5", trial["date"])
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, Protocol
 
 from labkit.codegen.program import Program
@@ -13,15 +15,19 @@ from labkit.errors import LabkitError
 from labkit.runtime.checking import Case
 from labkit.runtime.devices import Device, pick
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED, Worker, device_lock
+from labkit.runtime.worker import SHARED, Abandoned, Worker, device_lock
 from labkit.tuning.session import Job
 
 _MOST_WORKERS = 16
 _RETRIES = 2
-Cutoff = Callable[[], float | None]
+_POLL_SECONDS = 0.05
+# The time above which a candidate whose check ended with this status cannot win.
+Cutoff = Callable[[str], float | None]
 
 
 class Pool(Protocol):
+    """`run` raises `Abandoned` soon after the study's `stop` is set."""
+
     width: int
 
     def run(
@@ -34,37 +40,66 @@ class Pool(Protocol):
 class LocalPool:
     """Builds and checks a batch side by side, one worker for each, then times them one by one."""
 
-    def __init__(self, device: Device, most: int, case_bytes: int) -> None:
+    def __init__(self, device: Device, most: int, case_bytes: int, stop: threading.Event) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Every worker holds its own copy of the data.
         self.width = max(
             min(cores, most, _MOST_WORKERS, device._target.max_buffer_bytes // max(4 * case_bytes, 1)), 1
         )
         self.device = device
+        self.stop = stop
         self.workers = [Worker() for _ in range(self.width)]
-        self.threads = ThreadPoolExecutor(self.width)
+        self._asking: dict[Worker, threading.Thread] = {}
         for worker in self.workers:
             worker.start()
+
+    def _begin(self, worker: Worker, work: Callable[[], Measurement]) -> Future[Measurement]:
+        """In a daemon thread: Python would wait for an executor's, and its endless kernel, before exiting."""
+        future: Future[Measurement] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._asking[worker] = threading.Thread(target=run, daemon=True)
+        self._asking[worker].start()
+        return future
+
+    def _side_by_side(self, tasks: dict[Worker, Callable[[], Measurement]]) -> list[Measurement]:
+        with device_lock(self.device):
+            futures = [] if self.stop.is_set() else [self._begin(*task) for task in tasks.items()]
+            while wait(futures, _POLL_SECONDS).not_done and not self.stop.is_set():
+                pass
+        if self.stop.is_set():
+            raise Abandoned
+        return [future.result() for future in futures]
 
     def run(
         self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
     ) -> Iterator[tuple[Job, Measurement]]:
         # PoCL finishes compiling at the first launch, and comparing is the host's work, so checks run side by
         # side too.
-        def prepare(worker: Worker, job: Job) -> Measurement:
+        def check(worker: Worker, job: Job) -> Measurement:
             return worker.build(self.device, job.case, job.program) or worker.check(timeout)
 
-        with device_lock(self.device):
-            checked = list(self.threads.map(prepare, self.workers, jobs))
-        for worker, job, result in zip(self.workers, jobs, checked, strict=False):
-            with device_lock(self.device):
-                result = worker.time(timeout, repeats, cutoff()) if result.ok else result
+        pairs = list(zip(self.workers[: len(jobs)], jobs, strict=True))
+        checked = self._side_by_side({worker: partial(check, worker, job) for worker, job in pairs})
+        for (worker, job), result in zip(pairs, checked, strict=True):
+            if result.ok:
+                (result,) = self._side_by_side(
+                    {worker: partial(worker.time, timeout, repeats, cutoff(result.status))}
+                )
             yield job, result
 
     def close(self) -> None:
+        for worker, thread in self._asking.items():
+            while thread.is_alive():  # it may be between two requests, so once is not enough
+                worker.abandon(thread)
+                thread.join(_POLL_SECONDS)
         for worker in self.workers:
             worker.close()
-        self.threads.shutdown()
 
 
 def _find_device(wanted: str | None) -> tuple[str, Device] | None:
@@ -103,10 +138,13 @@ def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[
 class DaskPool:
     """The workers with one model of device. Each measures in a process of its own, under the device's lock."""
 
-    def __init__(self, client: Any, devices: dict[str, Device]) -> None:
-        self.client, self.devices, self.width = client, devices, len(devices)
+    def __init__(self, client: Any, devices: dict[str, Device], stop: threading.Event) -> None:
+        self.client = client
+        self.devices = devices
+        self.stop = stop
+        self.width = len(devices)
         self.model = next(iter(devices.values()))._model
-        self.sent: dict[tuple[str, str], Any] = {}
+        self.sent: dict[tuple[object, str], Any] = {}
 
     def _alive(self) -> dict[str, Device]:
         present = self.client.nthreads()
@@ -120,14 +158,14 @@ class DaskPool:
         return {address: device for address, device in self.devices.items() if address in present}
 
     def _submit(self, job: Job, address: str, device: Device, *args: Any, **timing: Any) -> Any:
-        if (job.case.key, address) not in self.sent:
-            self.sent[job.case.key, address] = self.client.scatter(
+        if (job.case_id, address) not in self.sent:
+            self.sent[job.case_id, address] = self.client.scatter(
                 [job.case.portable()], workers=[address], hash=False, timeout=5
             )[0]
         return self.client.submit(
             _measure,
             device,
-            self.sent[job.case.key, address],
+            self.sent[job.case_id, address],
             job.program,
             *args,
             workers=[address],
@@ -151,7 +189,7 @@ class DaskPool:
                         (
                             job,
                             address,
-                            self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff()),
+                            self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff("ok")),
                         )
                     )
                 except (OSError, KeyError):
@@ -166,14 +204,14 @@ class DaskPool:
             yield (
                 job,
                 Measurement(
-                    "crash",
+                    "interrupted",
                     error=f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial.",
                 ),
             )
 
     def _wait(self, future: Any, address: str) -> Measurement | None:
         """None if the worker went away."""
-        while address in self.client.nthreads():
+        while address in self.client.nthreads() and not self.stop.is_set():
             try:
                 result: Measurement = future.result(timeout=0.5)
                 return result
@@ -182,6 +220,8 @@ class DaskPool:
             except Exception:  # Dask reports a lost worker in several ways
                 break
         future.cancel()
+        if self.stop.is_set():
+            raise Abandoned
         return None
 
     def close(self) -> None:

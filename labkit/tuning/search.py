@@ -40,6 +40,13 @@ class Search:
     def _setting(self, point: tuple[int, ...]) -> Setting:
         return {name: knob.values[n] for (name, knob), n in zip(self.knobs.items(), point, strict=True)}
 
+    def has_seen(self, setting: Setting) -> bool:
+        return self._point(setting) in self.seen
+
+    def reserve(self, setting: Setting) -> None:
+        """Keeps a setting that came from elsewhere from being offered."""
+        self.seen.add(self._point(setting))
+
     def tell(self, setting: Setting, seconds: float | None) -> None:
         self.seen.add(point := self._point(setting))
         self.times[point] = math.inf if seconds is None else seconds

@@ -10,37 +10,63 @@ import sqlite3
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from labkit.codegen.program import Program
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, rank
+from labkit.tuning.verdicts import CHECK, is_remembered, is_verdict
 
 FORMAT = 1
 APPLICATION_ID = 0x4C4B4954  # "LKIT"
-_SCHEMA = (
-    """CREATE TABLE trials (
+_COLUMNS = """(
         id INTEGER PRIMARY KEY, made REAL NOT NULL, name TEXT NOT NULL,
         problem TEXT NOT NULL, inputs TEXT NOT NULL, device TEXT NOT NULL, program TEXT NOT NULL,
-        latest INTEGER NOT NULL, seconds REAL, measurement TEXT NOT NULL)""",
+        latest INTEGER NOT NULL, seconds REAL, measurement TEXT NOT NULL)"""
+_SCHEMA = (
+    f"CREATE TABLE trials {_COLUMNS}",
     "CREATE INDEX by_program ON trials (program, inputs, device) WHERE latest",
     "CREATE INDEX by_time ON trials (problem, device, inputs, seconds) WHERE latest",
     "CREATE INDEX by_age ON trials (problem, device, id) WHERE latest",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-_FIELDS = {field.name for field in fields(Measurement)}
+# The + keeps SQLite to the index of programs: one problem may have very many rows.
+_SAME_KEY = (
+    "program = :program AND inputs = :inputs AND device = :device AND +problem = :problem AND "
+    "json_extract(measurement, '$.recipe') = :recipe"
+)
 
 
 @dataclass(frozen=True)
 class Key:
     problem: str
-    inputs: str
+    inputs: str  # the data, with the tolerance and whatever else they are judged by
     device: str
     program: str
+    recipe: str = ""  # what the user wrote, at this setting; empty in rows from the first check
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Record(Measurement):
+    """A measurement, with what it was made of. The defaults are those of rows from the first check."""
+
+    key: Key
+    name: str
+    made: float
+    check: int = 1
+    data: str = ""  # the digest of the inputs alone
+    shapes: dict[str, list[int]] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    timeout: float = 0.0
+
+
+_IN_JSON = [field.name for field in fields(Record) if field.name not in ("key", "name", "made")]
 
 
 def program_key(program: Program) -> str:
@@ -53,8 +79,30 @@ def program_key(program: Program) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _decode(text: str) -> Measurement:
-    return Measurement(**{name: value for name, value in json.loads(text).items() if name in _FIELDS})
+def _encode(record: Record) -> dict[str, Any]:
+    """The columns of a row. Whatever is wrong with the values shows here, and is not blamed on the file."""
+    content = {name: getattr(record, name) for name in _IN_JSON} | {"recipe": record.key.recipe}
+    return asdict(record.key) | {
+        "made": record.made,
+        "name": record.name.encode(errors="backslashreplace").decode(),
+        "latest": is_remembered(record),
+        "seconds": record.seconds,
+        "measurement": json.dumps(content),
+    }
+
+
+def _decode(row: Sequence[Any]) -> Record:
+    _, made, name, problem, inputs, device, program, _, _, text = row
+    content = dict(json.loads(text))
+    key = Key(problem, inputs, device, program, content.get("recipe", ""))
+    return Record(key=key, name=name, made=made, **{n: content[n] for n in _IN_JSON if n in content})
+
+
+def _insert(table: str) -> str:
+    return (
+        f"INSERT INTO {table} VALUES (NULL, :made, :name, :problem, :inputs, :device, :program, :latest, "
+        ":seconds, :measurement)"
+    )
 
 
 class Store:
@@ -77,9 +125,11 @@ class Store:
     def _surviving(self) -> Iterator[None]:
         try:
             yield
+        except sqlite3.ProgrammingError:  # a value that SQLite cannot take: the file is sound
+            raise
         except (sqlite3.OperationalError, OSError) as error:
             self._report(f"{self.path} cannot be written ({error}). Free some space, or set LABKIT_HOME")
-        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+        except sqlite3.DatabaseError as error:
             self._file = None
             self._report(
                 f"{self.path} is damaged ({error}), and was left as it is. Move it away to start afresh"
@@ -120,33 +170,31 @@ class Store:
                 self._open()
         return [db for db in (self._memory, self._file) if db]
 
-    def _select(self, tail: str, values: Sequence[Any]) -> list[tuple[Key, Measurement]]:
-        found = []
+    def _select(
+        self, table: str, tail: str, *values: Any, columns: str = "*", read: Callable[..., Any] = _decode
+    ) -> list[Any]:
+        found: list[Any] = []
         with self._lock:
             for db in self._databases():
                 with self._surviving():
-                    rows = db.execute(
-                        f"SELECT problem, inputs, device, program, measurement FROM trials {tail}", values
-                    )
-                    found += [(Key(*row[:4]), _decode(row[4])) for row in rows]
+                    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
+                        continue
+                    rows = db.execute(f"SELECT {columns} FROM {table} {tail}", values).fetchall()
+                    try:
+                        found += map(read, rows)
+                    except (ValueError, TypeError) as error:
+                        raise sqlite3.DatabaseError(error) from None
         return found
 
-    def add(self, key: Key, name: str, measurement: Measurement) -> None:
-        """Commits at once. An earlier measurement of the same program stays, but is no longer the latest."""
+    def _write(self, statements: Sequence[str], record: Record) -> None:
+        """Commits at once."""
+        row = _encode(record)
 
         def write(db: sqlite3.Connection) -> None:
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                same = "program = :program AND inputs = :inputs AND device = :device AND latest"
-                db.execute(f"UPDATE trials SET latest = 0 WHERE {same}", asdict(key))
-                row = (
-                    time.time(),
-                    name,
-                    *asdict(key).values(),
-                    measurement.seconds,
-                    json.dumps(asdict(measurement)),
-                )
-                db.execute("INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, 1, ?, ?)", row)
+                for statement in statements:
+                    db.execute(statement, row)
 
         with self._lock:
             self._databases(create=True)
@@ -159,29 +207,62 @@ class Store:
                     self._memory.execute(statement)
             write(self._memory)
 
-    def get(self, key: Key) -> Measurement | None:
-        found = self._select(
-            "WHERE program = ? AND inputs = ? AND device = ? AND latest",
-            (key.program, key.inputs, key.device),
-        )
-        return found[0][1] if found else None
+    def add(self, key: Key, name: object, measurement: Measurement, **circumstances: Any) -> Record:
+        """Every measurement is kept, but only a verdict takes the place of an earlier one."""
+        content = {field.name: getattr(measurement, field.name) for field in fields(Measurement)}
+        record = Record(key=key, name=str(name), made=time.time(), check=CHECK, **content, **circumstances)
+        retire = [f"UPDATE trials SET latest = 0 WHERE {_SAME_KEY} AND latest"] if is_verdict(record) else []
+        self._write([*retire, _insert("trials")], record)
+        return record
 
-    def recent(self, problem: str, device: str, limit: int) -> list[tuple[Key, Measurement]]:
-        return self._select(
-            "WHERE problem = ? AND device = ? AND latest ORDER BY id DESC LIMIT ?", (problem, device, limit)
-        )
+    def add_winner(self, record: Record) -> None:
+        """Notes the leader of a study. The table is made here, so that reading never changes a file."""
+        statements = [
+            f"CREATE TABLE IF NOT EXISTS winners {_COLUMNS}",
+            f"DELETE FROM winners WHERE {_SAME_KEY}",
+            _insert("winners"),
+        ]
+        self._write(statements, replace(record, made=time.time()))
 
-    def fastest(self, problem: str, device: str, inputs: str, limit: int) -> list[tuple[Key, Measurement]]:
+    def winners(self, problem: str, device: str) -> list[Record]:
+        """The newest first."""
+        return self._select("winners", "WHERE problem = ? AND device = ? ORDER BY id DESC", problem, device)
+
+    def of_program(self, program: str, device: str) -> list[Record]:
+        """On any inputs and under any problem, the newest first."""
+        tail = "WHERE program = ? AND device = ? AND latest ORDER BY id DESC"
+        return self._select("trials", tail, program, device)
+
+    def of_data(self, key: Key, data: str) -> list[Record]:
+        """Of one program on the same data, however they were judged, the newest first."""
+        tail = (
+            "WHERE program = ? AND device = ? AND latest AND (inputs = ? OR json_extract(measurement, "
+            "'$.data') = ?) ORDER BY id DESC"
+        )
+        return self._select("trials", tail, key.program, key.device, key.inputs, data)
+
+    def recent(self, problem: str, device: str, limit: int) -> list[Record]:
+        tail = "WHERE problem = ? AND device = ? AND latest ORDER BY id DESC LIMIT ?"
+        return self._select("trials", tail, problem, device, limit)
+
+    def fastest(self, problem: str, device: str, inputs: str, limit: int) -> list[Record]:
+        """The `limit` shortest times, with those that are known to be right first."""
         tail = (
             "WHERE problem = ? AND device = ? AND inputs = ? AND latest AND seconds IS NOT NULL ORDER BY "
             "seconds LIMIT ?"
         )
-        return sorted(
-            self._select(tail, (problem, device, inputs, limit)), key=lambda row: row[1].seconds or 0
-        )
+        return sorted(self._select("trials", tail, problem, device, inputs, limit), key=rank)
 
-    def everything(self) -> list[Measurement]:
-        return [measurement for _, measurement in self._select("ORDER BY id", ())]
+    def inputs(self, problem: str, device: str) -> list[str]:
+        """Those on which the most settings were timed come first, then the newest."""
+        tail = (
+            "WHERE problem = ? AND device = ? AND latest AND seconds IS NOT NULL GROUP BY inputs ORDER BY "
+            "count(*) DESC, max(id) DESC"
+        )
+        return self._select("trials", tail, problem, device, columns="inputs", read=itemgetter(0))
+
+    def everything(self) -> list[Record]:
+        return self._select("trials", "ORDER BY id")
 
 
 @cache

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -21,9 +23,8 @@ from labkit.tuning.tuner import Budget, Tuner
 
 def local_pool(tuner: Tuner, job: Job) -> Pool:
     most = min(tuner.search.size, tuner.budget.trials or tuner.search.size)
-    return LocalPool(
-        tuner.session.device, most, sum(getattr(value, "nbytes", 0) for value in job.case.values.values())
-    )
+    case_bytes = sum(getattr(value, "nbytes", 0) for value in job.case.values.values())
+    return LocalPool(tuner.session.device, most, case_bytes, tuner.stop)
 
 
 def _in_notebook() -> bool:
@@ -31,8 +32,30 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def _dask_pool(client: Any, workers: dict[str, Device], job: Job) -> Pool:
-    return DaskPool(client, workers)
+def _dask_pool(client: Any, workers: dict[str, Device], stop: threading.Event, job: Job) -> Pool:
+    return DaskPool(client, workers, stop)
+
+
+@contextlib.contextmanager
+def _stopping_on_interrupt(stop: threading.Event) -> Iterator[None]:
+    """Python drops a KeyboardInterrupt that lands in a finalizer, so an interrupt sets `stop` as well."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def interrupt(number: int, frame: Any) -> None:
+        try:
+            previous(number, frame)
+        except KeyboardInterrupt:
+            stop.set()
+            raise
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def run_studies(
@@ -44,22 +67,24 @@ def run_studies(
         tuner = Tuner(Session(problem, next(iter(workers.values())), trying), budget, stop=stop)
         if _in_notebook():
             bars[id(tuner)] = tuner.report = import_module("labkit.ui.progress").shown().update
-        runs.append((tuner, partial(_dask_pool, client, workers) if client else partial(local_pool, tuner)))
+        pool = partial(_dask_pool, client, workers, stop) if client else partial(local_pool, tuner)
+        runs.append((tuner, pool))
     with ThreadPoolExecutor(len(runs)) as threads:
-        others = [threads.submit(tuner.run, pool) for tuner, pool in runs[1:]]
         try:
-            runs[0][0].run(runs[0][1])
-            for other in others:
-                other.result()
-        except KeyboardInterrupt:
-            pass
-        except ConnectionError as error:
-            warnings.warn(f"Tuning stopped early: {error}.", stacklevel=2)
-        finally:
+            with _stopping_on_interrupt(stop):
+                others = [threads.submit(tuner.run, pool) for tuner, pool in runs[1:]]
+                runs[0][0].run(runs[0][1])
+                for other in others:
+                    other.result()
+        except BaseException as error:
             stop.set()
+            if isinstance(error, ConnectionError):
+                warnings.warn(f"Tuning stopped early: {error}.", stacklevel=2)
+            elif not isinstance(error, KeyboardInterrupt):
+                raise
     for tuner, _ in runs:
         if id(tuner) in bars:
             bars[id(tuner)](tuner, finished=True)
-        if not tuner.trials and tuner.dropped:
+        if not tuner.trials and tuner.dropped and not stop.is_set():
             raise ScheduleError(f"no setting can run. The first refusal: {tuner.dropped[0].error}")
     return [tuner for tuner, _ in runs]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from labkit.errors import LabkitError, whole
-from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import TIMEOUT
+from labkit.runtime.measurement import Measurement, fastest, rank
+from labkit.runtime.worker import TIMEOUT, Abandoned
 from labkit.scheduling.knobs import Setting
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search
 from labkit.tuning.session import Job, Session, refusal
+from labkit.tuning.store import Record, store
+from labkit.tuning.verdicts import is_fault
 
 DEFAULT_SECONDS = 60.0
 _SLOW = 3.0  # a candidate this many times slower than the best gets one run
@@ -41,6 +44,10 @@ class Budget:
                 whole(getattr(self, name), f"{name}=", 1)
 
 
+def _work(job: Job) -> tuple[str, str]:
+    return job.key.program, " ".join(job.case_id)
+
+
 @dataclass
 class Tuner:
     """`trials` holds what has been measured so far, even after an interrupt."""
@@ -49,7 +56,7 @@ class Tuner:
     budget: Budget
     report: Callable[[Tuner], object] = lambda _: None
     stop: threading.Event = field(default_factory=threading.Event)
-    trials: list[Measurement] = field(default_factory=list)
+    trials: list[Record] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     dropped: list[Measurement] = field(default_factory=list)
 
@@ -60,7 +67,11 @@ class Tuner:
         unbounded = self.budget.seconds is None and self.budget.trials is None and not self.search.exhaustive
         self.seconds = DEFAULT_SECONDS if unbounded else self.budget.seconds
         self.started = time.monotonic()
-        self._programs: dict[object, list[Setting]] = {}
+        self._settings: dict[tuple[str, str], list[Setting]] = {}  # those that come to the same work
+        self._results: dict[tuple[str, str], Record] = {}
+        self._recalled: list[tuple[Job, Record]] = []
+        self._bad_cases: dict[object, Exception] = {}
+        self._winner: Record | None = None
 
     @property
     def progress(self) -> float:
@@ -69,20 +80,37 @@ class Tuner:
         shares += [(time.monotonic() - self.started) / self.seconds] if self.seconds else []
         return min(max(shares), 1.0)
 
-    def _ranked(self) -> list[int]:
-        return sorted(
-            (n for n, m in enumerate(self.trials) if m.ok), key=lambda n: self.trials[n].seconds or 0
-        )
+    def _cutoff(self, status: str) -> float | None:
+        rivals = (m.seconds for m in self.trials if m.seconds and m.status in ("ok", status))
+        return min((_SLOW * seconds for seconds in rivals), default=None)
 
-    def _cutoff(self) -> float | None:
-        return min((_SLOW * m.seconds for m in self.trials if m.seconds), default=None)
+    def _tell(self, job: Job, result: Record) -> None:
+        """Once a setting is known to be right, the search is not drawn to any that is not."""
+        knew_right = any(m.status == "ok" for m in self._results.values())
+        self._results[_work(job)] = result
+        knows_right = knew_right or result.status == "ok"
+        for work in [_work(job)] if knows_right == knew_right else self._results:
+            found = self._results[work]
+            for setting in self._settings[work]:
+                self.search.tell(setting, None if knows_right and found.status != "ok" else found.seconds)
 
-    def _add(self, job: Job, result: Measurement) -> None:
+    def _publish(self) -> None:
+        """The leader is stored whenever it changes, so that it is found even if Python is killed."""
+        best = fastest(self.trials)
+        if isinstance(best, Record) and best is not self._winner:
+            store().add_winner(best)
+            self._winner = best
+        self.report(self)
+
+    def _add(self, job: Job, result: Record) -> None:
         self.jobs.append(job)
         self.trials.append(result)
-        for setting in self._programs.setdefault(job.key, [job.setting]):
-            self.search.tell(setting, result.seconds)
-        self.report(self)
+        self._tell(job, result)
+        self._publish()
+
+    def _drop(self, setting: Setting, error: Exception) -> None:
+        self.dropped.append(refusal(setting, error))
+        self.search.tell(setting, None)
 
     def _spent(self, pending: int) -> bool:
         out_of_time = self.seconds is not None and time.monotonic() - self.started > self.seconds
@@ -95,89 +123,125 @@ class Tuner:
 
     def _consider(self, setting: Setting) -> Job | None:
         """The job, if it needs measuring: it is possible, and no earlier trial had the same program."""
+        self.search.reserve(setting)
         try:
             job = self.session.job(setting)
         except Exception as error:  # the recipe is the user's code, and may fail in any way
-            self.dropped.append(refusal(setting, error))
-            self.search.tell(setting, None)
+            self._drop(setting, error)
             return None
-        if job.key in self._programs:
-            self._programs[job.key].append(setting)
-            self.search.tell(
-                setting,
-                next(
-                    (m.seconds for j, m in zip(self.jobs, self.trials, strict=True) if j.key == job.key), None
-                ),
-            )
+        if (work := _work(job)) in self._settings:
+            self._settings[work].append(setting)
+            if work in self._results:
+                self._tell(job, self._results[work])
             return None
-        self._programs[job.key] = [setting]
-        stored = self.session.stored(job)
-        if stored and stored.status != "timeout":  # the limit may be longer this time
-            self._add(job, stored)
-            return None
-        return job
+        first = not self._settings
+        self._settings[work] = [setting]
+        if stored := self.session.stored(job, self.budget.timeout):
+            self._recalled.append((job, stored))
+            self._tell(job, stored)
+        if first:
+            self._resume(job)
+        return None if stored else job
 
-    def _batch(self, width: int) -> list[Job]:
-        jobs: list[Job] = []
+    def _resume(self, job: Job) -> None:
+        """Starts from the best that is stored for these inputs. It counts as one trial, unless one is all."""
+        for earlier in self.session.history(job, recent=0):
+            if not self.stop.is_set() and not self.search.has_seen(earlier.knobs):
+                self._consider(earlier.knobs)
+        self._adopt(1)
+        if self.trials and self.budget.trials == 1:
+            self.budget = replace(self.budget, trials=2)
+
+    def _adopt(self, count: int) -> None:
+        """Takes stored results as trials, the best first."""
+        self._recalled.sort(key=lambda pair: (not pair[1].ok, rank(pair[1])))
+        for _ in range(min(count, len(self._recalled))):
+            self._add(*self._recalled.pop(0))
+
+    def _prepared(self, job: Job) -> bool:
+        """Works the reference out: here, and once, rather than in each of the pool's threads."""
+        try:
+            if job.case_id not in self._bad_cases:
+                job.case.prepare(self.stop.is_set)
+                return not self.stop.is_set()
+        except Exception as error:  # bad inputs, or a fault in the user's `expect`
+            self._bad_cases[job.case_id] = error
+        self._drop(job.setting, self._bad_cases[job.case_id])
+        return False
+
+    def _proposals(self) -> Iterator[Setting]:
+        """Earlier winners come first, even if their times are out of date or for other inputs."""
+        most = min(_FINALISTS, max((self.budget.trials or 2 * _FINALISTS) // 2, 1))
+        for earlier in itertools.islice(self.session.archive.contenders(), most):
+            if not self.search.has_seen(earlier.knobs):
+                yield earlier.knobs
+        yield from iter(self.search.ask, None)
+
+    def _batch(self, proposals: Iterator[Setting], jobs: list[Job], width: int) -> list[Job]:
+        """`jobs`, and more up to `width`."""
         before = len(self.dropped)
         while (
             len(jobs) < width
             and not self._spent(len(jobs))
             and len(self.dropped) - before < _MOST_REFUSALS_IN_A_ROW
         ):
-            if (setting := self.search.ask()) is None:
+            if (setting := next(proposals, None)) is None:
                 break
-            jobs += filter(None, [self._consider(setting)])
+            if (job := self._consider(setting)) and self._prepared(job):
+                jobs.append(job)
+            if self.budget.trials is None:
+                self._adopt(len(self._recalled))
         return jobs
+
+    def _finalists(self) -> list[int]:
+        ranked = sorted((n for n, m in enumerate(self.trials) if m.ok), key=lambda n: rank(self.trials[n]))
+        doubtful, seconds = rank(self.trials[ranked[0]]) if ranked else (False, 0.0)
+        return [n for n in ranked[:_FINALISTS] if rank(self.trials[n]) <= (doubtful, _CLOSE * seconds)]
 
     def _confirm(self, pool: Pool) -> None:
         """Times the leaders again, in turns, until the best is one whose time has been confirmed."""
         confirmed: set[int] = set()
+        timeout = self.budget.timeout
         for _ in range(_ROUNDS):
-            ranked = self._ranked()
-            limit = _CLOSE * (self.trials[ranked[0]].seconds or 0) if ranked else 0
-            finalists = [n for n in ranked[:_FINALISTS] if (self.trials[n].seconds or 0) <= limit]
-            if len(finalists) < 2 or ranked[0] in confirmed or self.stop.is_set():
+            finalists = self._finalists()
+            if len(finalists) < 2 or finalists[0] in confirmed:
                 return
-            results: dict[int, list[Measurement]] = {n: [] for n in finalists}
+            timed: dict[int, list[Measurement]] = {n: [] for n in finalists}
             number = {id(self.jobs[n]): n for n in finalists}
             for _ in range(_ROUNDS):
-                for start in range(0, len(finalists), pool.width):
-                    jobs = [self.jobs[n] for n in finalists[start : start + pool.width]]
-                    for job, result in pool.run(jobs, self.budget.timeout, self.budget.repeats, lambda: None):
-                        results[number[id(job)]].append(result)
-            for n, found in results.items():
-                times = [m.seconds for m in found if m.seconds is not None]
-                failed = next((m for m in found if not m.ok), None)
-                merged = failed or replace(
-                    found[-1], seconds=statistics.median(times), runs=sum(m.runs for m in found)
-                )
-                self.trials[n] = self.session.record(self.jobs[n], merged)
+                left = [self.jobs[n] for n in finalists if self.trials[n].ok and self._prepared(self.jobs[n])]
+                for start in range(0, len(left), pool.width):
+                    jobs = left[start : start + pool.width]
+                    for job, result in pool.run(jobs, timeout, self.budget.repeats, lambda _: None):
+                        if result.ok:
+                            timed[number[id(job)]].append(result)
+                        elif is_fault(result):
+                            self.trials[number[id(job)]] = self.session.record(job, result, timeout)
+            for n, found in timed.items():
+                if found and self.trials[n].ok:
+                    seconds = statistics.median(m.seconds or 0 for m in found)
+                    merged = replace(found[-1], seconds=seconds, runs=sum(m.runs for m in found))
+                    self.trials[n] = self.session.record(self.jobs[n], merged, timeout)
             confirmed.update(finalists)
-            self.report(self)
+            self._publish()
 
     def run(self, open_pool: Callable[[Job], Pool]) -> None:
         pool: Pool | None = None
+        proposals = self._proposals()
+        timeout = self.budget.timeout
         try:
-            while jobs := self._batch(pool.width if pool else 1):
+            while jobs := self._batch(proposals, [], pool.width if pool else 1):
                 if pool is None:
                     pool = open_pool(jobs[0])
-                    for earlier in self.session.history(
-                        jobs[0], recent=0
-                    ):  # tuning resumes from the best so far
-                        if not self._spent(len(jobs)) and earlier.knobs not in [
-                            s for group in self._programs.values() for s in group
-                        ]:
-                            self._consider(earlier.knobs)
-                    jobs += self._batch(min(pool.width, (self.budget.trials or 10**9) - len(self.trials)) - 1)
-                for job in jobs:
-                    job.case.prepare(
-                        self.stop.is_set
-                    )  # worked out here, once, rather than in each of the pool's threads
-                for job, result in pool.run(jobs, self.budget.timeout, self.budget.repeats, self._cutoff):
-                    self._add(job, self.session.record(job, result))
-            if pool:
+                    jobs = self._batch(proposals, jobs, pool.width)
+                for job, result in pool.run(jobs, timeout, self.budget.repeats, self._cutoff):
+                    self._add(job, self.session.record(job, result, timeout))
+            # Stored results fill what is left of the budget, when there was too little that is new.
+            self._adopt((self.budget.trials or 0) - len(self.trials))
+            if pool and not self.stop.is_set():
                 self._confirm(pool)
+        except Abandoned:
+            pass
         finally:
             if pool:
                 pool.close()

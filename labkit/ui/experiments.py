@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,14 +13,15 @@ import ipywidgets as widgets
 from labkit.analysis.accesses import accesses_of
 from labkit.errors import LabkitError
 from labkit.problems.base import Trying
-from labkit.runtime.measurement import Measurement
-from labkit.scheduling.knobs import describe
+from labkit.runtime.measurement import Measurement, fastest
+from labkit.scheduling.knobs import Setting, describe
 from labkit.tuning.ceilings import ceilings
 from labkit.tuning.sanitizer import sanitize
 from labkit.tuning.session import Session
 from labkit.tuning.studies import local_pool
 from labkit.tuning.tuner import Budget, Tuner
 from labkit.ui import markup, plots
+from labkit.ui.background import BACKGROUND
 from labkit.ui.progress import Progress
 from labkit.ui.state import State
 from labkit.ui.views import View
@@ -41,18 +43,26 @@ def button(label: str, action: Any, tooltip: str = "") -> Any:
 
 class History(View):
     measures = True
-    shown: list[Measurement]
+
+    settings: Sequence[Setting] = ()  # those of the points, by number
 
     def picked(self, number: int) -> None:
-        if number < len(self.shown):
-            self.panel.set(**self.shown[number].knobs)
+        if number < len(self.settings):
+            self.panel.set(**self.settings[number])
+
+    def numbered(self, shown: Sequence[Measurement], points: plots.Points) -> plots.Points:
+        """New points are numbered last, since a click may come from the picture that was there before."""
+        now = [m.knobs for m in shown]
+        self.settings = [s for s in self.settings if s in now] + [s for s in now if s not in self.settings]
+        return [points[now.index(setting)] for setting in self.settings]
 
     def draw(self, state: State) -> str:
         session_of(state)
         trials = self.panel.trials
-        best = min(trials, key=lambda m: m.seconds or float("inf"), default=None)
-        self.shown = [m for n, m in enumerate(trials) if n >= len(trials) - _MOST_POINTS or m is best]
-        picture, points = plots.history(self.shown, state.setting)
+        best = fastest(trials)
+        shown = [m for n, m in enumerate(trials) if n >= len(trials) - _MOST_POINTS or m is best]
+        picture, points = plots.history(shown, state.setting)
+        points = self.numbered(shown, points)
         return markup.picture(picture, "The time of each setting tried", points) + markup.paragraph(
             "Click a point to return to its setting.", muted=True
         )
@@ -62,17 +72,19 @@ class Roofline(History):
     def draw(self, state: State) -> str:
         session = session_of(state)
         roofs = ceilings(session.device)
-        self.shown = [m for m in self.panel.trials if m.seconds and m.flops][-_MOST_POINTS // 4 :]
-        if not self.shown and state.measurement and state.measurement.gbps:
+        shown = [m for m in self.panel.trials if m.seconds and m.flops][-_MOST_POINTS // 4 :]
+        if not shown and state.measurement and state.measurement.gbps:
             return markup.paragraph(
                 f"No arithmetic is counted for this kernel, so only the memory roof applies. It moves "
                 f"{state.measurement.gbps:,.1f} GB/s; this device copies large arrays at "
                 f"{roofs[0] / 1e9:,.1f} GB/s."
             )
-        points = [((m.flops or 0) / self._bytes(state, m), m) for m in self.shown]
+        points = [((m.flops or 0) / self._bytes(state, m), m) for m in shown]
         picture, spots = plots.roofline(points, state.setting, *roofs)
         note = "Bytes are counted from the IR. A point above the slope is being served by a cache."
-        return markup.picture(picture, "Roofline", spots) + markup.paragraph(note, muted=True)
+        return markup.picture(picture, "Roofline", self.numbered(shown, spots)) + markup.paragraph(
+            note, muted=True
+        )
 
     def _bytes(self, state: State, m: Measurement) -> float:
         try:
@@ -121,13 +133,9 @@ class Compare(View):
         for size in sorted({max(int(given[sizes[0]] * scale), 1) for scale in (1 / 8, 1 / 4, 1 / 2, 1, 2)}):
             trying = Trying(dict.fromkeys(sizes, size), session.trying.rtol, session.trying.atol)
             other = Session(state.problem, session.device, trying)
-            job = other.job(state.setting)
-            job = replace(
-                job, key=replace(job.key, problem=f"{job.key.problem} swept")
-            )  # lk.build should not go by these
-            result = other.stored(other.cooled(job) if state.cold else job) or other.measure(
-                job, cold=state.cold
-            )
+            stopped = partial(self.panel._has_left, self.panel._state.session)
+            job = other.job(state.setting).apart("swept")
+            result = other.recall_or_measure(job, self.panel._timeout, state.cold, stopped)
             points += [(size, result.seconds)] if result.seconds else []
         return points
 
@@ -201,9 +209,8 @@ class Tuning(View):
             Budget(self.seconds.value, timeout=self.panel._timeout),
             partial(self._report, state),
         )
-        self.thread = threading.Thread(target=self._run, args=(self.tuner, state), daemon=True)
         self.panel._tune.description = "Stop"
-        self.thread.start()
+        self.thread = BACKGROUND.start_beside(partial(self._run, self.tuner, state), self.tuner.stop)
 
     def _report(self, state: State, tuner: Tuner) -> None:
         for trial in tuner.trials:
@@ -218,6 +225,8 @@ class Tuning(View):
     def _run(self, tuner: Tuner, state: State) -> None:
         try:
             tuner.run(partial(local_pool, tuner))
+            if self.panel._closed or BACKGROUND.exiting:
+                return
             self.progress.update(tuner, finished=True)
             if self.panel._state.session is state.session:
                 self.panel._go_to_best()

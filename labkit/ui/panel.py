@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -20,6 +21,7 @@ from labkit.runtime.worker import SHARED, Abandoned
 from labkit.scheduling.knobs import Knob, Setting, describe, settle
 from labkit.tuning.session import Session, refusal
 from labkit.tuning.store import store
+from labkit.tuning.verdicts import is_remembered
 from labkit.ui import experiments, markup, plots, views
 from labkit.ui.background import BACKGROUND
 from labkit.ui.experiments import button
@@ -131,6 +133,7 @@ class Panel:
     def close(self) -> None:
         self._closed = True
         BACKGROUND.forget(self)
+        self._hurry()
         if isinstance(tuning := self._views.get("tuning"), experiments.Tuning) and tuning.tuner:
             tuning.tuner.stop.set()
         stack = [self._widget, *(view.widget for view in self._views.values())]
@@ -156,7 +159,7 @@ class Panel:
         self._edit = button("Edit this kernel", self._toggle_editing)
         self._apply = button("Build and run", self._apply_edit)
         self._again = button("Re-measure", lambda: self._update(again=True))
-        self._best = button("Best", self._go_to_best, "Return to the fastest setting tried")
+        self._best = button("Best", self._go_to_best, "Return to the best setting tried")
         self._tabs = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in VIEWS], value=view)
         self._editor = widgets.Textarea(layout={"width": "auto"}).add_class("lk-editor")
         self._verdict, self._code = markup.Pane(), markup.Pane()
@@ -300,9 +303,8 @@ class Panel:
                 if state.source != before or not self._code.value:
                     self._code.value = markup.code(state.source, state.program.language, before, steps)
                 self._shown_source = state.source
-                state.measurement = (
-                    None if again else self._tried.get((session, state.cold), {}).get(tuple(setting.items()))
-                )
+                known = self._tried.get((session, state.cold), {}).get(tuple(setting.items()))
+                state.measurement = known if known and is_remembered(known) and not again else None
                 if session and (not self._alone or VIEWS[self._tabs.value].measures):
                     BACKGROUND.submit(
                         self, "measure", lambda: self._measure(state, session, again), priority=0
@@ -321,11 +323,11 @@ class Panel:
             if (
                 BACKGROUND.running == (self, "measure")
                 and BACKGROUND.started == started
-                and self._measuring is not self._state
+                and (self._closed or self._measuring is not self._state)
             ):
                 SHARED.abandon(BACKGROUND.thread)
 
-        if BACKGROUND.running == (self, "measure"):
+        if BACKGROUND.running == (self, "measure") and not BACKGROUND.exiting:
             timer = threading.Timer(_PATIENCE, abandon)
             timer.daemon = True
             timer.start()
@@ -340,27 +342,32 @@ class Panel:
         with self._lock:
             self._tried.setdefault((state.session, state.cold), {})[tuple(result.knobs.items())] = result
 
+    def _has_left(self, session: Session | None) -> bool:
+        return self._closed or BACKGROUND.exiting or self._state.session is not session
+
     def _measure(self, state: State, session: Session, again: bool) -> None:
         self._measuring = state
         first = (session, state.cold) not in self._tried
+        stopped = partial(self._has_left, session)
         try:
             job = session.job(state.setting)
-            known = (
-                None
-                if again
-                else state.measurement or session.stored(session.cooled(job) if state.cold else job)
-            )
-            if known is None and state is not self._state:
-                return
-            state.measurement = result = known or session.measure(job, self._timeout, state.cold)
+            result = state.measurement
+            if result is None and not again:
+                result = session.stored(job.with_cold_caches() if state.cold else job, self._timeout)
+            if result is None:
+                job.case.prepare(stopped)  # the next setting needs it too, so a knob does not stop it
+                if state is not self._state:
+                    return
+                result = session.measure(job, self._timeout, state.cold, stopped)
+            state.measurement = result
             self._remember(state, result)
             if result.mismatch:
                 state.error_map = markup.picture(
                     plots.error_map(result.mismatch), "Where the result is wrong"
                 )
             self._show(state)
-            state.numpy_seconds = session.numpy_seconds(job.case)
-            if first and not state.cold:
+            state.numpy_seconds = session.numpy_seconds(job, stopped)
+            if first and not state.cold and not self._closed:
                 BACKGROUND.submit(
                     self, ("history", session), lambda: self._recall(state, session.history(job)), priority=2
                 )
@@ -378,8 +385,9 @@ class Panel:
         if found is None:
             return self._redraw() if len(self.trials) > 1 and VIEWS[self._tabs.value].measures else None
         with self._lock:
-            key = (state.session, False)
-            self._tried[key] = {tuple(found.knobs.items()): found} | self._tried.get(key, {})
+            key, setting = (state.session, False), tuple(found.knobs.items())
+            if setting not in (tried := self._tried.get(key, {})):
+                self._tried[key] = {setting: found} | tried
         BACKGROUND.submit(self, ("history", state.session), lambda: self._recall(state, history), priority=2)
 
     def _title(self) -> str:

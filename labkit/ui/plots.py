@@ -21,7 +21,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from labkit.analysis.accesses import BANKS, SECTOR_BYTES, Access
 from labkit.analysis.tiles import Footprint
 from labkit.errors import LabkitError, choices
-from labkit.runtime.measurement import Measurement, duration
+from labkit.runtime.measurement import Measurement, duration, fastest
 from labkit.scheduling.knobs import describe
 
 INK, BLUE, GREEN, RED, AMBER = "#858585", "#2f8fdd", "#2e9e4f", "#e5534b", "#f0a020"
@@ -79,21 +79,35 @@ def png(figure: Figure) -> bytes:
         return data.getvalue()
 
 
+def _doubt(m: Measurement) -> str:
+    return f", {m.status}" if m.ok and m.status != "ok" else ""
+
+
+def _colour(m: Measurement) -> str:
+    return BLUE if m.status == "ok" else INK if m.ok else RED
+
+
+def _contenders(trials: Sequence[Measurement]) -> list[Measurement]:
+    """Those that are known to be right; or, if there are none, all that have a time."""
+    timed = [m for m in trials if m.seconds]
+    return [m for m in timed if m.status == "ok"] or timed
+
+
 def _clickable(
     figure: Figure, ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement]
 ) -> tuple[bytes, Points]:
     data = png(figure)
     places = [figure.transFigure.inverted().transform(ax.transData.transform(spot)) for spot in spots]
     labels = [
-        f"{describe(m.knobs) or 'this kernel'}: {duration(m.seconds) if m.seconds else m.status}"
+        f"{describe(m.knobs) or 'this kernel'}: {duration(m.seconds) if m.seconds else m.status}{_doubt(m)}"
         for m in trials
     ]
     return data, [(x, 1 - y, label) for (x, y), label in zip(places, labels, strict=True)]
 
 
 def _dots(ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement], current: Any) -> None:
-    best = min((m.seconds for m in trials if m.seconds), default=None)
-    colours = [RED if not m.ok else GREEN if m.seconds == best else BLUE for m in trials]
+    best = fastest(trials)
+    colours = [GREEN if m is best and m.status == "ok" else _colour(m) for m in trials]
     ax.scatter(*np.reshape(spots, (-1, 2)).T, c=colours, s=28, zorder=3, clip_on=False)
     for spot in (spot for spot, m in zip(spots, trials, strict=True) if m.knobs == current):
         ax.scatter(*spot, s=130, facecolors="none", edgecolors=AMBER, linewidths=1.6, zorder=4, clip_on=False)
@@ -107,7 +121,7 @@ def history(trials: Sequence[Measurement], current: Any) -> tuple[bytes, Points]
     _dots(ax, spots, trials, current)
     ax.set_xlim(0.5, max(len(trials), 6) + 0.5)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _label(ax, "Green: best. Ring: current. Red: failed.", "settings, in the order tried")
+    _label(ax, "Green: best. Ring: current. Grey: unproven. Red: failed.", "settings, in the order tried")
     return _clickable(figure, ax, spots, trials)
 
 
@@ -260,19 +274,27 @@ def _heat_map(ax: Any, timed: Sequence[Measurement], x: str, y: str) -> None:
 def study_figure(
     trials: Sequence[Measurement], x: str | None = None, y: str | None = None, width: float = 9
 ) -> Figure:
-    timed, shares = [m for m in trials if m.seconds], importance(trials)
+    timed = _contenders(trials)
+    shares = importance(timed)
     for name in (x, y):
         if name is not None and timed and name not in shares:
             raise LabkitError(f"there is no knob {name!r}. {choices(name, shares)}")
     figure, (curve, heat, bars) = _figure(
         2.6 if width > 6 else 5.4, *((1, 3) if width > 6 else (3, 1)), width=width
     )
-    numbers, times = [n for n, m in enumerate(trials, 1) if m.seconds], [m.seconds or 0 for m in timed]
-    curve.scatter(numbers, times, s=10, c=BLUE, alpha=0.6)
-    curve.step(numbers, list(itertools.accumulate(times, min)), where="post", color=GREEN)
+    dots = [(n, m) for n, m in enumerate(trials, 1) if m.seconds]
+    times = [m.seconds or 0 for _, m in dots]
+    curve.scatter([n for n, _ in dots], times, s=10, c=[_colour(m) for _, m in dots], alpha=0.6)
+    right = any(m.status == "ok" for m in timed)
+    curve.step(
+        [n for n, m in dots if m.status == "ok" or not right],
+        list(itertools.accumulate((m.seconds or 0 for m in timed), min)),
+        where="post",
+        color=GREEN if right else INK,
+    )
     curve.xaxis.set_major_locator(MaxNLocator(integer=True))
     _time_axis(curve, times)
-    _label(curve, "Best so far", "trial")
+    _label(curve, "Best so far" if right else "Fastest so far, unproven", "trial")
     ranked = [name for name in shares if name not in (x, y)]
     x, y = x or next(iter(ranked), y), y or next(iter(ranked[x is None :]), x or next(iter(ranked), None))
     if x and y and timed:
@@ -287,9 +309,10 @@ def bars(results: dict[str, Measurement]) -> Figure:
     figure, (ax,) = _figure(0.8 + 0.34 * len(results), width=7)
     computes = all(m.flops for m in results.values() if m.ok)
     rates = [(m.gflops if computes else m.gbps) or 0 for m in results.values()]
-    drawn = ax.barh(list(map(_text, results))[::-1], rates[::-1], color=BLUE)
+    colours = [_colour(m) for m in results.values()]
+    drawn = ax.barh(list(map(_text, results))[::-1], rates[::-1], color=colours[::-1])
     notes = [
-        f"{rate:,.{0 if rate >= 100 else 1}f}"
+        f"{rate:,.{0 if rate >= 100 else 1}f}{_doubt(m)}"
         if m.ok
         else "cannot run here"
         if m.status == "refused"

@@ -28,10 +28,21 @@ class Progress:
     def update(self, tuner: Tuner, finished: bool = False) -> bool:
         """Whether it is time to draw the plot again."""
         best = fastest(tuner.trials)
-        leader = f" Best: {duration(best.seconds or 0)} with {describe(best.knobs)}." if best else ""
-        self.bar.value, self.bar.bar_style = (1.0, "success") if finished else (tuner.progress, "")
-        counts = f"{len(tuner.trials)} trials, and {len(tuner.dropped)} settings dropped without a build."
-        self.text.value = markup.paragraph(f"{'Done: ' * finished}{counts}{leader}")
+        right = best is not None and best.status == "ok"
+        leader = ""
+        if best:
+            title = "Best" if right else f"Fastest, but {best.status}"
+            leader = f" {title}: {duration(best.seconds or 0)} with {describe(best.knobs)}."
+        elif finished:
+            leader = " No setting gave a right result."
+        stopped = tuner.stop.is_set()
+        self.bar.value = 1.0 if finished and not stopped else tuner.progress
+        ending = "success" if right and not stopped else "warning" if best or stopped else "danger"
+        self.bar.bar_style = ending if finished else ""
+        trials = f"{len(tuner.trials)} trial{'s' * (len(tuner.trials) != 1)}"
+        counts = f"{trials}, and {len(tuner.dropped)} settings dropped without a build."
+        heading = "" if not finished else "Stopped: " if stopped else "Done: "
+        self.text.value = markup.paragraph(f"{heading}{counts}{leader}")
         if not finished and time.monotonic() - self._drawn < _SECONDS_BETWEEN_PLOTS:
             return False
         if self.plot and best:

@@ -44,20 +44,43 @@ INSERT INTO trials VALUES (1, 1798000000.0, 'C', 'problem', 'inputs', 'device', 
 
 def test_format_1_opens_whole(tmp_path):
     sqlite3.connect(tmp_path / "s").executescript(FORMAT_1).connection.close()
+    (found,) = Store(tmp_path / "s").of_program("program", "device")
     expected = Measurement(
         "ok", 0.25, 0.01, 5, None, {"tile": 8}, "device", 10, 20, 0.5, {"k": {"registers": 32}}
     )
-    assert Store(tmp_path / "s").get(KEY) == expected
+    assert vars(expected).items() <= vars(found).items()
+    assert (found.key, found.name, found.made, found.check) == (KEY, "C", 1798000000.0, 1)
 
 
-def test_the_latest_measurement_counts_and_every_one_is_kept(tmp_path):
-    for seconds in (0.1, 0.5):
-        Store(tmp_path / "s").add(KEY, "name", replace(RESULT, seconds=seconds))
+def test_the_latest_verdict_counts_and_every_measurement_is_kept(tmp_path):
+    for result in (replace(RESULT, seconds=0.1), RESULT, Measurement("interrupted"), Measurement("timeout")):
+        Store(tmp_path / "s").add(KEY, "name", result)
     reopened = Store(tmp_path / "s")
-    assert (
-        reopened.fastest("problem", "device", "inputs", 9) == [(KEY, RESULT)]
-        and len(reopened.everything()) == 2
-    )
+    (found,) = reopened.fastest("problem", "device", "inputs", 9)
+    assert (found.key, found.seconds, found.knobs) == (KEY, 0.5, RESULT.knobs)
+    assert len(reopened.everything()) == 4
+
+
+@pytest.mark.parametrize("name", [["f", "g"], None, b"f", "\udcff", "a\0b"], ids=ascii)
+def test_a_name_that_is_not_text_does_no_damage(tmp_path, name):
+    (opened := Store(tmp_path / "s")).add(KEY, name, RESULT)
+    assert opened.trouble is None and len(Store(tmp_path / "s").everything()) == 1
+
+
+def test_a_value_that_cannot_be_stored_is_not_blamed_on_the_file(tmp_path):
+    opened = Store(tmp_path / "s")
+    for key, result in ((replace(KEY, problem=["f"]), RESULT), (KEY, replace(RESULT, error=object()))):
+        with pytest.raises((sqlite3.ProgrammingError, TypeError)):
+            opened.add(key, "name", result)
+    opened.add(KEY, "name", RESULT)
+    assert opened.trouble is None and len(Store(tmp_path / "s").everything()) == 1
+
+
+def test_a_row_that_cannot_be_read_is_reported_as_damage(tmp_path):
+    Store(tmp_path / "s").add(KEY, "name", RESULT)
+    sqlite3.connect(tmp_path / "s").executescript("UPDATE trials SET measurement = '{'").connection.close()
+    with pytest.warns(UserWarning, match="damaged"):
+        assert Store(tmp_path / "s").everything() == []
 
 
 def test_two_processes_write_at_once(tmp_path):
@@ -97,8 +120,8 @@ def test_an_unusable_store_is_reported_and_left_as_it_is(tmp_path, spoil, cause)
     spoil(path)
     before, reopened = path.read_bytes(), Store(path)
     with pytest.warns(UserWarning, match=cause):
-        reopened.add(KEY, "name", RESULT)
-    assert reopened.get(KEY) == RESULT and path.read_bytes() == before
+        added = reopened.add(KEY, "name", RESULT)
+    assert reopened.of_program("program", "device") == [added] and path.read_bytes() == before
 
 
 @pytest.mark.parametrize("pragma", ["query_only = 1", "max_page_count = 1"], ids=["read-only", "full"])

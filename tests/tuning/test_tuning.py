@@ -6,16 +6,19 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 from examples import doubled, matmul, tiled, vectorized
 
 import labkit as lk
+from labkit.runtime.checking import Case
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import Worker
 from labkit.scheduling.knobs import knob
-from labkit.tuning import tables
+from labkit.tuning import pools, tables
 from labkit.tuning.search import Search
 from labkit.tuning.store import store
 from labkit.tuning.tuner import Tuner
@@ -67,6 +70,64 @@ def test_tuning_resumes_and_build_uses_the_best(monkeypatch):
     assert sorted(m.knobs["width"] for m in study.trials) == [1, 2, 4, 8]
     monkeypatch.setattr(Worker, "start", lambda self: pytest.fail("a stored setting was built again"))
     assert lk.tune(widths).best.knobs == lk.build(widths).knobs == study.best.knobs
+
+
+def test_each_study_measures_something_new_and_starts_from_the_best_so_far():
+    problem = moods(*range(10, 17))
+    for measured in (3, 5, 7, 7):
+        earlier = {m.knobs["MOOD"]: m for m in store().everything()}
+        study = lk.tune(problem, trials=3)
+        assert len({m.knobs["MOOD"] for m in store().everything()}) == measured
+        assert len(study.trials) == 3 and lk.build(problem).knobs == study.best.knobs
+        assert not earlier or study.trials[0].seconds == min(m.seconds for m in earlier.values())
+
+
+def test_a_budget_of_one_trial_still_measures_one():
+    for measured in (1, 2, 3):
+        lk.tune(widths, trials=1)
+        assert len({m.knobs["width"] for m in store().everything()}) == measured
+
+
+def test_a_reference_that_fails_is_a_refusal(monkeypatch):
+    monkeypatch.setattr(Case, "prepare", lambda self, stopped: 1 / 0)
+    with pytest.raises(lk.LabkitError, match="no setting can run.*ZeroDivisionError"):
+        lk.tune(widths)
+    assert "ZeroDivisionError" in lk.lab(widths).wait().error and not store().everything()
+
+
+def interrupt_in_a_finalizer():
+    """Python reports the KeyboardInterrupt, and then carries on."""
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("interrupt", [interrupt_in_a_finalizer, partial(signal.raise_signal, signal.SIGINT)])
+def test_an_interrupt_stops_an_endless_kernel_and_is_not_held_against_it(monkeypatch, interrupt):
+    checking, check, wait = [], Worker.check, pools.wait
+    monkeypatch.setattr(Worker, "check", lambda self, t: checking.append(self.pid) or check(self, t))
+
+    def waited(*args):
+        found = wait(*args)
+        if checking:
+            interrupt()
+        return found
+
+    monkeypatch.setattr(pools, "wait", waited)
+    assert lk.tune(moods(2), "cpu", timeout=3600).trials == store().everything() == []
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with pytest.raises(ProcessLookupError):
+        os.kill(checking[0], 0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_stops_the_reference(monkeypatch):
+    def endless(self, stopped):
+        interrupt_in_a_finalizer()
+        assert stopped()
+
+    monkeypatch.setattr(Case, "prepare", endless)
+    study = lk.tune(widths)
+    assert study.trials == study.dropped == []
 
 
 def test_an_interrupt_keeps_what_was_found(monkeypatch):
@@ -130,6 +191,7 @@ def test_trials_export_to_json_and_to_csv_as_text(tmp_path):
         "'=1+1",
         study.trials[0].seconds,
     )
+    assert (first["name"], first["shapes"]) == ("<lambda>", "x: 4096") and first["date"]
     with pytest.raises(lk.LabkitError, match=".csv or .json"):
         tables.write(tmp_path / "t.txt", [])
 

@@ -1,13 +1,25 @@
 """The panel's behaviour, without a browser."""
 
+import re
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from examples import doubled, vectorized
+from matplotlib.colors import to_hex
 
 import labkit as lk
 from labkit.runtime import devices
+from labkit.runtime.checking import Case
+from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED, Worker, device_lock
+from labkit.ui import plots
 from labkit.ui.panel import VIEWS
+from labkit.ui.progress import Progress
 
 pytestmark = pytest.mark.usefixtures("home")
 Y = doubled(1000)
@@ -54,6 +66,97 @@ def test_a_kernel_that_hangs_does_not_hold_up_the_next_setting():
     assert panel.wait(3) is None
     panel.set(HANG=0)
     assert panel.wait(120).ok and [m.knobs for m in panel.trials] == [{"HANG": 0}]
+
+
+def test_an_interrupted_setting_is_measured_when_one_returns_to_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "measure", lambda *_, **__: Measurement("interrupted"))
+        panel = lk.lab(widths)
+        assert panel.wait().status == "interrupted"
+    panel.set(width=2)
+    panel.set(width=1)
+    assert panel.wait().status == "ok"
+
+
+def test_closing_a_panel_stops_its_reference(monkeypatch):
+    began = threading.Event()
+
+    def endless(self, stopped):
+        began.set()
+        while not stopped():
+            time.sleep(0.01)
+
+    monkeypatch.setattr(Case, "prepare", endless)
+    panel = lk.lab(widths)
+    assert began.wait(60)
+    panel.close()
+    assert panel.wait(60) is None
+    monkeypatch.undo()
+    assert lk.lab(doubled(9)).wait(120).ok
+
+
+def test_there_is_no_numpy_time_when_numpy_gave_up():
+    session = (panel := lk.lab(widths))._state.session
+    assert panel.wait().ok and "numpy takes" in panel._verdict.value
+    job = session.job(panel.knobs)
+    job.case.baseline = lambda: False
+    assert type(session)(session.problem, session.device, session.trying).numpy_seconds(job) is None
+
+
+BUSY_AT_EXIT = """
+import atexit, threading, time
+atexit.register(lambda: print([thread.is_alive() for thread in threads]))
+import numpy as np, labkit as lk
+from labkit.ui.background import BACKGROUND
+source = "__kernel void k(__global volatile int *y) { while (y[0] < N) {} }"
+panel = lk.lab(lk.opencl(source, {"y": np.zeros(1, "int32")}, 1, knobs={"N": [1, 2]}), "cpu", timeout=3600)
+panel._tune.click()
+threads = [BACKGROUND.thread, panel._views["tuning"].thread]
+time.sleep(2)
+"""
+
+
+def test_a_script_that_exits_while_a_panel_works_leaves_no_thread_running(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # a device lock of its own
+    done = subprocess.run([sys.executable, "-c", BUSY_AT_EXIT], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[False, False]\n", "")
+
+
+def test_a_click_on_an_older_picture_goes_to_the_point_that_was_clicked():
+    lk.build(widths, knobs={"width": 8}).measure()
+    panel = lk.lab(widths)
+    panel.wait()
+    number = int(re.search(r'data-pick="(\d+)"[^>]*title="width=1', panel._view().pane.value)[1])
+    panel._recall(panel._state, iter([Measurement("ok", 1.0, knobs={"width": 2})]))
+    panel.set(width=4)
+    panel.wait()
+    panel._view().picked(number)
+    assert panel.knobs == {"width": 1} and len(panel.trials) == 4
+
+
+@pytest.mark.parametrize("doubt", ["inconclusive", "unchecked"])
+def test_only_a_right_result_is_drawn_green_or_called_best(doubt, monkeypatch):
+    fast, right = Measurement(doubt, 1.0, knobs={"width": 2}), Measurement("ok", 2.0, knobs={"width": 4})
+    monkeypatch.setattr(plots, "_clickable", lambda figure, ax, *_: ax.collections[0].get_facecolors())
+
+    def green(*trials):
+        return [to_hex(colour) == plots.GREEN for colour in plots.history(trials, {})]
+
+    assert green(fast, right) == [False, True] and green(fast) == [False]
+    assert list(plots.study_figure([right, fast]).axes[0].lines[0].get_ydata()) == [2.0]
+    assert plots.study_figure([fast]).axes[0].lines[0].get_color() != plots.GREEN
+    assert doubt in plots.bars({"a": fast}).axes[0].texts[0].get_text()
+
+    def ending(*trials):
+        tuner = SimpleNamespace(trials=trials, dropped=[], stop=threading.Event(), progress=1)
+        (progress := Progress(plot=False)).update(tuner, finished=True)
+        return progress.bar.bar_style, "Best" in progress.text.value
+
+    assert [ending(fast, right), ending(fast), ending(Measurement("wrong"))] == [
+        ("success", True),
+        ("warning", False),
+        ("danger", False),
+    ]
 
 
 def test_bad_inputs_and_a_failing_recipe_show_in_place():
