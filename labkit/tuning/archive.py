@@ -86,10 +86,12 @@ class Archive:
             and record.key.program == self._program_key(record.knobs)
         )
 
+    def checks_of_program(self, program: str) -> list[Record]:
+        """What today's check has said of a program, on any inputs, the newest first."""
+        return [x for x in store().of_program(program, self.device._model) if x.check == CHECK]
+
     def checks(self, setting: Setting) -> list[Record]:
-        """What today's check has said of today's program, on any inputs, the newest first."""
-        found = store().of_program(self._program_key(setting) or "", self.device._model)
-        return [record for record in found if record.check == CHECK]
+        return self.checks_of_program(self._program_key(setting) or "")
 
     @cached_property
     def _failures(self) -> list[Record]:
@@ -101,15 +103,20 @@ class Archive:
         return {x.status for x in failures if self.is_own(x) and not self.is_current(x)}
 
     def _ranked(self, inputs: str, winner: Record | None) -> Iterator[Record]:
-        """A winner yields only to a later time on the same inputs that can be compared with its own."""
+        """A winner yields only to a time on the same inputs that can be compared with its own.
+
+        That setting must have been checked since the study: otherwise the study has already passed it over.
+        """
         rows = store().fastest(self.identity, self.device._model, inputs, _MOST_ROWS)
         # The first check's studies left no note of their winners.
         winner = winner or next((x for x in rows if not x.key.recipe and self.is_own(x)), None)
         if winner:
             same = (x for x in (winner, *rows) if x.knobs == winner.knobs and self.is_current(x))
             if bar := next(same, None):
-                later = (x for x in rows if x.made > winner.made and rank(x) < rank(bar))
-                yield from filter(self.is_current, later)
+                for found in itertools.takewhile(lambda x: rank(x) < rank(bar), rows):
+                    checks = self.checks_of_program(found.key.program)
+                    if any(x.made > winner.made for x in checks) and self.is_current(found):
+                        yield found
             yield winner
         yield from filter(self.is_own, rows)
 

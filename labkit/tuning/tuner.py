@@ -13,6 +13,7 @@ from labkit.errors import LabkitError, whole
 from labkit.runtime.measurement import Measurement, fastest, rank
 from labkit.runtime.worker import TIMEOUT, Abandoned
 from labkit.scheduling.knobs import Setting
+from labkit.tuning.archive import standing_fault
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search
 from labkit.tuning.session import Job, Session, refusal
@@ -71,6 +72,7 @@ class Tuner:
         self._results: dict[tuple[str, str], Record] = {}
         self._recalled: list[tuple[Job, Record]] = []
         self._bad_cases: dict[object, Exception] = {}
+        self._failed_elsewhere: set[str] = set()  # programs that are wrong on other inputs
         self._winner: Record | None = None
 
     @property
@@ -80,12 +82,25 @@ class Tuner:
         shares += [(time.monotonic() - self.started) / self.seconds] if self.seconds else []
         return min(max(shares), 1.0)
 
+    @property
+    def best(self) -> Measurement | None:
+        return fastest(self.trials[n] for n in self._contenders())
+
+    def _contenders(self) -> list[int]:
+        """The timed trials. Those known to be wrong on other inputs count only if all are."""
+        timed = [n for n, m in enumerate(self.trials) if m.ok]
+        return [n for n in timed if self.trials[n].key.program not in self._failed_elsewhere] or timed
+
     def _cutoff(self, status: str) -> float | None:
-        rivals = (m.seconds for m in self.trials if m.seconds and m.status in ("ok", status))
-        return min((_SLOW * seconds for seconds in rivals), default=None)
+        rivals = (self.trials[n] for n in self._contenders())
+        return min(
+            (_SLOW * m.seconds for m in rivals if m.seconds and m.status in ("ok", status)), default=None
+        )
 
     def _tell(self, job: Job, result: Record) -> None:
         """Once a setting is known to be right, the search is not drawn to any that is not."""
+        if standing_fault(self.session.archive.checks_of_program(job.key.program)):
+            self._failed_elsewhere.add(job.key.program)
         knew_right = any(m.status == "ok" for m in self._results.values())
         self._results[_work(job)] = result
         knows_right = knew_right or result.status == "ok"
@@ -96,7 +111,7 @@ class Tuner:
 
     def _publish(self) -> None:
         """The leader is stored whenever it changes, so that it is found even if Python is killed."""
-        best = fastest(self.trials)
+        best = self.best
         if isinstance(best, Record) and best is not self._winner:
             store().add_winner(best)
             self._winner = best
@@ -154,7 +169,9 @@ class Tuner:
 
     def _adopt(self, count: int) -> None:
         """Takes stored results as trials, the best first."""
-        self._recalled.sort(key=lambda pair: (not pair[1].ok, rank(pair[1])))
+        self._recalled.sort(
+            key=lambda pair: (not pair[1].ok, pair[0].key.program in self._failed_elsewhere, rank(pair[1]))
+        )
         for _ in range(min(count, len(self._recalled))):
             self._add(*self._recalled.pop(0))
 
@@ -194,7 +211,7 @@ class Tuner:
         return jobs
 
     def _finalists(self) -> list[int]:
-        ranked = sorted((n for n, m in enumerate(self.trials) if m.ok), key=lambda n: rank(self.trials[n]))
+        ranked = sorted(self._contenders(), key=lambda n: rank(self.trials[n]))
         doubtful, seconds = rank(self.trials[ranked[0]]) if ranked else (False, 0.0)
         return [n for n in ranked[:_FINALISTS] if rank(self.trials[n]) <= (doubtful, _CLOSE * seconds)]
 

@@ -7,7 +7,7 @@ import time
 import ipywidgets as widgets
 from IPython.display import display
 
-from labkit.runtime.measurement import duration, fastest
+from labkit.runtime.measurement import duration
 from labkit.scheduling.knobs import describe
 from labkit.tuning.tuner import Tuner
 from labkit.ui import markup, plots
@@ -27,7 +27,7 @@ class Progress:
 
     def update(self, tuner: Tuner, finished: bool = False) -> bool:
         """Whether it is time to draw the plot again."""
-        best = fastest(tuner.trials)
+        best = tuner.best
         right = best is not None and best.status == "ok"
         leader = ""
         if best:

@@ -123,7 +123,7 @@ def test_a_setting_that_is_wrong_on_any_inputs_is_not_built_until_those_pass(dev
     lk.build(widths(4)).measure({"x": X})
     device_says.outcomes[4] = right
     measure(4)
-    assert built() == 8
+    assert built() == 8 and lk.tune(widths)._tuners[0].best.knobs == {"width": 8}
     measure(4, {"x": X}, rtol=0.1)
     assert built() == 4
 

@@ -79,7 +79,8 @@ def test_each_study_measures_something_new_and_starts_from_the_best_so_far():
         study = lk.tune(problem, trials=3)
         assert len({m.knobs["MOOD"] for m in store().everything()}) == measured
         assert len(study.trials) == 3 and lk.build(problem).knobs == study.best.knobs
-        assert not earlier or study.trials[0].seconds == min(m.seconds for m in earlier.values())
+        if earlier:
+            assert earlier[study.trials[0].knobs["MOOD"]].seconds == min(m.seconds for m in earlier.values())
 
 
 def test_a_budget_of_one_trial_still_measures_one():

@@ -15,7 +15,7 @@ from matplotlib.colors import to_hex
 import labkit as lk
 from labkit.runtime import devices
 from labkit.runtime.checking import Case
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Worker, device_lock
 from labkit.ui import plots
 from labkit.ui.panel import VIEWS
@@ -148,7 +148,9 @@ def test_only_a_right_result_is_drawn_green_or_called_best(doubt, monkeypatch):
     assert doubt in plots.bars({"a": fast}).axes[0].texts[0].get_text()
 
     def ending(*trials):
-        tuner = SimpleNamespace(trials=trials, dropped=[], stop=threading.Event(), progress=1)
+        tuner = SimpleNamespace(
+            trials=trials, best=fastest(trials), dropped=[], stop=threading.Event(), progress=1
+        )
         (progress := Progress(plot=False)).update(tuner, finished=True)
         return progress.bar.bar_style, "Best" in progress.text.value
 
