@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 import labkit as lk
-from labkit.runtime.bench import Stock, Trial
-from labkit.runtime.checking import Expected
+from labkit.runtime.bench import Bench, DeviceData
+from labkit.runtime.checking import Check, Expected, InputSet
 from labkit.runtime.direct import backend_for
+from labkit.runtime.trial import Trial
 
 
 def scratch_folder() -> str:
@@ -64,10 +65,9 @@ def checked_timer(
     This is the worker's own procedure, run here so that large arrays need no second reference.
     """
     name = kernel._program.results[0].name
-    trial = Trial(
-        Stock(backend_for(kernel.device), values, {name: Expected(expected, atol)}), kernel._program
-    )
-    verdict = trial.check()
+    bench = Bench(DeviceData(backend_for(kernel.device), values), kernel._program)
+    trial = Trial(bench, Check((InputSet("", {name: Expected(expected, atol)}),)))
+    verdict = trial.judge()
     if not verdict.ok:
         raise SystemExit(f"{kernel} is wrong: {verdict.error}")
     return lambda: float(trial.time(15 if kernel.device.kind == "gpu" else 5, None, False).seconds or 0)

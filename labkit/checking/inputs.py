@@ -1,14 +1,16 @@
-"""Completes the inputs of a measurement with seeded random data."""
+"""Completes the inputs of a measurement with ordinary, seeded data, and finds which of them are indices."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from labkit.analysis.work import flops
+from labkit.checking.plan import Plan
 from labkit.codegen.arguments import lay_out
 from labkit.codegen.limits import check_array
 from labkit.codegen.names import Symbols
@@ -23,11 +25,14 @@ from labkit.ir.stmt import Module
 from labkit.ir.target import Target
 from labkit.runtime import binding
 
-_DEFAULT_ELEMENTS = 1 << 18
+# A size that nothing tells is as large as these allow: in elements and bytes of an array, operations, and
+# estimated seconds in numpy.
+_DEFAULT_ELEMENTS, _DEFAULT_BYTES, _DEFAULT_FLOPS, _DEFAULT_SECONDS = 1 << 18, 8 << 20, 3e8, 0.1
+_LEAST_SIZE = 16
 
 
 def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
-    """Read off the given arrays where they tell, else chosen to make arrays of a moderate size."""
+    """Read off the given arrays where they tell, else chosen to make a moderate problem."""
     sizes = tuple(param for param in algorithm.params if param.dtype == INDEX)
     symbols = Symbols()
     layout = lay_out(Module((), sizes, ()), Target("any", direct_bytes=2**30), symbols, 0)
@@ -42,7 +47,27 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
     shapes = [b.shape for b in (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages))]
     rank = max(sum(extent.lo != extent.hi for extent in shape) for shape in shapes)
     usual = round(_DEFAULT_ELEMENTS ** (1 / max(rank, 1)))
-    return {scalar.name: found.get(scalar.symbol, usual) for scalar in layout.scalars}
+
+    def with_free(size: int) -> dict[str, int]:
+        return {scalar.name: found.get(scalar.symbol, size) for scalar in layout.scalars}
+
+    def burden(size: int) -> float:
+        plan = Plan(algorithm, with_free(size), fuse=False)
+        nbytes = max(map(plan.nbytes, algorithm.names))
+        return max(
+            nbytes / _DEFAULT_BYTES,
+            flops(algorithm, with_free(size)) / _DEFAULT_FLOPS,
+            plan.seconds({}) / _DEFAULT_SECONDS,
+        )
+
+    # Halving stops where it no longer helps: the work is then in the sizes that are fixed.
+    while (
+        len(found) < len(sizes)
+        and usual >= 2 * _LEAST_SIZE
+        and max(burden(usual // 2) / 0.9, 1) < burden(usual)
+    ):
+        usual //= 2
+    return with_free(usual)
 
 
 def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below: int | None) -> Any:
@@ -59,40 +84,66 @@ def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below
     return (unit + 0.5 if positive else 2 * unit - 1).astype(kind, copy=False)
 
 
+def _behind(algorithm: Algorithm, roots: Iterable[Expr]) -> set[str]:
+    """The names of the arrays and scalars that some expressions depend on, through any stages."""
+    bodies = {stage.buffer.name: stage.body for stage in algorithm.stages}
+    found, seen, stack = set[str](), set[Expr](), list(roots)
+    while stack:
+        fresh = walk(stack.pop(), lambda node: node not in seen)
+        seen.update(fresh)
+        names = {
+            n.buffer.name if isinstance(n, Load) else n.name for n in fresh if isinstance(n, Load | Param)
+        }
+        stack += [bodies[name] for name in names - found if name in bodies]
+        found |= names
+    return found
+
+
+def _operations(algorithm: Algorithm, *ops: str) -> list[Expr]:
+    return list({node: None for stage in algorithm.stages for node in walk(stage.body) if is_op(node, *ops)})
+
+
+def _plain_index(checked: Expr) -> str | None:
+    """The array whose element is this index, with no arithmetic in between."""
+    at = checked.args[0]
+    while is_op(at, "cast"):
+        at = at.args[0]
+    return at.buffer.name if isinstance(at, Load) else None
+
+
+def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, int]:
+    """For each array or scalar that goes into an index, the number that its values should stay below."""
+    by_room: dict[int, list[Expr]] = {}
+    for node in _operations(algorithm, "checked"):
+        last = {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)}
+        room = int(evaluate(node.args[1], {}, sizes)) - max(int(evaluate(node.args[0], last, sizes)), 0)
+        by_room.setdefault(room, []).append(node.args[0])
+    return {
+        name: room for room in sorted(by_room, reverse=True) for name in _behind(algorithm, by_room[room])
+    }
+
+
+def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
+    """The inputs that decide whether indices are in range; and among them, those that just are indices."""
+    checks = _operations(algorithm, "checked")
+    computed = [node for node in checks if _plain_index(node) is None]
+    plain = {name for node in checks if (name := _plain_index(node))}
+    inner = [at for node in checks if node not in computed for at in node.args[0].args]
+    # What decides a branch may be what keeps a computed index in range.
+    guards = [node.args[0] for node in _operations(algorithm, "where") if set(computed) & set(walk(node))]
+    others = _behind(algorithm, [*(node.args[0] for node in computed), *guards])
+    others |= _behind(algorithm, [stage.body for stage in algorithm.stages if stage.buffer.name in plain])
+    return others | plain | _behind(algorithm, inner), plain - others
+
+
 def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -> dict[str, Any]:
     """Every array, scalar and size. Data that is used as an index is in range, and under a root positive."""
     known = [*(buffer.name for buffer in algorithm.inputs), *(param.name for param in algorithm.params)]
     for name in given.keys() - set(known):
         raise LabkitError(f"inputs= names {name!r}, which is not an input. {choices(name, known)}")
     sizes = _sizes(algorithm, given)
-    bodies = {stage.buffer.name: stage.body for stage in algorithm.stages}
-
-    def sources(e: Expr) -> set[str]:
-        found = {
-            node.buffer.name if isinstance(node, Load) else node.name
-            for node in walk(e)
-            if isinstance(node, Load | Param)
-        }
-        return found.union(*(sources(bodies[name]) for name in found & bodies.keys()))
-
-    positive: set[str] = set()
-    below: dict[str, int] = {}
-    for node in {node for body in bodies.values() for node in walk(body)}:
-        if is_op(node, "log", "log2", "log10", "sqrt", "power"):
-            positive |= sources(node)
-        elif is_op(node, "checked"):
-            extent = int(evaluate(node.args[1], {}, sizes))
-            room = extent - max(
-                int(
-                    evaluate(
-                        node.args[0],
-                        {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)},
-                        sizes,
-                    )
-                ),
-                0,
-            )
-            below |= {name: min(room, below.get(name, room)) for name in sources(node.args[0])}
+    positive = _behind(algorithm, _operations(algorithm, "log", "log2", "log10", "sqrt", "power"))
+    below = index_limits(algorithm, sizes)
     values: dict[str, Any] = {**sizes, **given}
     for buffer in (
         *algorithm.inputs,

@@ -1,347 +1,341 @@
-"""Evaluates tensor expressions with numpy, as the user wrote them, so that a check owes nothing to the compiler.
+"""The check of a tensor expression: several sets of inputs, each with numpy's results and their tolerance.
 
-Each value carries a bound on how far a correct kernel may stray from it. Exactly rounded operations
-on exact operands add nothing; library functions add a few ulps; a float sum of n terms, which may be
-taken in any order, adds eps * sqrt(n) * (4 |sum| + 10 sqrt(sum of squares)).
+docs/checking.md describes the method.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from labkit.checking.accuracy import wide
+from labkit.checking.arithmetic import Bounded, Bounds, Perturbed, Plain, gap
+from labkit.checking.doubts import (
+    doubt_of,
+    looseness,
+    magnitudes,
+    thinned,
+    typical,
+    users_tolerance,
+    with_doubt,
+)
+from labkit.checking.evaluation import Evaluator, Samples
+from labkit.checking.inputs import index_limits, index_makers
+from labkit.checking.patterns import PATTERNS, Data
+from labkit.checking.plan import Plan
 from labkit.frontend.algorithm import Algorithm
 from labkit.frontend.tensors import Read, Tensor
-from labkit.frontend.values import COMPARISONS, MATH
-from labkit.ir import algebra as alg
-from labkit.ir.dtypes import INDEX, is_float, numpy_type
-from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var, is_op, walk
-from labkit.runtime.checking import Expected
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op, walk
+from labkit.runtime.checking import STOP, Check, Expected, InputSet, Stopped
 
-Bounded = tuple[Any, Any]  # values, and their error bound or None
-Ranges = Sequence[tuple[str, range]]  # one numpy axis for each loop; a later name hides an earlier one
-_CHUNK = 1 << 22
-_ULPS = dict.fromkeys(MATH, 8) | {"power": 32, "divide": 3, "sqrt": 4, "floor": 0, "ceil": 0, "trunc": 0}
-_NEAR_ZERO = ("sin", "cos", "tan", "tanh", "log", "log2", "log10")  # Vulkan bounds these absolutely
+# Budgets, in `Plan.seconds`. Carrying bounds takes about four times that.
+_IN_FULL = 4.0  # the timed inputs are compared in full up to here, and sampled beyond
+_TIMED_SAMPLE, _OTHER_SAMPLE = 0.25, 0.02
+_ALL_OTHERS = 0.7  # for the other sets together, where samples cannot make them cheap
+_TOO_MUCH = 30.0
+_NUMPY_SECONDS = 3.0
 
-
-def _factors(node: Reduce) -> list[Expr]:
-    """The factors of a sum of products; or just the body."""
-    found, stack = list[Expr](), [node.body]
-    while stack and len(found) + len(stack) < 8:
-        part = stack.pop()
-        if node.op == "add" and is_op(part, "multiply"):
-            stack += part.args
-        else:
-            found.append(part)
-    return [node.body] if stack else found
+_MOST_OTHER_RESULTS = 1 << 19
+_FEW_RESULTS, _FEW_BYTES, _EXTRA_SETS = 64, (64 << 10, 8 << 20), 10
+_COMPOUNDED = 2.0**-8  # a bound looser than this is set against what errors really do
+_PERTURBATIONS = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
 
-def _ulp(values: Any) -> Any:
-    limits = np.finfo(values.dtype)
-    return (
-        np.abs(values).astype(np.float64) * float(limits.eps)
-        + float(limits.tiny) * (values.itemsize > 2)
-        + float(limits.smallest_subnormal)
-    )
-
-
-def _gap(a: Any, b: Any) -> Any:
-    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-    return np.where(
-        (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
-    )
-
-
-class _Evaluator:
-    def __init__(self, algorithm: Algorithm, values: Mapping[str, Any], bounded: bool) -> None:
-        self.values, self.bounded = values, bounded
-        self.tensors: dict[Tensor, Bounded] = {}
-        for tensor, name in algorithm.names.items():
-            self.tensors[tensor] = (
-                (np.asarray(values[name], tensor.dtype), None)
-                if tensor._body is None
-                else self.stage(tensor, tensor._body)
-            )
-
-    def extent(self, e: Expr) -> int:
-        return int(evaluate(e, {}, self.values))
-
-    def chunks(self, parts: Sequence[Expr], outer: Ranges, own: Ranges) -> Iterator[Ranges]:
-        """Cuts the ranges in `own` until no part spans too many points."""
-        lengths = {name: len(span) for name, span in (*outer, *own)}
-        while self.bounded:
-            spans = [
-                names for part in parts for names in self.spans(part, lengths) if names[1] & dict(own).keys()
-            ]
-            points, names = max(spans, key=lambda span: span[0], default=(0, frozenset[str]()))
-            longest = max((name for name, _ in own if name in names), key=lengths.__getitem__, default="")
-            if points <= _CHUNK or lengths[longest] <= 1:
+def _moved_only(plan: Plan) -> set[Tensor]:
+    """The tensors whose elements are copies of inputs and constants."""
+    moved = set(plan.algorithm.names) - plan.bodies.keys()
+    for stage, body in plan.bodies.items():
+        chosen, seen = [body], set[Expr]()
+        while chosen:
+            node = chosen.pop()
+            if is_op(node, "where"):
+                chosen += set(node.args[1:]) - seen
+                seen.update(node.args[1:])
+            elif not (node.tensor in moved if isinstance(node, Read) else isinstance(node, Const | Param)):
                 break
-            lengths[longest] = -(-lengths[longest] // 2)
-        cuts = [
-            [
-                (name, span[n : n + max(lengths[name], 1)])
-                for n in range(0, max(len(span), 1), max(lengths[name], 1))
-            ]
-            for name, span in own
-        ]
-        return itertools.product(*cuts)
-
-    def spans(self, root: Expr, lengths: Mapping[str, int]) -> list[tuple[int, frozenset[str]]]:
-        found = [(math.prod(lengths[name] for name in root.vars), root.vars)]
-        for node in self.nodes(root):
-            if isinstance(node, Reduce):
-                inner = {**lengths, **{axis.name: self.extent(axis.extent) for axis in node.axes}}
-                found += [span for factor in _factors(node) for span in self.spans(factor, inner)]
-        return found
-
-    def nodes(self, root: Expr) -> list[Expr]:
-        """Operands first, stopping at reductions."""
-        plain = walk(root, lambda node: not isinstance(node, Reduce))
-        return [
-            *{arg: None for node in plain for arg in node.args if isinstance(arg, Reduce)},
-            *(plain or [root]),
-        ]
-
-    def stage(self, tensor: Tensor, body: Expr) -> Bounded:
-        if tensor._numpy and not self.bounded:
-            return tensor._numpy(lambda other: self.tensors[other][0]), None
-        shape = tuple(self.extent(e) for e in tensor._extents)
-        whole = [(axis.name, range(n)) for axis, n in zip(tensor._axes, shape, strict=True)]
-        if not self.bounded and 0 not in shape:
-            result = self.expr(body, whole)[0]
-            return (
-                result
-                if result.shape == shape and result.flags.owndata
-                else np.array(np.broadcast_to(result, shape), order="C")
-            ), None
-        result, errors = np.empty(shape, tensor.dtype), None
-        for ranges in self.chunks([body], [], whole) if result.size else ():
-            part = tuple(slice(span.start, span.stop) for _, span in ranges)
-            result[part], error = self.expr(body, ranges)
-            if error is not None:
-                errors = (
-                    np.zeros(shape, np.float64 if tensor.dtype.itemsize == 8 else np.float32)
-                    if errors is None
-                    else errors
-                )
-                errors[part] = error
-        return result, errors
-
-    def expr(self, root: Expr, ranges: Ranges) -> Bounded:
-        done: dict[Expr, Bounded] = {}
-        place = {name: n for n, (name, _) in enumerate(ranges)}
-        nodes = self.nodes(root)
-        last_use = {arg: node for node in nodes for arg in node.args}
-        for node in nodes:
-            args = [] if isinstance(node, Reduce) else [done[arg] for arg in node.args]
-            result: Bounded
-            match node:
-                case Const():
-                    result = np.asarray(node.value, numpy_type(node.dtype)), None
-                case Param():
-                    result = np.asarray(self.values[node.name], numpy_type(node.dtype)), None
-                case Var():
-                    span = ranges[place[node.name]][1]
-                    result = (
-                        np.arange(span.start, span.stop).reshape(
-                            [-1 if n == place[node.name] else 1 for n in range(len(ranges))]
-                        ),
-                        None,
-                    )
-                case Sum():
-                    result = (
-                        np.asarray(
-                            sum(arg[0] * f for arg, f in zip(args, node.factors, strict=True)) + node.offset
-                        ),
-                        None,
-                    )
-                case Read():
-                    result = self.read(node, args, ranges)
-                case Reduce():
-                    result = self.reduce(node, ranges)
-                case Op():
-                    result = self.operate(node, args)
-            done[node] = result
-            for arg in node.args:
-                if last_use[arg] is node and not isinstance(node, Reduce):
-                    done.pop(arg, None)
-        return done[root]
-
-    def view(self, node: Read, data: Any, ranges: Ranges) -> Any:
-        """A strided view, as a numpy user would write it, if the indices are linear and in range."""
-        # A check relies on the index simplifier for nothing, so there only bare loops qualify.
-        indices = [at if self.bounded else alg.canonical(at) for at in node.args]
-        place = {name: n for n, (name, _) in enumerate(ranges)}
-        shape, strides, start = [1] * len(ranges), [0] * len(ranges), []
-        for at, extent, stride in zip(indices, data.shape, data.strides, strict=True):
-            terms, first = alg.terms_of(at)
-            if at.dtype != INDEX or not all(isinstance(term, Var) for term in terms):
-                return None
-            reach = [0]
-            for term, factor in terms.items():
-                n = place[next(iter(term.vars))]
-                shape[n], strides[n] = len(ranges[n][1]), strides[n] + factor * stride
-                first += factor * ranges[n][1].start
-                reach.append(factor * (shape[n] - 1))
-            if first + sum(min(r, 0) for r in reach) < 0 or first + sum(max(r, 0) for r in reach) >= extent:
-                return None
-            start.append(slice(first, None))
-        return np.lib.stride_tricks.as_strided(data[(*start, ...)], shape, strides, writeable=False)
-
-    def read(self, node: Read, args: list[Bounded], ranges: Ranges) -> Bounded:
-        def take(data: Any) -> Any:
-            if (found := self.view(node, data, ranges)) is not None:
-                return found
-            if not data.size:
-                return np.zeros((), data.dtype)
-            # An index is out of range only in a branch that `where` will discard.
-            at = [
-                np.clip(arg[0].astype(np.int64), -n, n - 1) for arg, n in zip(args, data.shape, strict=True)
-            ]
-            return np.asarray(data[tuple(at)])
-
-        data, error = self.tensors[node.tensor]
-        return take(data), None if error is None else take(error)
-
-    def operate(self, node: Op, args: list[Bounded]) -> Bounded:
-        def run(*operands: Any) -> Any:
-            if node.op == "power" and not is_float(node.dtype):
-                operands = (operands[0], np.maximum(operands[1], 0))
-            if node.op == "power" and isinstance(node.args[1], Const):
-                return np.asarray(operands[0] ** operands[1].item())
-            return np.asarray(
-                operands[0].astype(numpy_type(node.dtype))
-                if node.op == "cast"
-                else getattr(np, node.op)(*operands)
-            )
-
-        values, errors = [arg[0] for arg in args], [arg[1] for arg in args]
-        result = run(*values)
-        if not self.bounded:
-            return result, None
-        error: Any = None
-        if any(e is not None for e in errors):
-            spread = [0.0 if e is None else e for e in errors]
-            if node.op == "where":
-                error = np.where(
-                    spread[0], _gap(*values[1:]) + spread[1] + spread[2], np.where(values[0], *spread[1:])
-                )
-            elif node.op in ("add", "subtract", "maximum", "minimum", "negative", "absolute") and is_float(
-                node.dtype
-            ):
-                error = sum(spread)
-            elif node.op in COMPARISONS:
-                error = ((_gap(*values) <= sum(spread)) & (sum(spread) > 0)) * 1.0
-            else:  # try the ends of each operand's range
-                ends = [
-                    [v] if e is None else [np.asarray(v + sign * e).astype(v.dtype) for sign in (-1, 1)]
-                    for v, e in args
-                ]
-                error = reduce(
-                    np.maximum, (_gap(run(*corner), result) for corner in itertools.product(*ends))
-                )
-                if node.op in ("divide", "remainder") and errors[1] is not None:
-                    error = np.where(np.abs(values[1]) <= errors[1], np.inf, error)
-        # Vulkan may fuse a product with the next sum, so a product is not taken as exact.
-        ulps = (
-            _ULPS.get(node.op, int(error is not None or node.op == "multiply")) if node.op != "where" else 0
-        )
-        if is_float(node.dtype) and ulps:
-            slack = (min(ulps, 2) if node.dtype == "float16" else ulps) * _ulp(result)
-            if node.op in _NEAR_ZERO or node.op.startswith("exp"):
-                reach = np.abs(values[0]).astype(np.float64) * float(
-                    np.finfo(np.promote_types(result.dtype, "f4")).eps
-                )
-                slack = slack + (
-                    2 * reach * np.abs(result)
-                    if node.op.startswith("exp")
-                    else 8 * np.finfo(np.promote_types(result.dtype, "f4")).eps
-                )
-            error = np.nan_to_num(slack, nan=0.0, posinf=0.0) + (0 if error is None else error)
-        return result, error
-
-    def reduce(self, node: Reduce, outer: Ranges) -> Bounded:
-        own = [(axis.name, range(self.extent(axis.extent))) for axis in node.axes]
-        count = math.prod(len(span) for _, span in own)
-        factors, kind = _factors(node), numpy_type(node.dtype)
-        if not count:
-            return np.zeros((), kind), None
-        inexact = self.bounded and node.op == "add" and kind.kind == "f"
-        totals, squares, errors = [], [], []
-        for inner in self.chunks(factors, outer, own):
-            ranges = [*outer, *inner]
-            parts = [self.expr(factor, ranges) for factor in factors]
-            terms = [part[0].astype(np.float64) if inexact else part[0] for part in parts]
-            totals.append(self.fold(node.op, terms, outer, inner))
-            if inexact:
-                squares.append(self.fold("add", [term * term for term in terms], outer, inner))
-            for n, (_, error) in enumerate(parts):
-                if error is not None:
-                    others = [np.abs(term) for m, term in enumerate(terms) if m != n]
-                    errors.append(
-                        self.fold("add" if node.op == "add" else "maximum", [error, *others], outer, inner)
-                    )
-        total = np.asarray(reduce(getattr(np, node.op), totals)).astype(kind, copy=False)
-        if inexact:
-            errors.append(
-                math.sqrt(count) * (4 * _ulp(total) + 10 * float(np.finfo(kind).eps) * np.sqrt(sum(squares)))
-            )
-        return total, np.nan_to_num(sum(errors), nan=0.0, posinf=np.inf) if errors else None
-
-    def fold(self, op: str, factors: list[Any], outer: Ranges, inner: Ranges) -> Any:
-        """Reduces the product of the factors over the inner axes."""
-        rank = len(outer) + len(inner)
-        factors = [f.reshape((1,) * rank) if not f.ndim else f for f in map(np.asarray, factors)]
-        shape = np.broadcast_shapes(*(factor.shape for factor in factors))
-        reduced = tuple(range(len(outer), rank))
-        if len(factors) == 1:
-            total = getattr(np, op).reduce(factors[0], reduced, dtype=factors[0].dtype)
         else:
-            operands = [
-                x for f in factors for x in (f.squeeze(), [n for n in range(rank) if f.shape[n] != 1])
-            ]
-            kept = [n for n in range(len(outer)) if shape[n] != 1]
-            total = np.asarray(np.einsum(*operands, kept, optimize=True)).reshape(shape[: len(outer)])
-        repeats = math.prod(len(span) for n, (_, span) in zip(reduced, inner, strict=True) if shape[n] == 1)
-        return total * total.dtype.type(repeats) if op == "add" and repeats > 1 else total
+            moved.add(stage)
+    return moved
 
 
-def _only_moves(tensor: Tensor, known: dict[Tensor, bool]) -> bool:
-    stack, seen = [tensor._body] if tensor._body else [], set[Expr]()
-    while stack:
-        node = stack.pop()
-        if is_op(node, "where"):
-            stack += [arg for arg in node.args[1:] if arg not in seen]
-            seen.update(node.args[1:])
-        elif not (known[node.tensor] if isinstance(node, Read) else isinstance(node, Const | Param)):
-            return False
-    return True
+def _samples(plan: Plan, seconds: float, seed: int, most: float = math.inf) -> Samples:
+    """Along each axis, a quarter of the sample is at each end, where tiles are ragged."""
+    rng = np.random.default_rng(seed)
 
+    def indices(count: int, extent: int) -> Any:
+        edge = -(-count // 4) if 1 < count < extent else 0
+        inside = edge + np.sort(rng.choice(extent - 2 * edge, count - 2 * edge, replace=False))
+        return np.concatenate([np.arange(edge), inside, np.arange(extent - edge, extent)])
 
-def expected(algorithm: Algorithm, values: Mapping[str, Any]) -> dict[str, Expected]:
-    """The outputs for these inputs, scalars and sizes. Moved data must keep its bits."""
-    with np.errstate(all="ignore"):
-        tensors = _Evaluator(algorithm, values, bounded=True).tensors
-    moves: dict[Tensor, bool] = {}
-    for tensor in tensors:
-        moves[tensor] = _only_moves(tensor, moves)
-    results = {algorithm.names[output]: (output, *tensors[output]) for output in algorithm.outputs}
     return {
-        name: Expected(value, error if error is not None else None if moves[output] else 0)
-        for name, (output, value, error) in results.items()
+        output: tuple(map(indices, counts, plan.shapes[output]))
+        for output, counts in plan.sampled(seconds, most).items()
     }
 
 
+class _Reference:
+    def __init__(self, algorithm: Algorithm, values: Mapping[str, Any], language: str) -> None:
+        self.algorithm = algorithm
+        self.values = values
+        self.language = language
+        self.plan = Plan(algorithm, values, fuse=True)
+        self.nodes = {node: None for body in self.plan.bodies.values() for node in walk(body)}
+        self.moved = _moved_only(self.plan)
+        self.computes = not self.moved >= set(algorithm.outputs) or any(
+            isinstance(node, Op | Reduce) and node.reads and not is_op(node, "where") for node in self.nodes
+        )
+        self.spent = 0.0
+
+    def seconds(self, samples: Samples) -> float:
+        return self.plan.seconds({output: tuple(map(len, at)) for output, at in samples.items()})
+
+    def results(
+        self, values: Mapping[str, Any], samples: Samples, bounds: Bounds, thorough: bool
+    ) -> dict[str, Expected]:
+        """Bounds that have compounded are set against real errors if that is cheap, or if `thorough`."""
+        found = Evaluator(self.plan, values, bounds if self.computes else Plain()).outputs(samples)
+        self.spent += self.seconds(samples)
+        loose = [
+            output
+            for output, made in found.items()
+            if made.error is not None and not looseness(made.value, made.error) < _COMPOUNDED
+        ]
+        cost = len(_PERTURBATIONS) * self.seconds(samples)
+        if loose and cost < (_IN_FULL if thorough else _OTHER_SAMPLE):
+            self.spent += cost
+            # The largest of many changes that are alike is a steady measure. That of a few needs more margin.
+            scale = 1.5 if thorough and all(found[output].value.size >= 256 for output in loose) else 3
+            found |= self._capped({output: found[output] for output in loose}, values, samples, bounds, scale)
+        return {
+            self.algorithm.names[output]: Expected(
+                made.value, self._tolerance(output, made), samples.get(output)
+            )
+            for output, made in found.items()
+        }
+
+    def _capped(
+        self,
+        found: Mapping[Tensor, Bounded],
+        values: Mapping[str, Any],
+        samples: Samples,
+        bounds: Bounds,
+        scale: float,
+    ) -> dict[Tensor, Bounded]:
+        """Worst cases compound from stage to stage, and real errors do not.
+
+        So the expression is evaluated again with `scale` times the allowed error put into each operation. No
+        element is then allowed more than twice the largest change that this made anywhere in its array.
+        """
+        changes = dict.fromkeys(found, np.float32(0))
+        for sign, seed in _PERTURBATIONS:
+            arithmetic = Perturbed(**vars(bounds), scale=sign * scale, seed=seed)
+            again = Evaluator(self.plan, values, arithmetic).outputs(samples, threads=False)
+            if arithmetic.met_unknown:
+                return {}
+            with np.errstate(all="ignore"):
+                changes = {o: np.maximum(changes[o], gap(again[o].value, found[o].value)) for o in found}
+        capped = {}
+        for output, made in found.items():
+            known = np.isfinite(changes[output]) & np.isfinite(made.value)
+            cap = 2 * float(np.max(changes[output], where=known, initial=0))
+            capped[output] = Bounded(made.value, np.where(known, np.minimum(made.error, cap), made.error))
+        return capped
+
+    def _tolerance(self, output: Tensor, made: Bounded) -> Any:
+        if output in self.moved and (made.error is None or not made.error.any()):
+            return None
+        error = np.float32(0) if made.error is None else made.error
+        if output.dtype.kind != "f":
+            return error
+        # A result that underflows may be zero, or not quite.
+        return wide(np.asarray(error)) + np.finfo(np.promote_types(output.dtype, "f4")).tiny
+
+    def other_inputs(self, given: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each pattern, and the arguments that it replaces. Indices stay in range, and the user's scalars stay."""
+        algorithm, plan = self.algorithm, self.plan
+        makers, indices = index_makers(algorithm)
+        limits = index_limits(algorithm, self.values)
+        reductions = (node for node in self.nodes if isinstance(node, Reduce))
+        terms = max(
+            (math.prod(plan.extent(axis.extent) for axis in node.axes) for node in reductions), default=1
+        )
+        numbers = (
+            n.value
+            for n in self.nodes
+            if isinstance(n, Const) and n.dtype != INDEX and "complex" not in n.dtype
+        )
+        constants = tuple(sorted({float(number) for number in numbers if np.isfinite(number)}))[:64]
+        shapes = {b.name: (np.shape(self.values[b.name]), b.dtype) for b in algorithm.inputs}
+        scalars = [p for p in algorithm.params if p.dtype != INDEX and p.name not in {*given, *makers}]
+        # A maximum shows a fault only if the fault meets its one largest element, so few results get more sets.
+        results = sum(math.prod(plan.shapes[output]) for output in algorithm.outputs)
+        picks = any(isinstance(node, Reduce) and node.op != "add" for node in self.nodes)
+        few = results < _FEW_RESULTS and max(map(plan.nbytes, algorithm.names)) <= _FEW_BYTES[picks]
+        extra = [("whole numbers", "a wide range", "small values")[n % 3] for n in range(_EXTRA_SETS * few)]
+        for seed, pattern in enumerate(
+            [*PATTERNS, *extra] if self.computes else ["a wide range", "zeros and ties"]
+        ):
+            changes: dict[str, Any] = {
+                name: Data(pattern, name, shape, dtype, terms, constants, seed)
+                for name, (shape, dtype) in shapes.items()
+                if name not in makers
+            }
+            if not PATTERNS[pattern].edges:  # large scalars would only make everything overflow
+                mild = "small values" if pattern == "a wide range" and len(scalars) > 2 else pattern
+                changes |= {
+                    p.name: Data(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars
+                }
+            for name in indices & shapes.keys() - set(given) if pattern == "zeros and ties" else ():
+                changes[name] = _edge_indices(*shapes[name], limits[name])
+            if changes:
+                yield pattern, changes
+
+
+def _edge_indices(shape: tuple[int, ...], dtype: str, below: int) -> Any:
+    """Indices in range, with the first and the last among them, counted from either end."""
+    if np.dtype(dtype).kind not in "iu" or below < 1:
+        return np.zeros(shape, dtype)
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    low, high = max(-below, limits.min), min(below - 1, limits.max)
+    ends = np.resize([low, high, 0, max(-1, low)], shape)
+    return np.where(rng.random(shape) < 0.5, ends, rng.integers(low, high, shape, endpoint=True)).astype(
+        dtype
+    )
+
+
+def _is_loose(inputs: InputSet) -> bool:
+    return any(doubt_of(name, expected) for name, expected in inputs.expected.items())
+
+
+def _varies(expected: Expected) -> bool:
+    (values,) = thinned(expected.values)
+    values = values[np.isfinite(values)]
+    return bool((values != values[:1]).any())
+
+
+def _with_doubts(sets: list[InputSet]) -> list[InputSet]:
+    """Results that are all one value prove little, if other inputs show that they need not be."""
+    doubted = [dict(inputs.expected) for inputs in sets]
+    for name in sets[0].expected:
+        varies = [_varies(found[name]) for found in doubted]
+        nonzero = [typical(found[name].values) > 0 for found in doubted]
+        telling = varies if any(varies) else nonzero if any(nonzero) else [True] * len(sets)
+        for found, tells in zip(doubted, telling, strict=True):
+            found[name] = with_doubt(name, found[name])
+            if not tells and not found[name].doubt:
+                found[name] = replace(
+                    found[name], doubt=f"every expected value of {name} is the same. Choose other inputs."
+                )
+    return [replace(inputs, expected=found) for inputs, found in zip(sets, doubted, strict=True)]
+
+
+def _at_users_tolerance(sets: list[InputSet], rtol: float | None, atol: float | None) -> list[InputSet]:
+    """It replaces our own for the timed inputs. For others it is added, and `atol` grows with their scale."""
+    scales = {name: typical(expected.values) for name, expected in sets[0].expected.items()}
+
+    def loosened(name: str, expected: Expected, timed: bool) -> Expected:
+        if expected.values.dtype.kind == "b":
+            return expected
+        if timed:
+            return replace(expected, tolerance=users_tolerance(expected.values, rtol, atol))
+        sizes = magnitudes(expected.values)
+        growth = max(np.max(sizes, where=np.isfinite(sizes), initial=0) / (scales[name] or 1), 1)
+        own = 0 if expected.tolerance is None else expected.tolerance
+        return replace(expected, tolerance=own + users_tolerance(expected.values, rtol, (atol or 0) * growth))
+
+    # A kernel that is allowed to be a percent off is an approximation, and is meant for this data alone.
+    rough = any((atol or 0) + (rtol or 0) * scale > scale / 100 for scale in scales.values())
+    return [
+        replace(
+            inputs,
+            expected={name: loosened(name, e, inputs is sets[0]) for name, e in inputs.expected.items()},
+        )
+        for inputs in (sets[:1] if rough else sets)
+    ]
+
+
+def check_for(
+    algorithm: Algorithm,
+    values: Mapping[str, Any],
+    given: Collection[str],
+    language: str,
+    rtol: float | None,
+    atol: float | None,
+) -> Check:
+    """`values` are the inputs to time, of which the user chose those in `given`."""
+    reference = _Reference(algorithm, values, language)
+    plan = reference.plan
+    users = any(buffer.name in given for buffer in algorithm.inputs)
+    samples = _samples(plan, _TIMED_SAMPLE, 0) if plan.seconds({}) > _IN_FULL else {}
+    if reference.seconds(samples) > _TOO_MUCH:
+        doubt = "numpy would take minutes to work out even a sample of the results. Check a smaller problem."
+        empty = Expected(np.zeros(0), np.inf, (), doubt)
+        return Check((InputSet("", dict.fromkeys(algorithm.output_names, empty)),))
+    bounds = Bounds(language, strict=language == "opencl", any_data=users)
+    label = f"with numpy's, on {'your' if users else 'ordinary'} inputs"
+    sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False))]
+    # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
+    lost = users and any(
+        e.values.size and e.values.dtype.kind == "f" and np.isnan(e.values).all()
+        for e in sets[0].expected.values()
+    )
+    reference.spent = 0
+    for seed, (pattern, changes) in enumerate(reference.other_inputs(given), 1):
+        deep = pattern == "small values" and all(map(_is_loose, sets))  # it may be the only one that tells
+        if seed > 2 and reference.spent > _ALL_OTHERS and not deep:
+            continue
+        made = {name: change() if callable(change) else change for name, change in changes.items()}
+        bounds = Bounds(language, exact=PATTERNS[pattern].exact)
+        found = reference.results(
+            {**values, **made},
+            _samples(plan, _OTHER_SAMPLE, seed, _MOST_OTHER_RESULTS),
+            bounds,
+            thorough=pattern == "small values",
+        )
+        sets.append(InputSet(pattern, found, changes))
+    if rtol is not None or atol is not None:
+        sets = _at_users_tolerance(sets, rtol, atol)
+    sets = _with_doubts(sets)
+    if lost:
+        sets = [
+            replace(
+                s,
+                expected={
+                    n: replace(e, doubt=e.doubt or sets[0].expected[n].doubt) for n, e in s.expected.items()
+                },
+            )
+            for s in sets
+        ]
+    return Check(tuple(sets))
+
+
 def with_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> list[Any]:
-    """The same work as a numpy user would do it: views, ufuncs and BLAS, in the declared types."""
+    """The same work as a numpy user would do it: views, ufuncs and BLAS, in the declared types.
+
+    It goes in pieces only where numpy's temporaries would be larger than any input or output.
+    """
+    plan = Plan(algorithm, values, fuse=False)
+    evaluator = Evaluator(plan, values, Plain(), max(1 << 22, plan.most_elements))
     with np.errstate(all="ignore"):
-        tensors = _Evaluator(algorithm, values, bounded=False).tensors
-    return [tensors[output][0] for output in algorithm.outputs]
+        return [made.value for made in evaluator.outputs({}, threads=False, routines=True).values()]
+
+
+def run_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> bool:
+    """Runs `with_numpy`, for its time. False if that would take, or has taken, more than a few seconds."""
+    if Plan(algorithm, values, fuse=False).seconds({}, plain=True) > _NUMPY_SECONDS:
+        return False
+    deadline = time.monotonic() + 2 * _NUMPY_SECONDS
+    token = STOP.set(lambda: time.monotonic() > deadline)
+    try:
+        with_numpy(algorithm, values)
+    except (Stopped, MemoryError):
+        return False
+    finally:
+        STOP.reset(token)
+    return True

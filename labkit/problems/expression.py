@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from labkit.analysis.work import flops, traffic
-from labkit.checking import reference
 from labkit.checking.inputs import inputs_for
+from labkit.checking.reference import check_for, run_numpy
 from labkit.codegen.lower import Compiled, compile_schedule
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError
@@ -62,7 +62,7 @@ class Expression(Problem):
         self._given = x
         self._listed = isinstance(x, list | tuple)
         self._recipes: dict[Target, Callable[..., Any]] = {}
-        self._cases: dict[tuple[str, Trying], Case] = {}
+        self._cases: dict[tuple[str, Trying, str], Case] = {}
         self._compile = lru_cache(maxsize=64)(self._compile_afresh)
         self._schedule = lru_cache(maxsize=64)(self._schedule_afresh)
         if callable(x):
@@ -129,20 +129,17 @@ class Expression(Problem):
 
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
         algorithm = self.algorithm(setting, target)
-        key = fingerprint(algorithm), trying
+        key = fingerprint(algorithm), trying, target.language
         if key not in self._cases:
             values = inputs_for(algorithm, trying.inputs, target)
-
-            def expected() -> dict[str, Any]:
-                found = reference.expected(algorithm, values)
-                return {name: result.loosened(trying.rtol, trying.atol) for name, result in found.items()}
-
             self._cases = dict(list(self._cases.items())[-1:])
             self._cases[key] = Case(
                 values,
-                expected,
+                partial(
+                    check_for, algorithm, values, trying.inputs, target.language, trying.rtol, trying.atol
+                ),
                 f"{key[0]} {trying.salt}",
-                lambda: reference.with_numpy(algorithm, values),
+                partial(run_numpy, algorithm, values),
                 flops(algorithm, values),
                 traffic(algorithm, values),
             )

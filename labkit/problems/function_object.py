@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from labkit.checking.accuracy import ROUGH_IN_WGSL
+from labkit.checking.python_meaning import PythonMeaning
 from labkit.codegen.lower import Compiled, compile_module
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError, choices, listed, whole
@@ -22,12 +24,12 @@ from labkit.frontend.values import Value, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Buffer, Expr, Param, Var
+from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
 from labkit.ir.printer import show_module
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying, snapshot
-from labkit.problems.python_check import Recording, run_in_python
-from labkit.runtime.checking import Case, Expected, near
+from labkit.runtime.checking import Case
+from labkit.runtime.comparison import poison
 from labkit.scheduling.knobs import Knob, Setting, knob
 from labkit.scheduling.schedule import ROUTES
 
@@ -188,42 +190,32 @@ class FunctionObject(Problem):
             }
             # An array that is only written may still hold an earlier run's results, which would pass for these.
             read = st.reads(made.module.everything)
-            for array in made.module.arrays:
-                if array.role == "inout" and array.buffer not in read:
-                    values[array.buffer.name] = np.asarray(Expected(values[array.buffer.name]).poison())
-            case = Case(
+            written = {a.buffer.name: a.buffer not in read for a in made.module.arrays if a.role == "inout"}
+            for name in filter(written.get, written):
+                values[name] = poison(values[name].shape, values[name].dtype, 1).copy()
+            coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
+            exprs = (node for e in st.exprs(made.module.everything) for node in walk(e))
+            rough = target.language == "wgsl" and any(is_op(node, *ROUGH_IN_WGSL) for node in exprs)
+            meaning = PythonMeaning(
+                self.name,
+                self.shape,
+                lambda held: capture.with_fields(
+                    found, {path: held[p.name] for path, p in made.parts.items()}
+                ),
                 values,
-                lambda: self._in_python(made, found, values, trying),
-                self.identity(target) + trying.salt,
+                written,
+                "float32" if coarse else "float64",
+                32 if rough else 1,
+                trying.rtol,
+                trying.atol,
             )
-            case.nbytes = sum(
-                values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays
+            nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
+            self._case = (
+                trying,
+                made,
+                Case(values, meaning.check, self.identity(target) + trying.salt, nbytes=nbytes),
             )
-            self._case = trying, made, case
         return self._case[2]
-
-    def _in_python(
-        self, made: Translation, found: dict[Path, Any], values: dict[str, Any], trying: Trying
-    ) -> dict[str, Expected]:
-        written = {
-            a.buffer.name: Recording(values[a.buffer.name].copy())
-            for a in made.module.arrays
-            if a.role == "inout"
-        }
-        twin = capture.with_fields(
-            found, {path: (values | written)[part.name] for path, part in made.parts.items()}
-        )
-        ran_all = run_in_python(twin, self.shape, self.name)
-        # A float64 result is no better than the float32 that went into it.
-        coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
-        expected = {}
-        for name, array in written.items():
-            after = array.values
-            close = near(after.astype(np.float32) if coarse and after.dtype == np.float64 else after)
-            expected[name] = Expected(after, close.tolerance, None if ran_all else array.written).loosened(
-                trying.rtol, trying.atol
-            )
-        return expected
 
 
 @lru_cache(maxsize=16)

@@ -1,165 +1,162 @@
-"""Checks and times one program on one case. This is what runs inside the worker."""
+"""Runs and times one program on a case's data. This is what runs inside the worker."""
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from labkit.codegen.program import STATUS, Array, Program
-from labkit.runtime import checking
 from labkit.runtime.backend import Backend
 from labkit.runtime.binding import bind, pack_scalars
-from labkit.runtime.checking import Expected
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.comparison import GUARD_BYTES, guard_bands
 
-GUARD_BYTES = 16384
-_GUARD = np.resize(np.array([0xDE, 0xC0, 0xAD, 0xFB], np.uint8), GUARD_BYTES)
 _LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS, _SLOW_SECONDS = 5, 50, 0.025, 0.3
 
 
-class Stock:
-    """A case's data on the device, kept from one program to the next."""
+@dataclass
+class DeviceArray:
+    """`original` is copied to `memory` before each run of an array that is both read and written."""
 
-    def __init__(self, backend: Backend, values: Mapping[str, Any], expected: Mapping[str, Expected]) -> None:
-        self.backend, self.values, self.expected = backend, values, expected
-        self.memory: dict[Any, Any] = {}
-        self.upload_seconds: dict[str, float] = {}
-        self.poison: dict[str, Any] = {}
-        self.scrub: tuple[Any, Any] | None = None
+    memory: Any
+    original: Any = None
+    guarded: Any = None  # the buffer that has `memory` between two guard bands
+    holds: Any = None  # the host's array that was last loaded into it
+    upload_seconds: float = 0.0
 
-    def cool(self) -> None:
+
+class DeviceData:
+    """A case's arrays on the device, kept from one program to the next."""
+
+    def __init__(self, backend: Backend, values: Mapping[str, Any]) -> None:
+        self.backend = backend
+        self.values = values
+        self.arrays: dict[object, DeviceArray] = {}
+        self._scrub: tuple[Any, Any] | None = None
+
+    def empty_caches(self) -> None:
         """Pushes the case out of the device's caches, by copying something larger than they are."""
-        if self.scrub is None:
+        if self._scrub is None:
             device = self.backend.device
             size = min(max(2 * device._cache_bytes, 96 << 20), device._target.max_buffer_bytes)
-            self.scrub = self.backend.buffer(size), self.backend.buffer(size)
-            self.backend.write(self.scrub[1], np.ones(size, np.uint8))
-        self.backend.copy(*self.scrub)
+            self._scrub = self.backend.buffer(size), self.backend.buffer(size)
+            self.backend.write(self._scrub[1], np.ones(size, np.uint8))
+        self.backend.copy(*self._scrub)
 
 
-class Trial:
-    def __init__(self, stock: Stock, program: Program) -> None:
-        self.stock, self.backend = stock, stock.backend
+class Bench:
+    """A built program with memory for its arrays. `running` is told when a launch starts, and when it ends."""
+
+    def __init__(self, data: DeviceData, program: Program, running: Callable[[bool], object] = bool) -> None:
+        self.data = data
+        self.backend = data.backend
         self.built = self.backend.build(program)
         self.program = self.backend.resolve(self.built, program)
-        self.binding = bind(self.program, stock.values, self.backend.device._target)
-        self.scalars = pack_scalars(self.program, self.binding, stock.values)
-        self.memory: dict[str, Any] = {}
-        self.bands: dict[str, tuple[Any, Any]] = {}
-        self.originals: dict[str, Any] = {}
-        self.first_seconds = 0.0
-        self.verdict = Measurement("unchecked")
+        self.binding = bind(self.program, data.values, self.backend.device._target)
+        self._running = running
+        self._scalars = pack_scalars(self.program, self.binding, data.values)
+        keys = {a: (a, self.binding.shapes[a.name], program.handwritten) for a in self.program.arrays}
+        data.arrays = {key: data.arrays[key] for key in keys.values() if key in data.arrays}
+        for array, key in keys.items():
+            if key not in data.arrays:
+                data.arrays[key] = self._allocate(array)
+        self.arrays = {array.name: data.arrays[key] for array, key in keys.items()}
+        self._memory = {name: held.memory for name, held in self.arrays.items()}
 
-    def _allocate(self, array: Array) -> Any:
-        if (
-            not self.program.handwritten
-            or array.image
-            or array.role == "local"
-            or self.backend.device.kind == "simulator"
-        ):
-            return self.backend.allocate(array, self.binding)
-        size = max(int(np.prod(self.binding.shapes[array.name])), 1) * np.dtype(array.dtype).itemsize
-        whole = self.backend.buffer(size + 2 * GUARD_BYTES)
-        self.bands[array.name] = whole, size
-        self.backend.write(whole, np.concatenate([_GUARD, np.zeros(size, np.uint8), _GUARD]))
-        return whole.get_sub_region(GUARD_BYTES, size)
+    def _nbytes(self, array: Array) -> int:
+        return max(math.prod(self.binding.shapes[array.name]), 1) * np.dtype(array.dtype).itemsize
 
-    def _prepare(self) -> None:
-        stock, backend = self.stock, self.backend
-        kept: dict[Any, Any] = {}
+    def _allocate(self, array: Array) -> DeviceArray:
+        backend = self.backend
+        original = backend.allocate(array, self.binding) if array.role == "inout" else None
+        # Oclgrind would take a write into a guard band for a legal one.
+        bare = array.image or array.role == "local" or backend.device.kind == "simulator"
+        if bare or not self.program.handwritten:
+            return DeviceArray(backend.allocate(array, self.binding), original)
+        whole = backend.buffer(self._nbytes(array) + 2 * GUARD_BYTES)
+        return DeviceArray(whole.get_sub_region(GUARD_BYTES, self._nbytes(array)), original, whole)
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """Sets the scalars, and the contents that each array named has when a run starts."""
+        self._scalars = pack_scalars(self.program, self.binding, values)
         for array in self.program.arrays:
-            name, key = array.name, (array, self.binding.shapes[array.name], self.program.handwritten)
-            fresh = key not in stock.memory
-            if fresh:
-                original = backend.allocate(array, self.binding) if array.role == "inout" else None
-                stock.memory[key] = self._allocate(array), self.bands.get(name), original
-            kept[key] = self.memory[name], band, original = stock.memory[key]
-            if band:
-                self.bands[name] = band
-            if original is not None:
-                self.originals[name] = original
-            if fresh and array.role in ("input", "inout"):
+            held, given = self.arrays[array.name], values.get(array.name)
+            lasts = array.role in ("input", "inout")
+            if given is not None and array.role != "local" and not (lasts and held.holds is given):
                 started = time.perf_counter()
-                backend.put(array, self.originals.get(name, self.memory[name]), stock.values[name])
-                stock.upload_seconds[name] = time.perf_counter() - started
-            elif array.role == "output" and name in stock.expected:
-                if name not in stock.poison:
-                    stock.poison[name] = stock.expected[name].poison()
-                backend.put(array, self.memory[name], stock.poison[name])
-            elif name == STATUS:
-                backend.write(self.memory[name], np.zeros(4, np.int32))
-            elif (
-                array.role == "temporary" and not fresh
-            ):  # another program's results must not stand in for ours
-                shape = self.binding.shapes[name]
-                backend.put(
-                    array,
-                    self.memory[name],
-                    np.full((*shape, np.dtype(array.dtype).itemsize), 255, np.uint8).view(array.dtype)[
-                        ..., 0
-                    ],
-                )
-        stock.memory = kept
+                self.backend.put(array, held.memory if held.original is None else held.original, given)
+                held.holds = given
+                if given is self.data.values.get(array.name):
+                    held.upload_seconds = time.perf_counter() - started
+        if STATUS in self.arrays:
+            self.backend.write(self.arrays[STATUS].memory, np.zeros(4, np.int32))
 
-    def _launch(self, cold: bool = False) -> Any:
-        for name, original in self.originals.items():
-            self.backend.copy(self.memory[name], original)
-        if cold:
-            self.stock.cool()
-        return self.backend.launch(self.built, self.program, self.binding, self.memory, self.scalars)
+    def read(self, array: Array) -> Any:
+        return self.backend.get(array, self._memory[array.name], self.binding)
 
-    def _overrun(self) -> str | None:
-        for name, (whole, size) in self.bands.items():
-            for side, offset in (("before the start", 0), ("past the end", GUARD_BYTES + size)):
+    def check_indices(self) -> None:
+        self.backend.check_status(self._memory)
+
+    def _bands(self, array: Array, pattern: int) -> list[tuple[int, Any]]:
+        """The offset and the contents of each guard band of an array."""
+        if self.arrays[array.name].guarded is None:
+            return []
+        offsets = (0, GUARD_BYTES + self._nbytes(array))
+        return list(zip(offsets, guard_bands(array.name, array.dtype, pattern), strict=True))
+
+    def set_guards(self, pattern: int) -> None:
+        for array in self.program.arrays:
+            for offset, band in self._bands(array, pattern):
+                cl.enqueue_copy(self.backend.queue, self.arrays[array.name].guarded, band, dst_offset=offset)  # type: ignore[attr-defined]
+
+    def overrun(self, pattern: int) -> str | None:
+        """Describes a write into a guard band, if there was one."""
+        for array in self.program.arrays:
+            for offset, band in self._bands(array, pattern):
                 found = np.empty(GUARD_BYTES, np.uint8)
-                self.backend.read(whole, found, offset)
-                if changed := int(np.count_nonzero(found != _GUARD)):
+                self.backend.read(self.arrays[array.name].guarded, found, offset)
+                if changed := int(
+                    (found != band).reshape(-1, np.gcd(np.dtype(array.dtype).itemsize, 16)).any(1).sum()
+                ):
                     return (
-                        f"the kernel wrote {changed} bytes {side} of {name}. Test the index against the "
-                        "array's length."
+                        f"the kernel wrote {changed:,} element{'s' * (changed > 1)} "
+                        f"{'past the end' if offset else 'before the start'} of {array.name}. Test the index "
+                        "against the array's length."
                     )
         return None
 
-    def _judge(self) -> Measurement:
-        if overrun := self._overrun():
-            return Measurement("out of bounds", error=overrun)
-        self.backend.check_status(self.memory)
-        transfer = sum(self.stock.upload_seconds.values())
-        for array in self.program.arrays:
-            if array.name in self.stock.expected:
-                started = time.perf_counter()
-                actual = self.backend.get(array, self.memory[array.name], self.binding)
-                transfer += time.perf_counter() - started
-                if found := checking.mismatch(array.name, actual, self.stock.expected[array.name]):
-                    return Measurement("wrong", error=checking.describe(found), mismatch=found)
-        return Measurement("ok" if self.stock.expected else "unchecked", transfer_seconds=transfer)
+    def _launch(self, cold: bool = False) -> Any:
+        for held in self.arrays.values():
+            if held.original is not None:
+                self.backend.copy(held.memory, held.original)
+        if cold:
+            self.data.empty_caches()
+        return self.backend.launch(self.built, self.program, self.binding, self._memory, self._scalars)
 
-    def check(self) -> Measurement:
-        """Runs once, from poisoned outputs. This also warms the device up."""
-        self._prepare()
-        self.first_seconds = self.backend.seconds(self._launch())
-        self.verdict = replace(self._judge(), feedback=self.built.feedback)
-        return self.verdict
+    def run(self) -> float:
+        """Runs once. A driver may still be compiling after the launch, and that does not count as running."""
+        ticket = self._launch()
+        for part in [[event] for event in ticket] if isinstance(ticket, list) else [ticket]:
+            self.backend.wait_until_running(part)
+            self._running(True)
+            self.backend.seconds(part)
+            self._running(False)
+        return self.backend.seconds(ticket)
 
-    def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> Measurement:
-        """A kernel slower than `cutoff` gets no more runs than it takes to tell."""
-        times = [self.first_seconds]
-        if cutoff is None or self.first_seconds < 10 * cutoff + 0.05:
-            times = [self.backend.seconds(self._launch(cold))]
+    def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> tuple[float, float, int]:
+        """The median, the interquartile range and the count. A kernel slower than `cutoff` gets one run."""
+        times = [self.backend.seconds(self._launch(cold))]
         if cutoff is None or times[0] <= cutoff:
             enough = min(max(int(_ENOUGH_SECONDS / max(times[0], 1e-9)), _LEAST_RUNS), _MOST_RUNS)
             count = repeats or (3 if times[0] > _SLOW_SECONDS else _LEAST_RUNS if cold else enough)
             times += [
                 self.backend.seconds(ticket) for ticket in [self._launch(cold) for _ in range(count - 1)]
             ]
-        # A race may show in any run, so a hand-written kernel that might win is checked again.
-        might_win = cutoff is None or times[0] < cutoff / 2
-        if self.program.handwritten and might_win and not (again := self._judge()).ok:
-            return again
         low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
-        return replace(self.verdict, seconds=statistics.median(times), spread=high - low, runs=len(times))
+        return statistics.median(times), high - low, len(times)

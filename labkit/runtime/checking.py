@@ -1,84 +1,127 @@
-"""Compares results with what is expected of them."""
+"""What a kernel is checked against, as data that a worker can be sent."""
 
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-_MAP_CELLS = 48
+from labkit.runtime.measurement import Measurement
+
+# Whether nobody waits any more for the reference that is being worked out. It is asked between pieces of work.
+STOP: ContextVar[Callable[[], bool]] = ContextVar("stop", default=bool)
+Review = Callable[[Measurement, dict[str, Any]], Measurement]
+
+
+class Stopped(Exception):
+    """The reference was given up, because `STOP` said so."""
 
 
 @dataclass(frozen=True)
 class Expected:
-    """`tolerance` is the largest error of each element; None asks for the same bits.
+    """`tolerance` is the largest error of each element: infinite where anything goes, None for the same bits.
 
-    `mask` marks the elements to compare, if not all.
+    For an array of structs it has the same fields. `at` gives the indices along each axis that `values`
+    covers, if they are a sample. `doubt` says why agreeing with these values proves little, if so.
     """
 
     values: Any
     tolerance: Any = None
-    mask: Any = None
-
-    def loosened(self, rtol: float | None, atol: float | None) -> Expected:
-        """With the user's own tolerance, if they gave one."""
-        if (rtol is None and atol is None) or self.values.dtype.kind == "b":
-            return self
-        return Expected(self.values, (atol or 0.0) + (rtol or 0.0) * np.abs(self.values), self.mask)
-
-    def poison(self) -> Any:
-        """Contents that are wrong in every element."""
-        values = np.ascontiguousarray(self.values).reshape(self.values.shape)
-        if values.dtype.kind in "fc":
-            return np.where(np.isnan(values), 0, np.nan).astype(values.dtype)
-        return np.invert(values)
+    at: tuple[Any, ...] | None = None
+    doubt: str = ""
 
 
-def near(values: Any) -> Expected:
-    """For results whose rounding cannot be traced: a few hundred ulps of each value, or of a typical one."""
-    values = np.asarray(values)
-    if values.dtype.kind not in "fc":
-        return Expected(values, 0)
-    size = np.abs(values).astype(np.float64)
-    finite = size[np.isfinite(size) & (size > 0)]
-    ulps = 4 if values.dtype == np.float16 else 512
-    return Expected(
-        values, ulps * float(np.finfo(values.dtype).eps) * (size + (np.median(finite) if finite.size else 0))
-    )
+@dataclass(frozen=True)
+class InputSet:
+    """One run of a check. `changes` replace arguments of the case, each by a value or a function that makes it.
+
+    A set that is not `binding` can clear a doubt, but cannot make a kernel wrong.
+    """
+
+    label: str
+    expected: Mapping[str, Expected]
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    binding: bool = True
+
+
+@dataclass(frozen=True)
+class Check:
+    """The first of `sets` has the inputs that are timed.
+
+    Of the arrays that a kernel is free to write, it must write all of `outputs`, and leave `inputs` as they
+    are. A change to one of `unjudged` leaves the verdict in doubt. `review` sees the verdict and every array
+    after a run, in the caller's process, and has the last word.
+    """
+
+    sets: tuple[InputSet, ...] = (InputSet("", {}),)
+    outputs: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()
+    review: Review | None = None
+    reviewed: Mapping[str, Expected] = field(default_factory=dict)  # what `review` expects, for an export
 
 
 @dataclass(eq=False)
 class Case:
-    """One problem's inputs, and how to get the results that they should give."""
+    """One problem's inputs, and how to work out its check."""
 
     values: dict[str, Any]
-    reference: Callable[[], dict[str, Expected]] = field(repr=False)
+    reference: Callable[[], Check] = field(default=Check, repr=False)
     salt: str = ""  # whatever else decides the verdict: the algorithm, the tolerances
-    baseline: Callable[[], object] | None = None  # the same work in numpy
+    baseline: Callable[[], bool] | None = None  # does the same work in numpy; False if that takes too long
     flops: float | None = None
     nbytes: float | None = None
 
+    def __post_init__(self) -> None:
+        self._check: Check | None = None
+        self._working = threading.Lock()
+
+    @property
+    def check(self) -> Check:
+        with self._working:
+            if self._check is None:
+                self._check = self.reference()
+            return self._check
+
+    def prepare(self, stopped: Callable[[], bool] = bool) -> None:
+        """Works the check out, if that is not done yet. Gives up, quietly, once `stopped()`."""
+        token = STOP.set(stopped)
+        try:
+            _ = self.check
+        except Stopped:
+            pass
+        finally:
+            STOP.reset(token)
+
     @cached_property
-    def expected(self) -> dict[str, Expected]:
-        return self.reference()
+    def variant(self) -> str:
+        """Names the data, and what is expected of it."""
+        return digest(self.values, self.salt)
 
     @cached_property
     def key(self) -> str:
-        return digest(self.values, self.salt)
-
-    def prepare(self, stopped: Callable[[], bool] = bool) -> None:
-        """Works the reference out, if that is not done yet. Gives up, quietly, once `stopped()`."""
-        _ = self.expected
+        """Names the inputs in the store. Settings whose data differ only through their knobs are given one."""
+        return self.variant
 
     def portable(self) -> Case:
         """A copy that can be sent to another machine."""
-        made = Case(self.values, self.expected.copy)
+        made = replace(self, reference=Check, baseline=None)
+        made._check = self.check
         made.key = self.key
+        made.variant = self.variant
         return made
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_working"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _working=threading.Lock())
 
 
 def digest(values: Mapping[str, Any], salt: str = "") -> str:
@@ -88,64 +131,3 @@ def digest(values: Mapping[str, Any], salt: str = "") -> str:
         hashed.update(f"{name!r} {data.dtype} {data.shape}".encode())
         hashed.update(data.reshape(-1).view("uint8").data if data.dtype != object else repr(data).encode())
     return hashed.hexdigest()
-
-
-def _bad(actual: Any, expected: Expected) -> Any:
-    values = expected.values
-    if expected.tolerance is None:
-        raw = f"u{min(values.itemsize, 8)}"
-        ours, theirs = (np.ascontiguousarray(a).reshape(-1).view(raw) for a in (actual, values))
-        differs = ours != theirs
-        return (differs.reshape(-1, 2).any(axis=1) if values.itemsize == 16 else differs).reshape(
-            values.shape
-        )
-    if values.dtype.kind in "biu" and not np.any(expected.tolerance):
-        return np.asarray(actual != values)
-    with np.errstate(all="ignore"):
-        wide = (
-            np.float64 if values.dtype.kind in "biu" else np.float32 if values.itemsize < 4 else values.dtype
-        )
-        gap = np.abs(np.subtract(actual, values, dtype=wide))
-        bad = np.asarray(~((gap <= expected.tolerance) & (gap < np.inf)))
-        if bad.any():
-            unknowable = np.isposinf(expected.tolerance) & np.isfinite(values)
-            bad &= ~((actual == values) | (np.isnan(actual) & np.isnan(values)) | unknowable)
-    return bad
-
-
-def _error_map(bad: Any) -> list[list[int]]:
-    """The percentage of bad elements in each cell of a coarse grid: last axis across, the rest down."""
-    grid = bad.reshape(-1, bad.shape[-1] if bad.ndim else 1)
-    counts, cells = grid, np.ones((1, 1))
-    for axis, extent in enumerate(grid.shape):
-        starts = np.unique(np.linspace(0, extent, _MAP_CELLS, endpoint=False).astype(int))
-        counts = np.add.reduceat(counts, starts, axis, dtype=np.int64)
-        cells = cells * np.expand_dims(np.diff([*starts, extent]), 1 - axis)
-    shares: list[list[int]] = np.ceil(100 * counts / cells).astype(int).tolist()
-    return shares
-
-
-def mismatch(name: str, actual: Any, expected: Expected) -> dict[str, Any] | None:
-    """The first bad element, and a map of them all; or None."""
-    bad = _bad(actual, expected)
-    if expected.mask is not None:
-        bad = bad & expected.mask
-    if not bad.any():
-        return None
-    index = tuple(int(n) for n in np.unravel_index(np.argmax(bad), bad.shape))
-    return {
-        "name": name,
-        "index": list(index),
-        "expected": str(expected.values[index]),
-        "actual": str(actual[index]),
-        "count": int(bad.sum()),
-        "total": int(bad.size),
-        "map": _error_map(bad),
-    }
-
-
-def describe(found: Mapping[str, Any]) -> str:
-    return (
-        f"{found['name']}{found['index']} is {found['actual']}, but should be {found['expected']}. "
-        f"{found['count']:,} of {found['total']:,} elements are wrong."
-    )

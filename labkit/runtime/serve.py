@@ -10,42 +10,56 @@ import sys
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from labkit.codegen.program import Program
 from labkit.errors import BuildError, LabkitError
-from labkit.runtime.bench import Stock, Trial
-from labkit.runtime.checking import Expected
+from labkit.runtime.bench import Bench, DeviceData
+from labkit.runtime.checking import Check
 from labkit.runtime.devices import Device, opencl_devices, pick, vulkan_devices
 from labkit.runtime.direct import backend_for
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES
+from labkit.runtime.trial import Trial
+from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES, Running
 
 
 class Server:
-    def __init__(self) -> None:
-        self.stocks: OrderedDict[str, Stock] = OrderedDict()
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self.send = send
+        self.cases: OrderedDict[str, tuple[DeviceData, Check]] = OrderedDict()
         self.trial: Trial | None = None
 
     def find(self, name: str) -> Device:
         return pick(name)
 
-    def load(self, key: str, device: Device, values: dict[str, Any], expected: dict[str, Expected]) -> None:
+    def load(self, key: str, device: Device, values: dict[str, Any], check: Check) -> None:
         if device not in (opencl_devices() if device.api == "OpenCL" else vulkan_devices()):
             raise LabkitError(
                 f"the worker process cannot see {device}. Check the driver's environment variables."
             )
-        while len(self.stocks) >= KEPT_CASES:
-            self.stocks.popitem(last=False)
-        self.stocks[key] = Stock(backend_for(device), values, expected)
+        while len(self.cases) >= KEPT_CASES:
+            self.cases.popitem(last=False)
+        self.cases[key] = DeviceData(backend_for(device), values), check
 
     def build(self, key: str, program: Program) -> None:
         self.trial = None
-        self.trial = Trial(self.stocks[key], program)
+        data, check = self.cases[key]
+        self.trial = Trial(Bench(data, program, lambda now: self.send(Running(now))), check)
+
+    def run(self) -> Measurement:
+        assert self.trial
+        self.trial.bench.load(self.trial.bench.data.values)
+        self.trial.bench.run()
+        return Measurement("unchecked")
 
     def check(self) -> Measurement:
         assert self.trial
-        return self.trial.check()
+        return self.trial.judge()
+
+    def results(self) -> dict[str, Any]:
+        assert self.trial
+        return self.trial.results()
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> Measurement:
         assert self.trial
@@ -65,7 +79,12 @@ def main() -> None:
     os.dup2(2, 1)  # a kernel's printf must not land among the replies
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
     flush_c_streams = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
-    server = Server()
+
+    def send(message: object) -> None:
+        pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+    server = Server(send)
     while True:
         try:
             method, args = pickle.load(requests)
@@ -81,8 +100,7 @@ def main() -> None:
             reply = Measurement("launch error", error=f"{type(error).__name__}: {error}")
         flush_c_streams(None)
         os.write(2, END_OF_OUTPUT)
-        pickle.dump(reply, replies)
-        replies.flush()
+        send(reply)
 
 
 if __name__ == "__main__":

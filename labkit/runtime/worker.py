@@ -15,12 +15,12 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from labkit.codegen.program import Program
-from labkit.runtime.checking import Case
+from labkit.runtime.checking import Case, Review
 from labkit.runtime.devices import Device
 from labkit.runtime.measurement import Measurement
 
@@ -31,6 +31,7 @@ END_OF_OUTPUT = b"\0labkit: done\n"
 _MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 1 << 19, 1 << 15
 # Drivers keep memory for every program that they have built, so a worker retires after this many.
 _BUILDS_A_LIFE = 100
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT")  # no kernel causes these
 _STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try lk.sanitize."
 
 
@@ -54,6 +55,13 @@ def device_lock(device: Device) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True)
+class Running:
+    """What a worker sends ahead of its reply, when a launch starts to run and when it ends."""
+
+    now: bool
+
+
 class Abandoned(Exception):
     """Nobody waits for this measurement any more, so its worker was stopped."""
 
@@ -69,6 +77,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", **environment},
+            start_new_session=True,  # a notebook's stop button signals its whole group, compilers and all
         )
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.outputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -117,6 +126,8 @@ class Worker:
         self._process: _Process | None = None
         self._stop: Any = None
         self._asker: threading.Thread | None = None
+        self._review: Review | None = None
+        self._verdict = Measurement("unchecked")
         self.busy = threading.RLock()
         self.output = ""
 
@@ -128,6 +139,13 @@ class Worker:
         if self._stop:
             self._stop()
         self._process = None
+
+    def disown(self) -> None:
+        """Forgets the process without stopping it. In a forked child, it is the parent's."""
+        if self._stop:
+            self._stop.detach()
+        self._process = None
+        self.busy = threading.RLock()
 
     def abandon(self, asker: threading.Thread | None) -> None:
         """Stops the request in flight, if that thread made it."""
@@ -142,24 +160,34 @@ class Worker:
             self._stop = weakref.finalize(self, self._process.stop)
         return self._process
 
-    def ask(self, method: str, args: tuple[Any, ...], timeout: float) -> Any:
-        """The reply; or a failed measurement that says why none came."""
+    def ask(self, method: str, args: tuple[Any, ...], timeout: float, run_timeout: float = TIMEOUT) -> Any:
+        """The reply; or a failed measurement that says why none came.
+
+        A launch that the worker reports has `run_timeout`. Everything else, such as compiling, has `timeout`.
+        """
         child = self._process or self.start()
         self._asker = threading.current_thread()
-        doing = "the driver's compiler" if method == "build" else "the kernel"
+        running = method == "time"
+        limit = timeout
         try:
             with contextlib.suppress(OSError, ValueError):
                 assert child.process.stdin
                 pickle.dump((method, args), child.process.stdin, pickle.HIGHEST_PROTOCOL)
                 child.process.stdin.flush()
-            reply = child.replies.get(timeout=timeout)
+            while (reply := child.replies.get(timeout=min(limit, threading.TIMEOUT_MAX))) and isinstance(
+                reply[0], Running
+            ):
+                running = reply[0].now
+                limit = run_timeout if running else timeout
         except queue.Empty:
             self.close()
-            error = (
-                f"{doing} did not finish in {timeout:g} s. Look for a loop that never ends, or raise "
-                "timeout=."
-            )
-            return Measurement("timeout", error=error)
+            if running:
+                advice = (
+                    "the kernel did not finish in {:g} s. Look for a loop that never ends, or raise timeout=."
+                )
+            else:
+                advice = "the driver's compiler did not finish in {:g} s. Unroll less, or raise timeout= beyond that."
+            return Measurement("timeout", error=advice.format(limit))
         except BaseException:
             self.close()  # its reply would otherwise answer the next request
             raise
@@ -183,27 +211,42 @@ class Worker:
                 "flood", error="the kernel printed more than 512 KiB in one run. Print from one work-item."
             )
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return Measurement(
-            "crash", error=f"{doing} crashed ({how}). {_STRAY_ACCESS if method != 'build' else ''}".strip()
-        )
+        if how in _FROM_OUTSIDE:
+            return Measurement(
+                "interrupted",
+                error=f"the worker process was stopped from outside ({how}), "
+                "perhaps for want of memory. Measure again.",
+            )
+        if method == "build":
+            return Measurement("crash", error=f"the driver's compiler crashed ({how}).")
+        return Measurement("crash", error=f"the kernel crashed ({how}). {_STRAY_ACCESS}")
 
-    def build(self, device: Device, case: Case, program: Program) -> Measurement | None:
+    def build(
+        self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT
+    ) -> Measurement | None:
         """A failed measurement, or None if the program is ready to be checked."""
         if self._process and self._process.builds >= _BUILDS_A_LIFE:
             self.close()
-        child, key = self.start(), f"{device} {case.key}"
+        child, key = self.start(), f"{device} {case.variant}"
         self.output = ""
+        self._review = case.check.review
         if key not in child.cases:
-            if failure := self.ask("load", (key, device, case.values, case.expected), BUILD_TIMEOUT):
+            loaded = (key, device, case.values, replace(case.check, review=None, reviewed={}))
+            if failure := self.ask("load", loaded, BUILD_TIMEOUT):
                 return self._with_output(failure)
             child.cases = [*child.cases, key][-KEPT_CASES:]
         child.builds += 1
-        failure = self.ask("build", (key, program), BUILD_TIMEOUT)
+        failure = self.ask("build", (key, program), max(timeout, BUILD_TIMEOUT))
         self.output = self.output if failure else ""
         return self._with_output(failure) if failure else None
 
     def check(self, timeout: float) -> Measurement:
-        return self._with_output(self.ask("check", (), timeout))
+        verdict = self.ask("check", (), max(timeout, BUILD_TIMEOUT), timeout)
+        if verdict.ok and self._review:
+            results = self.ask("results", (), BUILD_TIMEOUT, timeout)
+            verdict = results if isinstance(results, Measurement) else self._review(verdict, results)
+        self._verdict = verdict
+        return self._with_output(verdict)
 
     def time(
         self, timeout: float, repeats: int | None = None, cutoff: float | None = None, cold: bool = False
@@ -211,6 +254,8 @@ class Worker:
         first = self.output
         result = self.ask("time", (repeats, cutoff, cold), timeout * (repeats or 3) + 1)
         self.output = first
+        if result.ok:
+            result = replace(self._verdict, seconds=result.seconds, spread=result.spread, runs=result.runs)
         return self._with_output(result)
 
     def _with_output(self, measurement: Measurement) -> Measurement:
@@ -220,10 +265,15 @@ class Worker:
         self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT, **timing: Any
     ) -> Measurement:
         """Builds, checks and times. A build takes its turn too, since on a CPU it would disturb a timing."""
+        with self.busy:
+            self.start()  # it starts up while the reference is worked out
+        case.prepare()
         with self.busy, device_lock(device):
-            result = self.build(device, case, program) or self.check(timeout)
+            result = self.build(device, case, program, timeout) or self.check(timeout)
             return self.time(timeout, **timing) if result.ok else result
 
 
 # The panels and kernels of one notebook share a worker, so re-running a cell starts no process.
 SHARED = Worker()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=SHARED.disown)

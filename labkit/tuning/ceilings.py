@@ -23,7 +23,7 @@ _CHAINS = 12  # enough independent sums to hide the latency of each
 
 
 def _seconds(device: Device, program: Program, shape: int | tuple[int, ...]) -> float:
-    result = SHARED.measure(device, Case({"x": np.full(shape, 0.5, np.float32)}, dict), program)
+    result = SHARED.measure(device, Case({"x": np.full(shape, 0.5, np.float32)}), program)
     if not result.seconds:
         raise LabkitError(f"the device could not be measured: {result.error}")
     return result.seconds

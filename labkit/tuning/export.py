@@ -14,6 +14,8 @@ from labkit.codegen.program import SCALARS
 from labkit.errors import LabkitError
 from labkit.runtime import texels
 from labkit.runtime.binding import bind, pack_scalars
+from labkit.runtime.checking import Expected
+from labkit.runtime.comparison import poison
 from labkit.runtime.devices import Device
 from labkit.runtime.direct import backend_for
 from labkit.scheduling.schedule import Schedule
@@ -21,6 +23,18 @@ from labkit.tuning import standalone
 from labkit.tuning.session import Job
 
 FORMAT = 1
+_FILES = ("launch.json", "kernel.cl", "schedule.txt", "run.py", "data.npz")
+
+
+def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """The values and the tolerance of every element. Outside a sample, anything goes."""
+    tolerance = np.float32(0) if expected.tolerance is None else expected.tolerance
+    if expected.at is None:
+        return expected.values, tolerance
+    values, allowed = np.zeros(shape, expected.values.dtype), np.full(shape, np.inf, tolerance.dtype)
+    values[np.ix_(*expected.at)] = expected.values
+    allowed[np.ix_(*expected.at)] = tolerance
+    return values, allowed
 
 
 def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) -> Path:
@@ -32,6 +46,8 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         program = backend.resolve(backend.build(program), program)
     binding = bind(program, case.values, device._target)
     packed = pack_scalars(program, binding, case.values)
+    check = case.check
+    wanted = {**check.sets[0].expected, **check.reviewed}
     data: dict[str, Any] = {}
     arrays = []
     for number, array in enumerate(program.arrays):
@@ -40,15 +56,15 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
             values = np.broadcast_to(values, binding.shapes[array.name])
             return texels.to_texels(values, array.image.axis) if array.image else np.array(values, order="C")
 
-        if array.name in case.values:
+        shape = binding.shapes[array.name]
+        if array.role == "output" or array.name in check.outputs:
+            data[f"initial_{number}"] = laid_out(poison(shape, array.dtype, 0))
+        elif array.name in case.values:
             data[f"initial_{number}"] = laid_out(np.asarray(case.values[array.name], array.dtype))
-        if expected := case.expected.get(array.name):
-            data.setdefault(f"initial_{number}", laid_out(expected.poison()))
-            data[f"expected_{number}"] = laid_out(expected.values)
-            tolerance = 0 if expected.tolerance is None else expected.tolerance
-            data[f"tolerance_{number}"] = laid_out(
-                np.where(True if expected.mask is None else expected.mask, tolerance, np.inf)
-            )
+        if (expected := wanted.get(array.name)) and expected.values.size:
+            values, tolerance = _in_full(expected, shape)
+            data[f"expected_{number}"] = laid_out(values)
+            data[f"tolerance_{number}"] = laid_out(tolerance)
         image = binding.images.get(array.name)
         arrays.append(
             {
@@ -68,6 +84,7 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         "device": device.name,
         "knobs": job.setting,
         "options": program.options,
+        "doubt": next((expected.doubt for expected in wanted.values() if expected.doubt), None),
         "arrays": arrays,
         "scalars": scalars,
         "scalar_buffer": {"name": SCALARS, "size": program.scalar_bytes}
@@ -86,13 +103,15 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
     files = {"kernel.cl": program.source, "launch.json": json.dumps(description, indent=1) + "\n"}
     files |= {"schedule.txt": f"{schedule}\n"} if schedule else {}
     if not (folder / "launch.json").exists():
-        for name in (*files, "run.py", "data.npz"):
+        for name in _FILES:
             if (folder / name).exists():
                 raise LabkitError(
                     f"{folder / name} exists, and is not from an earlier export. Choose another folder."
                 )
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        for name in _FILES:  # nothing of an earlier export stays, since it would describe another kernel
+            (folder / name).unlink(missing_ok=True)
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
         np.savez(folder / "data.npz", **data)

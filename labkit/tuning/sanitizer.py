@@ -104,7 +104,11 @@ def sanitize(problem: Problem, setting: Setting, target: Target, trying: Trying)
         try:
             device = worker.ask("find", ("oclgrind",), BUILD_TIMEOUT)
             failed = device if isinstance(device, Measurement) else None
-            result = failed or worker.build(device, Case(values, dict), program) or worker.check(_TIMEOUT)
+            result = (
+                failed
+                or worker.build(device, Case(values), program)
+                or worker.ask("run", (), _TIMEOUT, _TIMEOUT)
+            )
         finally:
             worker.close()
         faults = faults_in(log.read_text(errors="replace") if log.exists() else "")

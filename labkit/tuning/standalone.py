@@ -41,6 +41,11 @@ def copy(queue: Any, to: Any, source: Any) -> None:
 
 
 def count_wrong(actual: Any, expected: Any, tolerance: Any) -> int:
+    if expected.dtype.names:
+        fields = actual.view(expected.dtype)
+        return sum(
+            count_wrong(fields[name], expected[name], tolerance[name]) for name in expected.dtype.names
+        )
     right = (actual == expected) | ((actual != actual) & (expected != expected)) | np.isinf(tolerance)
     if expected.dtype.kind != "b":
         with np.errstate(all="ignore"):
@@ -87,14 +92,16 @@ def main() -> int:
     verdict = "unchecked"
     for number, array in enumerate(plan["arrays"]):
         if f"expected_{number}" in data:
-            expected, verdict = data[f"expected_{number}"], "correct"
-            actual = np.empty_like(expected)
+            expected, verdict = data[f"expected_{number}"], "inconclusive" if plan["doubt"] else "correct"
+            actual = np.empty(expected.shape, array["dtype"])
             if actual.size:
                 copy(queue, actual, values[array["name"]])
             if wrong := count_wrong(actual, expected, data[f"tolerance_{number}"]):
                 print(f"wrong: {wrong} of {actual.size} elements of {array['name']!r}")
                 return 1
     print(f"{verdict}: {sum(e.profile.end - e.profile.start for e in events) * 1e-6:.4g} ms on {device.name}")
+    if plan["doubt"]:
+        print(plan["doubt"])
     return 0
 
 

@@ -177,7 +177,9 @@ def verdict(
     """`extra` is markup. Without a measurement, the box says `waiting`."""
     style, title, body = "", waiting, ""
     if m:
-        style = {"ok": " lk-good", "unchecked": ""}.get(m.status, " lk-bad")
+        style = {"ok": " lk-good", "inconclusive": " lk-doubtful", "unchecked": "", "interrupted": ""}.get(
+            m.status, " lk-bad"
+        )
         title, body = (
             _TITLES.get(m.status, m.status.capitalize()),
             escape("  ·  ".join(figures(m, numpy_seconds))),
@@ -193,8 +195,8 @@ def verdict(
             if m.transfer_seconds
             else []
         )
-        unchecked = ["Pass expect= to have the result checked"] * (m.status == "unchecked")
-        notes = [*unchecked, *transfer, *_feedback(m), *notes]
+        unchecked = ["Pass expect= or verify= to have the result checked"] * (m.status == "unchecked")
+        notes = [*filter(None, [m.compared]), *unchecked, *transfer, *_feedback(m), *notes]
     small = paragraph(" ".join(f"{note.rstrip('.')}." for note in notes), muted=True) if notes else ""
     return f'<div class="lk-verdict{style}" role="status"><b>{escape(title)}</b>{body}{extra}{small}</div>'
 
@@ -204,7 +206,7 @@ def snapshot(name: str, title: str, m: Measurement | None, source: str) -> str:
     outcome = (
         "Not measured."
         if m is None
-        else f"{_TITLES.get(m.status, m.status.capitalize())}: {m.error or '; '.join(figures(m))}"
+        else f"{_TITLES.get(m.status, m.status.capitalize())}: {'; '.join([*figures(m), *filter(None, [m.error])])}"
     )
     listing = f'<pre style="max-height:400px;overflow:auto">{escape(source)}</pre>'
     return f'<div class="{name}"><p><b>{escape(title)}</b></p>{paragraph(outcome)}{listing}</div>'

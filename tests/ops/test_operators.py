@@ -15,7 +15,7 @@ import labkit as lk
 from labkit.api import problem_of
 from labkit.checking.reference import with_numpy
 from labkit.problems.base import Trying
-from labkit.runtime.checking import mismatch
+from labkit.runtime.comparison import mismatch
 from labkit.runtime.direct import backend_for
 
 ops = lk.ops
@@ -211,9 +211,11 @@ def check(name, seed, device):
             continue
     values = {f"x{n}": a for n, a in enumerate(inputs)}
     algorithm = kernel.schedule._plan.algorithm
-    reference = kernel._problem.case(
-        kernel.knobs, kernel.device._target, Trying.of(values, None, None)
-    ).expected[out.name]
+    reference = (
+        kernel._problem.case(kernel.knobs, kernel.device._target, Trying.of(values, None, None))
+        .check.sets[0]
+        .expected[out.name]
+    )
     ours, context = kernel(**values), f"{out!r}\n{kernel}"
     assert mismatch(out.name, ours, reference) is None, context
     for result in (ours, with_numpy(algorithm, values)[0]):

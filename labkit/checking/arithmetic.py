@@ -1,0 +1,372 @@
+"""Three kinds of arithmetic for the reference: numpy's own, with error bounds, and with errors put in."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from labkit.checking.accuracy import ULPS, drift, grid, is_exact, library_error, ulps, wide
+from labkit.checking.plan import SHORT_SUM
+from labkit.frontend.values import COMPARISONS
+from labkit.ir.dtypes import is_float, numpy_type
+from labkit.ir.expr import Const, Op, Reduce
+
+
+class Addends(NamedTuple):
+    """A sum that a kernel may add in any order: its terms, their magnitudes and errors, and their grid."""
+
+    terms: float
+    size: Any
+    error: Any
+    spacing: Any
+
+
+@dataclass(slots=True)
+class Bounded:
+    """Values, and how far a right kernel may be from each. None is exact, and infinity is anything."""
+
+    value: Any
+    error: Any = None
+    addends: Addends | None = None
+
+
+class Piece(NamedTuple):
+    """Part of a reduction: the factors of its terms, whose first `rank` axes are reduced.
+
+    Each term stands for `repeats` equal ones, along the axes that no factor depends on.
+    """
+
+    factors: list[Bounded]
+    rank: int
+    repeats: int
+
+
+Pieces = Callable[[], Iterable[Piece]]
+
+
+def _spanned_by_one(factors: Sequence[Any]) -> bool:
+    """False for a contraction such as matmul, whose terms are far more than the elements of any factor."""
+    return np.broadcast_shapes(*(f.shape for f in factors)) in [f.shape for f in factors]
+
+
+def _fold(op: str, factors: Sequence[Any], piece: Piece) -> Any:
+    """Reduces the product of the factors over a piece's own axes."""
+    if len(factors) == 1:
+        total = getattr(np, op).reduce(factors[0], tuple(range(piece.rank)), dtype=factors[0].dtype)
+    else:
+        shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+        operands = [
+            x for f in factors for x in (f.squeeze(), [n for n, size in enumerate(f.shape) if size != 1])
+        ]
+        kept = [n for n in range(piece.rank, len(shape)) if shape[n] != 1]
+        total = np.einsum(*operands, kept, optimize=not _spanned_by_one(factors))
+        total = np.asarray(total).reshape(shape[piece.rank :])
+    return total * total.dtype.type(piece.repeats) if op == "add" and piece.repeats > 1 else total
+
+
+def _compute(node: Op, *operands: Any) -> Any:
+    if node.op == "cast":
+        return operands[0].astype(numpy_type(node.dtype))
+    if node.op == "power" and not is_float(node.dtype):
+        return np.asarray(operands[0] ** np.maximum(operands[1], 0))
+    if node.op == "power" and isinstance(node.args[1], Const):
+        return np.asarray(operands[0] ** operands[1].item())
+    return np.asarray(getattr(np, node.op)(*operands))
+
+
+def gap(a: Any, b: Any) -> Any:
+    """The distance between values. Two NaNs have none, and a NaN is infinitely far from a number."""
+    distance = np.abs(wide(a) - wide(b))
+    if np.isnan(distance).any():
+        distance = np.where(
+            np.isnan(distance), np.where((a == b) | ((a != a) & (b != b)), 0, np.inf), distance
+        )
+    return distance
+
+
+def _total(errors: Iterable[Any]) -> Any:
+    present = [error for error in errors if error is not None]
+    return reduce(np.add, present) if present else None
+
+
+def _or_zero(error: Any) -> Any:
+    return np.float32(0) if error is None else error
+
+
+class Plain:
+    """What numpy does, in the declared types."""
+
+    def input(self, data: Any) -> Bounded:
+        return Bounded(data)
+
+    def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
+        return Bounded(_compute(node, *(arg.value for arg in args)))
+
+    def reduce(self, node: Reduce, count: int, pieces: Pieces) -> Bounded:
+        totals = (_fold(node.op, [factor.value for factor in piece.factors], piece) for piece in pieces())
+        return Bounded(np.asarray(reduce(getattr(np, node.op), totals)))
+
+
+@dataclass
+class Bounds(Plain):
+    """Carries the worst that rounding can do through each operation.
+
+    With `exact`, it looks for operations that round nothing. With `strict`, an overflow or a NaN is a result
+    like any other; without, nothing is asked of what depends on one. `any_data` is for data that may be
+    arranged to make a sum go badly.
+    """
+
+    language: str
+    exact: bool = False
+    strict: bool = False
+    any_data: bool = False
+
+    def input(self, data: Any) -> Bounded:
+        """Arithmetic may take a subnormal for zero, and WGSL promises nothing of NaN and infinity."""
+        if data.dtype.kind != "f" or not data.size:
+            return Bounded(data)
+        size = np.abs(data).view(f"u{data.itemsize}")  # as integers, since numpy is slow at float16
+        tiny, infinity = np.array([np.finfo(data.dtype).tiny, np.inf], data.dtype).view(size.dtype)
+        subnormal = size - size.dtype.type(1) < tiny - 1
+        special = self.language == "wgsl" and size.max() >= infinity
+        if not special and not subnormal.any():
+            return Bounded(data)
+        error = np.abs(wide(data), where=subnormal, out=np.zeros_like(wide(data)))
+        return Bounded(data, np.where(size >= infinity, np.inf, error) if special else error)
+
+    def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
+        result = _compute(node, *(arg.value for arg in args))
+        if node.op in ("add", "subtract") and result.dtype.kind == "f":
+            return self._finish(self._add(result, *args), args)
+        carried = self._carried(node, args, result) if any(arg.error is not None for arg in args) else None
+        made = Bounded(result, _total([carried, self._own(node, args, result, carried is None)]))
+        return made if node.op == "where" else self._finish(made, args)
+
+    def _finish(self, made: Bounded, args: Sequence[Bounded]) -> Bounded:
+        """Settles the errors of what is not finite, and of what depends on something unknown."""
+        error = made.error
+        if error is None or (np.isfinite(error).all() and np.isfinite(made.value).all()):
+            return (
+                made
+                if error is None or not self.exact or error.any()
+                else Bounded(made.value, None, made.addends)
+            )
+        unknown = reduce(np.logical_or, (np.isinf(_or_zero(arg.error)) for arg in args), np.False_)
+        inherited = reduce(np.logical_or, (~np.isfinite(arg.value) for arg in args), np.False_)
+        rounded = reduce(np.logical_or, (_or_zero(arg.error) > 0 for arg in args), np.False_)
+        # A NaN made of rounded operands, such as the root of nearly nothing, may as well be a number.
+        sure = inherited | (self.strict & ~(rounded & np.isnan(made.value)))
+        error = np.where(np.isfinite(made.value), error, np.where(sure, np.float32(0), np.inf))
+        error = np.where(unknown, np.inf, np.where(np.isnan(error), np.where(inherited, 0, np.inf), error))
+        return Bounded(made.value, np.minimum(error, 1) if made.value.dtype == bool else error)
+
+    def _add(self, result: Any, *sides: Bounded) -> Bounded:
+        """A row of additions is one sum, whose terms a kernel may take in another order."""
+        a, b = (
+            side.addends
+            or Addends(1, np.abs(wide(side.value)), side.error, grid(side.value) if self.exact else 0)
+            for side in sides
+        )
+        both = Addends(
+            a.terms + b.terms, a.size + b.size, _total([a.error, b.error]), np.minimum(a.spacing, b.spacing)
+        )
+        limits = np.finfo(result.dtype)
+        own = both.size * (float(limits.eps) * min(both.terms - 1, 2 * math.sqrt(both.terms)))
+        if both.terms == 2:
+            own = own * (result != 0)
+        if result.dtype == np.float16:
+            own = np.maximum(own, ulps(result))
+        if self.exact:
+            own = own * ~(is_exact(both.size, both.spacing, result.dtype) & (_or_zero(both.error) == 0))
+        return Bounded(result, _total([both.error, own]), both)
+
+    def _own(self, node: Op, args: Sequence[Bounded], result: Any, exact_operands: bool) -> Any:
+        """The error that an operation adds."""
+        values = [arg.value for arg in args]
+        if result.dtype.kind != "f":
+            if node.op == "cast" and result.dtype.kind in "iu" and values[0].dtype.kind == "f":
+                limits, whole = np.iinfo(result.dtype), np.trunc(values[0]).astype(np.float64)
+                defined = (whole >= limits.min) & (whole < limits.max + 1.0)
+            else:
+                defined = values[1] >= 0 if node.op == "power" else np.True_
+            return None if defined.all() else np.where(defined, np.float32(0), np.inf)
+        if node.op == "cast":
+            if np.can_cast(values[0].dtype, result.dtype) and values[0].dtype.str[1:] not in ("i8", "u8"):
+                return None
+            kept = (result.astype(values[0].dtype) == values[0]) & (_or_zero(args[0].error) == 0)
+            return ulps(result) * ~(
+                kept & ((np.abs(wide(result)) >= np.finfo(result.dtype).tiny) | (result == 0))
+            )
+        squares = node.op == "power" and isinstance(node.args[1], Const) and node.args[1].value == 2
+        if node.op == "multiply" or squares:
+            if not self.exact:
+                return ulps(result)
+            spacing = grid(values[0]) * grid(values[0 if squares else 1])
+            rounded = not exact_operands and sum(_or_zero(arg.error) for arg in args) > 0
+            return ulps(result) * (~is_exact(np.abs(result), spacing, result.dtype) | rounded)
+        if node.op == "arctan2" and not self.strict:  # the sign of a zero picks the branch
+            return np.where(values[0] == 0, np.inf, library_error(node.op, values, result, self.language))
+        return library_error(node.op, values, result, self.language) if node.op in ULPS else None
+
+    def _carried(self, node: Op, args: Sequence[Bounded], result: Any) -> Any:
+        """What the errors of the operands do to the result."""
+        values, errors = [arg.value for arg in args], [_or_zero(arg.error) for arg in args]
+        floats = values[0].dtype.kind == "f"
+        match node.op:
+            case "where":
+                chosen = np.where(values[0], *errors[1:])
+                if args[0].error is None or not errors[0].any():
+                    return chosen
+                return np.where(errors[0], gap(*values[1:]) + errors[1] + errors[2], chosen)
+            case "negative" | "absolute":
+                return errors[0]
+            case "cast" if result.dtype.kind == "f":
+                return errors[0]
+            case "cast" if result.dtype.kind == "b":
+                return wide((np.abs(wide(values[0])) <= errors[0]) & (errors[0] > 0))
+            case "multiply" if floats:
+                a, b = (np.abs(wide(value)) for value in values)
+                return a * errors[1] + (b + errors[1]) * errors[0]
+            case "divide":
+                room = np.maximum(np.abs(wide(values[1])) - errors[1], 0)
+                return (errors[0] + np.abs(wide(result)) * errors[1]) / room
+            case "sin" | "cos":
+                return errors[0]
+            case op if op in COMPARISONS:
+                return wide((gap(*values) <= sum(errors)) & (sum(errors) > 0))
+        if not floats:
+            if result.dtype.kind == "b":
+                return wide(sum(errors) > 0)
+            widens = node.op == "cast" and np.can_cast(values[0].dtype, result.dtype)
+            if widens or node.op in ("add", "subtract", "maximum", "minimum"):
+                return sum(errors)
+            return np.where(sum(errors) > 0, np.inf, np.float32(0))
+        ends = [
+            [arg.value]
+            if arg.error is None
+            else [(arg.value + e).astype(arg.value.dtype) for e in (-arg.error, arg.error)]
+            for arg in args
+        ]
+        error = reduce(
+            np.maximum, (gap(_compute(node, *corner), result) for corner in itertools.product(*ends))
+        )
+        # The ends say nothing of a pole or a jump between them.
+        if node.op in ("remainder", "floor_divide"):
+            error = np.where(errors[0] + errors[1] * (1 + np.abs(values[0] / values[1])) >= np.abs(values[1]) / 2, np.inf, error)
+        elif node.op in ("tan", "arctan2", "power"):
+            reach = np.cos(values[0]) if node.op == "tan" else values[0]
+            never_jumps = node.op == "power" and (values[1] >= 0)
+            error = np.where((errors[0] > np.abs(reach)) & ~np.asarray(never_jumps), np.inf, error)
+        return np.where(np.isinf(sum(errors)), np.inf, error)
+
+    def reduce(self, node: Reduce, count: int, pieces: Pieces) -> Bounded:
+        if node.op == "add":
+            return self._sum(numpy_type(node.dtype), count, pieces)
+        ends = []
+        for piece in pieces():
+            (term,) = piece.factors
+            low = high = term.value
+            if term.error is not None:
+                low = np.where(np.isinf(term.error), -np.inf, term.value - term.error)
+                high = np.where(np.isinf(term.error), np.inf, term.value + term.error)
+            best = _fold(node.op, [term.value], piece)
+            ends.append(
+                [best if x is term.value else _fold(node.op, [x], piece) for x in (term.value, low, high)]
+            )
+        best, low, high = (
+            np.asarray(reduce(getattr(np, node.op), parts)) for parts in zip(*ends, strict=True)
+        )
+        error = np.maximum(gap(low, best), gap(high, best))
+        return Bounded(best, error if error.any() else None)
+
+    def _sum(self, kind: np.dtype[Any], count: int, pieces: Pieces) -> Bounded:
+        total: Any = None
+        size: Any = None
+        carried: Any = None
+        spacing, contraction, special = np.inf, False, False
+        for piece in pieces():
+            values = [factor.value for factor in piece.factors]
+            sizes = [np.abs(wide(value)) for value in values]
+            for n, factor in enumerate(piece.factors):
+                if factor.error is not None:
+                    others = [*sizes[:n], *sizes[n + 1 :]]
+                    error = np.broadcast_to(
+                        factor.error, np.broadcast_shapes(factor.error.shape, values[n].shape)
+                    )
+                    carried = _total([carried, _fold("add", [error, *others], piece)])
+                    sizes[n] = sizes[n] + factor.error
+            if kind.kind == "f":
+                size = _total([size, _fold("add", sizes, piece).astype(np.float64)])
+                spacing = min(spacing, math.prod(grid(value).min() for value in values)) if self.exact else 0
+                contraction |= not _spanned_by_one(values)
+                special |= not np.isfinite(size).all() and not all(np.isfinite(v).all() for v in values)
+                values = [value.astype(np.float64, copy=False) for value in values]
+            total = _total([total, _fold("add", values, piece)])
+        result = np.asarray(total).astype(kind)
+        if kind.kind != "f":
+            return Bounded(
+                result, None if carried is None else np.nan_to_num(carried, nan=np.inf, posinf=np.inf)
+            )
+        limits = np.finfo(kind)
+        largest = (size + np.abs(total)) / 2  # no partial sum passes that of the terms of one sign
+        # Each addition loses at most half an ulp of that; and in float64, so do the reference's own.
+        own = (count / (1 + (kind == np.float32)) + 8) * limits.eps * largest
+        if count > SHORT_SUM and not self.any_data:
+            if contraction or kind != np.float32:
+                bias = count * limits.eps * np.abs(total)
+            else:
+                bias = 2 * np.abs(sum(self._drift(piece, largest) for piece in pieces())).sum(0)
+            own = np.minimum(own, 2 * math.sqrt(count) * limits.eps * largest + bias)
+        if self.exact:
+            own = own * ~(is_exact(largest, spacing, kind) & (_or_zero(carried) == 0))
+        error = own + _or_zero(carried)
+        if not (fits := largest + error <= limits.max).all():  # whether it overflows depends on the order
+            sure = special and ~np.isfinite(total) & ~np.isposinf(_or_zero(carried)) & self.strict
+            return Bounded(result, np.where(fits, error, np.where(sure, 0, np.inf)).astype(kind))
+        error = error.astype(kind)
+        # What is added to a sum may instead be what it starts from.
+        addends = Addends(count, np.abs(result), error, grid(result) if self.exact else 0)
+        return Bounded(result, error if error.any() else None, addends)
+
+    def _drift(self, piece: Piece, largest: Any) -> Any:
+        terms = reduce(np.multiply, (factor.value for factor in piece.factors))
+        return piece.repeats * drift(terms, largest, tuple(range(piece.rank)))
+
+
+@dataclass
+class Perturbed(Bounds):
+    """Moves each float by `scale` times the error of the operation that made it, and carries no bounds.
+
+    The signs are drawn from `seed`; without one they are all alike, as when equal elements round alike.
+    """
+
+    scale: float = 1
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(self.seed)
+        self.met_unknown = False  # a value that a device may make anything of, which no change stands for
+
+    def _moved(self, made: Bounded) -> Bounded:
+        if made.error is not None and (np.isinf(made.error).any() or np.isnan(made.value).any()):
+            self.met_unknown = True
+        if made.error is None or made.value.dtype.kind != "f":
+            return Bounded(made.value)
+        shape = np.broadcast_shapes(made.value.shape, made.error.shape)
+        signs = 1 if self.seed is None else 3 * self._random.random(shape, np.float32) - 1.5
+        return Bounded(np.asarray(made.value + self.scale * signs * made.error).astype(made.value.dtype))
+
+    def input(self, data: Any) -> Bounded:
+        return self._moved(super().input(data))
+
+    def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
+        return self._moved(super().operate(node, args))
+
+    def reduce(self, node: Reduce, count: int, pieces: Pieces) -> Bounded:
+        return self._moved(super().reduce(node, count, pieces))

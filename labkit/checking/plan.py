@@ -1,0 +1,185 @@
+"""Decides how the reference goes through an algorithm: what it stores, in what pieces, and at what cost."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from labkit.frontend.algorithm import Algorithm
+from labkit.frontend.tensors import Read, Tensor
+from labkit.ir.dtypes import INDEX
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import Expr, Op, Reduce, is_op, walk
+
+Lengths = Mapping[str, int]  # of the loops, by name
+_ALWAYS_STORED_BYTES = 64 << 20
+_DEEPEST = 24  # stages that are computed where they are read, one inside another
+_BLAS_DEPTH = 512
+_LEAST_SAMPLE = 16
+SHORT_SUM = 1024  # terms; up to here, the worst case of a sum is small enough to use as it is
+# Rough seconds for one element of one numpy operation, and for a multiply-add in the BLAS.
+_ELEMENT_SECONDS, _BLAS_SECONDS, _CALL_SECONDS = 7e-10, 2e-11, 4e-6
+
+
+@lru_cache(maxsize=4096)
+def nodes_of(root: Expr) -> tuple[Expr, ...]:
+    """Operands first, without going into reductions."""
+    plain = walk(root, lambda node: not isinstance(node, Reduce))
+    inner = {arg: None for node in plain for arg in node.args if isinstance(arg, Reduce)}
+    return *inner, *(plain or [root])
+
+
+def factors_of(node: Reduce) -> list[Expr]:
+    """The factors of a sum of products; or just the body."""
+    found, stack = list[Expr](), [node.body]
+    while stack and len(found) + len(stack) < 8:
+        part = stack.pop()
+        if node.op == "add" and is_op(part, "multiply"):
+            stack += part.args
+        else:
+            found.append(part)
+    return [node.body] if stack else found
+
+
+def is_contraction(node: Reduce) -> bool:
+    return all(factor.vars != node.body.vars for factor in factors_of(node))
+
+
+def shrunk(
+    lengths: Mapping[Any, int], free: Iterable[Any], spans: Sequence[tuple[int, Any]], limit: int
+) -> Any:
+    """Halves the longest of the `free` axes until no span, a weight and some axes, has over `limit` points."""
+    steps, free = dict(lengths), list(free)
+    while True:
+        open_spans = [
+            (weight * math.prod(steps[n] for n in axes), cuttable)
+            for weight, axes in spans
+            if (cuttable := [n for n in free if n in axes and steps[n] > 1])
+        ]
+        points, cuttable = max(open_spans, key=lambda span: span[0], default=(0, []))
+        if points <= limit:
+            return steps
+        longest = max(cuttable, key=steps.__getitem__)
+        steps[longest] = -(-steps[longest] // 2)
+
+
+class Plan:
+    """A stage is `inlined`, and computed where it is read, if it is too large to store.
+
+    With `fuse`, so is one that is read once, element for element. A sample of its reader then needs only a
+    sample of it.
+    """
+
+    def __init__(self, algorithm: Algorithm, sizes: Mapping[str, Any], fuse: bool) -> None:
+        self.algorithm = algorithm
+        self.extent: Callable[[Expr], int] = cache(lambda e: max(int(evaluate(e, {}, sizes)), 0))
+        self.bodies = {tensor: tensor._body for tensor in algorithm.names if tensor._body is not None}
+        self.shapes = {tensor: tuple(map(self.extent, tensor._extents)) for tensor in algorithm.names}
+        self.reads = {
+            stage: [node for node in walk(body) if isinstance(node, Read)]
+            for stage, body in self.bodies.items()
+        }
+        ends = [t for t in algorithm.names if t not in self.bodies or t in algorithm.outputs]
+        self.most_elements = max(math.prod(self.shapes[tensor]) for tensor in ends)
+        self.uses = Counter(read.tensor for reads in self.reads.values() for read in reads)
+        self.inlined = self._to_inline(max(_ALWAYS_STORED_BYTES, 2 * max(map(self.nbytes, ends))), fuse)
+        self._cost = cache(self._cost_afresh)
+
+    def nbytes(self, tensor: Tensor) -> int:
+        return math.prod(self.shapes[tensor]) * tensor.dtype.itemsize
+
+    def _to_inline(self, most_bytes: int, fuse: bool) -> set[Tensor]:
+        depths: dict[Tensor, int] = {}
+        for stage, body in reversed(self.bodies.items()):
+            loops = {axis.name for axis, n in zip(stage._axes, self.shapes[stage], strict=True) if n > 1}
+            depth = depths.get(stage, 0) + 1
+            for read in self.reads[stage]:
+                tensor = read.tensor
+                if tensor in self.bodies and tensor not in self.algorithm.outputs:
+                    alone = self.uses[tensor] == 1 and read in nodes_of(body) and read.vars >= loops
+                    smaller = math.prod(self.shapes[tensor]) < math.prod(self.shapes[stage]) / 2
+                    if self.nbytes(tensor) > most_bytes or (
+                        fuse and alone and not smaller and depth < _DEEPEST
+                    ):
+                        depths[tensor] = max(depth, depths.get(tensor, 0))
+        return set(depths)
+
+    def stored_reads(self, stage: Tensor) -> set[Tensor]:
+        """The arrays that computing a stage reads, directly or through inlined stages."""
+        seen, stack = set[Tensor](), [stage]
+        while stack:
+            fresh = {read.tensor for read in self.reads[stack.pop()]} - seen
+            seen |= fresh
+            stack += fresh & self.inlined
+        return seen - self.inlined
+
+    def spans(self, root: Expr, inner: Lengths) -> list[tuple[int, frozenset[str]]]:
+        """For each array that evaluating `root` makes: its points along reduced axes, and its other loops."""
+        found = [(math.prod(inner[name] for name in root.vars & inner.keys()), root.vars - inner.keys())]
+        for node in nodes_of(root):
+            if isinstance(node, Reduce):
+                most = _BLAS_DEPTH if is_contraction(node) else 1 << 62
+                own = {axis.name: min(self.extent(axis.extent), most) for axis in node.axes}
+                found += [
+                    span for factor in factors_of(node) for span in self.spans(factor, {**inner, **own})
+                ]
+        return found
+
+    def _cost_of(self, root: Expr, lengths: Lengths, plain: bool, half: bool) -> float:
+        def points(node: Expr) -> int:
+            return math.prod(lengths[name] for name in node.vars)
+
+        seconds = 0.0
+        for node in nodes_of(root):
+            seconds += _CALL_SECONDS
+            if isinstance(node, Reduce):
+                inner = {**lengths, **{axis.name: self.extent(axis.extent) for axis in node.axes}}
+                blas = is_contraction(node) and node.dtype.startswith("float") and not (plain and half)
+                terms = math.prod(inner[name] for name in node.body.vars)
+                seconds += terms * (_BLAS_SECONDS if blas else _ELEMENT_SECONDS)
+                long = math.prod(inner[axis.name] for axis in node.axes) > SHORT_SUM
+                if long and node.op == "add" and node.dtype == "float32" and not (plain or blas):
+                    seconds += 6 * terms * _ELEMENT_SECONDS  # to measure what it loses
+                seconds += sum(self._cost_of(factor, inner, plain, half) for factor in factors_of(node))
+            elif isinstance(node, Read) and node.tensor in self.inlined:
+                counts = tuple(map(points, node.args))
+                seconds += self._cost(node.tensor, counts, plain) * points(node) / max(math.prod(counts), 1)
+            elif isinstance(node, Read) or (isinstance(node, Op) and node.dtype != INDEX):
+                seconds += points(node) * _ELEMENT_SECONDS * (4 if node.dtype == "float16" else 1)
+        return seconds
+
+    def _cost_afresh(self, stage: Tensor, counts: tuple[int, ...], plain: bool) -> float:
+        lengths = {axis.name: count for axis, count in zip(stage._axes, counts, strict=True)}
+        return self._cost_of(self.bodies[stage], lengths, plain, stage.dtype == "float16")
+
+    def seconds(self, counts: Mapping[Tensor, tuple[int, ...]], plain: bool = False) -> float:
+        """An estimate for one core, in numpy's own arithmetic. `counts` are the shapes of any samples.
+
+        With `plain`, float16 is not widened for the BLAS.
+        """
+        stored = (stage for stage in self.bodies if stage not in self.inlined)
+        return sum(self._cost(stage, counts.get(stage, self.shapes[stage]), plain) for stage in stored)
+
+    def sampled(self, seconds: float, most: float = math.inf) -> dict[Tensor, tuple[int, ...]]:
+        """How many indices to take along each axis of the outputs, to come near a cost, and to `most` elements.
+
+        An output that is taken whole is left out.
+        """
+        counts = {output: self.shapes[output] for output in self.algorithm.outputs if not self.uses[output]}
+        while True:
+            fewer = {output: _halved(shape) for output, shape in counts.items()}
+            now = self.seconds(counts)
+            helps = now > seconds and self.seconds(fewer) < 0.9 * now
+            if not helps and all(math.prod(shape) <= most for shape in counts.values()):
+                return {output: shape for output, shape in counts.items() if shape != self.shapes[output]}
+            counts = fewer
+
+
+def _halved(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) <= _LEAST_SAMPLE:
+        return shape
+    longest = shape.index(max(shape))
+    return tuple(-(-n // 2) if axis == longest else n for axis, n in enumerate(shape))

@@ -1,0 +1,138 @@
+"""Tolerances for results whose arithmetic cannot be followed: those of `expect`, and of function objects."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from labkit.checking.accuracy import grid, is_exact
+from labkit.checking.doubts import magnitudes, typical
+
+_ULPS, _HALF_ULPS = 512, 4
+_LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
+_NUDGE = 2.0**-9
+_MOST_NUDGED = 1 << 24
+
+
+def near(values: Any, dtype: Any) -> Any:
+    """A few hundred ulps of `dtype`, of each value plus a typical one."""
+    limits = np.finfo(dtype)
+    sizes = np.nan_to_num(magnitudes(values), nan=0, posinf=0)
+    return (_HALF_ULPS if limits.bits == 16 else _ULPS) * float(limits.eps) * (
+        sizes + typical(values)
+    ) + limits.tiny
+
+
+def float_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size and value.any()
+    }
+
+
+def terms_of(inputs: Sequence[Any], results: Any) -> int:
+    """How many terms each result may be the sum of; 0 if it does not look like a long sum."""
+    terms = max((array.size for array in inputs), default=0) // max(results.size, 1)
+    return terms if terms >= _LEAST_TERMS else 0
+
+
+def sensitivity(
+    function: Callable[[dict[str, Any]], Mapping[str, Any]],
+    values: Mapping[str, Any],
+    base: Mapping[str, Any],
+) -> dict[str, Any]:
+    """How much each result moves when every input element moves by its own size, with a random sign.
+
+    For a sum that is the root of the sum of its terms' squares, however much they cancel.
+    """
+    rng, found = np.random.default_rng(0), dict.fromkeys(base, np.float64(0))
+    arrays = float_arrays(values)
+    for _ in range(3 if 0 < sum(array.size for array in arrays.values()) <= _MOST_NUDGED else 0):
+        # Towards zero only, so that values stay within any range that they are in.
+        pair = []
+        signs = {name: rng.integers(0, 2, array.shape, np.int8) for name, array in arrays.items()}
+        for flip in (0, 1):
+            nudged = {
+                name: (a * (1 - _NUDGE * (signs[name] ^ flip))).astype(a.dtype) for name, a in arrays.items()
+            }
+            pair.append(function({**values, **nudged}))
+        for name in base.keys() & pair[0].keys() & pair[1].keys():
+            change = magnitudes(pair[0][name].astype(np.complex128) - pair[1][name]) / _NUDGE
+            found[name] = np.maximum(found[name], np.nan_to_num(change, nan=0, posinf=0))
+    return found
+
+
+def _plain_sums(inputs: Sequence[Any]) -> Iterator[Any]:
+    """The terms of the sums that such inputs usually go into."""
+    flat = [array.reshape(-1) for array in inputs]
+    yield from flat
+    yield from (a * b for a, b in itertools.combinations_with_replacement(flat[:3], 2) if a.size == b.size)
+
+
+def _lost(terms: Any, count: int, dtype: Any) -> float:
+    """The largest error of any partial sum, when the first `count` terms are really added one by one."""
+    part = terms[:count].astype(dtype)
+    return float(
+        np.max(
+            np.abs(
+                np.cumsum(part) - np.cumsum(part, dtype=np.longdouble if dtype == np.float64 else np.float64)
+            )
+        )
+    )
+
+
+def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> Any:
+    """What adding the inputs up may lose, measured by doing so. `spread` is from `sensitivity`, or None."""
+    count = terms_of(inputs, wanted)
+    working = np.promote_types(np.finfo(dtype).dtype, np.float32)
+    eps, sizes = float(np.finfo(working).eps), np.nan_to_num(magnitudes(wanted), nan=0, posinf=0)
+    share, lost, total = 0.0, 0.0, wanted.sum(dtype=np.complex128)
+    for terms in _plain_sums([array for array in inputs if array.size >= count]):
+        size = float(np.abs(terms[:count]).sum(dtype=np.float64))
+        if not 0 < size < np.finfo(working).max:
+            continue
+        share = max(share, _lost(np.abs(terms), count, working) / size)
+        # Where the results are plainly these terms' sum or mean, it is known how much they cancel.
+        own = 4 * _lost(terms, count, working) + 4 * eps * size
+        for scale in (1, 1 / count):
+            if abs(terms.sum(dtype=np.float64) * scale - total) <= own * scale * wanted.size:
+                lost = max(lost, own * scale)
+    spread = sizes if spread is None else np.maximum(spread, typical(spread))
+    return 4 * share * sizes + eps * math.sqrt(count) * (sizes + 4 * spread) + lost
+
+
+def exact_step(inputs: Sequence[Any], wanted: Any, dtype: Any) -> float | None:
+    """If a long sum of such inputs rounds nothing, in any order: the least that it could be wrong by."""
+    count = terms_of(inputs, wanted)
+    if not count or np.dtype(dtype).kind != "f" or wanted.dtype.kind != "f" or np.dtype(dtype) == np.float16:
+        return None
+    if not all(
+        np.isfinite(a).all() and is_exact(64 * np.abs(a.flat[:64]).max(), grid(a.flat[:64]).min(), a.dtype)
+        for a in inputs
+    ):
+        return None
+    steps = [float(grid(array).min()) for array in inputs]
+    mean = max(
+        float(np.abs(array).mean(dtype=np.float64)) / step for array, step in zip(inputs, steps, strict=True)
+    )
+    step = min(min(steps), min(steps) ** 2)
+    on_grid = np.isfinite(wanted).all() and wanted.any() and grid(wanted).min() >= step
+    fits = is_exact(count * mean**2 / 2, 1, dtype) and is_exact(np.abs(wanted).max(), step, dtype)
+    return step if on_grid and fits else None
+
+
+def coarsened(array: Any) -> Any:
+    """The array with each value moved to one of a few multiples of a power of two, within its own range."""
+    low, high = float(array.min()), float(array.max())
+    if not math.isfinite(high - low):
+        return array
+    step = 2.0 ** math.floor(math.log2(max(-low, high) / 2))
+    least, most = math.ceil(low / step), math.floor(high / step)
+    # Away from zero, since a kernel can lose a zero unnoticed.
+    levels = np.clip(np.sign(array) * np.ceil(np.abs(array) / step), max(least, -2), min(most, 2))
+    return (levels * step).astype(array.dtype) if max(least, -2) <= min(most, 2) else array
