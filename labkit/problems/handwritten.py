@@ -1,13 +1,15 @@
-"""A kernel whose OpenCL the user wrote, or edited from a generated one."""
+"""A kernel whose OpenCL the user wrote."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
+import inspect
+import itertools
+import math
 import re
-import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,27 +24,69 @@ from labkit.frontend.capture import is_array
 from labkit.ir import dtypes
 from labkit.ir.target import Target
 from labkit.problems import sources
-from labkit.problems.base import Binder, Problem, Trying, by_position, snapshot
+from labkit.problems.base import Binder, Problem, Trying, by_position
+from labkit.problems.edited import Editable as Editable
+from labkit.problems.edited import Edited as Edited
+from labkit.problems.options import read_options
+from labkit.problems.originals import Originals, host_copy
+from labkit.runtime import aliases, declarations, signature
 from labkit.runtime.checking import Case
+from labkit.runtime.layouts import is_native
 from labkit.scheduling.knobs import Knob, Setting, describe, knob
 
+_KEPT_SETTINGS = 4  # of each argument that depends on knobs, and of the check
+_MOST_SETTINGS_TRIED, _MOST_CASES_TRIED = 4096, 8  # in looking for the setting that names the inputs
 
-class Editable(Problem):
-    """A problem with source text that the panel can edit."""
+# Knob values as the key of a cache. Each has its type with it, since 1, 1.0 and True are equal.
+_Chosen = tuple[tuple[str, type, Any], ...]
 
-    text: str
-    filename = "kernel.cl"
 
-    def with_text(self, text: str) -> Editable:
-        edited = copy.copy(self)
-        edited.text = sources.tidy(text)
-        return edited
+def _plain(value: Any) -> Any:
+    """pyopencl makes a single struct or vector as an array of no axes."""
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names is not None and not value.ndim:
+        return host_copy(np.asarray(value))[()]
+    return value
 
-    def _check_language(self, target: Target) -> None:
-        if target.language != "opencl":
-            raise LabkitError(
-                f"this kernel is OpenCL C, and {target.name} runs WGSL. Choose an OpenCL device."
-            )
+
+def _checked(name: str, value: Any) -> Any:
+    if not (is_array(value) or isinstance(value, int | float | np.generic | cl.LocalMemory)):
+        raise LabkitError(
+            f"the argument {name} is a {type(value).__name__}. Pass a numpy array, a number, or LocalMemory."
+        )
+    dtype = getattr(value, "dtype", None)
+    if dtype is not None and (dtype.hasobject or dtype.kind not in "biufcV" or not dtype.itemsize):
+        raise LabkitError(f"the argument {name} has dtype {dtype}, which a kernel cannot read. Pass numbers.")
+    if dtype is not None and hasattr(value, "base_data") and not is_native(dtype):
+        raise LabkitError(f"the pyopencl array for {name} is not in the device's byte order. Convert it.")
+    return _plain(value)
+
+
+def _named(function: Any, what: str, knobs: Mapping[str, Any]) -> set[str]:
+    """The knobs that a function takes; none, if it is no function."""
+    if not callable(function):
+        return set()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise LabkitError(
+            f"the parameters of the function for {what} cannot be read. Use a lambda."
+        ) from None
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return set(knobs)
+    return {parameter.name for parameter in parameters} & set(knobs)
+
+
+def _chosen(setting: Setting, names: set[str]) -> _Chosen:
+    return tuple((name, type(setting[name]), setting[name]) for name in sorted(names))
+
+
+def _setting(chosen: _Chosen) -> Setting:
+    return {name: value for name, _, value in chosen}
+
+
+def _macros(target: Target) -> str:
+    """What is known of a device's macros without its driver. Types are decided later, with the driver's."""
+    return "" if target.float64 else "#undef cl_khr_fp64"
 
 
 class Handwritten(Editable):
@@ -60,88 +104,110 @@ class Handwritten(Editable):
         outputs: str | Sequence[str],
         verify: Callable[..., Any] | None,
     ) -> None:
-        self.outputs = [outputs] if isinstance(outputs, str) else list(outputs)
-        self.verify = verify
-        if isinstance(source, str) and re.fullmatch(r"[^\n;{}]+\.cl", source):
+        if isinstance(source, str) and re.fullmatch(r"[^\n\0;{}]+\.cl", source):
             source = Path(source)
-        if (
-            not isinstance(source, str | Path)
-            or not isinstance(args, Mapping)
-            or not isinstance(knobs, Mapping)
-        ):
+        if not (isinstance(source, str | Path) and isinstance(args, Mapping) and isinstance(knobs, Mapping)):
             raise LabkitError(
                 "lk.opencl takes source text or a Path, then args= and knobs= as dicts by name."
             )
         if global_size is None:
             raise LabkitError("lk.opencl needs global_size=: a tuple, or a function of knobs that gives one.")
-        self.text = sources.read(source) if isinstance(source, Path) else sources.tidy(source)
-        self.filename = source.name if isinstance(source, Path) else self.filename
-        words = (
-            shlex.split(options)
-            if isinstance(options, str)
-            else [w for o in options for w in ([o] if o.startswith("-I") else o.split())]
-        )
-        self.folders = [source.resolve().parent if isinstance(source, Path) else Path.cwd()]
-        self.options: list[str] = []
-        for before, word in zip(["", *words], words, strict=False):
-            if before == "-I" or word.startswith("-I"):
-                self.folders += [
-                    Path(folder).resolve() for folder in [word.removeprefix("-I").strip()] if folder
-                ]
-            else:
-                self.options.append(word)
+        if not isinstance(name, str | None):
+            raise LabkitError(f"name= is the name of one kernel in the source, not {name!r}.")
+        if not (verify is None or callable(verify)):
+            raise LabkitError("verify= is a function of results, arguments and knobs by name.")
         for macro in knobs:
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(macro)):
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(macro)) or not isinstance(macro, str):
                 raise LabkitError(f"the knob {macro!r} is a macro, so its name must be a C identifier.")
-        self._knobs = {
-            macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()
-        }
-        self.args, self.sizes, self.expect, self.kernel = (
-            {key: _as_bytes(value) for key, value in args.items()},
-            (global_size, local_size),
-            expect,
-            name or "",
-        )
-        self.constraints = [constraints] if callable(constraints) else list(constraints or ())
+        if not all(isinstance(key, str) for key in args):
+            raise LabkitError("the keys of args= are the names of the kernel's parameters, as strings.")
+        self.constraints = [] if constraints is None else _items(constraints)
         if not all(map(callable, self.constraints)):
             raise LabkitError(
                 "each constraint is a function of knobs by name, as in lambda TILE, VEC: TILE % VEC == 0."
             )
+        self.options = read_options(options)
+        if isinstance(source, Path):
+            source = source.expanduser()
+            self.text, self.filename = sources.read(source), source.name
+            self.folders = [source.resolve().parent, *self.options.folders, Path.cwd()]
+        else:
+            self.text = sources.tidy(source)
+            self.folders = [Path.cwd(), *self.options.folders]
         found = re.search(r"kernel\s+void\s+(\w+)", self.text)
         self.name = name or (found[1] if found else "kernel")
-        self._case: tuple[Trying, Case] | None = None
-        for key, value in self.args.items():
-            if not (
-                is_array(value)
-                or callable(value)
-                or isinstance(value, int | float | np.generic | cl.LocalMemory)
-            ):
-                raise LabkitError(
-                    f"the argument {key} is a {type(value).__name__}. Pass a numpy array, a number, or "
-                    "LocalMemory."
-                )
+        self.kernel = name or ""
+        self.global_size, self.local_size = global_size, local_size
+        self._knobs = {
+            macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()
+        }
+        self.args = {key: value if callable(value) else _checked(key, value) for key, value in args.items()}
+        self.expect, self.verify = expect, verify
+        self.outputs = [] if outputs is None else [outputs] if isinstance(outputs, str) else _items(outputs)
+        self._check_outputs(self.args)
+        self._knobs_of = {key: _named(value, key, knobs) for key, value in self.args.items()}
+        judges = [expect, verify, *(expect.values() if isinstance(expect, Mapping) else ())]
+        self._knobs_judged = set[str]().union(*(_named(judge, "the check", knobs) for judge in judges))
+        self._originals = Originals()  # shared with every copy of this problem
+        self._forget()
+
+    def _forget(self) -> None:
+        self._made = {
+            key: lru_cache(_KEPT_SETTINGS)(partial(_make, key, value))
+            for key, value in self.args.items()
+            if callable(value)
+        }
+        self._cases: _Cases | None = None
+
+    def afresh(self) -> Problem:
+        fresh = copy.copy(self)
+        fresh._forget()
+        return fresh
 
     def knobs(self, target: Target) -> dict[str, Knob]:
         return self._knobs
 
     def identity(self, target: Target) -> str:
-        return hashlib.sha256(f"{self.name} {self.options} {self.text}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.name} {self.options.words} {self.text}".encode()).hexdigest()
 
     def allows(self, setting: Setting) -> bool:
         return all(call_by_name(test, setting, "a constraint") for test in self.constraints)
 
-    def _size(self, given: Any, setting: Setting, what: str) -> tuple[int, ...]:
-        size = call_by_name(given, setting, what) if callable(given) else given
-        parts = listed(size)
-        if not 1 <= len(parts) <= 3:
-            raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
-        return tuple(
-            whole(call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError) for n in parts
-        )
+    # The program
+
+    def _source(self, setting: Setting, target: Target) -> str:
+        expand = partial(declarations.expansion, options=self.options.flags, macros=_macros(target))
+        return sources.assembled(self.text, self.filename, self.folders, self.options.macros, setting, expand)
+
+    def _parameters(self, setting: Setting, target: Target) -> dict[str, declarations.Parameter]:
+        """By argument, as far as the source can be read. What is wrong with it is reported after its build."""
+        source = self._source(setting, target)
+        kernels = declarations.kernels_in(source, tuple(self.options.flags), _macros(target))
+        return signature.paired(list(self.args), kernels.get(self.kernel or next(iter(kernels), ""), ()))
+
+    def _arguments(self, setting: Setting, target: Target) -> dict[str, Any]:
+        """Every argument at this setting."""
+        made = {key: make(_chosen(setting, self._knobs_of[key])) for key, make in self._made.items()}
+        if numbers := [key for key, value in made.items() if isinstance(value, int | np.integer)]:
+            parameters = self._parameters(setting, target)
+            for key in numbers:
+                if key in parameters and parameters[key].space == "local":
+                    made[key] = cl.LocalMemory(whole(made[key], f"the bytes of {key}", 1, ScheduleError))
+        return self.args | made
+
+    def _check_outputs(self, arguments: Mapping[str, Any]) -> None:
+        arrays = [key for key, value in arguments.items() if is_array(value) or callable(value)]
+        for name in self.outputs:
+            if not isinstance(name, str) or name not in arrays:
+                raise LabkitError(
+                    f"outputs names {name!r}, which is not an array argument. {choices(name, arrays)}"
+                )
 
     def _launch(self, setting: Setting, target: Target, local_bytes: int) -> Launch:
-        size = self._size(self.sizes[0], setting, "global_size")
-        group = None if self.sizes[1] is None else self._size(self.sizes[1], setting, "local_size")
+        size = _size(self.global_size, setting, "global_size")
+        if math.prod(size) >= 1 << 63:
+            raise ScheduleError(f"global_size {size} has more work-items than a device can count. Use fewer.")
+        group = None if self.local_size is None else _size(self.local_size, setting, "local_size")
         if group:
             if len(group) != len(size) or any(n % items for n, items in zip(size, group, strict=False)):
                 raise ScheduleError(
@@ -154,120 +220,138 @@ class Handwritten(Editable):
                 f"the __local arguments take {byte_size(local_bytes)}, and {target.name} has "
                 f"{byte_size(target.local_bytes)}."
             )
-        return Launch(self.kernel, tuple(self.args), size, group, local_bytes=local_bytes)
+        return Launch(self.kernel, tuple(self.args), size, group, tuple(self.outputs), local_bytes)
 
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         self._check_language(target)
         if not self.allows(setting):
             raise ScheduleError(f"{describe(setting)} breaks a constraint.")
+        arguments = self._arguments(setting, target)
+        self._check_outputs(arguments)
         arrays, scalars, local_bytes = [], [], 0
-        for key, value in self.args.items():
+        for key, value in arguments.items():
             if is_array(value):
-                structured = value.dtype.kind == "V"
-                arrays.append(
-                    Array(
-                        key,
-                        value.dtype.str if structured else dtypes.named(value.dtype),
-                        value.shape,
-                        "inout",
-                    )
-                )
-            elif callable(value) or isinstance(value, cl.LocalMemory):
-                made = call_by_name(value, setting, key) if callable(value) else value
-                size = whole(
-                    made.size if isinstance(made, cl.LocalMemory) else made,
-                    f"the bytes of {key}",
-                    1,
-                    ScheduleError,
-                )
+                dtype = value.dtype.str if value.dtype.kind == "V" else dtypes.named(value.dtype)
+                arrays.append(Array(key, dtype, value.shape, "inout"))
+            elif isinstance(value, cl.LocalMemory):
+                size = whole(value.size, f"the bytes of {key}", 1, ScheduleError)
                 arrays.append(Array(key, "uint8", (size,), "local"))
                 local_bytes += size
-            else:
-                kind = (
-                    value.dtype
-                    if isinstance(value, np.generic)
-                    else np.dtype("float32" if isinstance(value, float) else "int32")
-                )
+            else:  # its type stands until the parameter's is known
+                kind = np.dtype(getattr(value, "dtype", "float32" if isinstance(value, float) else "int32"))
                 name = kind.str if kind.kind == "V" else kind.name
                 scalars.append(Scalar(key, "", name, name, 0, kind.itemsize))
-        text = sources.with_knobs(
-            sources.with_includes(self.text, self.filename, self.folders), self.filename, setting
-        )
-        launch = self._launch(setting, target, local_bytes)
-        options = (*self.options, "-cl-kernel-arg-info")
         return Program(
             "opencl",
-            text,
+            self._source(setting, target),
             tuple(arrays),
             tuple(scalars),
-            (launch,),
-            options,
+            (self._launch(setting, target, local_bytes),),
+            tuple(self.options.flags),
             handwritten=True,
             by_signature=True,
         )
 
-    def _values(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        values = {
-            key: value
-            for key, value in self.args.items()
-            if not callable(value) and not isinstance(value, cl.LocalMemory)
-        }
-        for name in named.keys() - values.keys():
-            raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
-        return {key: _as_bytes(value) for key, value in (values | dict(named)).items()}
+    # Direct calls
+
+    def _values(self, setting: Setting, target: Target) -> dict[str, Any]:
+        arguments = self._arguments(setting, target)
+        return {key: value for key, value in arguments.items() if not isinstance(value, cl.LocalMemory)}
 
     def binder(self, setting: Setting, target: Target) -> Binder:
-        order = list(self._values({}))
-        bind = by_position(order, set(order))
-        return lambda args, named: self._values(bind(args, named))
+        own = self._values(setting, target)
+        own_arrays = list({id(value): value for value in own.values() if is_array(value)}.values())
+        bind = by_position(list(own), set(own))
 
-    def afresh(self) -> Problem:
-        fresh = copy.copy(self)
-        fresh._case = None
-        return fresh
+        @cache
+        def writable() -> list[str]:
+            return [key for key, found in self._parameters(setting, target).items() if not found.read_only]
 
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        if self._case is None or self._case[0] is not trying:
-            values = {name: snapshot(value) for name, value in self._values(trying.inputs).items()}
-            self._case = (
-                trying,
-                case_for(values, setting, self.expect, self.outputs, self.verify, trying.rtol, trying.atol),
+        def arguments(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+            values = own | {key: _plain(value) for key, value in bind(args, named).items()}
+            written = [values[key] for key in writable() if key in values]
+            self._originals.before_call(
+                array for array in own_arrays if any(x is array or aliases.overlap(x, array) for x in written)
             )
-        return self._case[1]
+            return values
 
-
-def _as_bytes(value: Any) -> Any:
-    """Structs and vector types travel as plain bytes. pyopencl makes a single one as an array of no axes."""
-    if not isinstance(value, np.ndarray | np.void) or not value.dtype.fields:
-        return value
-    return np.asarray(value).view(value.dtype.str)[()]
-
-
-class Edited(Editable):
-    """A generated kernel, open to edits. It keeps its launch, its arguments and its check."""
-
-    def __init__(self, original: Problem, setting: Setting, target: Target) -> None:
-        self._check_language(target)
-        self.original, self.setting, self.target = original, setting, target
-        self.generated = original.program(setting, target)
-        self.text, self.name = self.generated.source, f"{original.name}, edited"
-
-    def knobs(self, target: Target) -> dict[str, Knob]:
-        return {}
-
-    def identity(self, target: Target) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()
-
-    def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
-        self._check_language(target)
-        text = sources.with_knobs(self.text, self.filename, {})
-        return replace(self.generated, source=text, line_steps=(), handwritten=True)
-
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        return self.original.case(self.setting, self.target, trying)
-
-    def binder(self, setting: Setting, target: Target) -> Binder:
-        return self.original.binder(self.setting, self.target)
+        return arguments
 
     def result(self, written: list[Any]) -> Any:
-        return self.original.result(written)
+        self._originals.after_call()
+        return super().result(written)
+
+    # The check
+
+    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
+        if self._cases is None or self._cases.trying is not trying:
+            self._cases = _Cases(trying)
+        cases = self._cases
+        case = self._case(cases, setting, target)
+        if cases.key is None:
+            cases.key = next(self._first_cases(cases, target), case).key
+        case.key = cases.key  # so that the store ranks the settings of one problem together
+        return case
+
+    def _case(self, cases: _Cases, setting: Setting, target: Target) -> Case:
+        values, given = self._values(setting, target), cases.trying.inputs
+        for name in given.keys() - values.keys():
+            raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
+        # A knob that only sizes local memory changes nothing in the check.
+        deciding = self._knobs_judged.union(*(self._knobs_of[key] for key in values.keys() - given.keys()))
+        chosen = _chosen(setting, deciding)
+        if (case := cases.by_knobs.pop(chosen, None)) is None:
+            for key, value in values.items():
+                if key in given:
+                    values[key] = host_copy(_plain(given[key]))
+                elif key in self._made:
+                    values[key] = self._originals.of(value)
+                else:
+                    if key not in cases.fixed:
+                        cases.fixed[key] = self._originals.of(value)
+                    values[key] = cases.fixed[key]
+            rtol, atol = cases.trying.rtol, cases.trying.atol
+            case = case_for(values, setting, self.expect, self.outputs, self.verify, rtol, atol)
+        cases.by_knobs = dict([*cases.by_knobs.items(), (chosen, case)][-_KEPT_SETTINGS:])
+        return case
+
+    def _first_cases(self, cases: _Cases, target: Target) -> Iterator[Case]:
+        """At the default setting, then at the others in order."""
+        ranges = [dict.fromkeys((knob.default, *knob.values)) for knob in self._knobs.values()]
+        tried = 0
+        for values in itertools.islice(itertools.product(*ranges), _MOST_SETTINGS_TRIED):
+            setting = dict(zip(self._knobs, values, strict=True))
+            try:
+                if tried < _MOST_CASES_TRIED and self.allows(setting):
+                    tried += 1
+                    yield self._case(cases, setting, target)
+            except Exception:  # the functions are the user's code, and may fail at a setting in any way
+                continue
+
+
+class _Cases:
+    """The cases of one `Trying`. They share their key, and the copies of what does not depend on knobs."""
+
+    def __init__(self, trying: Trying) -> None:
+        self.trying = trying
+        self.key: str | None = None
+        self.fixed: dict[str, Any] = {}
+        self.by_knobs: dict[_Chosen, Case] = {}
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def _make(name: str, function: Callable[..., Any], chosen: _Chosen) -> Any:
+    return _checked(name, call_by_name(function, _setting(chosen), name))
+
+
+def _size(given: Any, setting: Setting, what: str) -> tuple[int, ...]:
+    size = call_by_name(given, setting, what) if callable(given) else given
+    parts = listed(size)
+    if not 1 <= len(parts) <= 3:
+        raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
+    return tuple(
+        whole(call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError) for n in parts
+    )

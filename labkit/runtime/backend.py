@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from labkit.codegen.program import STATUS, Array, Program
 from labkit.errors import LabkitError
+from labkit.runtime import clock
 from labkit.runtime.binding import Binding
 from labkit.runtime.devices import Device
+from labkit.runtime.layouts import as_stored, is_native
 from labkit.runtime.texels import from_texels, to_texels
 
 _KEPT_BUILDS = 16
@@ -30,12 +34,22 @@ class Built:
     feedback: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class Ticket:
+    """A run that has been started. `work` is the driver's handle on it; the times are the host's."""
+
+    work: Any
+    queued: float
+    finished: float | None = None
+
+
 class Backend(ABC):
     """A device's context and queue. Memory is an opaque handle."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.builds = 0
+        self._timed_by_host = False
         self._built: OrderedDict[tuple[str, tuple[str, ...]], Built] = OrderedDict()
 
     def build(self, program: Program) -> Built:
@@ -63,7 +77,7 @@ class Backend(ABC):
     def copy(self, to: Any, source: Any) -> None: ...
 
     @abstractmethod
-    def launch(
+    def _enqueue(
         self,
         built: Built,
         program: Program,
@@ -71,13 +85,60 @@ class Backend(ABC):
         memory: Mapping[str, Any],
         scalars: Sequence[bytes],
     ) -> Any:
-        """Starts every launch of a program, and gives a ticket for `seconds`."""
+        """Starts every launch of a program, and gives the driver's handle on that work."""
 
     @abstractmethod
-    def seconds(self, ticket: Any) -> float:
-        """Waits, then gives the device's time from the first launch's start to the last one's end."""
+    def _enqueue_tiny(self) -> Any:
+        """Starts work that needs no compiling, and takes next to no time."""
 
-    def wait_until_running(self, ticket: Any) -> None:  # noqa: B027
+    @abstractmethod
+    def _stamps(self, work: Any) -> tuple[int, int, float]:
+        """Waits, then gives the ticks at the work's start and end, and the seconds that a tick claims to be."""
+
+    def launch(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Ticket:
+        """Starts every launch of a program, and gives a ticket for `seconds`."""
+        if self._timed_by_host:
+            self._stamps(self._enqueue_tiny())  # waits for the work before it
+        queued = time.perf_counter()
+        ticket = Ticket(self._enqueue(built, program, binding, memory, scalars), queued)
+        if self._timed_by_host:
+            self._stamps(ticket.work)
+            ticket.finished = time.perf_counter()
+        return ticket
+
+    @cached_property
+    def _clock_correction(self) -> float | None:
+        def stamp() -> tuple[float, float]:
+            start, end, tick = self._stamps(self._enqueue_tiny())
+            return start * tick, end * tick
+
+        return clock.correction(stamp)
+
+    def seconds(self, ticket: Ticket) -> float:
+        """Waits, then gives the time from the first launch's start to the last one's end.
+
+        That is the device's time, corrected by the host's clock. If the device's clock stands still it is the
+        host's, and later runs are made one at a time.
+        """
+        start, end, tick = self._stamps(ticket.work)
+        finished = ticket.finished or time.perf_counter()
+        if self._clock_correction is None and end == start:
+            self._timed_by_host = True
+            return finished - ticket.queued
+        return (end - start) * tick * (self._clock_correction or 1.0)
+
+    def by_launch(self, ticket: Ticket) -> list[Ticket]:
+        """A ticket for each launch, in order, where the driver can wait for them one by one."""
+        return [ticket]
+
+    def wait_until_running(self, ticket: Ticket) -> None:  # noqa: B027
         """Returns once the driver has no more compiling to do for a ticket. Most have none after a build."""
 
     def resolve(self, built: Built, program: Program) -> Program:
@@ -94,7 +155,7 @@ class Backend(ABC):
         )
 
     def put(self, array: Array, memory: Any, data: Any) -> None:
-        data = np.asarray(data, dtype=array.dtype, order="C")
+        data = as_stored(data, array.dtype)
         if data.size:
             self.write(memory, to_texels(data, array.image.axis) if array.image else data)
 
@@ -105,13 +166,13 @@ class Backend(ABC):
             self.read(memory, texels)
             result = from_texels(texels, shape, array.image.axis)
         else:
-            direct = into is not None and into.flags.c_contiguous and into.dtype.isnative
+            direct = into is not None and into.flags.c_contiguous and is_native(into.dtype)
             result = into if direct else np.empty(shape, array.dtype)
             if result.size:
                 self.read(memory, result)
         if into is None or into is result:
             return result
-        into[...] = result
+        into[...] = result.view(into.dtype.newbyteorder("="))
         return into
 
     def check_status(self, memory: Mapping[str, Any]) -> None:

@@ -19,6 +19,8 @@ from labkit.codegen.program import Array, Extent, Program, Scalar
 from labkit.errors import LabkitError, whole
 from labkit.ir.dtypes import numpy_type
 from labkit.ir.target import Target
+from labkit.runtime import layouts
+from labkit.runtime.signature import CompoundArgument, PointerArgument
 
 Shape = tuple[int, ...]
 
@@ -51,6 +53,9 @@ class Binding:
 
 def convert(scalar: Scalar, given: Any) -> Any:
     """A scalar argument in its declared type. A change of value is refused, beyond a float's rounding."""
+    if isinstance(scalar, CompoundArgument):
+        layouts.check_value(scalar.parameter, scalar.name, given)
+        return given
     kind = numpy_type(scalar.dtype)
     if type(given) is kind.type and given.itemsize == kind.itemsize:
         return given
@@ -83,7 +88,7 @@ def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) 
         else:
             number = convert(scalar, values[scalar.name])
             widens = scalar.stored.startswith("int") and scalar.size > number.itemsize
-            data = (number.astype(scalar.stored) if widens else number).data.tobytes()
+            data = (number.astype(scalar.stored) if widens else number).tobytes()
         packed.append(data.ljust(scalar.size, b"\0"))
     return packed
 
@@ -110,12 +115,22 @@ def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def check_array(array: Array, given: Any) -> None:
-    if not hasattr(given, "shape") or not hasattr(given, "dtype"):
+    has_data = hasattr(given, "__array__") or hasattr(given, "base_data")
+    if not (has_data and isinstance(getattr(given, "dtype", None), np.dtype) and hasattr(given, "shape")):
         raise LabkitError(
             f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., "
             f"dtype='{array.dtype}')."
         )
+    if isinstance(array, PointerArgument):
+        layouts.check_elements(array.parameter, array.name, given.dtype, given.shape)
+    if given.dtype.hasobject or (hasattr(given, "base_data") and not layouts.is_native(given.dtype)):
+        raise LabkitError(f"{array.name} is {given.dtype}, which a device cannot read. Convert it.")
     if array.dtype not in (given.dtype.name, given.dtype.str):
+        if given.dtype.kind == "V" or np.dtype(array.dtype).kind == "V":
+            raise LabkitError(
+                f"{array.name} is {given.dtype}, but the kernel was made for another dtype. Pass an array "
+                "like the one that it was given."
+            )
         raise LabkitError(
             f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. "
             f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}."

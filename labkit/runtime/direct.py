@@ -6,6 +6,7 @@ import operator
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ import pyopencl.array as cla
 
 from labkit.codegen.program import STATUS, Array, Program
 from labkit.errors import LabkitError
+from labkit.runtime import aliases
 from labkit.runtime.backend import Backend
 from labkit.runtime.binding import Binding, bind, pack_scalars
 from labkit.runtime.devices import Device, opencl_devices, refuse_if_forked
+from labkit.runtime.layouts import as_stored
 from labkit.runtime.opencl import OpenCL
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
@@ -46,11 +49,16 @@ def _backend(device: Device, queue: Any) -> Backend:
     return Vulkan(device)
 
 
+def _writable(given: Any) -> bool:
+    return isinstance(given, cla.Array) or (isinstance(given, np.ndarray) and given.flags.writeable)
+
+
 class Runner:
     """Calls one program again and again. What depends only on shapes is worked out once."""
 
     def __init__(self, program: Program, device: Device, queue: Any = None) -> None:
         self.backend, self.queue = backend_for(device, queue), queue
+        self._as_in_c = program.by_signature  # one array may be passed for several pointers
         self.built = self.backend.build(program)
         self.program = program = self.backend.resolve(self.built, program)
         self.results = program.results
@@ -75,7 +83,7 @@ class Runner:
                 if type(x) is cla.Array:
                     key += x.shape, x.dtype, x.strides, x.offset, x.queue is self.queue
                 elif name in self._is_array:
-                    key += x.shape, x.dtype
+                    key += type(x), x.shape, x.dtype
                 elif name in self._deciding:
                     key.append(operator.index(x))
         except (AttributeError, TypeError):
@@ -90,8 +98,8 @@ class Runner:
         self._given = [array.name for array in self.program.arrays if array.name not in self._own]
         self._key = key
 
-    def _on_device(self, array: Array, given: Any) -> Any:
-        """The memory of a pyopencl array; a copy if the array starts part-way into it."""
+    def _on_device(self, array: Array, given: Any, copy: bool) -> Any:
+        """The memory of a pyopencl array; a copy if that is asked for, or the array starts part-way into it."""
         if array.image or not given.flags.c_contiguous:
             need = "a numpy array, since it is a texture" if array.image else "contiguous, in C order"
             raise LabkitError(f"the pyopencl array for {array.name} must be {need}.")
@@ -101,7 +109,7 @@ class Runner:
             )
         if given.queue is not None and given.queue != self.queue:
             given.queue.finish()
-        if given.size and not given.offset:
+        if given.size and not given.offset and not copy:
             return given.base_data
         memory = self.backend.allocate(array, self._binding)
         if given.size:
@@ -136,21 +144,21 @@ class Runner:
         """Allocates and copies whatever is not on the device already."""
         backend, binding, memory = self.backend, self._binding, dict(self._own)
         all_given = values.keys() >= set(self._given)
+        same, kept = self._sharing(values) if self._as_in_c else ({}, {})
         for array in self.program.arrays:
             name = array.name
             if name in memory:
+                continue
+            if name in same:
+                memory[name] = memory[same[name]]
                 continue
             given = values.get(name)
             if given is None and self.queue is not None and not array.image:
                 given = values[name] = cla.Array(self.queue, binding.shapes[name], array.dtype)
             if isinstance(given, cla.Array):
-                memory[name] = self._on_device(array, given)
+                memory[name] = self._on_device(array, given, copy=name in kept)
                 continue
-            if (
-                array.role != "input"
-                and given is not None
-                and not (isinstance(given, np.ndarray) and given.flags.writeable)
-            ):
+            if array.role != "input" and given is not None and not (self._as_in_c or _writable(given)):
                 raise LabkitError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
             memory[name] = backend.allocate(array, binding)
             if array.role != "output":
@@ -168,7 +176,35 @@ class Runner:
             backend.write(memory[STATUS], np.zeros(4, np.int32))
         backend.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
         backend.check_status(memory)
-        return [self._result(array, memory[array.name], values.get(array.name)) for array in self.results]
+        for array in self.results:
+            if array.name in kept and self._changed(array, memory[array.name], values[array.name]):
+                raise LabkitError(f"the kernel writes {array.name}, but {kept[array.name]}. Pass a copy.")
+        return [
+            values[array.name]
+            if array.name in kept or (self._as_in_c and not _writable(values[array.name]))
+            else self._result(array, memory[array.name], values.get(array.name))
+            for array in self.results
+        ]
+
+    def _sharing(self, values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+        """For each array that is an earlier one, that one's name; and for each that must not change, why."""
+        same: dict[str, str] = {}
+        kept: dict[str, str] = {}
+        for first, second in combinations(self._given, 2):
+            if not aliases.overlap(values[first], values[second]):
+                continue
+            if aliases.coincide(values[first], values[second]):
+                same.setdefault(second, first)
+            else:
+                kept[first] = f"that array overlaps {second}"
+                kept[second] = f"that array overlaps {first}"
+        writable = {same.get(name, name) for name in self._given if _writable(values[name])}
+        read_only = [name for name in self._given if same.get(name, name) not in writable]
+        return same, dict.fromkeys(read_only, "that array is read-only") | kept
+
+    def _changed(self, array: Array, memory: Any, given: Any) -> bool:
+        before = as_stored(given.get() if isinstance(given, cla.Array) else given, array.dtype)
+        return bool(self.backend.get(array, memory, self._binding).tobytes() != before.tobytes())
 
     def _refuse_overlap(self, memory: Mapping[str, Any]) -> None:
         if self.program.handwritten or len(set(map(id, memory.values()))) == len(memory):

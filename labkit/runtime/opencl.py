@@ -6,18 +6,30 @@ import re
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from labkit.codegen.program import SCALARS, Program
-from labkit.errors import BuildError, ScheduleError, byte_size
-from labkit.runtime import signature
-from labkit.runtime.backend import Backend, Built
+from labkit.errors import BuildError, LabkitError, ScheduleError, byte_size
+from labkit.runtime import declarations, signature
+from labkit.runtime.backend import Backend, Built, Ticket
 from labkit.runtime.binding import Binding
+from labkit.runtime.build_log import with_own_lines
 from labkit.runtime.devices import Device, opencl_devices
 
 _OWN_MEMORY = cl.mem_flags.READ_WRITE
+_MACRO_BYTES = 16384
+_REPORT_MACROS = """#define QUOTED(x) #x
+#define EXPANDED(x) QUOTED(x)
+__constant char text[] = ""
+%s;
+__kernel void report(__global char *to) {
+    for (int n = 0; n < sizeof(text) && n < %d; n++) to[n] = text[n];
+}"""
 
 
 def resident_groups(registers: int, local_bytes: int, items: int, capability: int) -> int:
@@ -56,6 +68,7 @@ class OpenCL(Backend):
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
         self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
+        self._macros: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
 
     def _compile(self, program: Program) -> Built:
         options = [*program.options, *(["-cl-nv-verbose"] if self.device._target.ptx else [])]
@@ -71,23 +84,70 @@ class OpenCL(Backend):
                 log += (
                     "\nThis PoCL is older than the processor. Install conda-forge's pocl, or your system's."
                 )
-            raise BuildError(f"the kernel does not compile:\n{log or error}") from None
+            raise BuildError(
+                f"the kernel does not compile:\n{with_own_lines(log, program.source) or error}"
+            ) from None
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
-        return Built(handle, log, feedback=read_feedback(log))
+        return Built(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
+
+    def _device_macros(self, program: Program) -> str:
+        """Directives that set the macros which a source tests as this driver does. A small kernel reports them."""
+        names = declarations.device_macros_tested(program.source)
+        key = names, program.options
+        if names and key not in self._macros:
+            tests = "".join(f'#ifdef {n}\n"#define {n} " EXPANDED({n}) "\\n"\n#endif\n' for n in names)
+            source = _REPORT_MACROS % (tests, _MACRO_BYTES)
+            options = tuple(option for option in program.options if option != "-Werror")
+            kernel = cl.Kernel(
+                self._compile(replace(program, source=source, options=options)).handle, "report"
+            )
+            memory, text = self.buffer(_MACRO_BYTES), np.empty(_MACRO_BYTES, np.uint8)
+            kernel.set_arg(0, memory)
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (1,), (1,))
+            self.read(memory, text)
+            defined = text.tobytes().partition(b"\0")[0].decode(errors="replace")
+            self._macros[key] = "".join(f"#undef {name}\n" for name in names) + defined
+        return self._macros.get(key, "")
 
     def resolve(self, built: Built, program: Program) -> Program:
-        return signature.match(built.handle, program) if program.by_signature else program
+        if not (program.handwritten and program.launches):
+            return program
+        target = self.device._target
+        names = [name for name in built.handle.get_info(cl.program_info.KERNEL_NAMES).split(";") if name]
+        declared = declarations.kernels_in(program.source, program.options, self._device_macros(program))
+        launches = []
+        for launch in program.launches:
+            name = signature.kernel_name(launch.kernel, names)
+            kernel = cl.Kernel(built.handle, name)
+            if name not in declared or len(declared[name]) != kernel.num_args:
+                raise LabkitError(
+                    f"the driver builds {name}, but its parameters cannot be read from the source. Declare it "
+                    "in standard OpenCL C, and name the folders of its headers with -I."
+                )
+            if program.by_signature:
+                program = signature.match(program, name, declared[name], target)
+                (launch,) = program.launches
+            else:
+                signature.check_kept(program, launch, declared[name])
+            required = kernel.get_work_group_info(
+                cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, self.handle
+            )
+            launches.append(signature.with_required_group(launch, required, target))
+        return replace(program, launches=tuple(launches))
 
     def kernel(self, built: Built, program: Program, number: int) -> Any:
         launch = program.launches[number]
         key = (launch.kernel, launch.local_size, launch.local_bytes)
         if key not in built.kernels:
-            kernel = signature.kernel_named(built.handle, launch.kernel)
+            kernel = cl.Kernel(built.handle, launch.kernel)
             items = 1
             for extent in launch.local_size or ():
                 items *= extent
             info, target = cl.kernel_work_group_info, self.device._target
-            local = max(kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle), launch.local_bytes)
+            local = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
+            # The driver counts the arrays that a kernel declares, but not yet its __local arguments.
+            has_arguments = any(array.role == "local" for array in program.arrays)
+            local = local + launch.local_bytes if has_arguments else max(local, launch.local_bytes)
             if program.handwritten and local > target.local_bytes + 128:  # NVIDIA counts its own padding
                 raise ScheduleError(
                     f"{launch.kernel} needs {byte_size(local)} of local memory, and {target.name} has "
@@ -140,7 +200,7 @@ class OpenCL(Backend):
             self._scalars[size] = buffer, data
         return buffer
 
-    def launch(
+    def _enqueue(
         self,
         built: Built,
         program: Program,
@@ -171,7 +231,10 @@ class OpenCL(Backend):
             else super().allocate(array, binding)
         )
 
-    def wait_until_running(self, ticket: Any) -> None:
+    def by_launch(self, ticket: Ticket) -> list[Ticket]:
+        return [replace(ticket, work=[event]) for event in ticket.work]
+
+    def wait_until_running(self, ticket: Ticket) -> None:
         """Returns once the last launch has begun to execute, finished or failed.
 
         PoCL compiles a kernel for its group size at the first launch. It does so on a thread of its own,
@@ -179,13 +242,22 @@ class OpenCL(Backend):
         start. So a first run's time holds the compiling of every launch but the first, and this wait holds
         the running of every launch but the last. Other drivers need not ever report RUNNING.
         """
-        if ticket and self.device.driver.startswith("PoCL"):
+        if ticket.work and self.device.driver.startswith("PoCL"):
             self.queue.flush()
-            while ticket[-1].command_execution_status > cl.command_execution_status.RUNNING:
+            while ticket.work[-1].command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0005)
 
-    def seconds(self, ticket: Any) -> float:
-        if not ticket:
-            return 0.0
-        cl.wait_for_events(ticket)
-        return float(ticket[-1].profile.end - ticket[0].profile.start) * 1e-9
+    def _enqueue_tiny(self) -> Any:
+        return [cl.enqueue_copy(self.queue, *self._tiny_buffers)]
+
+    @cached_property
+    def _tiny_buffers(self) -> tuple[Any, Any]:
+        source = self.buffer(4)
+        self.write(source, np.zeros(4, np.uint8))
+        return self.buffer(4), source
+
+    def _stamps(self, work: Any) -> tuple[int, int, float]:
+        if not work:
+            return 0, 0, 1e-9
+        cl.wait_for_events(work)
+        return work[0].profile.start, work[-1].profile.end, 1e-9

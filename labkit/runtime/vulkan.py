@@ -10,7 +10,7 @@ import wgpu
 
 from labkit.codegen.program import Launch, Program
 from labkit.codegen.wgsl import binding as slot
-from labkit.errors import BuildError, LabkitError
+from labkit.errors import BuildError
 from labkit.runtime.backend import Backend, Built
 from labkit.runtime.binding import Binding
 from labkit.runtime.devices import Device, vulkan_devices
@@ -108,7 +108,7 @@ class Vulkan(Backend):
         encoder.copy_buffer_to_buffer(source, 0, to, 0, to.size)
         self.queue.submit([encoder.finish()])
 
-    def launch(
+    def _enqueue(
         self,
         built: Built,
         program: Program,
@@ -124,9 +124,7 @@ class Vulkan(Backend):
                 )
             self.queue.write_buffer(self._scalars[len(data)], 0, data)
             shared.append({"binding": 0, "resource": {"buffer": self._scalars[len(data)]}})
-        encoder = self.handle.create_command_encoder()
-        times = {"query_set": self._clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
-        work = encoder.begin_compute_pass(timestamp_writes=times if self._clock else None)
+        encoder, work = self._begin_pass()
         for launch, size in zip(program.launches, binding.global_sizes, strict=True):
             pipeline, layout = built.kernels[launch.kernel]
             entries = list(shared)
@@ -140,20 +138,27 @@ class Vulkan(Backend):
             work.dispatch_workgroups(
                 *(max(n, 0) // items for n, items in zip(size, launch.local_size or (), strict=True))
             )
-        work.end()
-        ticket = None
-        if self._clock:
-            ticket = self.handle.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | _COPIES)
-            encoder.resolve_query_set(self._clock, 0, 2, ticket, 0)
-        self.queue.submit([encoder.finish()])
-        return ticket
+        return self._submit(encoder, work)
 
-    def seconds(self, ticket: Any) -> float:
-        if ticket is None:
-            raise LabkitError(
-                f"{self.device.name} has no timestamp queries, so it cannot be timed. Use OpenCL."
-            )
+    def _begin_pass(self) -> tuple[Any, Any]:
+        encoder = self.handle.create_command_encoder()
+        times = {"query_set": self._clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+        return encoder, encoder.begin_compute_pass(timestamp_writes=times if self._clock else None)
+
+    def _submit(self, encoder: Any, work: Any) -> Any:
+        """Gives a buffer for the pass's two timestamps. Without timestamp queries, it stays at zero."""
+        work.end()
+        stamps = self.handle.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | _COPIES)
+        if self._clock:
+            encoder.resolve_query_set(self._clock, 0, 2, stamps, 0)
+        self.queue.submit([encoder.finish()])
+        return stamps
+
+    def _enqueue_tiny(self) -> Any:
+        return self._submit(*self._begin_pass())
+
+    def _stamps(self, work: Any) -> tuple[int, int, float]:
         from wgpu.backends.wgpu_native._ffi import lib
 
-        start, end = np.frombuffer(self.queue.read_buffer(ticket), "uint64").tolist()
-        return float((end - start) * lib.wgpuQueueGetTimestampPeriod(self.queue._internal) * 1e-9)
+        start, end = np.frombuffer(self.queue.read_buffer(work), "uint64").tolist()
+        return start, end, lib.wgpuQueueGetTimestampPeriod(self.queue._internal) * 1e-9

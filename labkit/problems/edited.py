@@ -1,0 +1,64 @@
+"""Kernels whose text can be edited, and a generated kernel that has been."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+from labkit.codegen.program import Program
+from labkit.errors import LabkitError
+from labkit.ir.target import Target
+from labkit.problems import sources
+from labkit.problems.base import Binder, Problem, Trying
+from labkit.runtime.checking import Case
+from labkit.scheduling.knobs import Knob, Setting
+
+
+class Editable(Problem):
+    """A problem with source text that the panel can edit."""
+
+    text: str
+    filename = "kernel.cl"
+
+    def with_text(self, text: str) -> Editable:
+        edited = copy.copy(self)
+        edited.text = sources.tidy(text)
+        return edited
+
+    def _check_language(self, target: Target) -> None:
+        if target.language != "opencl":
+            raise LabkitError(
+                f"this kernel is OpenCL C, and {target.name} runs WGSL. Choose an OpenCL device."
+            )
+
+
+class Edited(Editable):
+    """A generated kernel, open to edits. It keeps its launch, its arguments and its check."""
+
+    def __init__(self, original: Problem, setting: Setting, target: Target) -> None:
+        self._check_language(target)
+        self.original, self.setting, self.target = original, setting, target
+        self.generated = original.program(setting, target)
+        self.text, self.name = self.generated.source, f"{original.name}, edited"
+
+    def knobs(self, target: Target) -> dict[str, Knob]:
+        return {}
+
+    def identity(self, target: Target) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
+        self._check_language(target)
+        text = f"{sources.line_marker(1, self.filename)}\n{self.text}"
+        return replace(self.generated, source=text, line_steps=(), handwritten=True)
+
+    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
+        return self.original.case(self.setting, self.target, trying)
+
+    def binder(self, setting: Setting, target: Target) -> Binder:
+        return self.original.binder(self.setting, self.target)
+
+    def result(self, written: list[Any]) -> Any:
+        return self.original.result(written)
