@@ -9,7 +9,7 @@ from typing import Any
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError, ScheduleError
 from labkit.problems.base import Problem, Trying
-from labkit.problems.handwritten import Editable, Edited
+from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
 from labkit.runtime.devices import Device
 from labkit.runtime.direct import queue_of, runner_for

@@ -258,7 +258,11 @@ class Bounds(Plain):
         )
         # The ends say nothing of a pole or a jump between them.
         if node.op in ("remainder", "floor_divide"):
-            error = np.where(errors[0] + errors[1] * (1 + np.abs(values[0] / values[1])) >= np.abs(values[1]) / 2, np.inf, error)
+            error = np.where(
+                errors[0] + errors[1] * (1 + np.abs(values[0] / values[1])) >= np.abs(values[1]) / 2,
+                np.inf,
+                error,
+            )
         elif node.op in ("tan", "arctan2", "power"):
             reach = np.cos(values[0]) if node.op == "tan" else values[0]
             never_jumps = node.op == "power" and (values[1] >= 0)

@@ -15,8 +15,6 @@ from labkit.errors import LabkitError, choices
 from labkit.runtime.checking import Case, Check, Expected, InputSet, digest
 from labkit.runtime.comparison import poison, same_bits
 
-__all__ = ["call_by_name", "case_for"]
-
 
 def _members(dtype: np.dtype[Any]) -> list[str]:
     """The fields of a struct or a vector type. pyopencl names the fourth of a float3 `padding0`."""

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from labkit.checking.expectation import call_by_name, case_for
+from labkit.checking.expectation import case_for
+from labkit.checking.verifying import call_by_name
 from labkit.codegen import limits
 from labkit.codegen.program import Array, Launch, Program, Scalar
 from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
@@ -25,8 +26,7 @@ from labkit.ir import dtypes
 from labkit.ir.target import Target
 from labkit.problems import sources
 from labkit.problems.base import Binder, Problem, Trying, by_position
-from labkit.problems.edited import Editable as Editable
-from labkit.problems.edited import Edited as Edited
+from labkit.problems.edited import Editable
 from labkit.problems.options import read_options
 from labkit.problems.originals import Originals, host_copy
 from labkit.runtime import aliases, declarations, signature

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from labkit.codegen.program import STATUS, Array, Program
 from labkit.runtime.backend import Backend
@@ -113,7 +112,7 @@ class Bench:
     def set_guards(self, pattern: int) -> None:
         for array in self.program.arrays:
             for offset, band in self._bands(array, pattern):
-                cl.enqueue_copy(self.backend.queue, self.arrays[array.name].guarded, band, dst_offset=offset)  # type: ignore[attr-defined]
+                self.backend.write(self.arrays[array.name].guarded, band, offset)
 
     def overrun(self, pattern: int) -> str | None:
         """Describes a write into a guard band, if there was one."""
@@ -139,15 +138,13 @@ class Bench:
             self.data.empty_caches()
         return self.backend.launch(self.built, self.program, self.binding, self._memory, self._scalars)
 
-    def run(self) -> float:
+    def run(self) -> None:
         """Runs once. A driver may still be compiling after the launch, and that does not count as running."""
-        ticket = self._launch()
-        for part in [[event] for event in ticket] if isinstance(ticket, list) else [ticket]:
+        for part in self.backend.by_launch(self._launch()):
             self.backend.wait_until_running(part)
             self._running(True)
             self.backend.seconds(part)
             self._running(False)
-        return self.backend.seconds(ticket)
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> tuple[float, float, int]:
         """The median, the interquartile range and the count. A kernel slower than `cutoff` gets one run."""

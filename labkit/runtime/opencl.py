@@ -184,8 +184,8 @@ class OpenCL(Backend):
         )
         cl.enqueue_copy(self.queue, to, source, is_blocking=True, **whole)
 
-    def write(self, memory: Any, data: Any) -> None:
-        self._transfer(memory, data.reshape(-1).view("uint8"), memory)
+    def write(self, memory: Any, data: Any, offset: int = 0) -> None:
+        self._transfer(memory, data.reshape(-1).view("uint8"), memory, dst_offset=offset)
 
     def read(self, memory: Any, into: Any, offset: int = 0) -> None:
         self._transfer(into.reshape(-1).view("uint8"), memory, memory, src_offset=offset)

@@ -23,7 +23,6 @@ class Trial:
     def __init__(self, bench: Bench, check: Check) -> None:
         self.bench = bench
         self.check = check
-        self.verdict = Measurement("unchecked")
         self._read: dict[str, Any] = {}  # of the last run: every array that was read back
         arrays = [a for a in bench.program.arrays if a.role in ("input", "inout", "output")]
         self._outputs = [a for a in arrays if a.role == "output" or a.name in check.outputs]
@@ -174,8 +173,7 @@ class Trial:
 
     def judge(self) -> Measurement:
         """Runs the program on each set of inputs. This also warms the device up."""
-        self.verdict = replace(self._judge(), feedback=self.bench.built.feedback)
-        return self.verdict
+        return replace(self._judge(), feedback=self.bench.built.feedback)
 
     def results(self) -> dict[str, Any]:
         """Every array that the program may write, after a run on the timed inputs."""
@@ -184,9 +182,10 @@ class Trial:
         return {array.name: self.bench.read(array) for array in self._arrays if array.role != "input"}
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> Measurement:
+        """The times alone, for a verdict that is already known; or a fault that these runs showed."""
         seconds, spread, runs = self.bench.time(repeats, cutoff, cold)
         # A race may show in any run, so a hand-written kernel that might win is checked again.
         might_win = cutoff is None or seconds < cutoff / 2
         if self.bench.program.handwritten and might_win and (fault := self._fault(self.check.sets[0])):
             return fault
-        return replace(self.verdict, seconds=seconds, spread=spread, runs=runs)
+        return Measurement("unchecked", seconds, spread, runs)

@@ -84,14 +84,14 @@ class Vulkan(Backend):
         usage = use.TEXTURE_BINDING | use.STORAGE_BINDING | use.COPY_SRC | use.COPY_DST
         return self.handle.create_texture(size=(width, height, 1), format=_texel_format(dtype), usage=usage)
 
-    def write(self, memory: Any, data: Any) -> None:
+    def write(self, memory: Any, data: Any, offset: int = 0) -> None:
         raw = data.reshape(-1).view("uint8")
         if isinstance(memory, wgpu.GPUTexture):
             self.queue.write_texture(
                 {"texture": memory}, raw, {"bytes_per_row": raw.size // memory.height}, memory.size
             )
         else:
-            self.queue.write_buffer(memory, 0, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
+            self.queue.write_buffer(memory, offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
 
     def read(self, memory: Any, into: Any, offset: int = 0) -> None:
         raw = into.reshape(-1).view("uint8")

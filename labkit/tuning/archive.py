@@ -11,8 +11,8 @@ from functools import cached_property
 
 from labkit.codegen.program import Program
 from labkit.problems.base import Problem
+from labkit.problems.edited import Editable
 from labkit.problems.expression import Expression, fingerprint
-from labkit.problems.handwritten import Editable
 from labkit.runtime.devices import Device
 from labkit.runtime.measurement import rank
 from labkit.scheduling.knobs import Setting

@@ -82,7 +82,7 @@ class LocalPool:
         # PoCL finishes compiling at the first launch, and comparing is the host's work, so checks run side by
         # side too.
         def check(worker: Worker, job: Job) -> Measurement:
-            return worker.build(self.device, job.case, job.program) or worker.check(timeout)
+            return worker.build(self.device, job.case, job.program, timeout) or worker.check(timeout)
 
         pairs = list(zip(self.workers[: len(jobs)], jobs, strict=True))
         checked = self._side_by_side({worker: partial(check, worker, job) for worker, job in pairs})

@@ -10,7 +10,7 @@ from pathlib import Path
 from labkit.errors import LabkitError
 from labkit.ir.target import Target
 from labkit.problems.base import Problem, Trying
-from labkit.problems.handwritten import Editable
+from labkit.problems.edited import Editable
 from labkit.runtime.checking import Case
 from labkit.runtime.devices import oclgrind_environment
 from labkit.runtime.measurement import Measurement

@@ -36,7 +36,7 @@ class Job:
     @property
     def case_id(self) -> tuple[str, str]:
         """Tells the data apart. The settings of a hand-written kernel share a key, but maybe not their data."""
-        return self.case.key, getattr(self.case, "variant", "")
+        return self.case.key, self.case.variant
 
     def apart(self, why: str) -> Job:
         """The same work, stored where its time is not ranked with the problem's. Its verdict still counts."""

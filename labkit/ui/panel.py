@@ -14,7 +14,7 @@ from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.target import NAMED
 from labkit.kernel import Kernel
 from labkit.problems.base import Problem, Trying
-from labkit.problems.handwritten import Editable, Edited
+from labkit.problems.edited import Editable, Edited
 from labkit.runtime.devices import Device, devices, opencl_devices
 from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Abandoned

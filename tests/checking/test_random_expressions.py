@@ -11,7 +11,13 @@ import labkit as lk
 UNARY = [np.exp, np.log, np.sqrt, np.sin, np.cos, np.tan, np.tanh, np.sinh, np.arctan, np.arccos, np.floor]
 UNARY += [abs, np.negative, lambda a: a * a, lambda a: 1 / (1 + lk.exp(-a)), lambda a: lk.maximum(a, 0)]
 BINARY = [np.add, np.add, np.subtract, np.multiply, np.multiply, np.divide, np.maximum, np.minimum]
-BINARY += [np.remainder, np.floor_divide, np.arctan2, lambda a, b: abs(a) ** b, lambda a, b: lk.where(a < b, a, b * 2)]
+BINARY += [
+    np.remainder,
+    np.floor_divide,
+    np.arctan2,
+    lambda a, b: abs(a) ** b,
+    lambda a, b: lk.where(a < b, a, b * 2),
+]
 BINARY += [lambda a, b: (a > b) * a, lambda a, b: a.astype("int32") + b, lambda a, b: lk.where(a == b, 1, a)]
 
 
@@ -28,7 +34,9 @@ def graph(rng, types):
             return value * rng.choice([0.1, 3, -2.5]) if rng.random() < 0.2 else value
         if rng.random() < 0.35:
             return rng.choice(UNARY)(term(depth - 1, *at)).astype(rng.choice(floats))
-        return rng.choice(BINARY)(term(depth - 1, *at), term(rng.randrange(depth), *at)).astype(rng.choice(floats))
+        return rng.choice(BINARY)(term(depth - 1, *at), term(rng.randrange(depth), *at)).astype(
+            rng.choice(floats)
+        )
 
     floats = [kind for kind in types if "float" in kind]
     forms = [
