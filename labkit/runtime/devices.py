@@ -15,6 +15,7 @@ import pyopencl as cl
 
 from labkit.errors import LabkitError
 from labkit.ir.target import KIB, NAMED, Target
+from labkit.runtime.old_pocl import name_processor
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def opencl_devices() -> dict[Device, Any]:
         except cl.Error:
             continue
         for handle in handles:
+            name_processor(handle)
             name = handle.name.strip()
             kind = (
                 "simulator"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from labkit.runtime.checking import Expected
 from labkit.runtime.comparison import poison
 from labkit.runtime.devices import Device
 from labkit.runtime.direct import backend_for
+from labkit.runtime.old_pocl import name_processor
 from labkit.scheduling.schedule import Schedule
 from labkit.tuning import standalone
 from labkit.tuning.session import Job
@@ -35,6 +35,12 @@ def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
     values[np.ix_(*expected.at)] = expected.values
     allowed[np.ix_(*expected.at)] = tolerance
     return values, allowed
+
+
+def _script() -> str:
+    """`standalone`, with the function that it takes from labkit in place of the import."""
+    line = f"from {name_processor.__module__} import {name_processor.__name__}\n"
+    return inspect.getsource(standalone).replace(line, f"\n{inspect.getsource(name_processor)}")
 
 
 def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) -> Path:
@@ -101,6 +107,7 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         ],
     }
     files = {"kernel.cl": program.source, "launch.json": json.dumps(description, indent=1) + "\n"}
+    files["run.py"] = _script()
     files |= {"schedule.txt": f"{schedule}\n"} if schedule else {}
     if not (folder / "launch.json").exists():
         for name in _FILES:
@@ -115,7 +122,6 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
         np.savez(folder / "data.npz", **data)
-        shutil.copyfile(inspect.getfile(standalone), folder / "run.py")
     except OSError as error:
         raise LabkitError(f"{folder} cannot be written: {error.strerror}.") from None
     return folder

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from labkit.runtime.old_pocl import name_processor
+
 
 def allocate(context: Any, array: dict[str, Any]) -> Any:
     if array["role"] == "local":
@@ -62,6 +64,7 @@ def main() -> int:
     device = next((d for d in devices if wanted in d.name.lower()), None if sys.argv[1:] else devices[0])
     if device is None:
         sys.exit(f"No device matches {wanted!r}. There are: {', '.join(d.name for d in devices)}.")
+    name_processor(device)
     context = cl.Context([device])
     queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
     program = cl.Program(context, (folder / "kernel.cl").read_text(encoding="utf-8")).build(plan["options"])
