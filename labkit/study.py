@@ -9,7 +9,7 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.kernel import Kernel
-from labkit.runtime.measurement import Measurement, fastest
+from labkit.runtime.measurement import Measurement
 from labkit.tuning import tables
 from labkit.tuning.tuner import Tuner
 
@@ -43,7 +43,7 @@ class Study:
 
     @property
     def best(self) -> Kernel:
-        session, best = self._only().session, fastest(self.trials)
+        session, best = self._only().session, self._only().best
         if best is None:
             first = next(
                 (f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)),
@@ -64,9 +64,8 @@ class Study:
         lines = []
         for tuner in self._tuners:
             timed = [trial for trial in tuner.trials if trial.ok]
-            best = fastest(timed)
             counts = (
                 f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
             )
-            lines.append(f"<study on {tuner.session.device.name}: {counts}; best {best}>")
+            lines.append(f"<study on {tuner.session.device.name}: {counts}; best {tuner.best}>")
         return "\n".join(lines)

@@ -123,7 +123,8 @@ def test_a_setting_that_is_wrong_on_any_inputs_is_not_built_until_those_pass(dev
     lk.build(widths(4)).measure({"x": X})
     device_says.outcomes[4] = right
     measure(4)
-    assert built() == 8 and lk.tune(widths)._tuners[0].best.knobs == {"width": 8}
+    study = lk.tune(widths)
+    assert built() == 8 and study.best.knobs == {"width": 8} and "width=8" in repr(study)
     measure(4, {"x": X}, rtol=0.1)
     assert built() == 4
 
