@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import os
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import pyopencl as cl
 
 from labkit.analysis.explanation import Explanation
-from labkit.errors import LabkitError, ScheduleError
+from labkit.arguments import (
+    Count,
+    Data,
+    Function,
+    Name,
+    Positive,
+    Repeats,
+    Seconds,
+    Takes,
+    Timeout,
+    Tolerance,
+    checked,
+)
+from labkit.errors import ScheduleError, listed
 from labkit.frontend.tensors import Tensor
-from labkit.ir.target import Target
-from labkit.kernel import Kernel
+from labkit.ir.target import NAMED, Target
+from labkit.kernel import Inputs, Kernel
 from labkit.problems.base import Problem, Trying
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
 from labkit.runtime.devices import Device, pick, target_of
 from labkit.runtime.worker import TIMEOUT
-from labkit.scheduling.knobs import Setting, settle
+from labkit.scheduling.knobs import (
+    ANY_VALUE,
+    Knob,
+    Knobs,
+    KnobValue,
+    Setting,
+    knob,
+    settle,
+    strict,
+    with_rule,
+)
 from labkit.scheduling.schedule import Schedule
 from labkit.study import Study
 from labkit.tuning import sanitizer
@@ -26,19 +54,53 @@ from labkit.tuning.session import best_stored
 from labkit.tuning.studies import run_studies
 from labkit.tuning.tuner import Budget
 
-Inputs = Mapping[str, Any] | None
+Buildable = Annotated[
+    Tensor | Schedule | Kernel | Problem | Function | Sequence[Tensor],
+    Takes("a tensor or a list of them, a schedule, a recipe, a kernel or lk.opencl(...)"),
+]
+# pyopencl's own devices are taken too, and a number, such as 4090, as a part of a name.
+DeviceName = Annotated[
+    Any,
+    Takes(
+        "one of lk.devices(), a part of its name, or None",
+        lambda x: isinstance(x, Device | cl.Device | str | int | None),
+    ),
+]
+TargetName = Annotated[DeviceName | Target, Takes(f"one of {', '.join(map(repr, NAMED))}, a device, or None")]
+Range = Annotated[Count | Sequence[Count], Takes("a whole number of at least 0, or up to three")]
+Source = Annotated[
+    str | Path,
+    Takes(
+        "OpenCL C, or the path of a file",
+        convert=lambda x: os.path.expanduser(x) if isinstance(x, str) else x,
+    ),
+]
+WorkSize = Annotated[
+    Positive | Function | Sequence[Positive | Function],
+    Takes("a whole number of at least 1, up to three, or a function of knobs that gives them"),
+]
+Argument = Annotated[
+    Data | cl.LocalMemory | Function, Takes("an array, a number, a LocalMemory or a function of knobs")
+]
+Expected = Annotated[
+    Function | Annotated[Any, Takes("data", lambda x: not callable(x))],
+    Takes("an array, or a function that gives one"),
+]
+Macros = Annotated[
+    Mapping[str, Knob | KnobValue | Iterable[KnobValue]],
+    Takes("a dict from each macro to its values, as in {'TILE': [8, 16]}"),
+]
+Seed = Annotated[int, Takes("a whole number", convert=lambda n: n % 2**32)]
+DaskClient = Annotated[
+    Any,
+    Takes("a distributed.Client", lambda x: all(hasattr(x, name) for name in ("run", "submit", "nthreads"))),
+]
 
 
-def problem_of(x: Any) -> Problem:
+def problem_of(x: Buildable) -> Problem:
     if isinstance(x, Kernel):
         return x._problem.afresh()
-    if isinstance(x, Problem):
-        return x.afresh()
-    if isinstance(x, Tensor | Schedule | list | tuple) or callable(x):
-        return Expression(x)
-    raise LabkitError(
-        f"expected a tensor, a schedule, a recipe, a kernel or lk.opencl(...), not {type(x).__name__}."
-    )
+    return x.afresh() if isinstance(x, Problem) else Expression(x)
 
 
 def device_of(x: Any, device: Device | str | None) -> Device:
@@ -46,17 +108,20 @@ def device_of(x: Any, device: Device | str | None) -> Device:
 
 
 def setting_of(
-    x: Any, problem: Problem, target: Target, knobs: Inputs, device: Device | None = None
+    x: Any, problem: Problem, target: Target, knobs: Knobs, device: Device | None = None
 ) -> Setting:
     """The chosen knobs; else a kernel's own, the best stored for `device`, or the defaults."""
     offered = problem.knobs(target)
+    if isinstance(problem, FunctionObject):
+        offered = {name: strict(own) for name, own in offered.items()}
     start = x.knobs if isinstance(x, Kernel) and x.knobs.keys() == offered.keys() else None
     if start is None and knobs is None and device is not None:
         start = best_stored(problem, device)
     return settle(offered, {**(start or {}), **(knobs or {})})
 
 
-def build(x: Any, device: Device | str | None = None, *, knobs: Inputs = None) -> Kernel:
+@checked
+def build(x: Buildable, device: DeviceName = None, *, knobs: Knobs = None) -> Kernel:
     """A kernel for a tensor, schedule, recipe or `opencl(...)`: at `knobs`, the best stored setting, or the
     defaults.
     """
@@ -64,11 +129,11 @@ def build(x: Any, device: Device | str | None = None, *, knobs: Inputs = None) -
     return Kernel(problem, setting_of(x, problem, chosen._target, knobs, chosen), chosen)
 
 
-def _target_for(x: Any, target: Device | str | None) -> Target:
+def _target_for(x: Any, target: TargetName) -> Target:
     return target_of(x.device if isinstance(x, Kernel) and target is None else target)
 
 
-def _without_device(x: Any, target: Device | str | None, knobs: Inputs, what: str) -> Any:
+def _without_device(x: Any, target: TargetName, knobs: Knobs, what: str) -> Any:
     problem, chosen = problem_of(x), _target_for(x, target)
     setting = setting_of(x, problem, chosen, knobs)
     try:
@@ -77,58 +142,78 @@ def _without_device(x: Any, target: Device | str | None, knobs: Inputs, what: st
         raise problem.with_suggestion(error, setting, chosen) from None
 
 
-def source(x: Any, target: Device | str | None = None, *, knobs: Inputs = None) -> str:
+@checked
+def source(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> str:
     """The source for a device, or for "nvidia", "intel", "adreno" or "mali", which need no device."""
     return str(_without_device(x, target, knobs, "program").source)
 
 
-def explain(x: Any, target: Device | str | None = None, *, knobs: Inputs = None) -> Explanation:
+@checked
+def explain(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> Explanation:
     """Why a schedule is fast or slow on a target, from its IR alone. `.findings` is ranked."""
     return Explanation(_without_device(x, target, knobs, "compiled"))
 
 
+@checked
 def parallel_for(
-    shape: Any, body: Callable[..., Any], device: Device | str | None = None, *, knobs: Inputs = None
+    shape: Range, body: Callable[..., Any], device: DeviceName = None, *, knobs: Knobs = None
 ) -> Kernel:
     """Calls `body` at each point of a range, on the device, and writes its arrays in place. Gives the kernel."""
     problem, chosen = FunctionObject(shape, body), pick(device)
-    kernel = Kernel(problem, settle(problem.knobs(chosen._target), knobs), chosen)
+    kernel = Kernel(problem, setting_of(body, problem, chosen._target, knobs), chosen)
     kernel()
     return kernel
 
 
+def _macros(knobs: Mapping[str, Any], functions: Iterable[Callable[..., Any]]) -> dict[str, Knob]:
+    """Any text can be a macro, such as "0.5f". Only a knob that Python reads must keep to its kind of value."""
+    read = {name for function in functions for name in inspect.signature(function).parameters}
+    made = {name: values if isinstance(values, Knob) else knob(values) for name, values in knobs.items()}
+    return {name: own if name in read else with_rule(own, ANY_VALUE) for name, own in made.items()}
+
+
+@checked
 def opencl(
-    source: str | Path,
-    args: Inputs = None,
-    global_size: Any = None,
-    local_size: Any = None,
-    knobs: Inputs = None,
-    expect: Any = None,
-    options: str | Sequence[str] = (),
+    source: Source,
+    args: Mapping[str, Argument] | None = None,
+    global_size: WorkSize | None = None,
+    local_size: WorkSize | None = None,
+    knobs: Macros | None = None,
+    expect: Mapping[str, Expected] | Function | None = None,
+    options: str | Iterable[str] | None = (),
     name: str | None = None,
     *,
-    constraints: Any = None,
-    outputs: str | Sequence[str] = (),
-    verify: Callable[..., Any] | None = None,
+    constraints: Function | Iterable[Function] | None = None,
+    outputs: Name | Iterable[Name] | None = (),
+    verify: Function | None = None,
 ) -> Problem:
     """A hand-written kernel, for `build`, `lab` and `tune`. docs/own-kernels.md describes each argument."""
+    users = [
+        *(args or {}).values(),
+        *listed(global_size),
+        *listed(local_size),
+        *listed(constraints),
+        *(expect.values() if isinstance(expect, Mapping) else [expect]),
+        verify,
+    ]
     return Handwritten(
         source,
         args or {},
         global_size,
         local_size,
-        knobs or {},
+        _macros(knobs or {}, filter(callable, users)),
         expect,
-        options or (),
+        options if isinstance(options, str) else tuple(options or ()),
         name,
         constraints,
-        outputs,
+        listed(outputs or ()),
         verify,
     )
 
 
+@checked
 def sanitize(
-    x: Any, target: Device | str | None = None, *, knobs: Inputs = None, inputs: Inputs = None
+    x: Buildable, target: TargetName = None, *, knobs: Knobs = None, inputs: Inputs = None
 ) -> sanitizer.Report:
     """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
     problem, chosen = problem_of(x), _target_for(x, target)
@@ -137,28 +222,27 @@ def sanitize(
     )
 
 
+@checked
 def tune(
-    x: Any,
-    device: Device | str | None = None,
+    x: Buildable,
+    device: DeviceName = None,
     *,
-    seconds: float | None = None,
-    trials: int | None = None,
-    timeout: float = TIMEOUT,
+    seconds: Seconds | None = None,
+    trials: Positive | None = None,
+    timeout: Timeout = TIMEOUT,
     inputs: Inputs = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    repeats: int | None = None,
-    seed: int = 0,
-    client: Any = None,
+    rtol: Tolerance | None = None,
+    atol: Tolerance | None = None,
+    repeats: Repeats | None = None,
+    seed: Seed | None = 0,
+    client: DaskClient | None = None,
 ) -> Study:
     """Searches the knobs, within `seconds` or `trials`. An interrupt returns what has been found.
 
     With a Dask `client`, trials run on its workers, and each model of device gets its own search.
     """
-    problem, trying, budget = (
-        problem_of(x),
-        Trying.of(inputs, rtol, atol),
-        Budget(seconds, trials, timeout, repeats, seed),
-    )
+    problem = problem_of(x)
+    trying = Trying.of(inputs, rtol, atol)
+    budget = Budget(seconds, trials, timeout, repeats, random.getrandbits(32) if seed is None else seed)
     models = cluster_devices(client, device).values() if client else [{"": device_of(x, device)}]
     return Study(run_studies(problem, models, trying, budget, client))

@@ -10,6 +10,7 @@ from typing import Any
 from labkit import ops
 from labkit.analysis.explanation import Explanation
 from labkit.api import build, explain, source
+from labkit.arguments import checked
 from labkit.errors import LabkitError, choices
 from labkit.frontend.tensors import Tensor, compute, tensor
 from labkit.problems.expression import fingerprint
@@ -43,6 +44,7 @@ class Exercise:
     def __repr__(self) -> str:
         return f"{textwrap.fill(self._task, 100)}\n\n{self._output!r}"
 
+    @checked
     def check(self, answer: Any) -> Verdict:
         if not isinstance(answer, Schedule) or fingerprint(answer._plan.algorithm) != fingerprint(
             self.start._plan.algorithm
@@ -58,6 +60,7 @@ class Exercise:
             return Verdict(False, result.error or "The result could not be checked.")
         return Verdict(True, "The result is right, and the analysis for an NVIDIA GPU agrees.")
 
+    @checked
     def hint(self) -> None:
         """Prints one more hint each time."""
         self._shown = min(self._shown + 1, len(self._hints))
@@ -68,6 +71,7 @@ class Exercise:
             )
         )
 
+    @checked
     def solution(self) -> Schedule:
         """One answer. It prints as Python."""
         return self._solve(self.start)
@@ -213,6 +217,7 @@ EXERCISES = {
 }
 
 
+@checked
 def exercise(name: str) -> Exercise:
     """An exercise of the course: it has `start`, `check(schedule)`, `hint()` and `solution()`."""
     if name not in EXERCISES:

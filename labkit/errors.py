@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+MOST_ITEMS = 100_000  # in a list that the user gives
+
 
 class LabkitError(Exception):
     """A refusal. The message gives the cause and a fix."""
@@ -29,11 +31,13 @@ def choices(wrong: object, known: Iterable[str]) -> str:
 
 
 def whole(value: Any, what: str, least: int | None = None, error: type[LabkitError] = LabkitError) -> int:
-    """`value` as an int, or an error that names `what` it was meant to be."""
+    """An int from a value that no annotation describes, such as the result of the user's function."""
     try:
         number = operator.index(value)
     except TypeError:
         raise error(f"{what} must be a whole number, not {value!r}.") from None
+    if not -(2**63) <= number < 2**63:
+        raise error(f"{what} must fit in 64 bits, and this number has {number.bit_length()}.")
     if least is not None and number < least:
         raise error(f"{what} must be at least {least}, not {number}.")
     return number
@@ -41,7 +45,11 @@ def whole(value: Any, what: str, least: int | None = None, error: type[LabkitErr
 
 def listed(value: Any) -> list[Any]:
     """The items of a sequence or a numpy array; or one value, as a list of one."""
-    return list(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1 else [value]
+    if not (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1):
+        return [value]
+    if len(value) > MOST_ITEMS:
+        raise LabkitError(f"a list of over {MOST_ITEMS:,} items was given where a few are wanted.")
+    return list(value)
 
 
 def byte_size(count: float) -> str:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from labkit.codegen.program import Program
-from labkit.errors import LabkitError, ScheduleError
+import numpy as np
+import pyopencl.array as cla
+
+from labkit.arguments import Data, PathName, Repeats, Takes, Timeout, Tolerance, checked, rule_for
+from labkit.errors import ScheduleError
+from labkit.frontend.tensors import Named
 from labkit.problems.base import Problem, Trying
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
@@ -19,7 +23,11 @@ from labkit.scheduling.knobs import Setting, describe
 from labkit.scheduling.schedule import Schedule
 from labkit.tuning.export import export
 from labkit.tuning.session import Session
-from labkit.tuning.tuner import Budget
+
+Inputs = Annotated[Mapping[Named, Data] | None, Takes("a dict of arrays and numbers by name, as in {'A': a}")]
+_DATA = rule_for(Data)
+# A call is the one place where checking must cost next to nothing, so the usual types skip their rule.
+_SURELY_DATA = frozenset([np.ndarray, cla.Array, bool, int, float, complex, *np.sctypeDict.values()])
 
 
 class Kernel:
@@ -54,51 +62,54 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self._problem.name}({describe(self._setting)}) on {self.device.name}>"
 
-    def _run(self, program: Program, values: dict[str, Any]) -> Any:
-        return self._problem.result(runner_for(program, self.device, queue_of(values))(values))
-
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if not _SURELY_DATA.issuperset(map(type, (*args, *named.values()))):
+            for name, value in (*((f"argument {n}", arg) for n, arg in enumerate(args, 1)), *named.items()):
+                _DATA.check(value, self._problem.name, name)
         values = self._arguments(args, named)
         if self._problem.revision is not self._revision:
             self._program = self._problem.program(self._setting, self.device._target)
             self._revision = self._problem.revision
+        queue = queue_of(values)
         try:
-            return self._run(self._program, values)
+            written = runner_for(self._program, self.device, queue)(values)
         except NeedsWideIndices:
-            return self._run(self._problem.program(self._setting, self.device._target, wide=True), values)
+            wide = self._problem.program(self._setting, self.device._target, wide=True)
+            written = runner_for(wide, self.device, queue)(values)
+        return self._problem.result(written)
 
+    @checked
     def measure(
         self,
-        inputs: Mapping[str, Any] | None = None,
+        inputs: Inputs = None,
         *,
-        rtol: float | None = None,
-        atol: float | None = None,
-        timeout: float = TIMEOUT,
-        repeats: int | None = None,
+        rtol: Tolerance | None = None,
+        atol: Tolerance | None = None,
+        timeout: Timeout = TIMEOUT,
+        repeats: Repeats | None = None,
         cold: bool = False,
     ) -> Measurement:
         """Checks and times the kernel in a worker process. `cold` empties the caches before each run."""
-        Budget(timeout=timeout, repeats=repeats)
         session = Session(self._problem.afresh(), self.device, Trying.of(inputs, rtol, atol))
         return session.measure(session.job(self._setting), timeout, cold, repeats=repeats)
 
+    @checked
     def edit(self, source: str) -> Kernel:
         """A hand-written kernel with this source, which keeps the launch, the arguments and the check."""
-        if not isinstance(source, str):
-            raise LabkitError("edit takes the new source as text. Start from kernel.source.")
         if isinstance(self._problem, Editable):
             return Kernel(self._problem.with_text(source), self._setting, self.device)
         return Kernel(
             Edited(self._problem, self._setting, self.device._target).with_text(source), {}, self.device
         )
 
+    @checked
     def export(
         self,
-        folder: str | Path,
-        inputs: Mapping[str, Any] | None = None,
+        folder: PathName,
+        inputs: Inputs = None,
         *,
-        rtol: float | None = None,
-        atol: float | None = None,
+        rtol: Tolerance | None = None,
+        atol: Tolerance | None = None,
     ) -> Path:
         """Writes the source, its launch, test data, and a script that runs and checks it without labkit."""
         job = Session(self._problem.afresh(), self.device, Trying.of(inputs, rtol, atol)).job(self._setting)

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from labkit.arguments import PathName, checked
 from labkit.errors import LabkitError
 from labkit.kernel import Kernel
 from labkit.runtime.measurement import Measurement
@@ -52,10 +53,12 @@ class Study:
             raise LabkitError(f"no setting gave a right result, so there is no best.{first}")
         return Kernel(session.problem, best.knobs, session.device)
 
-    def export(self, path: str | Path) -> Path:
+    @checked
+    def export(self, path: PathName) -> Path:
         """Writes the trials to a .csv or .json file."""
         return tables.write(path, self.trials)
 
+    @checked
     def plot(self, x: str | None = None, y: str | None = None) -> Any:
         """A figure: the best so far, a heat map of the knobs `x` and `y`, and which knobs matter."""
         return import_module("labkit.ui.plots").study_figure(self._only().trials, x, y)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
+from labkit.arguments import shown
 from labkit.errors import LabkitError
 from labkit.frontend.bounds import check_access
 from labkit.frontend.tensors import Read, Tensor
@@ -65,11 +66,11 @@ def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 def algorithm_of(outputs: Any) -> Algorithm:
     listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
-    for output in listed or [None]:
-        if not isinstance(output, Tensor):
-            raise LabkitError(
-                f"expected a tensor from lk.compute or lk.ops, or a list of them, not {output!r}."
-            )
+    if not listed or not all(isinstance(output, Tensor) for output in listed):
+        raise LabkitError(
+            f"expected a tensor from lk.compute or lk.ops, or a list of them, not {shown(outputs)}."
+        )
+    for output in listed:
         if output._body is None:
             raise LabkitError(f"{output.name} is an input, so there is nothing to compute. Use lk.compute.")
     if len(set(listed)) < len(listed):

@@ -6,11 +6,12 @@ import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import numpy as np
 
-from labkit.errors import LabkitError, listed, whole
+from labkit.arguments import Count, Name, Takes, checked, checked_as, shown
+from labkit.errors import LabkitError, listed
 from labkit.frontend.bounds import check_access
 from labkit.frontend.values import Value, convert, node_of, strong, value_of
 from labkit.ir import algebra as alg
@@ -20,10 +21,23 @@ from labkit.ir.expr import ZERO, Const, Expr, Param, Reduce, Var, const, find, w
 from labkit.ir.printer import show
 
 _declarations = itertools.count()
+_MOST_AXES = 64  # numpy's
+
+Extent = Annotated[Count | Value, Takes("a whole number of at least 0 or a size from lk.size")]
+Shape = Annotated[
+    Extent | Sequence[Extent],
+    Takes("a whole number of at least 0 or a size from lk.size, or a list of those"),
+]
+Axes = Annotated[
+    Value | Sequence[Value],
+    Takes("an axis from lk.axis, or a list of them (lk.maximum and lk.minimum compare two values)"),
+]
 
 
 class Tensor:
     """An input, or a stage that is computed from other tensors. Index it to read an element."""
+
+    _in_words = "a tensor from lk.tensor, lk.compute or lk.ops"
 
     def __init__(
         self,
@@ -80,10 +94,11 @@ class Tensor:
     def __iter__(self) -> NoReturn:
         raise LabkitError(f"{self.name} is symbolic and cannot be iterated. Use lk.axis and lk.sum.")
 
-    def _whole(self, other: object) -> NoReturn:
+    def _whole(self, other: object = None) -> NoReturn:
         raise LabkitError(f"operators work on elements, not tensors. Write {self.name}[i] inside lk.compute.")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _whole
+    __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _whole
 
     def __str__(self) -> str:
         return self.name
@@ -98,6 +113,10 @@ class Tensor:
         )
         at = ", ".join(axis.name for axis in self._axes)
         return f"{head}\n  loops: {loops}\n  {self.name}[{at}] = {show(alg.canonical(self._body))}"
+
+
+# A tensor, an axis, a scalar or a size may stand for its name, and arrives as that string.
+Named = Annotated[Any, Takes("a name", lambda x: isinstance(x, str | Tensor | Value), str)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,43 +149,44 @@ def _undeclared(root: Expr) -> Expr:
     return alg.replace(root, plain, simplify=False)
 
 
-def _name(name: Any) -> str:
-    if not isinstance(name, str) or not name:
-        raise LabkitError(f"the first argument is a name, a non-empty string, not {name!r}.")
-    return name
-
-
-def _extent(value: Any, what: str) -> Expr:
-    if not isinstance(value, Value):
-        return const(whole(value, what, least=0))
+def _extent(value: int | Value, what: str) -> Expr:
     node = alg.canonical(_undeclared(node_of(value)))
     if node.dtype != INDEX or node.vars or node.reads:
         raise LabkitError(f"{what} is `{value}`, but it may depend only on numbers and lk.size.")
-    return _extent(node.value, what) if isinstance(node, Const) else node
+    if isinstance(node, Const) and not 0 <= node.value < 2**63:
+        raise LabkitError(f"{what} is {shown(node.value)}, but it must be at least 0 and fit in 64 bits.")
+    return node
 
 
-def _extents(shape: Any, name: str) -> tuple[Expr, ...]:
-    return tuple(_extent(extent, f"an extent of {name}") for extent in listed(shape))
+def _extents(shape: Shape, name: str) -> tuple[Expr, ...]:
+    extents = listed(shape)
+    if len(extents) > _MOST_AXES:
+        raise LabkitError(f"{name} would have {len(extents)} axes, and an array can have {_MOST_AXES}.")
+    return tuple(_extent(extent, f"an extent of {name}") for extent in extents)
 
 
-def tensor(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
+@checked
+def tensor(name: Name, shape: Shape, dtype: Any = "float32") -> Tensor:
     """An input array. Each extent is an int, or is made from `size`."""
-    return Tensor(_name(name), _extents(shape, name), dtypes.named(dtype))
+    return Tensor(name, _extents(shape, name), dtypes.named(dtype))
 
 
-def scalar(name: str, dtype: Any = "float32") -> Value:
+@checked
+def scalar(name: Name, dtype: Any = "float32") -> Value:
     """A number that is passed when the kernel is called."""
-    return Value(Declared(_name(name), dtypes.named(dtype), next(_declarations)))
+    return Value(Declared(name, dtypes.named(dtype), next(_declarations)))
 
 
-def size(name: str) -> Value:
+@checked
+def size(name: Name) -> Value:
     """An extent that is read off the arrays when the kernel is called."""
-    return Value(Param(_name(name), INDEX))
+    return Value(Param(name, INDEX))
 
 
-def axis(name: str, extent: Any) -> Value:
+@checked
+def axis(name: Name, extent: Extent) -> Value:
     """A loop to reduce over, from 0 to `extent` - 1."""
-    return Value(Var(_name(name), _extent(extent, f"the extent of {name}")))
+    return Value(Var(name, _extent(extent, f"the extent of {name}")))
 
 
 def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -183,16 +203,17 @@ def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
     return names[:rank]
 
 
-def compute(name: str, shape: Any, function: Callable[..., Any]) -> Tensor:
+@checked
+def compute(name: Name, shape: Shape, function: Callable[..., Any]) -> Tensor:
     """A stage whose element at (i, j, ...) is `function(i, j, ...)`. Its loops take those names."""
-    extents = _extents(shape, _name(name))
+    extents = _extents(shape, name)
     return define(name, shape, _loop_names(function, len(extents), name), function)
 
 
 def define(
     name: str, shape: Any, loops: Sequence[str], function: Callable[..., Any], renamable: bool = False
 ) -> Tensor:
-    extents = _extents(shape, _name(name))
+    extents = _extents(shape, name)
     axes = tuple(Var(loop, extent) for loop, extent in zip(loops, extents, strict=True))
     body = strong(function(*map(Value, axes)))
     for node in find(body, Reduce):
@@ -213,9 +234,9 @@ def define(
     return Tensor(name, extents, body.dtype, axes, body, renamable)
 
 
-def _reduce(op: str, body: Expr, axes: tuple[Any, ...]) -> Value:
+def _reduce(op: str, body: Expr, axes: tuple[Axes, ...]) -> Value:
     given = [a for group in axes for a in (group if isinstance(group, Sequence) else [group])]
-    loops = tuple(node for a in given if isinstance(a, Value) and isinstance(node := node_of(a), Var))
+    loops = tuple(node for a in given if isinstance(node := node_of(a), Var))
     if not loops or len({loop.name for loop in loops}) != len(given):
         raise LabkitError(
             "a reduction needs one or more distinct axes made by lk.axis, as in lk.sum(A[i, k], k). "
@@ -228,7 +249,8 @@ def _reduce(op: str, body: Expr, axes: tuple[Any, ...]) -> Value:
     return Value(Reduce(op, body, loops))
 
 
-def reduce_sum(value: Any, *axes: Any) -> Value:
+@checked_as("sum")
+def reduce_sum(value: Any, *axes: Axes) -> Value:
     """The sum over the axes. As in numpy, small integers add as 64 bits, and float16 as float32."""
     term = Value(strong(value))
     result = str(np.zeros(0, term.dtype).sum().dtype)
@@ -236,11 +258,13 @@ def reduce_sum(value: Any, *axes: Any) -> Value:
     return total.astype(result)
 
 
-def reduce_max(value: Any, *axes: Any) -> Value:
+@checked_as("max")
+def reduce_max(value: Any, *axes: Axes) -> Value:
     """The largest value over the axes."""
     return _reduce("maximum", strong(value), axes)
 
 
-def reduce_min(value: Any, *axes: Any) -> Value:
+@checked_as("min")
+def reduce_min(value: Any, *axes: Axes) -> Value:
     """The smallest value over the axes."""
     return _reduce("minimum", strong(value), axes)

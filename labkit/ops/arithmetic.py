@@ -6,18 +6,22 @@ import builtins
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from labkit.errors import LabkitError, listed, whole
+from labkit.arguments import Name, at_least, checked
+from labkit.errors import LabkitError, listed
 from labkit.frontend import tensors
 from labkit.frontend.tensors import Tensor
 from labkit.frontend.values import Value, exp, maximum, minimum, node_of
 from labkit.ir.expr import Reduce, Var
 from labkit.ops import movement
-from labkit.ops.images import Layout, window_positions
-from labkit.ops.shapes import axis_of, margins, operand, pair, same, stage
+from labkit.ops.images import Layout, LayoutName, window_positions
+from labkit.ops.shapes import Margins, Window, axis_of, margins, of_rank, pair, same, stage
+
+# Each tap of a blur is a term of the source.
+Radius = Annotated[int, at_least(0, 1024)]
 
 
 def _dot(a: Value, b: Value, axes: Sequence[Value]) -> Value:
@@ -28,13 +32,10 @@ def _dot(a: Value, b: Value, axes: Sequence[Value]) -> Value:
     return Value(Reduce("add", node_of(a.astype(wide) * b.astype(wide)), loops)).astype(result)
 
 
-def matmul(a: Tensor, b: Tensor, *, name: str | None = None) -> Tensor:
+@checked
+def matmul(a: Tensor, b: Tensor, *, name: Name | None = None) -> Tensor:
     """numpy's `matmul`: batches broadcast, and either side may be a vector."""
-    if (
-        not operand(a, "matmul").ndim
-        or not operand(b, "matmul").ndim
-        or not same(a.shape[-1], b.shape[-2:][0])
-    ):
+    if not a.ndim or not b.ndim or not same(a.shape[-1], b.shape[-2:][0]):
         raise LabkitError(
             f"matmul cannot multiply shapes {a.shape} and {b.shape}: the inner extents must be equal."
         )
@@ -72,12 +73,12 @@ def matmul(a: Tensor, b: Tensor, *, name: str | None = None) -> Tensor:
 def _reduction(
     op: str, combine: Callable[..., Value], x: Tensor, axis: Any, keepdims: bool, name: str | None
 ) -> Tensor:
-    given = range(operand(x, op).ndim) if axis is None else listed(axis)
+    given = range(x.ndim) if axis is None else listed(axis)
     gone = sorted({axis_of(n, x.ndim, op) for n in given})
     if len(gone) < len(given):
         raise LabkitError(f"{op} got an axis twice in {axis}.")
     loops = {n: tensors.axis("k" if len(gone) == 1 else f"k{n}", x.shape[n]) for n in gone}
-    kept = [n for n in range(operand(x, op).ndim) if keepdims or n not in gone]
+    kept = [n for n in range(x.ndim) if keepdims or n not in gone]
 
     def element(*at: Value) -> Value:
         indices = dict(zip(kept, at, strict=True)) | loops
@@ -88,24 +89,34 @@ def _reduction(
     return stage(op, name, [1 if n in gone else x.shape[n] for n in kept], element)
 
 
-def sum(x: Tensor, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Tensor:
+@checked
+def sum(
+    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
+) -> Tensor:
     """numpy's `sum`."""
     return _reduction("sum", tensors.reduce_sum, x, axis, keepdims, name)
 
 
-def max(x: Tensor, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Tensor:
+@checked
+def max(
+    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
+) -> Tensor:
     """numpy's `max`."""
     return _reduction("max", tensors.reduce_max, x, axis, keepdims, name)
 
 
-def min(x: Tensor, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Tensor:
+@checked
+def min(
+    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
+) -> Tensor:
     """numpy's `min`."""
     return _reduction("min", tensors.reduce_min, x, axis, keepdims, name)
 
 
-def softmax(x: Tensor, axis: int = -1, *, name: str | None = None) -> Tensor:
+@checked
+def softmax(x: Tensor, axis: int = -1, *, name: Name | None = None) -> Tensor:
     """ONNX's `Softmax`. Its stages are <name>_max, <name>_exp and <name>_sum."""
-    cut = axis_of(axis, operand(x, "softmax").ndim, "softmax")
+    cut = axis_of(axis, x.ndim, "softmax")
     if x.dtype.kind != "f":
         raise LabkitError(f"softmax needs floats, but {x.name} is {x.dtype}. Convert it with .astype.")
     if same(x.shape[cut], 0):
@@ -124,20 +135,21 @@ def softmax(x: Tensor, axis: int = -1, *, name: str | None = None) -> Tensor:
     return stage("softmax", name, x.shape, lambda *at: (powers[at] / total[row(at)]).astype(x.dtype))
 
 
+@checked
 def conv2d(
     x: Tensor,
     w: Tensor,
-    stride: Any = 1,
-    pad: Any = 0,
-    dilation: Any = 1,
-    layout: str = "NCHW",
+    stride: Window = 1,
+    pad: Margins = 0,
+    dilation: Window = 1,
+    layout: LayoutName = "NCHW",
     *,
-    name: str | None = None,
+    name: Name | None = None,
 ) -> Tensor:
     """ONNX's `Conv`, without groups or bias. Weights are (out, in, height, width) in either layout."""
     way = Layout(layout)
-    batch, channels, *size = way.nchw(operand(x, "conv2d", 4).shape)
-    filters, depth, *kernel = operand(w, "conv2d", 4).shape
+    batch, channels, *size = way.nchw(of_rank(x, "conv2d", 4).shape)
+    filters, depth, *kernel = of_rank(w, "conv2d", 4).shape
     if not same(channels, depth):
         raise LabkitError(
             f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, "
@@ -145,9 +157,9 @@ def conv2d(
         )
     rows, columns = window_positions(tuple(size), tuple(kernel), stride, pad, dilation, "conv2d")
     (sh, sw), (dh, dw), (above, beside) = (
-        pair(stride, "stride", 1),
-        pair(dilation, "dilation", 1),
-        margins(pad, "pad"),
+        pair(stride),
+        pair(dilation),
+        margins(pad),
     )
     if any(above + beside):
         x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
@@ -159,13 +171,14 @@ def conv2d(
     return way.stage("conv2d", name, (batch, filters, rows, columns), element)
 
 
-def blur(x: Tensor, radius: int = 1, *, name: str | None = None) -> Tensor:
+@checked
+def blur(x: Tensor, radius: Radius = 1, *, name: Name | None = None) -> Tensor:
     """A binomial blur of the last two axes, with edges repeated: the stage <name>_x across, then down."""
-    if operand(x, "blur").ndim < 2 or x.dtype.kind != "f":
+    if x.ndim < 2 or x.dtype.kind != "f":
         raise LabkitError(
             f"blur needs floats with two axes or more, but {x.name} is {x.dtype} with shape {x.shape}."
         )
-    taps = 2 * whole(radius, "the radius", 0)
+    taps = 2 * radius
 
     def along(source: Tensor, axis: int) -> Callable[..., Value]:
         def tap(at: tuple[Value, ...], n: int) -> Value:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from labkit.errors import LabkitError, choices
+from labkit.arguments import Name, checked
+from labkit.errors import LabkitError
 from labkit.frontend.tensors import Tensor
 from labkit.frontend.values import Value, where
-from labkit.ops.shapes import known, margins, operand, pair, same, stage, unravel
+from labkit.ops.shapes import Margins, Sides, Window, known, margins, of_rank, pair, same, stage, unravel
+
+LayoutName = Literal["NCHW", "NHWC"]
 
 
 class Layout:
     """Lets an operator be written once, in (n, c, h, w), for either layout."""
 
-    def __init__(self, layout: str) -> None:
-        if layout not in ("NCHW", "NHWC"):
-            raise LabkitError(f"there is no layout {layout!r}. {choices(layout, ('NCHW', 'NHWC'))}")
+    def __init__(self, layout: LayoutName) -> None:
         self.letters = layout.lower()
 
     def order(self, *nchw: Any) -> tuple[Any, ...]:
@@ -64,10 +65,13 @@ def _divided(extent: Any, by: int, what: str, op: str) -> int:
     return int(extent // by)
 
 
-def space_to_depth(x: Tensor, block: Any, layout: str = "NHWC", *, name: str | None = None) -> Tensor:
+@checked
+def space_to_depth(
+    x: Tensor, block: Window, layout: LayoutName = "NHWC", *, name: Name | None = None
+) -> Tensor:
     """TensorFlow's `space_to_depth`: each block of pixels becomes channels."""
-    op, way, (bh, bw) = "space_to_depth", Layout(layout), pair(block, "block", 1)
-    batch, channels, height, width = way.nchw(operand(x, op, 4).shape)
+    op, way, (bh, bw) = "space_to_depth", Layout(layout), pair(block)
+    batch, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
     rows, columns = _divided(height, bh, "the height", op), _divided(width, bw, "the width", op)
 
     def element(n: Value, c: Value, h: Value, w: Value) -> Value:
@@ -81,10 +85,13 @@ def space_to_depth(x: Tensor, block: Any, layout: str = "NHWC", *, name: str | N
     return way.stage(op, name, (batch, channels * bh * bw, rows, columns), element, with_numpy)
 
 
-def depth_to_space(x: Tensor, block: Any, layout: str = "NHWC", *, name: str | None = None) -> Tensor:
+@checked
+def depth_to_space(
+    x: Tensor, block: Window, layout: LayoutName = "NHWC", *, name: Name | None = None
+) -> Tensor:
     """TensorFlow's `depth_to_space`, the inverse of `space_to_depth`."""
-    op, way, (bh, bw) = "depth_to_space", Layout(layout), pair(block, "block", 1)
-    batch, depth, height, width = way.nchw(operand(x, op, 4).shape)
+    op, way, (bh, bw) = "depth_to_space", Layout(layout), pair(block)
+    batch, depth, height, width = way.nchw(of_rank(x, op, 4).shape)
     channels = _divided(depth, bh * bw, "the channels", op)
 
     def element(n: Value, c: Value, h: Value, w: Value) -> Value:
@@ -97,17 +104,18 @@ def depth_to_space(x: Tensor, block: Any, layout: str = "NHWC", *, name: str | N
     return way.stage(op, name, (batch, channels, height * bh, width * bw), element, with_numpy)
 
 
+@checked
 def space_to_batch(
-    x: Tensor, block: Any, pads: Any = 0, layout: str = "NHWC", *, name: str | None = None
+    x: Tensor, block: Window, pads: Margins = 0, layout: LayoutName = "NHWC", *, name: Name | None = None
 ) -> Tensor:
     """TensorFlow's `space_to_batch`. `pads` is ((top, bottom), (left, right)), filled with zeros."""
     op, way, (bh, bw), (above, beside) = (
         "space_to_batch",
         Layout(layout),
-        pair(block, "block", 1),
-        margins(pads, "pads"),
+        pair(block),
+        margins(pads),
     )
-    batch, channels, height, width = way.nchw(operand(x, op, 4).shape)
+    batch, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
     rows, columns = (
         _divided(height + sum(above), bh, "the padded height", op),
         _divided(width + sum(beside), bw, "the padded width", op),
@@ -126,17 +134,18 @@ def space_to_batch(
     return way.stage(op, name, (batch * bh * bw, channels, rows, columns), element, with_numpy)
 
 
+@checked
 def batch_to_space(
-    x: Tensor, block: Any, crops: Any = 0, layout: str = "NHWC", *, name: str | None = None
+    x: Tensor, block: Window, crops: Margins = 0, layout: LayoutName = "NHWC", *, name: Name | None = None
 ) -> Tensor:
     """TensorFlow's `batch_to_space`, the inverse of `space_to_batch`."""
     op, way, (bh, bw), (above, beside) = (
         "batch_to_space",
         Layout(layout),
-        pair(block, "block", 1),
-        margins(crops, "crops"),
+        pair(block),
+        margins(crops),
     )
-    images, channels, height, width = way.nchw(operand(x, op, 4).shape)
+    images, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
     batch = _divided(images, bh * bw, "the batch", op)
     rows, columns = known(height, op) * bh - sum(above), known(width, op) * bw - sum(beside)
     if min(rows, columns) < 0:
@@ -160,15 +169,15 @@ def batch_to_space(
 
 
 def window_positions(
-    size: tuple[Any, ...], kernel: tuple[Any, ...], stride: Any, pad: Any, dilation: Any, op: str
+    size: tuple[Any, ...], kernel: tuple[Any, ...], stride: Window, pad: Margins, dilation: Window, op: str
 ) -> tuple[Any, ...]:
     """How many times a window fits down and across."""
     parts = zip(
         size,
         kernel,
-        pair(stride, "stride", 1),
-        margins(pad, "pad"),
-        pair(dilation, "dilation", 1),
+        pair(stride),
+        margins(pad),
+        pair(dilation),
         strict=True,
     )
     counts = tuple(
@@ -181,24 +190,25 @@ def window_positions(
     return counts
 
 
+@checked
 def im2col(
     x: Tensor,
-    kernel: Any,
-    stride: Any = 1,
-    pad: Any = 0,
-    dilation: Any = 1,
-    layout: str = "NCHW",
+    kernel: Window,
+    stride: Window = 1,
+    pad: Margins = 0,
+    dilation: Window = 1,
+    layout: LayoutName = "NCHW",
     *,
-    name: str | None = None,
+    name: Name | None = None,
 ) -> Tensor:
     """Every window as a row: (batch, positions, patch). A patch runs in the layout's own order."""
-    way, (kh, kw) = Layout(layout), pair(kernel, "kernel", 1)
-    batch, channels, *size = way.nchw(operand(x, "im2col", 4).shape)
+    way, (kh, kw) = Layout(layout), pair(kernel)
+    batch, channels, *size = way.nchw(of_rank(x, "im2col", 4).shape)
     rows, columns = window_positions(tuple(size), (kh, kw), stride, pad, dilation, "im2col")
     (sh, sw), (dh, dw), (above, beside) = (
-        pair(stride, "stride", 1),
-        pair(dilation, "dilation", 1),
-        margins(pad, "pad"),
+        pair(stride),
+        pair(dilation),
+        margins(pad),
     )
 
     def element(n: Value, position: Value, patch: Value) -> Value:
@@ -226,10 +236,11 @@ def im2col(
     )
 
 
-def col2im(x: Tensor, size: Any, layout: str = "NCHW", *, name: str | None = None) -> Tensor:
+@checked
+def col2im(x: Tensor, size: Sides, layout: LayoutName = "NCHW", *, name: Name | None = None) -> Tensor:
     """Puts a (batch, positions, channels) product back as images of `size`. Nothing is summed."""
-    way, (height, width) = Layout(layout), pair(size, "size", 0)
-    batch, positions, channels = operand(x, "col2im", 3).shape
+    way, (height, width) = Layout(layout), pair(size)
+    batch, positions, channels = of_rank(x, "col2im", 3).shape
     if not same(positions, height * width):
         raise LabkitError(
             f"{x.name} has {positions} positions, but an image of {height} x {width} has {height * width}."

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from labkit.errors import LabkitError, choices, listed, whole
-from labkit.frontend.tensors import Tensor
+from labkit.arguments import Count, Name, Takes, checked, shown
+from labkit.errors import LabkitError, listed
+from labkit.frontend.tensors import Shape, Tensor
 from labkit.frontend.values import Value, maximum, minimum, value_of, where
 from labkit.ir import dtypes
-from labkit.ops.shapes import axis_of, count, known, operand, stage, unravel
+from labkit.ops.shapes import axis_of, count, known, stage, unravel
 
-_MODES = ("constant", "edge", "reflect", "symmetric")
+Mode = Literal["constant", "edge", "reflect", "symmetric"]
+Widths = Annotated[
+    Count | Sequence[Count | Sequence[Count]],
+    Takes("a whole number of at least 0, (before, after), or such a pair for each axis"),
+]
+Filler = Annotated[
+    Any,
+    Takes(
+        "a number or an lk.scalar",
+        lambda x: (
+            isinstance(x, numbers.Number | Value) or (isinstance(x, np.generic | np.ndarray) and not x.ndim)
+        ),
+    ),
+]
 
 
 def _element(value: Any, dtype: Any) -> Any:
@@ -24,18 +39,20 @@ def _element(value: Any, dtype: Any) -> Any:
     try:
         return value_of(np.full((), value, dtype))
     except (OverflowError, TypeError, ValueError):
-        raise LabkitError(f"{value!r} is not a value of {dtype}. Pass one number that fits.") from None
+        raise LabkitError(f"{shown(value)} is not a value of {dtype}. Pass one number that fits.") from None
 
 
-def fill(shape: Any, value: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
+@checked
+def fill(shape: Shape, value: Filler, dtype: Any = "float32", *, name: Name | None = None) -> Tensor:
     """numpy's `full`. The value may be an `lk.scalar`."""
     element = _element(value, dtypes.named(dtype))
     return stage("fill", name, listed(shape), lambda *_: element)
 
 
-def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: str | None = None) -> Tensor:
+@checked
+def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: Name | None = None) -> Tensor:
     """numpy's `transpose`."""
-    rank = operand(x, "permute").ndim
+    rank = x.ndim
     order = list(range(rank))[::-1] if axes is None else [axis_of(axis, rank, "permute") for axis in axes]
     if sorted(order) != list(range(rank)):
         raise LabkitError(f"permute needs each of {x.name}'s {rank} axes once, not {axes}.")
@@ -47,9 +64,10 @@ def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: str | None = 
     )
 
 
-def flatten(x: Tensor, axis: int = 1, *, name: str | None = None) -> Tensor:
+@checked
+def flatten(x: Tensor, axis: int = 1, *, name: Name | None = None) -> Tensor:
     """ONNX's `Flatten`: the axes before `axis` become rows, and the rest columns."""
-    cut = axis_of(axis, operand(x, "flatten").ndim, "flatten", end=1)
+    cut = axis_of(axis, x.ndim, "flatten", end=1)
     head, tail = x.shape[:cut], x.shape[cut:]
     return stage(
         "flatten",
@@ -60,10 +78,11 @@ def flatten(x: Tensor, axis: int = 1, *, name: str | None = None) -> Tensor:
     )
 
 
-def tile(x: Tensor, reps: int | Sequence[int], *, name: str | None = None) -> Tensor:
+@checked
+def tile(x: Tensor, reps: Count | Sequence[Count], *, name: Name | None = None) -> Tensor:
     """numpy's `tile`."""
-    times = [whole(n, "a repeat of tile", 0) for n in listed(reps)]
-    rank = max(operand(x, "tile").ndim, len(times))
+    times = listed(reps)
+    rank = max(x.ndim, len(times))
     shape = (1,) * (rank - x.ndim) + x.shape
     tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]
 
@@ -84,16 +103,13 @@ def _folded(at: Value, extent: Any, mode: str) -> Any:
     return where(turn < extent, turn, period - turn - (mode == "symmetric") * 1)
 
 
-def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name: str | None = None) -> Tensor:
+@checked
+def pad(
+    x: Tensor, widths: Widths, mode: Mode = "constant", value: Filler = 0, *, name: Name | None = None
+) -> Tensor:
     """numpy's `pad`, with the modes constant, edge, reflect and symmetric."""
-    operand(x, "pad")
-    if mode not in _MODES:
-        raise LabkitError(f"pad has no mode {mode!r}. {choices(mode, _MODES)}")
     try:
-        sides = [
-            [whole(n, "a width of pad", 0) for n in two]
-            for two in np.broadcast_to(widths, (x.ndim, 2)).tolist()
-        ]
+        sides = np.broadcast_to(np.array(widths), (x.ndim, 2)).tolist()
     except ValueError:
         raise LabkitError(
             f"pad needs (before, after) for each of {x.name}'s {x.ndim} axes, not {widths!r}."
@@ -119,7 +135,7 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name:
 
     def with_numpy(array: Any) -> Any:
         options: dict[str, Any] = {"constant_values": value} if mode == "constant" else {}
-        return np.pad(array(x), sides, mode, **options)  # type: ignore[call-overload]
+        return np.pad(array(x), sides, mode, **options)
 
     shape = [extent + sum(two) for extent, two in zip(x.shape, sides, strict=True)]
     return stage(
@@ -127,10 +143,11 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0, *, name:
     )
 
 
-def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: str | None = None) -> Tensor:
+@checked
+def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: Name | None = None) -> Tensor:
     """numpy's `take`. A negative index counts from the end, and one out of range raises an error."""
-    cut = axis_of(axis, operand(x, "gather").ndim, "gather")
-    if operand(indices, "gather").dtype.kind not in "iu":
+    cut = axis_of(axis, x.ndim, "gather")
+    if indices.dtype.kind not in "iu":
         raise LabkitError(f"gather needs integer indices, but {indices.name} is {indices.dtype}.")
     end = cut + indices.ndim
     return stage(
@@ -142,6 +159,7 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: str | None = None
     )
 
 
+@checked
 def strided_slice(
     x: Tensor,
     begin: Sequence[int],
@@ -151,15 +169,14 @@ def strided_slice(
     end_mask: int = 0,
     shrink_axis_mask: int = 0,
     *,
-    name: str | None = None,
+    name: Name | None = None,
 ) -> Tensor:
     """TensorFlow's `strided_slice`. Bit n of a mask applies to axis n."""
     strides = [1] * len(begin) if strides is None else strides
-    if not len(begin) == len(end) == len(strides) <= operand(x, "strided_slice").ndim:
+    if not len(begin) == len(end) == len(strides) <= x.ndim:
         raise LabkitError(f"begin, end and strides need the same length, at most {x.ndim}.")
     picks: list[range | int] = []
-    for n, given in enumerate(zip(begin, end, strides, strict=True)):
-        first, last, step = (whole(number, "an entry of begin, end or strides") for number in given)
+    for n, (first, last, step) in enumerate(zip(begin, end, strides, strict=True)):
         every = range(known(x.shape[n], "strided_slice"))
         if not step:
             raise LabkitError("a stride cannot be 0.")

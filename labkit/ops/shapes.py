@@ -1,57 +1,60 @@
-"""Checks the arguments of operators, and makes their stages."""
+"""What operators share: axes, windows and margins, and the making of a stage."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
-
-from labkit.errors import LabkitError, listed, whole
+from labkit.arguments import Count, Positive, Takes
+from labkit.errors import LabkitError, listed
 from labkit.frontend.tensors import Tensor, define
 from labkit.frontend.values import node_of
 from labkit.ir import algebra as alg
 
 
-def operand(x: Any, op: str, rank: int | None = None) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise LabkitError(
-            f"{op} takes tensors, not {type(x).__name__}. Declare one with lk.tensor, and pass the array to "
-            "the kernel."
-        )
-    if rank is not None and x.ndim != rank:
+def _is_pair(value: int | Sequence[Any]) -> bool:
+    return isinstance(value, int) or len(value) == 2
+
+
+def _are_margins(value: int | Sequence[Any]) -> bool:
+    return _is_pair(value) or [type(part) for part in listed(value)] == [int] * 4
+
+
+Window = Annotated[
+    Positive | Sequence[Positive], Takes("a whole number of at least 1, or (height, width)", _is_pair)
+]
+Sides = Annotated[Count | Sequence[Count], Takes("a whole number of at least 0, or two", _is_pair)]
+Margins = Annotated[
+    Count | Sequence[Sides],
+    Takes("a whole number of at least 0, (height, width) or ((top, bottom), (left, right))", _are_margins),
+]
+
+
+def of_rank(x: Tensor, op: str, rank: int) -> Tensor:
+    if x.ndim != rank:
         raise LabkitError(f"{op} needs {rank} axes, but {x.name} has shape {x.shape}.")
     return x
 
 
-def axis_of(axis: Any, rank: int, op: str, end: int = 0) -> int:
+def axis_of(axis: int, rank: int, op: str, end: int = 0) -> int:
     """An axis counted from the start. `end` is 1 where the position after the last axis is allowed."""
-    number = whole(axis, f"the axis of {op}")
-    if not -rank <= number < rank + end:
+    if not -rank <= axis < rank + end:
         raise LabkitError(
-            f"{op} got axis {number}, but the tensor has {rank} axes. Use {-rank} to {rank - 1 + end}."
+            f"{op} got axis {axis}, but the tensor has {rank} axes. Use {-rank} to {rank - 1 + end}."
         )
-    return number + rank if number < 0 else number
+    return axis + rank if axis < 0 else axis
 
 
-def pair(value: Any, what: str, least: int) -> tuple[int, int]:
-    parts = listed(value) * (1 if np.ndim(value) else 2)
-    if len(parts) != 2:
-        raise LabkitError(f"{what} is a number or (height, width), not {value!r}.")
-    return whole(parts[0], what, least), whole(parts[1], what, least)
+def pair(value: int | Sequence[int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])
 
 
-def margins(value: Any, what: str) -> tuple[tuple[int, int], tuple[int, int]]:
+def margins(value: Margins) -> tuple[tuple[int, int], tuple[int, int]]:
     """((top, bottom), (left, right)), from a number, (height, width), those pairs, or ONNX's four numbers."""
-    parts = value.tolist() if hasattr(value, "tolist") else value
-    parts = list(parts) if isinstance(parts, Sequence) else [parts] * 2
-    parts = [parts[0::2], parts[1::2]] if len(parts) == 4 else parts
-    if len(parts) != 2:
-        raise LabkitError(
-            f"{what} is a number, (height, width) or ((top, bottom), (left, right)), not {value!r}."
-        )
-    return pair(parts[0], what, 0), pair(parts[1], what, 0)
+    parts = [value] * 2 if isinstance(value, int) else listed(value)
+    down, across = (parts[0::2], parts[1::2]) if len(parts) == 4 else parts
+    return pair(down), pair(across)
 
 
 def known(extent: Any, op: str) -> int:

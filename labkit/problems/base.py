@@ -30,16 +30,9 @@ class Trying:
 
     @staticmethod
     def of(inputs: Mapping[str, Any] | None, rtol: float | None, atol: float | None) -> Trying:
-        if not isinstance(inputs, Mapping | None):
-            raise LabkitError("inputs= maps each name to its array or scalar, as in inputs={'A': a}.")
-        for name, tolerance in (("rtol", rtol), ("atol", atol)):
-            if tolerance is not None and not (
-                isinstance(tolerance, int | float | np.number) and tolerance >= 0
-            ):
-                raise LabkitError(f"{name} must be a number, 0 or more, not {tolerance!r}.")
         if inputs is None and rtol is None and atol is None:
             return DEFAULTS
-        return Trying({str(name): snapshot(value) for name, value in (inputs or {}).items()}, rtol, atol)
+        return Trying({name: snapshot(value) for name, value in (inputs or {}).items()}, rtol, atol)
 
     @property
     def salt(self) -> str:
@@ -80,6 +73,7 @@ def by_position(order: Sequence[str], known: set[str]) -> Binder:
 
 
 class Problem(ABC):
+    _in_words = "lk.opencl(...)"
     name: str
     revision: object = None  # changes when a call finds that the program has to be made again
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from labkit.arguments import is_function
 from labkit.checking.expectation import case_for
 from labkit.checking.verifying import call_by_name
 from labkit.codegen import limits
@@ -353,5 +354,5 @@ def _size(given: Any, setting: Setting, what: str) -> tuple[int, ...]:
     if not 1 <= len(parts) <= 3:
         raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
     return tuple(
-        whole(call_by_name(n, setting, what) if callable(n) else n, what, 1, ScheduleError) for n in parts
+        whole(call_by_name(n, setting, what) if is_function(n) else n, what, 1, ScheduleError) for n in parts
     )

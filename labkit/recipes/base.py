@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from labkit.frontend.algorithm import fresh
 from labkit.ir import algebra as alg
@@ -117,7 +117,14 @@ class Steps:
     def reduce_across(self, loop: str) -> None:
         self.s = self.s.reduce_across(self.full(loop), "local.x")
 
-    def cache(self, tensor: str, scope: str, at: str, vector: int = 1, computed: bool = False) -> None:
+    def cache(
+        self,
+        tensor: str,
+        scope: Literal["local", "private"],
+        at: str,
+        vector: int = 1,
+        computed: bool = False,
+    ) -> None:
         if computed:
             self.s = self.s.compute_at(tensor, at=self.full(at), scope=scope, vector=vector)
         else:

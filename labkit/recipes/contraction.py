@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
@@ -11,7 +12,7 @@ from labkit.ir.target import Target
 from labkit.recipes.base import Pattern, Steps, choose, power_below
 from labkit.scheduling.knobs import knob
 from labkit.scheduling.plan import main_reductions
-from labkit.scheduling.schedule import Schedule
+from labkit.scheduling.schedule import BarrierKind, Fetch, Schedule
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,13 @@ def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]
 
 
 def _cache(
-    steps: Steps, c: Contraction, at: Load, scope: str, site: str, vector: int, fused: set[str]
+    steps: Steps,
+    c: Contraction,
+    at: Load,
+    scope: Literal["local", "private"],
+    site: str,
+    vector: int,
+    fused: set[str],
 ) -> bool:
     if c.a.buffer is c.b.buffer:  # one cache could not hold both tiles
         return False
@@ -159,7 +166,13 @@ def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> 
 
 
 def _overlap(
-    steps: Steps, ko: str, stages: int, barrier: str, registers: int, unroll: bool, fetch: str = "auto"
+    steps: Steps,
+    ko: str,
+    stages: int,
+    barrier: BarrierKind,
+    registers: int,
+    unroll: bool,
+    fetch: Fetch = "auto",
 ) -> None:
     if stages > 1:
         steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier, fetch=fetch, unroll=unroll)
@@ -191,7 +204,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         item_rows: int,
         item_columns: int,
         stages: int,
-        barrier: str,
+        barrier: BarrierKind,
         unroll: bool,
         pack: str = "none",
         registers: int = 0,
@@ -258,10 +271,10 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         warp_rows: int,
         warp_columns: int,
         stages: int,
-        barrier: str,
+        barrier: BarrierKind,
         band: int,
         registers: int,
-        fetch: str,
+        fetch: Fetch,
         pack: str = "none",
     ) -> None:
         batch, i, j, k = _as_matrices(steps, c)

@@ -10,9 +10,11 @@ from labkit.ir.expr import Load, Op, Reduce, find, walk
 from labkit.ir.target import Target
 from labkit.recipes import contraction, elementwise, reduction
 from labkit.recipes.base import Pattern, Steps
-from labkit.scheduling.knobs import Knob, knob
+from labkit.scheduling.knobs import Knob, knob, strict
 from labkit.scheduling.plan import Stage, main_reductions
 from labkit.scheduling.schedule import Schedule, schedule
+
+_OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
 
 
 def _only_moves(stage: Stage) -> bool:
@@ -109,10 +111,12 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
         for n, (name, pattern) in enumerate(patterns.items())
     }
     knobs: dict[str, Knob] = {
-        label: patterns[name].knobs[own] for name in patterns for own, label in labels[name].items()
+        label: strict(patterns[name].knobs[own], own in _OFF_AT_ZERO)
+        for name in patterns
+        for own, label in labels[name].items()
     }
     if images := _image_like(start, target):
-        knobs["storage"] = knob("buffer", "texture")
+        knobs["storage"] = strict(knob("buffer", "texture"))
 
     def recipe(**chosen: Any) -> Schedule:
         setting, s = {name: chosen.get(name, k.default) for name, k in knobs.items()}, start

@@ -4,19 +4,44 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from labkit.arguments import Rule, Takes, at_least, checked, one_of, rule_for, shown
 from labkit.errors import LabkitError, choices
 
 Setting = dict[str, Any]
 _FIRST: Any = object()
 
 
+def _plain(value: Any) -> Any:
+    value = value.default if isinstance(value, Knob) else value
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _is_value(value: Any) -> bool:
+    value = _plain(value)
+    if isinstance(value, int):
+        return value.bit_length() <= 64
+    return isinstance(value, float | str) and value == value
+
+
+KnobValue = Annotated[Any, Takes("a number, a string or a boolean", _is_value, _plain)]
+Knobs = Annotated[Mapping[str, KnobValue] | None, Takes("a dict of values by name, as in {'tile': 8}")]
+ANY_VALUE = rule_for(KnobValue)
+_NUMBER = rule_for(
+    Annotated[KnobValue, Takes("a number, as its values are", lambda x: not isinstance(x, str))]
+)
+_COUNT = rule_for(Annotated[int, at_least(0, 2**31 - 1)])
+_POSITIVE = rule_for(Annotated[int, at_least(1, 2**31 - 1)])
+_TEXT = rule_for(Annotated[str, Takes("a string, as its values are")])
+
+
 class Knob:
     values: tuple[Any, ...]
     default: Any
+    rule: Rule  # for a chosen value, which need not be among `values`
 
 
 # A knob is also its default value, so a recipe can be called with only some of its arguments.
@@ -29,33 +54,44 @@ class _FloatKnob(Knob, float): ...
 class _StrKnob(Knob, str): ...
 
 
-def _plain(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, int | float | str) or value != value:
-        raise LabkitError(f"a knob's values are numbers, strings or booleans, not {value!r}.")
-    return value
-
-
-def knob(*values: Any, default: Any = _FIRST) -> Any:
+@checked
+def knob(*values: KnobValue | Iterable[KnobValue], default: KnobValue = _FIRST) -> Any:
     """A choice among `values`. It starts at `default`, or else at the first."""
-    if len(values) == 1 and isinstance(values[0], Iterable) and not isinstance(values[0], str):
-        values = tuple(values[0])
-    options = tuple(dict.fromkeys(map(_plain, values)))
+    given = values[0] if len(values) == 1 and isinstance(values[0], tuple) else values
+    options = tuple(dict.fromkeys(ANY_VALUE.check(value, "knob", "each of values") for value in given))
     if not options:
         raise LabkitError("a knob needs at least one value, as in lk.knob(4, 8, 16).")
-    start = options[0] if default is _FIRST else _plain(default)
+    start = options[0] if default is _FIRST else default
     if start not in options:
-        raise LabkitError(f"the default {start!r} is not among the knob's values {options}. Add it.")
+        raise LabkitError(f"the default {start!r} is not among the knob's values {shown(options)}. Add it.")
     kind = _IntKnob if isinstance(start, int) else _FloatKnob if isinstance(start, float) else _StrKnob
     made: Knob = kind(start)
     made.values, made.default = options, start
+    texts = sum(isinstance(value, str) for value in options)
+    made.rule = _TEXT if texts == len(options) else ANY_VALUE if texts else _NUMBER
     return made
+
+
+def with_rule(old: Knob, rule: Rule) -> Knob:
+    made: Knob = type(old)(old.default)  # type: ignore[call-arg]
+    made.values, made.default, made.rule = old.values, old.default, rule
+    return made
+
+
+def strict(old: Knob, may_be_zero: bool = False) -> Knob:
+    """For labkit's own knobs, which are counts, or names from a closed list."""
+    if isinstance(old.default, str):
+        return with_rule(old, one_of(old.values))
+    return with_rule(old, _COUNT if may_be_zero or 0 in old.values else _POSITIVE)
 
 
 def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
     parameters = inspect.signature(recipe).parameters.values()
     for parameter in parameters:
-        if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+        if parameter.kind is parameter.POSITIONAL_ONLY and isinstance(parameter.default, Knob):
+            raise LabkitError(f"knobs are passed by name, so remove the / that follows {parameter.name}.")
+        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.default is parameter.empty and not gathers:
             raise LabkitError(
                 f"the recipe's parameter {parameter.name} has no default. Write "
                 f"{parameter.name}=lk.knob(...)."
@@ -65,9 +101,13 @@ def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
 
 def settle(knobs: Mapping[str, Knob], chosen: Mapping[str, Any] | None = None) -> Setting:
     """A value for every knob: the chosen one, else its default."""
-    for name in (chosen or {}).keys() - knobs.keys():
-        raise LabkitError(f"there is no knob {name!r}. {choices(name, knobs)}")
-    return {name: _plain((chosen or {}).get(name, knob.default)) for name, knob in knobs.items()}
+    setting = {name: knob.default for name, knob in knobs.items()}
+    for name, value in (chosen or {}).items():
+        if name not in knobs:
+            raise LabkitError(f"there is no knob {name!r}. {choices(name, knobs)}")
+        setting[name] = ANY_VALUE.check(value, "knobs", name)
+        knobs[name].rule.check(setting[name], "knobs", name)
+    return setting
 
 
 def describe(setting: Mapping[str, Any]) -> str:

@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
-from labkit.errors import ScheduleError, choices, whole
+from labkit.arguments import Count, Name, Positive, Takes, at_least, checked, checked_step
+from labkit.errors import ScheduleError, choices
 from labkit.frontend.algorithm import algorithm_of, fresh
+from labkit.frontend.tensors import Named, Tensor
 from labkit.ir import algebra as alg
+from labkit.ir.expr import INF
 from labkit.ir.printer import show, show_module
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
 from labkit.ir.texture import Packing
 from labkit.scheduling import stages
-from labkit.scheduling.knobs import Knob
 from labkit.scheduling.loops import Loops
 from labkit.scheduling.plan import Cache, Pipeline, Plan, Stage, Step
 
 MOST_UNROLLED = 1024
-ROUTES = ("auto", "direct", "buffer")
+MOST_LANES = 65536
+_MOST_IDLE_PASSES = 2**24
+BarrierKind = Literal["full", "split"]
+Fetch = Literal["auto", "registers"]
+Route = Literal["auto", "direct", "buffer"]
+ROUTES = get_args(Route)
+TwoNames = Annotated[Sequence[Name], Takes("two names, outer then inner", lambda names: len(names) == 2)]
+Lanes = Annotated[int, at_least(1, MOST_LANES)]
+Copies = Annotated[int, at_least(2, MOST_UNROLLED)]  # the first passes of a pipeline are unrolled
+Registers = Annotated[int, Takes("from 16 to 255, or 0 for no cap", lambda n: n == 0 or 16 <= n <= 255)]
 
 
-def _one_of(value: Any, known: Sequence[str], what: str) -> str:
+def _one_of(value: str, known: Collection[str], what: str) -> str:
     if value not in known:
         raise ScheduleError(f"{value!r} is not {what}. {choices(value, known)}")
-    return str(value)
-
-
-def _count(value: Any, what: str, least: int = 1) -> int:
-    return whole(value, what, least, ScheduleError)
+    return value
 
 
 class Schedule:
@@ -38,6 +45,8 @@ class Schedule:
     A bare loop name is a loop of the output; "stage.loop" is a loop of another stage.
     `print(schedule)` gives Python that rebuilds it.
     """
+
+    _in_words = "a schedule"
 
     def __init__(self, plan: Plan, steps: tuple[Step, ...] = (), previous: Schedule | None = None) -> None:
         self._plan, self._steps, self._previous = plan, steps, previous
@@ -48,12 +57,14 @@ class Schedule:
         start = f"lk.schedule({listed if len(names) == 1 else f'[{listed}]'})"
         return "\n    ".join(["(", start, *map(str, self._steps)]) + "\n)" if self._steps else start
 
-    def loops(self, stage: str | None = None) -> list[str]:
+    @checked_step
+    def loops(self, stage: Named | None = None) -> list[str]:
         """The names of a stage's loops, outermost first, in the form that steps take."""
         name = self._plan.algorithm.output_names[-1] if stage is None else self._stage(stage).name
         prefix = "" if self._plan.algorithm.output_names == (name,) else f"{name}."
         return [prefix + loop for loop in self._plan.stages[name].loops.names]
 
+    @checked_step
     def nest(self) -> str:
         """The loop nest as it stands, before the default mapping and lowering. It is for reading."""
         from labkit.scheduling.nest import loop_nest  # which needs this class
@@ -62,19 +73,24 @@ class Schedule:
 
     # Loops
 
-    def split(self, loop: str, factor: int, into: Sequence[str] | None = None) -> Schedule:
+    @checked_step
+    def split(self, loop: Named, factor: Positive, into: TwoNames | None = None) -> Schedule:
         """Makes an outer loop, and an inner one of `factor` passes. Any factor fits any extent."""
         stage, name = self._loop(loop)
-        factor = _count(factor, f"the factor that splits {name}")
+        extent = stage.loops[name].var.extent
+        if factor > (most := max(extent.hi, _MOST_IDLE_PASSES) if extent.hi < INF else 2**31):
+            raise ScheduleError(
+                f"{name} has {show(extent)} passes, so nearly all of {factor:,} would be idle. Use a factor "
+                f"of at most {most:,}."
+            )
         if into is None:
             into = (fresh(f"{name}o", stage.loops.names), fresh(f"{name}i", stage.loops.names))
-        if isinstance(into, str) or len(into) != 2:
-            raise ScheduleError(f"into= takes two names, outer then inner, as in ('{name}o', '{name}i').")
-        outer, inner = (str(part).removeprefix(f"{stage.name}.") for part in into)
+        outer, inner = (part.removeprefix(f"{stage.name}.") for part in into)
         plan = self._with(stage, stage.loops.split(name, factor, outer, inner, self._now), {name: inner})
         return self._then(plan, "split", loop, factor, into=(outer, inner))
 
-    def fuse(self, *loops: str, into: str | None = None) -> Schedule:
+    @checked_step
+    def fuse(self, *loops: Named, into: Name | None = None) -> Schedule:
         """Joins adjacent loops into one."""
         stage, names = self._same_stage(loops, "fuse")
         into = (
@@ -87,15 +103,15 @@ class Schedule:
         plan = self._with(stage, stage.loops.fuse(names, into, self._now), dict.fromkeys(names, into))
         return self._then(plan, "fuse", *loops, into=into)
 
-    def reorder(self, *loops: str) -> Schedule:
+    @checked_step
+    def reorder(self, *loops: Named) -> Schedule:
         """Puts these loops in this order, outermost first, in the places that they held."""
         stage, names = self._same_stage(loops, "reorder")
         return self._then(self._with(stage, stage.loops.reorder(names)), "reorder", *loops)
 
-    def bind(self, loops: dict[str, str] | None = None, /, **axes: str) -> Schedule:
+    @checked_step
+    def bind(self, loops: Mapping[Named, str] | None = None, /, **axes: str) -> Schedule:
         """Runs loops on the hardware: across work-groups ("group.x") or work-items ("local.x")."""
-        if not isinstance(loops, dict | None):
-            raise ScheduleError(f"bind takes loop=axis, as in .bind({loops}='group.x').")
         result, axes = self, {**(loops or {}), **axes}
         for loop, axis in axes.items():
             stage, name = result._loop(loop)
@@ -105,21 +121,24 @@ class Schedule:
                     f"element of {stage.name}. Use .reduce_across({loop!r}, 'local.x') or .partial({loop!r})."
                 )
             _one_of(axis, GROUP_AXES + LOCAL_AXES, "a hardware axis")
-            result = Schedule(result._mark(stage, name, str(axis)), self._steps)
+            result = Schedule(result._mark(stage, name, axis), self._steps)
         return self._then(result._plan, "bind", **axes)
 
-    def vectorize(self, loop: str) -> Schedule:
+    @checked_step
+    def vectorize(self, loop: Named) -> Schedule:
         """Runs a loop's passes as the lanes of a vector. The loop moves innermost."""
         return self._then(self._mark(*self._loop(loop), "vector"), "vectorize", loop)
 
-    def unroll(self, *loops: str) -> Schedule:
+    @checked_step
+    def unroll(self, *loops: Named) -> Schedule:
         """Repeats the body in place of each loop, so that private arrays can live in registers."""
         result = self
         for loop in loops:
             result = Schedule(result._mark(*result._loop(loop), "unroll"), self._steps)
         return self._then(result._plan, "unroll", *loops)
 
-    def reduce_across(self, loop: str, axis: str = "local.x") -> Schedule:
+    @checked_step
+    def reduce_across(self, loop: Named, axis: str = "local.x") -> Schedule:
         """Shares a reduction loop among work-items, whose results meet in local memory."""
         stage, name = self._loop(loop)
         if not stage.loops[name].reduces:
@@ -129,11 +148,13 @@ class Schedule:
         plan = self._mark(stage, name, _one_of(axis, LOCAL_AXES, "an axis of work-items"))
         return self._then(plan, "reduce_across", loop, axis)
 
-    def partial(self, loop: str) -> Schedule:
+    @checked_step
+    def partial(self, loop: Named) -> Schedule:
         """Moves a reduction to a new stage, "<stage>_partial", with one result for each pass of `loop`."""
         return self._then(stages.partial(self._plan, *self._loop(loop)), "partial", loop)
 
-    def tensor_core(self, i: str, j: str, k: str) -> Schedule:
+    @checked_step
+    def tensor_core(self, i: Named, j: Named, k: Named) -> Schedule:
         """Gives the three innermost loops of a float16 product to the tensor cores, a warp at a time."""
         stage, names = self._same_stage((i, j, k), "tensor_core")
         loops = stage.loops
@@ -154,21 +175,24 @@ class Schedule:
 
     # Memory
 
+    @checked_step
     def cache_read(
-        self, tensor: str, scope: str = "local", at: str | None = None, vector: int = 1
+        self,
+        tensor: Named,
+        scope: Literal["local", "private", "global"] = "local",
+        at: Named | None = None,
+        vector: Lanes = 1,
     ) -> Schedule:
         """Copies what each pass of `at` reads into local or private memory, `vector` elements at a time.
 
         With the scope "global", an earlier kernel packs the whole tensor in the order of the loops.
         """
-        name = next((c.tensor for c in self._plan.caches if c.name == str(tensor)), str(tensor))
+        name = next((c.tensor for c in self._plan.caches if c.name == tensor), tensor)
         _one_of(name, list(self._plan.buffers), "a stored tensor")
-        scope = _one_of(scope, ("local", "private", "global"), "a scope")
         if (scope == "global") != (at is None):
             raise ScheduleError(
                 "a local or private cache needs at=<loop>. A global one is filled once, so it takes none."
             )
-        vector = _count(vector, "vector")
         if at is None:
             places: list[tuple[str, str | None]] = [
                 (s.name, None) for s in self._plan.stages.values() if name in s.reads
@@ -180,17 +204,17 @@ class Schedule:
         else:
             places = [self._site(at)]
         plan = self._adding(*(Cache("read", name, scope, *place, self._now, vector) for place in places))
-        return self._then(
-            plan, "cache_read", str(tensor), scope, at=at, vector=vector if vector > 1 else None
-        )
+        return self._then(plan, "cache_read", tensor, scope, at=at, vector=vector if vector > 1 else None)
 
-    def cache_write(self, tensor: str, scope: str = "private", at: str | None = None) -> Schedule:
+    @checked_step
+    def cache_write(
+        self, tensor: Named, scope: Literal["private", "local", "global"] = "private", at: Named | None = None
+    ) -> Schedule:
         """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards.
 
         With the scope "global", a texture's stage fills a buffer, which a later kernel packs into texels.
         """
         stage = self._stage(tensor)
-        scope = _one_of(scope, ("private", "local", "global"), "a scope")
         if scope == "global":
             if at is not None or stage.name not in self._plan.textures:
                 raise ScheduleError(
@@ -206,32 +230,34 @@ class Schedule:
         plan = self._adding(Cache("write", stage.name, scope, *place, self._now))
         return self._then(plan, "cache_write", stage.name, scope, at=at)
 
-    def pad_cache(self, cache: str, elements: int = 1) -> Schedule:
+    @checked_step
+    def pad_cache(self, cache: Named, elements: Count = 1) -> Schedule:
         """Lengthens each row of a cache, so that a column falls in different banks."""
-        elements = _count(elements, "the padding", 0)
         return self._then(self._layout(cache, pad=elements), "pad_cache", cache, elements)
 
-    def transpose_cache(self, cache: str, order: Sequence[int] | None = None) -> Schedule:
+    @checked_step
+    def transpose_cache(self, cache: Named, order: Sequence[Count] | None = None) -> Schedule:
         """Stores a cache with its axes reversed, or in `order`."""
-        axes = None if order is None else tuple(_count(axis, "an axis", 0) for axis in order)
-        return self._then(self._layout(cache, order=axes or ()), "transpose_cache", cache, order=axes)
+        return self._then(self._layout(cache, order=order or ()), "transpose_cache", cache, order=order)
 
-    def swizzle_cache(self, cache: str) -> Schedule:
+    @checked_step
+    def swizzle_cache(self, cache: Named) -> Schedule:
         """Shuffles the 16-byte pieces of each row, so that columns miss each other with no padding."""
         return self._then(self._layout(cache, swizzle=True), "swizzle_cache", cache)
 
-    def texture(self, tensor: str, packing: str | None = None) -> Schedule:
+    @checked_step
+    def texture(
+        self, tensor: Named, packing: Literal["activation", "weight", "last"] | None = None
+    ) -> Schedule:
         """Keeps a tensor in an image. `packing` is "activation" (NCHW4c), "weight" or "last"."""
-        buffer = self._plan.buffers[_one_of(str(tensor), list(self._plan.buffers), "a stored tensor")]
+        buffer = self._plan.buffers[_one_of(tensor, list(self._plan.buffers), "a stored tensor")]
         rank = len(buffer.shape)
         if buffer.dtype not in ("float32", "float16") or not rank or buffer.name in self._plan.attached:
             raise ScheduleError(
                 f"a texture holds a whole float32 or float16 array, and {buffer.name} is not one. "
                 "Leave it in a buffer, or convert it with .astype."
             )
-        kind = _one_of(
-            packing or ("activation" if rank == 4 else "last"), ("activation", "weight", "last"), "a packing"
-        )
+        kind = packing or ("activation" if rank == 4 else "last")
         if kind != "last" and rank < 2:
             raise ScheduleError(f"the {kind} packing needs two axes or more. Use packing='last'.")
         cut = max(rank - (2 if buffer.shape[-1].hi <= 4 else 1), 0)
@@ -245,12 +271,16 @@ class Schedule:
 
     # Stages
 
-    def inline(self, stage: str) -> Schedule:
+    @checked_step
+    def inline(self, stage: Named) -> Schedule:
         """Computes a stage's elements where they are read, and stores none."""
         name = self._intermediate(stage)
         return self._then(stages.inline(self._plan, name), "inline", name)
 
-    def compute_at(self, stage: str, at: str, scope: str | None = None, vector: int = 1) -> Schedule:
+    @checked_step
+    def compute_at(
+        self, stage: Named, at: Named, scope: Literal["local", "private"] | None = None, vector: Lanes = 1
+    ) -> Schedule:
         """Computes just the tile of a stage that each pass of `at` needs.
 
         The tile is local if the group's work-items all lie inside `at`, else private.
@@ -260,26 +290,27 @@ class Schedule:
             raise ScheduleError(
                 f"{name} has a cache or texture of its own, so it must stay a kernel. Remove that step."
             )
-        scope = None if scope is None else _one_of(scope, ("local", "private"), "a scope")
-        vector = _count(vector, "vector")
         plan = self._adding(Cache("compute", name, scope, *self._site(at), self._now, vector))
         return self._then(plan, "compute_at", name, at=at, scope=scope, vector=vector if vector > 1 else None)
 
     # Overlap, and the build
 
+    @checked_step
     def pipeline(
-        self, loop: str, stages: int = 2, barrier: str = "full", fetch: str = "auto", *, unroll: bool = False
+        self,
+        loop: Named,
+        stages: Copies = 2,
+        barrier: BarrierKind = "full",
+        fetch: Fetch = "auto",
+        *,
+        unroll: bool = False,
     ) -> Schedule:
         """Keeps `stages` copies of the caches filled in a loop, and fills ahead of the one in use.
 
         `fetch` is "auto" (cp.async where it applies) or "registers". `unroll` repeats the body
         `stages` times, which makes the place of each copy a constant.
         """
-        barrier = _one_of(barrier, ("full", "split"), "a kind of barrier")
-        fetch = _one_of(fetch, ("auto", "registers"), "a way to fetch")
-        new = Pipeline(
-            *self._site(loop), _count(stages, "stages", 2), barrier, fetch, bool(unroll), self._now
-        )
+        new = Pipeline(*self._site(loop), stages, barrier, fetch, unroll, self._now)
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]
         plan = replace(self._plan, pipelines=(*others, new))
         return self._then(
@@ -289,19 +320,17 @@ class Schedule:
             stages=new.stages,
             barrier=barrier,
             fetch=None if fetch == "auto" else fetch,
-            unroll=bool(unroll) or None,
+            unroll=unroll or None,
         )
 
-    def limit_registers(self, count: int) -> Schedule:
+    @checked_step
+    def limit_registers(self, count: Registers) -> Schedule:
         """Caps the registers of a work-item, where the driver allows it. 0 lifts the cap."""
-        count = _count(count, "the register cap", 0)
-        if count and not 16 <= count <= 255:
-            raise ScheduleError(f"the register cap must be from 16 to 255, or 0 for none, not {count}.")
         return self._then(replace(self._plan, registers=count or None), "limit_registers", count)
 
-    def pass_scalars(self, route: str) -> Schedule:
+    @checked_step
+    def pass_scalars(self, route: Route) -> Schedule:
         """Forces scalars and sizes to go "direct" or in a "buffer". With "auto", the device's limit decides."""
-        route = _one_of(route, ROUTES, "a route")
         return self._then(replace(self._plan, route=route), "pass_scalars", route)
 
     # What the steps share
@@ -311,23 +340,20 @@ class Schedule:
         return (len(self._steps),)
 
     def _then(self, plan: Plan, method: str, /, *args: Any, **options: Any) -> Schedule:
-        def plain(value: Any) -> Any:
-            return value.default if isinstance(value, Knob) else value
+        given = tuple((name, value) for name, value in options.items() if value is not None)
+        return Schedule(plan, (*self._steps, Step(method, args, given)), self)
 
-        given = tuple((name, plain(value)) for name, value in options.items() if value is not None)
-        return Schedule(plan, (*self._steps, Step(method, tuple(map(plain, args)), given)), self)
+    def _stage(self, name: str) -> Stage:
+        return self._plan.stages[_one_of(name, self._plan.stages, "a stage")]
 
-    def _stage(self, name: Any) -> Stage:
-        return self._plan.stages[_one_of(str(name), list(self._plan.stages), "a stage")]
-
-    def _intermediate(self, stage: Any) -> str:
+    def _intermediate(self, stage: str) -> str:
         name = self._stage(stage).name
         if name in self._plan.algorithm.output_names:
             raise ScheduleError(f"{name} is an output, so it must be stored. Name a stage that it reads.")
         return name
 
-    def _loop(self, loop: Any) -> tuple[Stage, str]:
-        text, all_stages = str(loop), self._plan.stages
+    def _loop(self, text: str) -> tuple[Stage, str]:
+        all_stages = self._plan.stages
         outputs = [all_stages[name] for name in self._plan.algorithm.output_names]
         owners = [stage for stage in outputs if text in stage.loops.names]
         if len(owners) > 1:
@@ -375,6 +401,11 @@ class Schedule:
             raise ScheduleError(
                 f"{name} has {show(extent)} passes, known only at run time. Split it, and use the inner loop."
             )
+        if kind == "vector" and extent.hi > MOST_LANES:
+            raise ScheduleError(
+                f"{name} has {extent.hi} passes, and a vector loop can have {MOST_LANES}. Split it, and "
+                "vectorize the inner loop."
+            )
         if kind == "unroll" and extent.hi > MOST_UNROLLED:
             raise ScheduleError(
                 f"unrolling {name} would repeat its body {extent.hi} times; the limit is {MOST_UNROLLED}. "
@@ -394,7 +425,7 @@ class Schedule:
 
     def _layout(self, name: str, **changes: Any) -> Plan:
         caches = [cache for cache in self._plan.caches if cache.kind != "write"]
-        found = [cache for cache in caches if str(name) in (cache.name, cache.tensor)]
+        found = [cache for cache in caches if name in (cache.name, cache.tensor)]
         if not found:
             raise ScheduleError(
                 f"{name!r} has no cache: call cache_read first. {choices(name, [c.name for c in caches])}"
@@ -403,7 +434,8 @@ class Schedule:
         return replace(self._plan, caches=tuple(new if c is found[-1] else c for c in self._plan.caches))
 
 
-def schedule(outputs: Any) -> Schedule:
+@checked
+def schedule(outputs: Tensor | Sequence[Tensor]) -> Schedule:
     """The plain schedule of a tensor, or of a list of them: a kernel for each stage, and no steps yet."""
     algorithm = algorithm_of(outputs)
     return Schedule(Plan(algorithm, {stage.buffer.name: Stage.of(stage) for stage in algorithm.stages}))

@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from labkit.api import Inputs, build, device_of, problem_of, setting_of
+from labkit.api import Buildable, DeviceName, build, device_of, problem_of, setting_of
+from labkit.arguments import Takes, Timeout, Tolerance, checked
 from labkit.errors import LabkitError, choices
 from labkit.ir.target import NAMED
+from labkit.kernel import Inputs
 from labkit.problems.base import Trying
 from labkit.runtime.devices import Device
 from labkit.runtime.worker import TIMEOUT
+from labkit.scheduling.knobs import Knobs
 from labkit.tuning.session import refusal
-from labkit.tuning.tuner import Budget
 from labkit.ui import plots
 from labkit.ui.panel import Panel
 
+Labelled = Annotated[Mapping[Any, Any], Takes("a dict from a label to a schedule, tensor or kernel", len)]
 _BY_CELL: dict[str, tuple[str, list[Panel]]] = {}
 
 
@@ -36,14 +39,13 @@ def _replace_earlier_runs(panel: Panel) -> None:
 def _open(
     x: Any,
     device: Device | str | None,
-    knobs: Inputs,
+    knobs: Knobs,
     trying: Trying,
     timeout: float,
     view: str,
     target: str | None,
     alone: bool,
 ) -> Panel:
-    Budget(timeout=timeout)
     if target is not None and target not in NAMED:
         raise LabkitError(f"there is no target {target!r}. {choices(target, NAMED)}")
     problem = problem_of(x)
@@ -60,17 +62,18 @@ def _open(
     return panel
 
 
+@checked
 def lab(
-    x: Any,
-    device: Device | str | None = None,
+    x: Buildable,
+    device: DeviceName = None,
     *,
     inputs: Inputs = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    knobs: Inputs = None,
+    rtol: Tolerance | None = None,
+    atol: Tolerance | None = None,
+    knobs: Knobs = None,
     view: str = "history",
     target: str | None = None,
-    timeout: float = TIMEOUT,
+    timeout: Timeout = TIMEOUT,
 ) -> Panel:
     """A panel for a tensor, schedule, recipe, kernel or `opencl(...)`.
 
@@ -80,23 +83,23 @@ def lab(
     return _open(x, device, knobs, Trying.of(inputs, rtol, atol), timeout, view, target, alone=False)
 
 
+@checked
 def view(
     name: str,
-    x: Any,
-    device: Device | str | None = None,
+    x: Buildable,
+    device: DeviceName = None,
     *,
     inputs: Inputs = None,
-    knobs: Inputs = None,
+    knobs: Knobs = None,
     target: str | None = None,
 ) -> Panel:
     """One of the panel's views alone, with its knobs: "steps", "tiles", "memory", "advice", "roofline", ..."""
     return _open(x, device, knobs, Trying.of(inputs, None, None), TIMEOUT, name, target, alone=True)
 
 
-def compare(named: Mapping[str, Any], device: Device | str | None = None, *, inputs: Inputs = None) -> Any:
+@checked
+def compare(named: Labelled, device: DeviceName = None, *, inputs: Inputs = None) -> Any:
     """Checks and times each of several kernels, and gives a figure with a bar for each."""
-    if not isinstance(named, Mapping) or not named:
-        raise LabkitError("compare takes a dict from a label to a schedule, tensor or kernel.")
     results = {}
     for label, x in named.items():
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
+from labkit.arguments import Wait, checked
 from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.target import NAMED
 from labkit.kernel import Kernel
@@ -125,7 +126,8 @@ class Panel:
         with self._lock:
             self._rebuild(settle(self._problem.knobs(self._state.target), self._state.setting | knobs))
 
-    def wait(self, timeout: float | None = None) -> Measurement | None:
+    @checked
+    def wait(self, timeout: Wait | None = None) -> Measurement | None:
         """Blocks until the panel has caught up, and gives its measurement."""
         BACKGROUND.wait(self, timeout)
         return self.measurement
