@@ -50,15 +50,25 @@ class DeviceData:
 
 
 class Bench:
-    """A built program with memory for its arrays. `running` is told when a launch starts, and when it ends."""
+    """A built program with memory for its arrays.
 
-    def __init__(self, data: DeviceData, program: Program, running: Callable[[bool], object] = bool) -> None:
+    `running` is told when a launch starts and when it ends, and `ran` when the whole program has run.
+    """
+
+    def __init__(
+        self,
+        data: DeviceData,
+        program: Program,
+        running: Callable[[bool], object] = bool,
+        ran: Callable[[], object] = bool,
+    ) -> None:
         self.data = data
         self.backend = data.backend
         self.built = self.backend.build(program)
         self.program = self.backend.resolve(self.built, program)
         self.binding = bind(self.program, data.values, self.backend.device._target)
         self._running = running
+        self._ran = ran
         self._scalars = pack_scalars(self.program, self.binding, data.values)
         keys = {a: (a, self.binding.shapes[a.name], program.handwritten) for a in self.program.arrays}
         data.arrays = {key: data.arrays[key] for key in keys.values() if key in data.arrays}
@@ -145,6 +155,7 @@ class Bench:
             self._running(True)
             self.backend.seconds(part)
             self._running(False)
+        self._ran()
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> tuple[float, float, int]:
         """The median, the interquartile range and the count. A kernel slower than `cutoff` gets one run."""

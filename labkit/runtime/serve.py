@@ -23,6 +23,15 @@ from labkit.runtime.measurement import Measurement
 from labkit.runtime.trial import Trial
 from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES, Running
 
+_flush_c_streams = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
+
+
+def _discard_printing() -> None:
+    """A kernel runs many times, and what it prints is shown for the first."""
+    _flush_c_streams(None)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+
 
 class Server:
     def __init__(self, send: Callable[[object], None]) -> None:
@@ -45,7 +54,10 @@ class Server:
     def build(self, key: str, program: Program) -> None:
         self.trial = None
         data, check = self.cases[key]
-        self.trial = Trial(Bench(data, program, lambda now: self.send(Running(now))), check)
+        os.dup2(2, 1)
+        self.trial = Trial(
+            Bench(data, program, lambda now: self.send(Running(now)), _discard_printing), check
+        )
 
     def run(self) -> Measurement:
         assert self.trial
@@ -78,7 +90,6 @@ def main() -> None:
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a kernel's printf must not land among the replies
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
-    flush_c_streams = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
 
     def send(message: object) -> None:
         pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
@@ -98,7 +109,7 @@ def main() -> None:
             )
         except Exception as error:
             reply = Measurement("launch error", error=f"{type(error).__name__}: {error}")
-        flush_c_streams(None)
+        _flush_c_streams(None)
         os.write(2, END_OF_OUTPUT)
         send(reply)
 

@@ -251,9 +251,7 @@ class Worker:
     def time(
         self, timeout: float, repeats: int | None = None, cutoff: float | None = None, cold: bool = False
     ) -> Measurement:
-        first = self.output
         result = self.ask("time", (repeats, cutoff, cold), timeout * (repeats or 3) + 1)
-        self.output = first
         if result.ok:
             result = replace(self._verdict, seconds=result.seconds, spread=result.spread, runs=result.runs)
         return self._with_output(result)

@@ -1,6 +1,8 @@
 """Direct calls, measuring, and faults in the worker."""
 
 import os
+import signal
+import sys
 import threading
 
 import numpy as np
@@ -10,9 +12,10 @@ import pytest
 from examples import data, doubled, matmul
 
 import labkit as lk
+from labkit.runtime.checking import Case
 from labkit.runtime.devices import install_advice, opencl_devices
 from labkit.runtime.opencl import read_feedback, resident_groups
-from labkit.runtime.worker import SHARED, device_lock
+from labkit.runtime.worker import SHARED, Worker, device_lock
 
 PRODUCT = lk.build(lk.schedule(matmul(4, 6, 5)))
 A, B = data((4, 5)), data((5, 6), seed=1)
@@ -108,6 +111,32 @@ def test_a_fault_is_reported_as_what_it_is_and_costs_one_measurement(body, statu
     result = faulty(body).measure(timeout=4 if status == "timeout" else 60)
     assert (result.status, result.ok, result.seconds) == (status, False, None), result
     assert PRODUCT.measure().ok
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_worker_that_is_stopped_from_outside_says_nothing_of_the_kernel(monkeypatch, how):
+    check = Worker.check
+    monkeypatch.setattr(
+        Worker, "check", lambda worker, timeout: os.kill(worker.pid, how) or check(worker, timeout)
+    )
+    assert PRODUCT.measure().status == "interrupted"
+    monkeypatch.undo()
+    assert PRODUCT.measure().status == "ok"
+
+
+def test_the_stop_button_does_not_reach_the_worker_or_its_compiler():
+    assert PRODUCT.measure().ok and os.getpgid(SHARED.pid) != os.getpgrp()
+
+
+def test_compiling_at_the_first_launch_does_not_count_as_running():
+    """The worker is held up where PoCL finishes compiling, for longer than a run may take."""
+    slowed = (
+        "import time; from labkit.runtime import opencl, serve; wait = opencl.OpenCL.wait_until_running;"
+        "opencl.OpenCL.wait_until_running = lambda *args: (time.sleep(2.5), wait(*args)); serve.main()"
+    )
+    worker, case = Worker([sys.executable, "-c", slowed]), Case({"A": A, "B": B})
+    assert worker.measure(PRODUCT.device, case, PRODUCT._program, timeout=2).ok
+    worker.close()
 
 
 def test_a_little_printing_is_shown_once():
