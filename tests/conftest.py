@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,8 @@ os.environ["LABKIT_HOME"] = tempfile.mkdtemp(prefix="labkit-tests-")
 os.environ["MPLBACKEND"] = "Agg"
 
 import labkit as lk
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 
 # LABKIT_EXAMPLES=500 turns the quick, seeded property tests into a long random search.
 EXAMPLES = os.environ.get("LABKIT_EXAMPLES")

@@ -37,7 +37,7 @@ class Scripted:
             widths_of[made.program.source] = setting.get("width", widths_of.get(made.program.source))
             return made
 
-        def build(worker, device, case, program):
+        def build(worker, device, case, program, timeout=None):
             self.measured.append(widths_of[program.source])
             worker.outcome = self.outcomes[self.measured[-1]]
 

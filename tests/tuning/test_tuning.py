@@ -114,7 +114,7 @@ def test_an_interrupt_stops_an_endless_kernel_and_is_not_held_against_it(monkeyp
         return found
 
     monkeypatch.setattr(pools, "wait", waited)
-    assert lk.tune(moods(2), "cpu", timeout=3600).trials == store().everything() == []
+    assert lk.tune(moods(2), "cpu", timeout=120).trials == store().everything() == []
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     with pytest.raises(ProcessLookupError):
         os.kill(checking[0], 0)
