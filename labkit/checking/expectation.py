@@ -227,4 +227,9 @@ def case_for(
     salt = f"{rtol} {atol}{digest(stated.wanted)}"
     if outputs or verify or stated.ignored:
         salt += f"{sorted(outputs)} {stated.ignored} {fingerprint(verify)}"
-    return Case(values, check, salt, nbytes=sum(values[name].nbytes for name in stated.arrays))
+    case = Case(values, check, salt, nbytes=sum(values[name].nbytes for name in stated.arrays))
+    if (
+        callable(expect) and stated.long_sums()
+    ):  # it is called on other inputs too, which the key need not tell
+        case.variant = f"{case.key} {fingerprint(expect)}"
+    return case

@@ -101,6 +101,16 @@ def _one_sign(sign: int) -> Callable[[Data, np.random.Generator, int], Any]:
     return draw
 
 
+def _large(sign: int) -> Callable[[Data, np.random.Generator, int], Any]:
+    """Beyond the numbers that people start a maximum from, but for those such as -1e9 that stand for infinity."""
+
+    def draw(data: Data, rng: np.random.Generator, count: int) -> Any:
+        least = {1: 2**6, 2: 2**14}.get(np.dtype(data.dtype).itemsize, 2**22)
+        return sign * least * rng.uniform(1, 1.9, count)
+
+    return draw
+
+
 def _ranges(kind: np.dtype[Any]) -> list[tuple[float, float]]:
     """The magnitudes at the first edges, inside, at the last edges, and of the last element."""
     scale = 1 / 16 if kind == np.float16 else 1
@@ -125,11 +135,15 @@ def _mark_edges(array: Any, rng: np.random.Generator, sign: int) -> None:
 
 @dataclass(frozen=True)
 class Pattern:
-    """`exact` data is made for arithmetic to round nothing. `edges` is the sign of the extremes there."""
+    """`exact` data is made for arithmetic to round nothing. `edges` is the sign of the extremes there.
+
+    A pattern that is `for_extremes` is used only where a maximum or a minimum is taken.
+    """
 
     draw: Callable[[Data, np.random.Generator, int], Any]
     exact: bool = False
     edges: int = 0
+    for_extremes: bool = False
 
 
 # The most telling come first, since a large problem may not get them all.
@@ -140,4 +154,6 @@ PATTERNS = {
     "negative values with extremes at the edges": Pattern(_one_sign(-1), edges=-1),
     "small values": Pattern(_small),
     "zeros and ties": Pattern(_ties, exact=True),
+    "large negative values": Pattern(_large(-1), for_extremes=True),
+    "large positive values": Pattern(_large(1), for_extremes=True),
 }

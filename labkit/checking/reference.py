@@ -178,15 +178,17 @@ class _Reference:
         picks = any(isinstance(node, Reduce) and node.op != "add" for node in self.nodes)
         few = results < _FEW_RESULTS and max(map(plan.nbytes, algorithm.names)) <= _FEW_BYTES[picks]
         extra = [("whole numbers", "a wide range", "small values")[n % 3] for n in range(_EXTRA_SETS * few)]
+        usual = [name for name, pattern in PATTERNS.items() if picks or not pattern.for_extremes]
         for seed, pattern in enumerate(
-            [*PATTERNS, *extra] if self.computes else ["a wide range", "zeros and ties"]
+            [*usual, *extra] if self.computes else ["a wide range", "zeros and ties"]
         ):
             changes: dict[str, Any] = {
                 name: Data(pattern, name, shape, dtype, terms, constants, seed)
                 for name, (shape, dtype) in shapes.items()
                 if name not in makers
             }
-            if not PATTERNS[pattern].edges:  # large scalars would only make everything overflow
+            # Large scalars would only make everything overflow.
+            if not (PATTERNS[pattern].edges or PATTERNS[pattern].for_extremes):
                 mild = "small values" if pattern == "a wide range" and len(scalars) > 2 else pattern
                 changes |= {
                     p.name: Data(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars

@@ -68,10 +68,15 @@ def sensitivity(
 
 
 def _plain_sums(inputs: Sequence[Any]) -> Iterator[Any]:
-    """The terms of the sums that such inputs usually go into."""
-    flat = [array.reshape(-1) for array in inputs]
+    """The terms of the sums that such inputs usually go into: totals, norms, and products with a vector."""
+    flat = sorted((array.reshape(-1) for array in inputs), key=len, reverse=True)
     yield from flat
-    yield from (a * b for a, b in itertools.combinations_with_replacement(flat[:3], 2) if a.size == b.size)
+    yield from map(np.abs, flat[:1])
+    for a, b in itertools.combinations_with_replacement(flat[:3], 2):
+        if a.size % b.size == 0:
+            yield (a.reshape(-1, b.size) * b).reshape(-1)
+        if a.size % b.size == 0 and a.size > b.size:
+            yield (a.reshape(b.size, -1) * b[:, None]).reshape(-1)
 
 
 def _lost(terms: Any, count: int, dtype: Any) -> float:
@@ -96,7 +101,11 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
         size = float(np.abs(terms[:count]).sum(dtype=np.float64))
         if not 0 < size < np.finfo(working).max:
             continue
-        share = max(share, _lost(np.abs(terms), count, working) / size)
+        # Terms that repeat are all rounded one way, by an amount that depends on their scale.
+        for scale in (1, typical(wanted) / size or 1):
+            share = max(
+                share, _lost(np.abs(terms[:count]) * np.float64(scale), count, working) / (size * scale)
+            )
         # Where the results are plainly these terms' sum or mean, it is known how much they cancel.
         own = 4 * _lost(terms, count, working) + 4 * eps * size
         for scale in (1, 1 / count):
@@ -107,32 +116,28 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
 
 
 def exact_step(inputs: Sequence[Any], wanted: Any, dtype: Any) -> float | None:
-    """If a long sum of such inputs rounds nothing, in any order: the least that it could be wrong by."""
+    """If the results plainly share out a long sum that rounds nothing in any order: the least term it could lose."""
     count = terms_of(inputs, wanted)
     if not count or np.dtype(dtype).kind != "f" or wanted.dtype.kind != "f" or np.dtype(dtype) == np.float16:
         return None
-    if not all(
-        np.isfinite(a).all() and is_exact(64 * np.abs(a.flat[:64]).max(), grid(a.flat[:64]).min(), a.dtype)
-        for a in inputs
-    ):
+    if not all(is_exact(64 * np.abs(a.flat[:64]).max(), grid(a.flat[:64]).min(), a.dtype) for a in inputs):
         return None
-    steps = [float(grid(array).min()) for array in inputs]
-    mean = max(
-        float(np.abs(array).mean(dtype=np.float64)) / step for array, step in zip(inputs, steps, strict=True)
-    )
-    step = min(min(steps), min(steps) ** 2)
-    on_grid = np.isfinite(wanted).all() and wanted.any() and grid(wanted).min() >= step
-    fits = is_exact(count * mean**2 / 2, 1, dtype) and is_exact(np.abs(wanted).max(), step, dtype)
-    return step if on_grid and fits else None
+    total = wanted.sum(dtype=np.float64)
+    for terms in _plain_sums(inputs) if total else ():
+        if terms.sum(dtype=np.float64) == total:
+            step, sizes = float(grid(terms).min()), np.abs(terms)
+            most = max(min(sizes.sum(dtype=np.float64), count * float(sizes.max())), np.abs(wanted).max())
+            working = min(np.dtype(dtype), np.promote_types(terms.dtype, np.float32))
+            return step if is_exact(most, step, working) and grid(wanted).min() >= step else None
+    return None
 
 
 def coarsened(array: Any) -> Any:
-    """The array with each value moved to one of a few multiples of a power of two, within its own range."""
+    """The array with each value moved to one of a few multiples of a power of two: in its own range, if any is."""
     low, high = float(array.min()), float(array.max())
     if not math.isfinite(high - low):
         return array
     step = 2.0 ** math.floor(math.log2(max(-low, high) / 2))
-    least, most = math.ceil(low / step), math.floor(high / step)
     # Away from zero, since a kernel can lose a zero unnoticed.
-    levels = np.clip(np.sign(array) * np.ceil(np.abs(array) / step), max(least, -2), min(most, 2))
-    return (levels * step).astype(array.dtype) if max(least, -2) <= min(most, 2) else array
+    levels = np.clip(np.sign(array) * np.ceil(np.abs(array) / step), math.ceil(low / step), high // step)
+    return (np.clip(levels, -2, 2) * step).astype(array.dtype)

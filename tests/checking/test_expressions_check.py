@@ -92,6 +92,7 @@ def test_a_fault_that_ordinary_data_hides_is_caught(right, wrong, dtype):
         (lk.max, lambda x: x, "int32", "k < 1048576", "k < 1024"),
         (lk.max, lambda x: x, "uint8", "k < 1048576", "k < 1048575"),
         (lk.max, lambda x: x, "float32", "-INFINITY", "0"),
+        (lk.min, lambda x: x, "float32", "INFINITY", "999999"),
         (lk.min, lambda x: x, "float32", "k = 0", "k = 1"),
         (lk.sum, lambda x: x, "float32", "k < 1048576", "k < 1048575"),
         (lk.sum, lambda x: x, "float32", r"k\+\+", "k += 1 + (k == 500000)"),
