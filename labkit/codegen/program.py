@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from labkit.frontend.python_ints import TOO_LARGE, WRONG_TYPE
+
 # An extent: a number, or a Python expression over the symbols of scalars.
 Extent = int | str
 
@@ -56,6 +58,28 @@ class Launch:
 
 SCALARS = "#scalars"
 STATUS = "#status"
+# What STATUS holds in place of an axis's length, for a fault other than a bad index.
+LOOPS_CUT = -3
+MOST_PASSES = 65535
+TOO_MANY_PASSES = (
+    f"lavapipe stops a work-item's loops after {MOST_PASSES:,} passes in all, and this kernel needs more. "
+    "Share the work among more work-items, or use an OpenCL device."
+)
+
+
+def status_message(at: int, extent: int) -> str:
+    """What a kernel reported through STATUS. For a fault in a function object, `at` is its line."""
+    return {
+        TOO_LARGE: f"line {at}: a Python int grew past the integers of the device, which have at most 64 bits. "
+        "Take a remainder sooner, or compute in np.uint64 or in floats.",
+        WRONG_TYPE: f"line {at}: a value has a type that this line cannot take, on the path that the data chose. "
+        "Give it one type on every path.",
+        LOOPS_CUT: TOO_MANY_PASSES,
+    }.get(
+        extent,
+        f"the index {at} is out of range for an axis of {extent} elements. Nothing was touched out of bounds. "
+        "Correct the indices, or clamp them with minimum and maximum.",
+    )
 
 
 @dataclass(frozen=True)

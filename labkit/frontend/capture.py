@@ -14,11 +14,13 @@ import numpy as np
 
 from labkit.errors import LabkitError
 from labkit.frontend.algorithm import fresh
+from labkit.frontend.python_ints import SMALL
 from labkit.ir import dtypes
 from labkit.ir.expr import Buffer, Param
 from labkit.ir.stmt import Record
 
-# Each step is ("attr", name), ("item", number), or ("free", name): a function's closure variable or global.
+# Each step is ("attr", name), ("item", key), ("default", name) for a function's parameter, or
+# ("free", name) for its closure variable or global.
 Path = tuple[tuple[str, Any], ...]
 NUMBERS = (bool, int, float, np.generic)
 _FIXED = (types.ModuleType, types.BuiltinFunctionType, np.ufunc, type, str, type(None))
@@ -33,12 +35,33 @@ def is_routine(x: Any) -> bool:
 
 
 def step(x: Any, kind: str, key: Any) -> Any:
-    if kind != "free":
+    if kind in ("attr", "item"):
         return getattr(x, key) if kind == "attr" else x[key]
     function = getattr(x, "__func__", x)
+    if kind == "default":
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+        if key in positional:
+            return function.__defaults__[positional.index(key) - len(positional)]
+        return function.__kwdefaults__[key]
     if key in function.__code__.co_freevars:
         return function.__closure__[function.__code__.co_freevars.index(key)].cell_contents
     return function.__globals__[key] if key in function.__globals__ else getattr(builtins, key)
+
+
+def variable_at(found: Mapping[Path, Any], path: Path) -> object:
+    """The same for two paths that end at one variable, as a global does that two functions read."""
+    owner, (kind, key) = found[path[:-1]], path[-1]
+    if kind != "free":
+        return id(vars(owner) if isinstance(owner, types.ModuleType) else owner), key
+    function = getattr(owner, "__func__", owner)
+    free = function.__code__.co_freevars
+    return id(function.__closure__[free.index(key)] if key in free else function.__globals__), key
+
+
+def _is_constant(x: Any, path: Path, owner: Any) -> bool:
+    """Whether a number is written into the source, as math.pi is. Another value then makes another kernel."""
+    too_wide = isinstance(x, int) and not -(2**63) <= x < 2**63
+    return too_wide or isinstance(owner, types.ModuleType) or (bool(path) and path[-1][0] == "default")
 
 
 def _memory(array: Any) -> object:
@@ -50,29 +73,36 @@ def _memory(array: Any) -> object:
     return (start, array.shape, array.strides, array.dtype) if array.size else id(array)
 
 
-def kind_of(x: Any, path: Path, arrays: dict[object, Path]) -> object:
+def kind_of(found: Mapping[Path, Any], path: Path, arrays: dict[object, Path]) -> object:
     """All that the kernel's source depends on. For an array, that includes which earlier one it is."""
+    x, owner = found[path], found[path[:-1]] if path else None
     if isinstance(x, NUMBERS):
-        return type(x)
+        if _is_constant(x, path, owner):
+            return type(x), x.tobytes() if isinstance(x, np.generic) else repr(x)
+        return type(x), type(x) is int and abs(x) > SMALL
     if is_array(x):
         return x.dtype, x.ndim, arrays.setdefault(_memory(x), path)
     if is_routine(x):
-        return type(x), x.__code__, getattr(x, "__defaults__", None)
+        return type(x), x.__code__, getattr(x, "__self__", x) is owner
     if isinstance(x, _FIXED):
-        return x
+        return type(x), x
     return type(x), len(x) if isinstance(x, (tuple, list)) else None
 
 
-def read_fields(body: Any, kinds: Mapping[Path, object]) -> dict[Path, Any] | None:
-    """The value at each path; or None if the object is of another kind than `kinds` describes."""
+def read_fields(
+    body: Any, kinds: Mapping[Path, object], replaced: Mapping[Path, Any]
+) -> dict[Path, Any] | None:
+    """The value at each path, unless it is `replaced`. None if the object is not of these `kinds`."""
     found: dict[Path, Any] = {}
     arrays: dict[object, Path] = {}
     for path, kind in kinds.items():
         try:
-            found[path] = step(found[path[:-1]], *path[-1]) if path else body
+            found[path] = (
+                replaced[path] if path in replaced else step(found[path[:-1]], *path[-1]) if path else body
+            )
         except (AttributeError, LookupError, TypeError, ValueError):
             return None
-        if kind_of(found[path], path, arrays) != kind:
+        if kind_of(found, path, arrays) != kind:
             return None
     return found
 
@@ -80,20 +110,35 @@ def read_fields(body: Any, kinds: Mapping[Path, object]) -> dict[Path, Any] | No
 class Captures:
     """The fields that a body has been seen to use."""
 
-    def __init__(self, body: Any, python_int: str, python_float: str) -> None:
+    def __init__(self, body: Any, python_int: str, python_float: str, replaced: Mapping[Path, Any]) -> None:
+        self._replaced = replaced
         self.python_int, self.python_float = python_int, python_float
         self.values: dict[Path, Any] = {(): body}
         self._arrays: dict[object, Path] = {}
-        self.kinds: dict[Path, object] = {(): kind_of(body, (), self._arrays)}
+        self.kinds: dict[Path, object] = {(): kind_of(self.values, (), self._arrays)}
         self.parts: dict[Path, Buffer | Param] = {}
         self.taken: set[str] = set()
 
     def follow(self, path: Path, kind: str, key: Any) -> Path:
         new = (*path, (kind, key))
         if new not in self.values:
-            self.values[new] = step(self.values[path], kind, key)
-            self.kinds[new] = kind_of(self.values[new], new, self._arrays)
+            self.values[new] = (
+                self._replaced[new] if new in self._replaced else step(self.values[path], kind, key)
+            )
+            self.kinds[new] = kind_of(self.values, new, self._arrays)
         return new
+
+    def is_constant(self, path: Path) -> bool:
+        x = self.values[path]
+        return isinstance(x, NUMBERS) and _is_constant(x, path, self.values[path[:-1]])
+
+    def names(self) -> dict[str, Path]:
+        """What a call may replace. A field that shares another's parameter still has a name of its own."""
+        found = {part.name: path for path, part in reversed(self.parts.items())}
+        for path in self.parts:
+            if path not in found.values():
+                found[fresh("_".join(self.fields(path)), found)] = path
+        return found
 
     def unique(self, name: str) -> str:
         self.taken.add(name := fresh(name, self.taken))
@@ -134,7 +179,7 @@ class Captures:
                 node = node.setdefault(key if isinstance(node.get(key, {}), dict) else f"{key}_object", {})
                 kinds[id(node)] = (
                     type(owner).__name__.capitalize()
-                    if isinstance(owner, tuple | list)
+                    if isinstance(owner, tuple | list | dict)
                     else type(owner).__name__
                 )
             node[field := fresh(field, node)] = part
@@ -151,22 +196,40 @@ class Captures:
 
 
 class _StandIn:
-    """An object or tuple with only the fields that the body uses."""
+    """An object, tuple or dict with only the fields that the body uses."""
 
-    def __init__(self, length: int) -> None:
-        self._labkit_items: list[Any] = [None] * length
+    def __init__(self, original: Any) -> None:
+        self._labkit_items: Any = [None] * len(original) if isinstance(original, tuple | list) else {}
 
-    def __getitem__(self, number: int) -> Any:
-        return self._labkit_items[number]
+    def __getitem__(self, key: Any) -> Any:
+        return self._labkit_items[key]
 
     def __len__(self) -> int:
         return len(self._labkit_items)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._labkit_items)
+        yield from self._labkit_items
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.__dict__["__call__"](*args, **options)
+
+
+def _routine_with(routine: Any, fields: Mapping[tuple[str, Any], Any], owner: Any) -> Any:
+    function = getattr(routine, "__func__", routine)
+    code = function.__code__
+    free, defaults, attributes = (
+        {key: x for (own, key), x in fields.items() if own == kind} for kind in ("free", "default", "attr")
+    )
+    closure = tuple(
+        types.CellType(free[name]) if name in free else cell
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+    )
+    # A default that no call leaves out is never read.
+    positional = tuple(map(defaults.get, code.co_varnames[: code.co_argcount]))
+    copy = types.FunctionType(code, {**function.__globals__, **free}, None, positional, closure)
+    copy.__kwdefaults__ = defaults
+    copy.__dict__.update(attributes)
+    return copy if function is routine else types.MethodType(copy, attributes.get("__self__", owner))
 
 
 def with_fields(found: Mapping[Path, Any], leaves: Mapping[Path, Any]) -> Callable[..., Any]:
@@ -179,21 +242,11 @@ def with_fields(found: Mapping[Path, Any], leaves: Mapping[Path, Any]) -> Callab
 
     def twin(path: Path, owner: Any) -> Any:
         x = found[path]
-        if path in leaves or isinstance(x, types.ModuleType) or not (children[path] or is_routine(x)):
+        if path in leaves or not (children[path] or is_routine(x)):
             return leaves.get(path, x)
         if is_routine(x):
-            function = getattr(x, "__func__", x)
-            inner = {child[-1][1]: twin(child, None) for child in children[path]}
-            names, cells = function.__code__.co_freevars, function.__closure__ or ()
-            closure = tuple(
-                types.CellType(inner[name]) if name in inner else cell
-                for name, cell in zip(names, cells, strict=True)
-            )
-            copy = types.FunctionType(
-                function.__code__, {**function.__globals__, **inner}, None, function.__defaults__, closure
-            )
-            return types.MethodType(copy, inner.get("__self__", owner)) if function is not x else copy
-        made = _StandIn(len(x) if isinstance(x, tuple | list) else 0)
+            return _routine_with(x, {child[-1]: twin(child, None) for child in children[path]}, owner)
+        made = _StandIn(x)
         for child in children[path]:
             kind, key = child[-1]
             (made.__dict__ if kind == "attr" else made._labkit_items)[key] = twin(child, made)
@@ -206,6 +259,7 @@ def with_fields(found: Mapping[Path, Any], leaves: Mapping[Path, Any]) -> Callab
 @lru_cache(maxsize=256)
 def syntax_of(code: types.CodeType, filename: str) -> ast.FunctionDef | ast.Lambda:
     """The syntax tree of a function defined in a file or a notebook cell."""
+    linecache.checkcache(filename)  # the file may have been edited and imported again
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:

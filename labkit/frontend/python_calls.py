@@ -10,44 +10,59 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
-from labkit.frontend.values import MATH, UFUNCS, Value, convert, is_weak, operate, where
+from labkit.frontend.python_arithmetic import Arithmetic, for_numpy
+from labkit.frontend.python_types import Number, choose, converted, each
+from labkit.frontend.values import MATH, UFUNCS, Value, is_weak, node_of, operate, strong
+from labkit.ir import dtypes
 
 _FROM_MATH: dict[Any, str] = {getattr(math, op.replace("arc", "a")): op for op in MATH}
 _FROM_MATH |= {math.fabs: "absolute", math.pow: "power", math.isnan: "isnan"}
 
 
-def call_known(function: Any, args: Sequence[Value], python_int: str, python_float: str) -> Value:
+def call_known(function: Any, args: Sequence[Number], python: Arithmetic) -> Number:
+    if function in (min, max) and len(args) > 1:
+        beats = "less" if function is min else "greater"
+        return reduce(lambda a, b: choose(python.to(python.operate(beats, b, a), "bool"), b, a), args)
+    if function is abs and len(args) == 1:
+        return python.operate("absolute", *args)
+    return each(python.line, lambda *xs: _call(function, xs, python), *args)
+
+
+def _ufunc(name: str, args: Sequence[Value], python: Arithmetic) -> Value:
+    """The result is numpy's scalar, even of Python's numbers."""
+    args = [for_numpy(x) for x in args]
+    if all(map(is_weak, args)):
+        gives_float = operate(name, *args).dtype.kind == "f"
+        args = [Value(node_of(python.to_float(x)) if gives_float else strong(x)) for x in args]
+    return operate(name, *args)
+
+
+def _call(function: Any, args: Sequence[Value], python: Arithmetic) -> Value:
     def as_float(x: Value) -> Value:
         """float32 stays float32, where Python would widen it: the check allows for that rounding."""
-        dtype = (
-            "float32"
-            if x.dtype in (np.float16, np.float32)
-            else "float64"
-            if x.dtype == np.float64
-            else python_float
-        )
-        return Value(convert(x, dtype), weak=True)
+        narrow = x.dtype in (np.float16, np.float32)
+        return Value(converted(x, "float32"), weak=True) if narrow else python.to_float(x)
 
     name = getattr(function, "__name__", repr(function))
-    if function in (min, max) and len(args) > 1:
-        return reduce(lambda a, b: where(b < a if function is min else b > a, b, a), args)
     if isinstance(function, np.ufunc) and name in UFUNCS and len(args) == function.nin:
-        return operate(name, *args)
-    if function in _FROM_MATH and len(args) == getattr(np, _FROM_MATH[function]).nin:
-        result = operate(_FROM_MATH[function], *map(as_float, args))
-        return Value(convert(result, python_int), weak=True) if name in ("floor", "ceil", "trunc") else result
+        return _ufunc(name, args, python)
+    if function in (math.floor, math.ceil, math.trunc) and len(args) == 1:
+        (x,) = args
+        return python.to_int(operate(name, as_float(x)) if x.dtype.kind == "f" else x)
+    if any(function is known for known in _FROM_MATH) and len(args) == getattr(np, _FROM_MATH[function]).nin:
+        return Value(node_of(operate(_FROM_MATH[function], *map(as_float, args))), weak=True)
     if function is math.hypot and args:
         return operate("sqrt", reduce(lambda a, b: a + b, (x * x for x in map(as_float, args))))
     if len(args) == 1:
         (x,) = args
-        if function is abs:
-            return operate("absolute", x)
         if function is float:
-            return as_float(x)
+            return python.to_float(x)
         if function is int:
-            return x if is_weak(x) and x.dtype.kind == "i" else Value(convert(x, python_int), weak=True)
-        if function is bool or (isinstance(function, type) and issubclass(function, np.generic)):
-            return x.astype(function)
+            return python.to_int(x)
+        if function is bool:
+            return Value(converted(x, "bool"), weak=True)
+        if isinstance(function, type) and issubclass(function, np.generic):
+            return Value(python.to(x, dtypes.named(function)))
     raise LabkitError(
         f"{name}() with {len(args)} argument(s) cannot be compiled. Use your own functions, those of math, "
         "numpy's scalar types and common ufuncs, abs, min, max, len, int or float"

@@ -41,6 +41,7 @@ class Edited(Editable):
         self._check_language(target)
         self.original, self.setting, self.target = original, setting, target
         self.generated = original.program(setting, target)
+        self._revision = original.revision
         self.text, self.name = self.generated.source, f"{original.name}, edited"
 
     def knobs(self, target: Target) -> dict[str, Knob]:
@@ -58,7 +59,22 @@ class Edited(Editable):
         return self.original.case(self.setting, self.target, trying)
 
     def binder(self, setting: Setting, target: Target) -> Binder:
-        return self.original.binder(self.setting, self.target)
+        original = self.original.binder(self.setting, self.target)
+
+        def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+            values = original(args, named)
+            has_changed = self.original.revision is not self._revision
+            if (
+                has_changed
+                and self.original.program(self.setting, self.target).arrays != self.generated.arrays
+            ):
+                raise LabkitError(
+                    "these arrays need another kernel than the one that was edited, as when two fields no "
+                    "longer hold one array. Call the original with them, and edit it again."
+                )
+            return values
+
+        return bind
 
     def result(self, written: list[Any]) -> Any:
         return self.original.result(written)

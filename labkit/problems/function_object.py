@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,11 @@ from labkit.codegen.program import Program
 from labkit.errors import LabkitError, choices, listed, whole
 from labkit.frontend import capture
 from labkit.frontend.capture import Captures, Path
-from labkit.frontend.translate import Unit, call_routine, routine_at
-from labkit.frontend.values import Value, node_of, value_of
+from labkit.frontend.leftovers import functions_called
+from labkit.frontend.python_ints import unguarded
+from labkit.frontend.python_objects import routine_at
+from labkit.frontend.translate import Unit, call_routine
+from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
@@ -44,14 +48,15 @@ class Translation:
     name: str
     kinds: dict[Path, object]
     parts: dict[Path, Buffer | Param]
+    fields: dict[str, Path]
     ranges: tuple[Var, ...]
     range_names: tuple[str, ...]
     call: Expr
     module: st.Module
 
 
-def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
-    rank, captures = key[0], Captures(body, *key[1:])
+def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any]) -> Translation:
+    rank, captures = key[0], Captures(body, *key[1:], replaced)
     entry = routine_at(captures, ())
     if entry is None:
         raise LabkitError(f"the body must be a Python function or an object with __call__, not {body!r}.")
@@ -61,12 +66,14 @@ def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
     sizes = tuple(captures.unique(f"{name}_range") for name in names)
     ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
     unit = Unit(captures, ranges)
-    made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True, value_of)
+    made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True)
     if not made.writes:
         raise LabkitError(
             "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
         )
-    written = st.writes(tuple(stmt for function in unit.functions.values() for stmt in function.body))
+    call = node_of(value)
+    functions = functions_called(call, unit.functions)
+    written = st.writes(tuple(stmt for function in functions for stmt in function.body))
     buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
     scalars = [
         *captures.parts.values(),
@@ -78,23 +85,27 @@ def _translate(body: Any, key: tuple[int, str, str]) -> Translation:
         tuple(st.Argument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
         tuple(param for param in scalars if isinstance(param, Param)),
         (),
-        tuple(unit.functions.values()),
+        functions,
         captures.record(name if name[0].isupper() else f"{name.capitalize()}Closure"),
         requirements=tuple(unit.requirements.items()),
     )
-    return Translation(key, name, captures.kinds, captures.parts, ranges, sizes, node_of(value), module)
+    return Translation(
+        key, name, captures.kinds, captures.parts, captures.names(), ranges, sizes, call, module
+    )
 
 
-def _look_up(body: Any, rank: int, target: Target) -> tuple[Translation, dict[Path, Any]]:
+def _look_up(
+    body: Any, rank: int, target: Target, replaced: Mapping[Path, Any]
+) -> tuple[Translation, dict[Path, Any]]:
     python_float = "float64" if target.float64 and target.language == "opencl" else "float32"
     key = (rank, "int64" if target.int64 else "int32", python_float)
     for position, known in enumerate(_TRANSLATIONS):
-        if known.key == key and (found := capture.read_fields(body, known.kinds)):
+        if known.key == key and (found := capture.read_fields(body, known.kinds, replaced)):
             if position:
                 _TRANSLATIONS[:] = [known, *(other for other in _TRANSLATIONS if other is not known)]
             return known, found
-    _TRANSLATIONS[:] = [made := _translate(body, key), *_TRANSLATIONS[:63]]
-    return made, capture.read_fields(body, made.kinds) or {}
+    _TRANSLATIONS[:] = [made := _translate(body, key, replaced), *_TRANSLATIONS[:63]]
+    return made, capture.read_fields(body, made.kinds, replaced) or {}
 
 
 @lru_cache(maxsize=128)
@@ -127,21 +138,49 @@ class FunctionObject(Problem):
         self.shape = tuple(whole(extent, "the range", 0) for extent in extents)
         self.body = body
         self.name = getattr(body, "__name__", type(body).__name__)
+        self._of_call: Translation | None = None  # if the last call's replaced fields made another kernel
         self._case: tuple[Trying, Translation, Case] | None = None
 
     def _translation(self, target: Target) -> Translation:
-        return _look_up(self.body, len(self.shape), target)[0]
+        return _look_up(self.body, len(self.shape), target, {})[0]
+
+    def _with_replaced(self, target: Target, named: Mapping[str, Any]) -> tuple[Translation, dict[Path, Any]]:
+        """The object as it would be with these fields replaced, which may part or join its arrays."""
+        made, found = _look_up(self.body, len(self.shape), target, {})
+        if not named:
+            return made, found
+        for name in named.keys() - made.fields.keys():
+            raise LabkitError(f"{self.name} has no field {name!r}. {choices(name, made.fields)}")
+        given = {capture.variable_at(found, made.fields[name]): x for name, x in named.items()}
+        variables = {path: capture.variable_at(found, path) for path in made.parts}
+        replaced = {path: given[variable] for path, variable in variables.items() if variable in given}
+        arrays = {path: x for path, x in replaced.items() if capture.is_array(found[path])}
+        for path, x in arrays.items():
+            old = found[path]
+            if not capture.is_array(x) or (x.dtype.name, x.ndim) != (old.dtype.name, old.ndim):
+                name = next(name for name in named if named[name] is x)
+                raise LabkitError(
+                    f"{name} must be a {old.dtype} array of {old.ndim} dimension(s), as it is now."
+                )
+        # The size of a Python int decides whether its arithmetic is guarded.
+        ints = {p: int(x) for p, x in replaced.items() if type(found[p]) is int and isinstance(x, Integral)}
+        made, found = _look_up(self.body, len(self.shape), target, arrays | ints)
+        return made, found | replaced
 
     def knobs(self, target: Target) -> dict[str, Knob]:
         return _knobs(target)
 
     def identity(self, target: Target) -> str:
-        return hashlib.sha256(show_module(self._translation(target).module).encode()).hexdigest()
+        # Guards are left out: they hold line numbers, which change when a cell is edited elsewhere.
+        made = self._translation(target)
+        module = made.module.map_bodies(lambda body: st.map_exprs(body, lambda e: alg.rewrite(e, unguarded)))
+        own = {function.name: function for function in module.functions}
+        module = replace(module, functions=functions_called(made.call, own))
+        return hashlib.sha256(show_module(module).encode()).hexdigest()
 
     def _compiled(self, setting: Setting, target: Target, wide: bool) -> Compiled:
-        return _compile(
-            self._translation(target), setting["group"], setting["per_item"], setting["route"], target, wide
-        )
+        self.revision = made = self._of_call or self._translation(target)
+        return _compile(made, setting["group"], setting["per_item"], setting["route"], target, wide)
 
     def compiled(self, setting: Setting, target: Target) -> Compiled:
         return self._compiled(setting, target, False)
@@ -149,13 +188,8 @@ class FunctionObject(Problem):
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self._compiled(setting, target, wide).program
 
-    def _values(
-        self, made: Translation, found: Mapping[Path, Any], named: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _values(self, made: Translation, found: Mapping[Path, Any]) -> dict[str, Any]:
         values = {part.name: found[path] for path, part in made.parts.items()}
-        for name in named.keys() - values.keys():
-            raise LabkitError(f"{self.name} has no field {name!r}. {choices(name, values)}")
-        values |= named
         hosted = [array for array in made.module.arrays if isinstance(values[array.buffer.name], np.ndarray)]
         for a, b in itertools.combinations(hosted, 2):
             x, y = values[a.buffer.name], values[b.buffer.name]
@@ -174,8 +208,10 @@ class FunctionObject(Problem):
                     "this kernel runs its function object again. Replace fields by name, or call "
                     "parallel_for."
                 )
-            self.revision, found = _look_up(self.body, len(self.shape), target)
-            return self._values(self.revision, found, named)
+            made, found = self._with_replaced(target, named)
+            self.revision = made
+            self._of_call = made if named and made is not self._translation(target) else None
+            return self._values(made, found)
 
         return bind
 
@@ -183,11 +219,13 @@ class FunctionObject(Problem):
         return FunctionObject(self.shape, self.body)
 
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        made, found = _look_up(self.body, len(self.shape), target)
+        made, found = self._with_replaced(target, trying.inputs)
+        if made is not self._translation(target):
+            raise LabkitError(
+                "inputs= changes which fields hold one array, and that makes another kernel. Set the fields instead."
+            )
         if self._case is None or self._case[:2] != (trying, made):
-            values = {
-                name: snapshot(value) for name, value in self._values(made, found, trying.inputs).items()
-            }
+            values = {name: snapshot(value) for name, value in self._values(made, found).items()}
             # An array that is only written may still hold an earlier run's results, which would pass for these.
             read = st.reads(made.module.everything)
             written = {a.buffer.name: a.buffer not in read for a in made.module.arrays if a.role == "inout"}

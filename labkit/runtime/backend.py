@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.codegen.program import STATUS, Array, Program
+from labkit.codegen.program import STATUS, Array, Program, status_message
 from labkit.errors import LabkitError
 from labkit.runtime import clock
 from labkit.runtime.binding import Binding
@@ -176,12 +176,9 @@ class Backend(ABC):
         return into
 
     def check_status(self, memory: Mapping[str, Any]) -> None:
-        """Raises if an index that is tested at run time was out of range."""
+        """Raises if the kernel reported a fault, such as an index out of range."""
         if STATUS in memory:
             status = np.empty(4, np.int32)
             self.read(memory[STATUS], status)
             if status[0]:
-                raise LabkitError(
-                    f"the index {status[1]} is out of range for an axis of {status[2]} elements. Nothing was "
-                    "touched out of bounds. Correct the indices, or clamp them with minimum and maximum."
-                )
+                raise LabkitError(status_message(status[1], status[2]))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Buffer, Call, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.expr import FALSE, TRUE, Buffer, Call, Expr, Load, Name, Op, is_op, walk
 from labkit.ir.stmt import Block, Let, Store
 from labkit.ir.target import Target
 from labkit.scheduling.plan import guards_reads
@@ -51,6 +51,15 @@ class _Namer:
         unsafe = self.eager_choices and any(map(_may_fail, sides))
         return choice.args[0].lanes == 1 and (unsafe or max(weight.get(side, 0) for side in sides) > _DEEPEST)
 
+    def hides_choice(self, node: Expr) -> bool:
+        """Whether the right of an `and` or an `or` has a choice that needs a branch."""
+        is_logic = is_op(node, "bitwise_and", "bitwise_or") and node.dtype == "bool" and node.lanes == 1
+        return is_logic and self.has_unsafe_choice(node.args[1])
+
+    def has_unsafe_choice(self, e: Expr) -> bool:
+        choices = (node for node in walk(e, lambda node: node.reads) if is_op(node, "where"))
+        return self.eager_choices and any(_may_fail(side) for node in choices for side in node.args[1:])
+
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
         kind = "texel" if isinstance(source, Load) and source.buffer.scope == "texture" else "value"
@@ -78,6 +87,10 @@ class _Namer:
                 self.aligned.add(new)
             if node in eager and is_op(node, "where") and self.needs_branch(node, weight):
                 new = self.branch(node, done[node.args[0]], known, out)
+            elif node in eager and self.hides_choice(node):
+                a, b = node.args
+                sides = (b, FALSE) if is_op(node, "bitwise_and") else (TRUE, b)
+                new = self.branch(Op("where", (a, *sides), "bool", 1), done[a], known, out)
             cheap = (
                 not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
             )
@@ -118,8 +131,15 @@ class _Namer:
         if isinstance(stmt, st.If) and stmt.test.reads:
             test = self.name(stmt.test, {}, before)
             return (*before, replace(stmt, test=test))
-        if not isinstance(stmt, Store | Let | st.Jump) or stmt.value is None or stmt.value.depth < 2:
+        if isinstance(stmt, Store) and self.has_unsafe_choice(stmt.to):
+            place = Load(
+                stmt.to.buffer, tuple(self.name(at, {}, before) for at in stmt.to.args), stmt.to.lanes
+            )
+            stmt = replace(stmt, to=place)
+        if not isinstance(stmt, Store | Let | st.Jump) or stmt.value is None:
             return (stmt,)
+        if stmt.value.depth < 2:
+            return (*before, stmt)
         value = self.name(stmt.value, {}, before)
         return (*before, replace(stmt, value=value))
 
