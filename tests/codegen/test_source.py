@@ -1,6 +1,8 @@
 """Generated source. The golden files let a review show how it changed; LABKIT_UPDATE_GOLDEN=1 rewrites them."""
 
 import os
+import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -50,3 +52,22 @@ def test_a_launch_of_more_than_65535_groups_a_dimension(device):
     for extent in (70_001, lk.size("n")):
         s = lk.schedule(doubled(extent)).bind(i="group.y")
         np.testing.assert_array_equal(lk.build(s, device)(a := np.arange(70_001, dtype="float32")), a * 2)
+
+
+def test_a_padded_sparse_product_builds_in_seconds(device):
+    rng = np.random.default_rng(0)
+    starts = np.r_[0, np.cumsum(rng.integers(0, 33, 200))].astype("int32")
+    values, vector = (rng.integers(-9, 10, n).astype("float32") for n in (starts[-1], 200))
+    columns = rng.integers(0, 200, starts[-1]).astype("int32")
+    arrays = {"p": starts, "v": values, "c": columns, "x": vector}
+    p, v, c, x = (lk.tensor(name, a.shape, a.dtype) for name, a in arrays.items())
+    k = lk.axis("k", 32)
+    name = f"y_{uuid.uuid4().hex}"  # a source that no driver has in its cache
+    y = lk.compute(
+        name, 200, lambda i: lk.sum(lk.where(p[i] + k < p[i + 1], v[p[i] + k] * x[c[p[i] + k]], 0), k)
+    )
+    started = time.monotonic()
+    result = lk.build(y, device)(**arrays)
+    assert time.monotonic() - started < 20
+    expected = np.bincount(np.repeat(np.arange(200), np.diff(starts)), values * vector[columns], 200)
+    np.testing.assert_array_equal(result, expected)

@@ -1,10 +1,37 @@
-"""Writes unrolled loops out for WGSL, which has no pragma. OpenCL keeps them, since they read better."""
+"""Writes unrolled loops out for WGSL, which has no pragma. OpenCL keeps them, since they read better.
+
+Each index that is tested at run time is a branch, and a driver's compiler takes minutes over thousands of
+them in a row. A loop that would unroll to so many stays a loop.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
+from labkit.ir.expr import is_op, walk
 from labkit.ir.target import Target
+
+_MOST_INDEX_TESTS = 64
+
+
+def _index_tests(block: st.Block) -> float:
+    total = 0.0
+    for stmt in block:
+        total += sum(
+            is_op(node, "checked") for e in st.own_exprs(stmt) for node in walk(e, lambda n: n.reads)
+        )
+        if isinstance(stmt, st.For | st.If | st.Section | st.Loop):
+            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.kind == "unroll" else 1
+            total += copies * _index_tests(stmt.body + (stmt.otherwise if isinstance(stmt, st.If) else ()))
+    return total
+
+
+def _roll_up(stmt: st.Stmt) -> st.Block:
+    if isinstance(stmt, st.For) and stmt.kind == "unroll" and _index_tests((stmt,)) > _MOST_INDEX_TESTS:
+        return (replace(stmt, kind="serial"),)
+    return (stmt,)
 
 
 def _expand(stmt: st.Stmt) -> st.Block:
@@ -15,6 +42,8 @@ def _expand(stmt: st.Stmt) -> st.Block:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
+    if _index_tests(module.everything) > _MOST_INDEX_TESTS:
+        module = module.map_bodies(lambda body: st.transform(body, _roll_up))
     return (
         module.map_bodies(lambda body: st.transform(body, _expand)) if target.language == "wgsl" else module
     )
