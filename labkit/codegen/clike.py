@@ -63,6 +63,10 @@ def _short(name: str) -> str:
     return re.split(r"[#.]", name)[-1] or name
 
 
+def _reports_loops(kernel: st.Kernel) -> bool:
+    return any(isinstance(stmt, st.Intrinsic) and stmt.name == "report_cut_loops" for stmt in kernel.body)
+
+
 class Emitter(ABC):
     def __init__(self, module: st.Module, target: Target, used: set[str]) -> None:
         self.module, self.target, self.used = module, target, used
@@ -74,7 +78,7 @@ class Emitter(ABC):
         self.steps: tuple[int, ...] = ()
         self.functions = {function.name: function for function in module.functions}
         self.buffers = {array.buffer.name: array.buffer for array in module.arrays}
-        if "checked" in used:
+        if "checked" in used or any(map(_reports_loops, module.kernels)):
             self.buffers[STATUS] = Buffer(STATUS, (alg.index(4),), "int32", "global", 1)
         for name in self.buffers:
             self.symbols.declare("buffer", name)
@@ -90,6 +94,8 @@ class Emitter(ABC):
         written = {buffer.name for buffer in st.writes(body) if buffer.scope in ("global", "texture")}
         touched = {at.buffer.name for at in st.accesses(body) if at.buffer.scope in ("global", "texture")}
         if "checked" in self.used and any(is_op(node, "checked") for e in st.exprs(body) for node in walk(e)):
+            written.add(STATUS)
+        if _reports_loops(kernel):
             written.add(STATUS)
         wanted = self.buffers.keys() if self.module.record else touched | written
         return {name: name in written for name in self.buffers if name in wanted}
@@ -126,6 +132,9 @@ class Emitter(ABC):
     def call_function(self, node: Call, args: list[Text]) -> Text:
         return call(self.symbols("function", node.function), *args)
 
+    def operands(self, node: Op, args: list[Text]) -> list[Text]:
+        return args
+
     def discard(self, value: Expr) -> str:
         return f"{self.expr(value)[0]};"
 
@@ -158,6 +167,7 @@ class Emitter(ABC):
                 case Call():
                     done[node] = self.call_function(node, args)
                 case Op():
+                    args = self.operands(node, args)
                     done[node] = self.special(node, args) or self.operation(node, args, done)
         return done[root]
 
@@ -166,7 +176,7 @@ class Emitter(ABC):
         if op in _ARITHMETIC:
             # Both languages spread a scalar over the lanes of the other operand.
             scalars = [n for n, arg in enumerate(node.args) if is_op(arg, "broadcast")][:1]
-            a, b = (done[arg.args[0]] if n in scalars else done[arg] for n, arg in enumerate(node.args))
+            a, b = (done[arg.args[0]] if n in scalars else args[n] for n, arg in enumerate(node.args))
             return infix(a, _ARITHMETIC[op][0], b, _ARITHMETIC[op][1])
         if alg.compares_indices(node) and isinstance(node.args[1], Const):
             return comparison_text(node, done.__getitem__)

@@ -19,6 +19,7 @@ from labkit.codegen.passes import (
     index_width,
     launch,
     layout,
+    loop_limit,
     split_barriers,
     tensor_cores,
     unit_loops,
@@ -26,6 +27,7 @@ from labkit.codegen.passes import (
     value_names,
     vector_storage,
     vectorize,
+    wide_values,
 )
 from labkit.codegen.program import SCALARS, STATUS, Array, Extent, Image, Launch, Program
 from labkit.codegen.wgsl import Wgsl
@@ -45,6 +47,7 @@ PASSES: tuple[tuple[str, Callable[[Module, Target], Module]], ...] = (
     ("barriers", barriers.run),
     ("guards", guards.run),
     ("split barriers", split_barriers.run),
+    ("wide values", wide_values.run),
     ("arithmetic", arithmetic.run),
     ("layout", layout.run),
     ("vectorize", vectorize.run),
@@ -54,6 +57,7 @@ PASSES: tuple[tuple[str, Callable[[Module, Target], Module]], ...] = (
     ("launch", launch.run),
     ("index width", index_width.run),
     ("divisions", divisions.run),
+    ("loop limit", loop_limit.run),
     ("index names", index_names.run),
     ("value names", value_names.run),
 )

@@ -13,7 +13,7 @@ from labkit.errors import ScheduleError
 from labkit.frontend.values import MATH
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
-from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param, is_op
+from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param, is_op, walk
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, show, wrap
 
 TYPES = {
@@ -50,12 +50,7 @@ class Wgsl(Emitter):
         if dtype == "float16":
             return f"0x{value.view('uint16'):04x}u", ATOM
         if is_float(dtype) and not np.isfinite(value):
-            self.prelude["bits"] = (
-                "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return "
-                "bitcast<f32>(bits); }"
-            )
-            made = call("from_bits", f"0x{np.float32(value).view('uint32'):08x}u")
-            return made if dtype == "float32" else call("f64", made)
+            return self.not_finite(int(np.float32(value).view("uint32")), dtype)
         suffix = "" if dtype == INDEX else _SUFFIXES[TYPES[dtype]]
         if not is_float(dtype) and value in (-(2**31), -(2**63)):
             return f"({value + 1}{suffix} - 1{suffix})", ATOM
@@ -119,6 +114,61 @@ class Wgsl(Emitter):
         )
         return call(name, value)
 
+    def operands(self, node: Op, args: list[Text]) -> list[Text]:
+        """WGSL works out an operation on constants itself, and rejects one that wraps or is not finite."""
+        first = node.args[0]
+        if (
+            node.reads
+            or node.vars
+            or node.op in ("broadcast", "pack", "lane", "where")
+            or first.dtype == "bool"
+        ):
+            return args
+        if node.dtype in (INDEX, "bool") or any(isinstance(part, Param) for part in walk(node)):
+            return args
+        if first.dtype == INDEX and 0 <= first.lo and first.hi < 128:
+            return args
+        kind = self.type(first.dtype, first.lanes)
+        name = f"at_run_time_{TYPES[first.dtype]}" + (f"x{first.lanes}" if first.lanes > 1 else "")
+        self.prelude[name] = f"fn {name}(x: {kind}) -> {kind} {{ return x; }}"
+        return [call(name, args[0]), *args[1:]]
+
+    def intrinsic(self, stmt: st.Intrinsic) -> str:
+        status = self.symbols("buffer", STATUS)
+        self.prelude[stmt.name] = f"""
+// Once lavapipe has cut one loop short, it leaves every loop after one pass. This one should make two.
+fn {stmt.name}(code: i32) {{
+    var passes = 0;
+    loop {{
+        passes++;
+        if (passes * passes > 1 + {status}[3]) {{ break; }}
+    }}
+    if (passes < 2) {{
+        {status}[0] = 1;
+        {status}[2] = code;
+    }}
+}}"""
+        return call(stmt.name, *map(self.expr, stmt.values))[0] + ";"
+
+    def not_finite(self, bits: int, dtype: str) -> Text:
+        self.prelude["bits"] = (
+            "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return "
+            "bitcast<f32>(bits); }"
+        )
+        made = call("from_bits", f"0x{bits:08x}u")
+        return made if dtype == "float32" else call("f64", made)
+
+    def less_in_64_bits(self, lanes: int) -> str:
+        name = "less_i64" + (f"x{lanes}" if lanes > 1 else "")
+        signed, unsigned = self.type("int64", lanes), self.type("uint64", lanes)
+        self.prelude[name] = f"""
+// a < b. Mesa 22 gets the signed test wrong between a constant and a widened i32.
+fn {name}(a: {signed}, b: {signed}) -> {self.type("bool", lanes)} {{
+    let sign = {unsigned}(1lu << 63u);
+    return ({unsigned}(a) ^ sign) < ({unsigned}(b) ^ sign);
+}}"""
+        return name
+
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
         if node.dtype == "float64" and node.op in _NOT_FOR_FLOAT64:
@@ -130,6 +180,15 @@ class Wgsl(Emitter):
                 return call("select", args[2], args[1], args[0])
             case "cast" if node.dtype != INDEX and itemsize(node.dtype) < 4:
                 return call("extractBits", call(kind, args[0]), "0u", f"{8 * itemsize(node.dtype)}u")
+            case "cast" if (TYPES[node.args[0].dtype], TYPES[node.dtype]) in (("u32", "i64"), ("i32", "u64")):
+                # wgpu extends by the sign of the result's type, where numpy goes by the source's.
+                return call(
+                    kind, call(self.type("uint64" if is_signed(node.dtype) else "int64", node.lanes), *args)
+                )
+            case "less" if node.args[0].dtype == "int64":
+                return call(self.less_in_64_bits(node.lanes), *args)
+            case "less_equal" if node.args[0].dtype == "int64":
+                return "!" + call(self.less_in_64_bits(node.lanes), *args[::-1])[0], UNARY
             case "cast" | "broadcast" | "pack":
                 return call(kind, *args)
             case "lane":
@@ -143,7 +202,23 @@ class Wgsl(Emitter):
             case "log10":
                 return f"log({args[0][0]}) * {1 / np.log(10)}", MUL
             case "fmod":
-                return f"{wrap(args[0], MUL)} % {wrap(args[1], UNARY)}", MUL
+                nan = self.not_finite(0x7FC00000, node.dtype)[0]
+                largest = self.literal(Const(np.finfo(node.dtype).max, node.dtype))[0]
+                self.prelude[f"fmod_{kind}"] = f"""
+// WGSL's % rounds a quotient. In long division by doubles of b, every step is exact.
+fn fmod_{kind}(a: {kind}, b: {kind}) -> {kind} {{
+    var rest = abs(a);
+    var part = abs(b);
+    if (rest < part) {{ return a; }}
+    if (!(part > 0 && rest <= {largest})) {{ return {nan}; }}
+    while (part <= rest * 0.5) {{ part *= 2; }}
+    while (part >= abs(b)) {{
+        if (rest >= part) {{ rest -= part; }}
+        part *= 0.5;
+    }}
+    return select(rest, -rest, a < 0);
+}}"""
+                return call(f"fmod_{kind}", *args)
             case "copysign":  # only ever of zero
                 return call("select", args[0], f"-{args[0][0]}", f"({wrap(args[1], ADD)} < 0)")
             case "power":
@@ -172,10 +247,13 @@ fn {name}(x: {kind}, y: {kind}) -> {kind} {{
             case "checked":
                 wide = "i64" if itemsize(node.args[0].dtype) == 8 and node.args[0].dtype != INDEX else "i32"
                 status = self.symbols("buffer", STATUS)
+                inside = "at >= -extent && at < extent"
+                if wide == "i64":  # tested in 32 bits, for the same fault as in less_in_64_bits
+                    inside = "at == i64(i32(at)) && i32(at) >= -extent && i32(at) < extent"
                 self.prelude[f"checked_{wide}"] = f"""
 // An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
 fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
-    if (at >= {wide}(-extent) && at < {wide}(extent)) {{
+    if ({inside}) {{
         return i32(at) + select(0, extent, at < 0);
     }}
     {status}[0] = 1;
@@ -183,7 +261,8 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
     {status}[2] = extent;
     return 0;
 }}"""
-                at = f"min({args[0][0]}, 0x7fffffffu)" if node.args[0].dtype == "uint32" else args[0][0]
+                most = {"uint32": "0x7fffffffu", "uint64": "0x7ffffffflu"}.get(node.args[0].dtype)
+                at = call("min", args[0], most) if most else args[0]
                 return call(f"checked_{wide}", call(wide, at), args[1])
         return None
 

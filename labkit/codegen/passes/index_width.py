@@ -16,44 +16,46 @@ from labkit.ir.target import Target
 INT_MAX = 2**31 - 1
 
 
-def _peak(root: Expr, known: dict[Expr, Expr]) -> Expr:
+def peak(root: Expr, known: dict[Expr, Expr]) -> Expr:
     """A bound on the magnitude of an index and of its partial sums."""
     for node in walk(root, lambda node: node not in known):
         args = [known[arg] for arg in node.args]
-        peak: Expr = ZERO  # what comes from memory is tested against an extent before it is used
+        bound: Expr = ZERO  # what comes from memory is tested against an extent before it is used
         if isinstance(node, Const) and node.dtype == INDEX:
-            peak = alg.index(abs(node.value))
+            bound = alg.index(abs(node.value))
         elif isinstance(node, Var):
-            peak = (
+            bound = (
                 alg.maximum(alg.sub(node.extent, 1), 0)
                 if alg.fixed(node.extent)
-                else _peak(node.extent, known)
+                else peak(node.extent, known)
             )
         elif isinstance(node, Param) and node.dtype == INDEX:
-            peak = node
+            bound = node
         elif is_op(node, "cast") and node.dtype == INDEX and isinstance(node.args[0], Param):
-            peak = alg.maximum(node, alg.mul(node, -1))
+            bound = alg.maximum(node, alg.mul(node, -1))
         elif isinstance(node, Sum):
-            peak = alg.linear(zip(args, map(abs, node.factors), strict=True), abs(node.offset))
+            bound = alg.linear(zip(args, map(abs, node.factors), strict=True), abs(node.offset))
+            if (factor := max(map(abs, node.factors))) > INT_MAX:  # it is printed, even if its term is 0
+                bound = alg.add(bound, factor)
         elif isinstance(node, Op) and node.dtype == INDEX and len(args) > 1:
             a, b = args[-2:]
             divisor = node.args[-1]
             if node.op == "multiply":
-                peak = alg.mul(a, b)
+                bound = alg.mul(a, b)
             elif node.op == "floor_divide":
-                peak = a if divisor.vars or divisor.reads else alg.ceildiv(a, alg.maximum(divisor, 1))
+                bound = a if divisor.vars or divisor.reads else alg.ceildiv(a, alg.maximum(divisor, 1))
             else:
-                peak = b if node.op in ("remainder", "checked") else alg.maximum(a, b)
-        known[node] = peak
+                bound = b if node.op in ("remainder", "checked") else alg.maximum(a, b)
+        known[node] = bound
     return known[root]
 
 
 def run(module: st.Module, target: Target) -> st.Module:
     known: dict[Expr, Expr] = {}
     for e in {*st.exprs(module.everything), *(bound.var.extent for k in module.kernels for bound in k.grid)}:
-        _peak(e, known)
+        peak(e, known)
     peaks = set(known.values())
-    wide = module.wide or any(peak.lo > INT_MAX for peak in peaks)
+    wide = module.wide or any(p.lo > INT_MAX for p in peaks)
     return replace(
         module, wide=wide, peaks=frozenset() if wide else frozenset(p for p in peaks if p.hi > INT_MAX)
     )
