@@ -14,9 +14,15 @@ from labkit.ir.target import NAMED
 def gathering(dtypes):
     """Element n of the result is scalar n."""
     scalars = [lk.scalar(f"s{n}", dtype) for n, dtype in enumerate(dtypes)]
-    return lk.compute(
-        "y", 2, lambda i: sum(s.astype("int32") * (1 + i * n) for n, s in enumerate(scalars)).astype("int32")
-    )
+
+    # NVIDIA's limit is some 8,000 scalars. Its compiler is slow on one chain of so many, and not on a tree.
+    def pick(i, start, stop):
+        middle = (start + stop) // 2
+        if start == middle:
+            return scalars[start].astype("int32")
+        return lk.where(i < middle, pick(i, start, middle), pick(i, middle, stop))
+
+    return lk.compute("y", len(scalars), lambda i: pick(i, 0, len(scalars)))
 
 
 def check(kernel, dtypes):
@@ -26,9 +32,7 @@ def check(kernel, dtypes):
             for n, dtype in enumerate(dtypes)
         ]
         values = [np.dtype(dtype).type(value) for dtype, value in zip(dtypes, values, strict=True)]
-        assert kernel(*values).tolist() == [
-            sum(int(v) * (1 + i * n) for n, v in enumerate(values)) for i in range(2)
-        ]
+        assert kernel(*values).tolist() == [int(value) for value in values]
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
