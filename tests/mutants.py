@@ -1,6 +1,6 @@
 """Measures the check itself: changes kernels in small ways, and counts the changes that it catches.
 
-    python tests/mutants.py 4000     # that many changes, on the default device
+    python tests/mutants.py 80     # that many changes to each kernel, on the default device
 
 Whether a mutant really differs is decided apart from the check: it runs beside the original on inputs that
 are made here, and the two results are compared here.
@@ -8,12 +8,12 @@ are made here, and the two results are compared here.
 
 import json
 import linecache
-import os
+import multiprocessing
 import random
 import re
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -28,7 +28,7 @@ from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import Worker
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-TIMEOUT = 10
+TIMEOUT = 5
 
 # The kernels
 
@@ -66,7 +66,10 @@ def operators():
 
 
 def lessons():
-    """What the notebooks open in a panel or compare, but for the kernel that races on purpose."""
+    """What the notebooks open in a panel or compare, but for the kernel that races on purpose.
+
+    They are told of no GPU, so that they choose their smaller sizes.
+    """
     found = []
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
 
@@ -74,11 +77,15 @@ def lessons():
             if view != "sanitize":
                 found.append((f"{path.stem} {len(found)}", x, inputs))
 
-        stand_in = {"lab": lab, "compare": lambda kernels: [lab(x) for x in kernels.values()]}
+        stand_in = {
+            "devices": list,
+            "lab": lab,
+            "compare": lambda kernels: [lab(x) for x in kernels.values()],
+        }
         names = {"__name__": "lesson", "print": repr, "lk": SimpleNamespace(**vars(lk) | stand_in)}
         for number, cell in enumerate(json.loads(path.read_text())["cells"]):
             code = "".join(cell["source"]).replace("import labkit as lk", "")
-            if cell["cell_type"] != "code" or re.search(r"exercise|panel\.|plt\.|study|devices\(\):", code):
+            if cell["cell_type"] != "code" or re.search(r"exercise|panel\.|plt\.|study", code):
                 continue
             if code.startswith("%%opencl"):
                 lab(lk.opencl(code.partition("\n")[2], **names["setup"]))
@@ -246,27 +253,33 @@ def outcomes_of(subject, x, inputs, count):
     return found
 
 
-def outcomes(subjects, each, threads=1):
-    with ThreadPoolExecutor(threads) as pool:
-        for found in pool.map(lambda subject: outcomes_of(*subject, each), subjects):
-            yield from found
+@cache
+def subjects():
+    return [*lessons(), *operators()]
 
 
-def main():
-    subjects = [*lessons()[::-1], *operators()]
+def _outcomes_at(number, count):
+    return outcomes_of(*subjects()[number], count)
+
+
+def surprises(found):
+    """A mutant that differs and passes; one that does not differ and fails; an original that is not ok."""
+    return [
+        o
+        for o in found
+        if (o.status != "ok" if o.kind == "none" else o.differs not in (None, o.status == "wrong"))
+    ]
+
+
+def main(each):
     print(lk.build(lk.ops.fill(1, 0)).device, flush=True)
     found = []
-    for o in outcomes(subjects, -(-int(sys.argv[1]) // len(subjects)), len(os.sched_getaffinity(0))):
-        found.append(o)
-        if (
-            o.differs is not None
-            and o.differs != (o.status == "wrong")
-            or (o.kind == "none" and o.status != "ok")
-        ):
-            print(
-                f"{'MISSED' if o.differs else 'SAME'} {o.subject}: {o.change} ({o.status}: {o.error})",
-                flush=True,
-            )
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for done in as_completed(pool.submit(_outcomes_at, n, each) for n in range(len(subjects()))):
+            found += done.result()
+            for o in surprises(done.result()):
+                print(o, flush=True)
+            print(f"{len(found):,} tried; {sum(o.differs is True for o in found):,} differ", flush=True)
     print("\n| Change | Differ | Caught | Do not differ | Of those, called wrong |\n|---|---|---|---|---|")
     for kind in ("none", *CHANGES, "all"):
         chosen = [o for o in found if kind == o.kind or (kind == "all" and o.kind != "none")]
@@ -277,4 +290,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

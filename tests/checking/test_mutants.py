@@ -1,4 +1,4 @@
-"""A seeded sample of the mutation test. `python tests/mutants.py` runs it in full."""
+"""A seeded sample of the mutation test. `python tests/mutants.py 80` runs it in full."""
 
 import random
 
@@ -6,11 +6,8 @@ import mutants
 
 
 def test_mutants_that_differ_are_caught_and_right_kernels_pass():
-    rng = random.Random(0)
-    subjects = [*rng.sample(mutants.operators(), 8), *rng.sample(mutants.lessons(), 4)]
-    found = list(mutants.outcomes(subjects, 5, threads=2))
-    assert {o.status for o in found if o.kind == "none"} == {"ok"}
-    differing = [o for o in found if o.differs]
-    assert len(differing) >= 20 and {o.kind for o in differing} == set(mutants.CHANGES)
-    assert [o for o in differing if o.status != "wrong"] == []
-    assert [o for o in found if o.differs is False and o.status == "wrong"] == []
+    chosen = random.Random(0).sample(mutants.subjects(), 12)
+    found = [outcome for subject in chosen for outcome in mutants.outcomes_of(*subject, 5)]
+    differing = [outcome for outcome in found if outcome.differs]
+    assert len(differing) >= 20 and {outcome.kind for outcome in differing} == set(mutants.CHANGES)
+    assert mutants.surprises(found) == []
