@@ -205,7 +205,7 @@ def opencl(
         expect,
         options if isinstance(options, str) else tuple(options or ()),
         name,
-        constraints,
+        listed(constraints or ()),
         listed(outputs or ()),
         verify,
     )

@@ -44,8 +44,8 @@ def whole(value: Any, what: str, least: int | None = None, error: type[LabkitErr
 
 
 def listed(value: Any) -> list[Any]:
-    """The items of a sequence or a numpy array; or one value, as a list of one."""
-    if not (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1):
+    """The items of a sequence or a numpy array; or one value, such as a string, as a list of one."""
+    if isinstance(value, str) or not (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1):
         return [value]
     if len(value) > MOST_ITEMS:
         raise LabkitError(f"a list of over {MOST_ITEMS:,} items was given where a few are wanted.")

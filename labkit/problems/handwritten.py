@@ -8,7 +8,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from labkit.problems.originals import Originals, host_copy
 from labkit.runtime import aliases, declarations, signature
 from labkit.runtime.checking import Case
 from labkit.runtime.layouts import is_native
-from labkit.scheduling.knobs import Knob, Setting, describe, knob
+from labkit.scheduling.knobs import Knob, Setting, describe
 
 _KEPT_SETTINGS = 4  # of each argument that depends on knobs, and of the check
 _MOST_SETTINGS_TRIED, _MOST_CASES_TRIED = 4096, 8  # in looking for the setting that names the inputs
@@ -97,39 +97,24 @@ class Handwritten(Editable):
         args: Mapping[str, Any],
         global_size: Any,
         local_size: Any,
-        knobs: Mapping[str, Any],
+        knobs: Mapping[str, Knob],
         expect: Any,
         options: str | Sequence[str],
         name: str | None,
-        constraints: Any,
-        outputs: str | Sequence[str],
+        constraints: Sequence[Callable[..., Any]],
+        outputs: Sequence[str],
         verify: Callable[..., Any] | None,
     ) -> None:
         if isinstance(source, str) and re.fullmatch(r"[^\n\0;{}]+\.cl", source):
             source = Path(source)
-        if not (isinstance(source, str | Path) and isinstance(args, Mapping) and isinstance(knobs, Mapping)):
-            raise LabkitError(
-                "lk.opencl takes source text or a Path, then args= and knobs= as dicts by name."
-            )
         if global_size is None:
             raise LabkitError("lk.opencl needs global_size=: a tuple, or a function of knobs that gives one.")
-        if not isinstance(name, str | None):
-            raise LabkitError(f"name= is the name of one kernel in the source, not {name!r}.")
-        if not (verify is None or callable(verify)):
-            raise LabkitError("verify= is a function of results, arguments and knobs by name.")
         for macro in knobs:
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(macro)) or not isinstance(macro, str):
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", macro):
                 raise LabkitError(f"the knob {macro!r} is a macro, so its name must be a C identifier.")
-        if not all(isinstance(key, str) for key in args):
-            raise LabkitError("the keys of args= are the names of the kernel's parameters, as strings.")
-        self.constraints = [] if constraints is None else _items(constraints)
-        if not all(map(callable, self.constraints)):
-            raise LabkitError(
-                "each constraint is a function of knobs by name, as in lambda TILE, VEC: TILE % VEC == 0."
-            )
+        self.constraints = constraints
         self.options = read_options(options)
         if isinstance(source, Path):
-            source = source.expanduser()
             self.text, self.filename = sources.read(source), source.name
             self.folders = [source.resolve().parent, *self.options.folders, Path.cwd()]
         else:
@@ -139,12 +124,10 @@ class Handwritten(Editable):
         self.name = name or (found[1] if found else "kernel")
         self.kernel = name or ""
         self.global_size, self.local_size = global_size, local_size
-        self._knobs = {
-            macro: values if isinstance(values, Knob) else knob(values) for macro, values in knobs.items()
-        }
+        self._knobs = dict(knobs)
         self.args = {key: value if callable(value) else _checked(key, value) for key, value in args.items()}
         self.expect, self.verify = expect, verify
-        self.outputs = [] if outputs is None else [outputs] if isinstance(outputs, str) else _items(outputs)
+        self.outputs = outputs
         self._check_outputs(self.args)
         self._knobs_of = {key: _named(value, key, knobs) for key, value in self.args.items()}
         judges = [expect, verify, *(expect.values() if isinstance(expect, Mapping) else ())]
@@ -199,7 +182,7 @@ class Handwritten(Editable):
     def _check_outputs(self, arguments: Mapping[str, Any]) -> None:
         arrays = [key for key, value in arguments.items() if is_array(value) or callable(value)]
         for name in self.outputs:
-            if not isinstance(name, str) or name not in arrays:
+            if name not in arrays:
                 raise LabkitError(
                     f"outputs names {name!r}, which is not an array argument. {choices(name, arrays)}"
                 )
@@ -338,10 +321,6 @@ class _Cases:
         self.key: str | None = None
         self.fixed: dict[str, Any] = {}
         self.by_knobs: dict[_Chosen, Case] = {}
-
-
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) else [value]
 
 
 def _make(name: str, function: Callable[..., Any], chosen: _Chosen) -> Any:

@@ -207,7 +207,7 @@ def test_a_reduction_with_a_partial_sum_for_each_group_is_tuned_and_checked(chec
         "tile": lambda GROUP: cl.LocalMemory(4 * GROUP),
     }
     knobs = {"GROUP": [128, 16, 64]}
-    problem = lk.opencl(PARTIAL_SUMS, args, 4096, lambda GROUP: GROUP, knobs, outputs=["partial"], **check)
+    problem = lk.opencl(PARTIAL_SUMS, args, 4096, lambda GROUP: GROUP, knobs, outputs="partial", **check)
     statuses = {m.knobs["GROUP"]: m.status for m in lk.tune(problem).trials}
     assert statuses == {16: "ok", 64: "ok", 128: "wrong"}
     assert lk.build(problem).knobs["GROUP"] != 128

@@ -168,7 +168,7 @@ def test_settings_share_a_key_and_share_a_case_unless_a_knob_changes_it():
 
 @pytest.mark.parametrize("name", ["partail", "last", "tile", "x", 3])
 def test_outputs_must_be_arrays_that_the_kernel_can_write(name):
-    with pytest.raises(lk.LabkitError, match="outputs names"):
+    with pytest.raises(lk.LabkitError, match="outputs (names|must be)"):
         lk.build(partial_sums(outputs=[name]))()
 
 

@@ -177,7 +177,7 @@ def test_an_array_passed_in_a_later_call_is_checked_too():
     with pytest.raises(lk.LabkitError, match="z: float32"):
         kernel(np.zeros(3, "f4,f4,i4"))
     for other in (lk.tensor("p", 3), [1.0, 2.0, 3.0], None):
-        with pytest.raises(lk.LabkitError, match="p must be an array"):
+        with pytest.raises(lk.LabkitError, match="must be an array"):
             kernel(other)
 
 
