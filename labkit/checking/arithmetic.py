@@ -131,14 +131,19 @@ class Bounds(Plain):
         """Arithmetic may take a subnormal for zero, and WGSL promises nothing of NaN and infinity."""
         if data.dtype.kind != "f" or not data.size:
             return Bounded(data)
-        size = np.abs(data).view(f"u{data.itemsize}")  # as integers, since numpy is slow at float16
-        tiny, infinity = np.array([np.finfo(data.dtype).tiny, np.inf], data.dtype).view(size.dtype)
-        subnormal = size - size.dtype.type(1) < tiny - 1
-        special = self.language == "wgsl" and size.max() >= infinity
-        if not special and not subnormal.any():
+        word = np.dtype(f"u{data.itemsize}")  # compared as integers, since numpy is slow at float16
+        tiny, infinity = np.array([np.finfo(data.dtype).tiny, np.inf], data.dtype).view(word)
+
+        def unsure(values: Any) -> Any:
+            size = np.abs(values).view(word)
+            subnormal = size - word.type(1) < tiny - 1
+            return subnormal | (size >= infinity) if self.language == "wgsl" else subnormal
+
+        if not any(unsure(part).any() for part in np.array_split(data.reshape(-1), 1 + (data.size >> 18))):
             return Bounded(data)
-        error = np.abs(wide(data), where=subnormal, out=np.zeros_like(wide(data)))
-        return Bounded(data, np.where(size >= infinity, np.inf, error) if special else error)
+        return Bounded(
+            data, np.where(unsure(data), np.nan_to_num(np.abs(wide(data)), nan=np.inf, posinf=np.inf), 0)
+        )
 
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
         result = _compute(node, *(arg.value for arg in args))

@@ -81,7 +81,9 @@ def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below
     if kind.kind == "c":
         return (rng.random(shape) + 1j * rng.random(shape)).astype(kind)
     unit = rng.random(shape, dtype=np.float64 if kind.itemsize == 8 else np.float32)
-    return (unit + 0.5 if positive else 2 * unit - 1).astype(kind, copy=False)
+    unit *= 1 if positive else 2
+    unit += 0.5 if positive else -1
+    return unit.astype(kind, copy=False)
 
 
 def _behind(algorithm: Algorithm, roots: Iterable[Expr]) -> set[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from labkit.frontend.algorithm import Algorithm
 from labkit.frontend.tensors import Read, Tensor
-from labkit.ir.dtypes import INDEX
+from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Op, Reduce, is_op, walk
 
@@ -20,8 +20,9 @@ _DEEPEST = 24  # stages that are computed where they are read, one inside anothe
 _BLAS_DEPTH = 512
 _LEAST_SAMPLE = 16
 SHORT_SUM = 1024  # terms; up to here, the worst case of a sum is small enough to use as it is
-# Rough seconds for one element of one numpy operation, and for a multiply-add in the BLAS.
-_ELEMENT_SECONDS, _BLAS_SECONDS, _CALL_SECONDS = 7e-10, 2e-11, 4e-6
+# Rough seconds for one element of one numpy operation, for a multiply-add in the BLAS, and for a call.
+_ELEMENT_SECONDS, _BLAS_SECONDS, _CALL_SECONDS = 7e-10, 1e-11, 4e-6
+_WITH_BOUND = 4  # how much more an operation costs than a read, when it carries an error bound
 
 
 @lru_cache(maxsize=4096)
@@ -148,7 +149,8 @@ class Plan:
                 counts = tuple(map(points, node.args))
                 seconds += self._cost(node.tensor, counts, plain) * points(node) / max(math.prod(counts), 1)
             elif isinstance(node, Read) or (isinstance(node, Op) and node.dtype != INDEX):
-                seconds += points(node) * _ELEMENT_SECONDS * (4 if node.dtype == "float16" else 1)
+                passes = _WITH_BOUND if isinstance(node, Op) and is_float(node.dtype) and not plain else 1
+                seconds += passes * points(node) * _ELEMENT_SECONDS * (4 if node.dtype == "float16" else 1)
         return seconds
 
     def _cost_afresh(self, stage: Tensor, counts: tuple[int, ...], plain: bool) -> float:
@@ -156,9 +158,9 @@ class Plan:
         return self._cost_of(self.bodies[stage], lengths, plain, stage.dtype == "float16")
 
     def seconds(self, counts: Mapping[Tensor, tuple[int, ...]], plain: bool = False) -> float:
-        """An estimate for one core, in numpy's own arithmetic. `counts` are the shapes of any samples.
+        """An estimate for one core. `counts` are the shapes of any samples.
 
-        With `plain`, float16 is not widened for the BLAS.
+        With `plain` it is for numpy's own arithmetic: no bounds, and float16 not widened for the BLAS.
         """
         stored = (stage for stage in self.bodies if stage not in self.inlined)
         return sum(self._cost(stage, counts.get(stage, self.shapes[stage]), plain) for stage in stored)

@@ -34,14 +34,15 @@ from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op, walk
 from labkit.runtime.checking import STOP, Check, Expected, InputSet, Stopped
 
-# Budgets, in `Plan.seconds`. Carrying bounds takes about four times that.
-_IN_FULL = 4.0  # the timed inputs are compared in full up to here, and sampled beyond
-_TIMED_SAMPLE, _OTHER_SAMPLE = 0.25, 0.02
+# Budgets, in `Plan.seconds`. The time that passes is up to about four times that.
+_IN_FULL = 1.2  # the timed inputs are compared in full up to here, and sampled beyond
+_TIMED_SAMPLE, _OTHER_SAMPLE = 0.1, 0.02
+_PERTURBED = 4.0  # for evaluating a deep graph again, where nothing else can tell
 _ALL_OTHERS = 0.7  # for the other sets together, where samples cannot make them cheap
 _TOO_MUCH = 30.0
 _NUMPY_SECONDS = 3.0
 
-_MOST_OTHER_RESULTS = 1 << 19
+_FEW_SAMPLED, _MOST_OTHER_RESULTS = 256, 1 << 19
 _FEW_RESULTS, _FEW_BYTES, _EXTRA_SETS = 64, (64 << 10, 8 << 20), 10
 _COMPOUNDED = 2.0**-8  # a bound looser than this is set against what errors really do
 _PERTURBATIONS = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
@@ -107,7 +108,7 @@ class _Reference:
             if made.error is not None and not looseness(made.value, made.error) < _COMPOUNDED
         ]
         cost = len(_PERTURBATIONS) * self.seconds(samples)
-        if loose and cost < (_IN_FULL if thorough else _OTHER_SAMPLE):
+        if loose and cost < (_PERTURBED if thorough else _OTHER_SAMPLE):
             self.spent += cost
             # The largest of many changes that are alike is a steady measure. That of a few needs more margin.
             scale = 1.5 if thorough and all(found[output].value.size >= 256 for output in loose) else 3
@@ -275,6 +276,8 @@ def check_for(
     plan = reference.plan
     users = any(buffer.name in given for buffer in algorithm.inputs)
     samples = _samples(plan, _TIMED_SAMPLE, 0) if plan.seconds({}) > _IN_FULL else {}
+    if any(math.prod(map(len, at)) < _FEW_SAMPLED for at in samples.values()):
+        samples = _samples(plan, _IN_FULL / 3, 0)
     if reference.seconds(samples) > _TOO_MUCH:
         doubt = "numpy would take minutes to work out even a sample of the results. Check a smaller problem."
         empty = Expected(np.zeros(0), np.inf, (), doubt)

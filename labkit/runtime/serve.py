@@ -96,6 +96,7 @@ def main() -> None:
         replies.flush()
 
     server = Server(send)
+    opencl_devices()  # a GPU's driver takes a while to start, and the first request is still being made
     while True:
         try:
             method, args = pickle.load(requests)

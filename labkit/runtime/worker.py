@@ -160,6 +160,14 @@ class Worker:
             self._stop = weakref.finalize(self, self._process.stop)
         return self._process
 
+    def warm_up(self) -> None:
+        """Has the process start while the caller works out a reference. One that is busy has started."""
+        if self.busy.acquire(blocking=False):
+            try:
+                self.start()
+            finally:
+                self.busy.release()
+
     def ask(self, method: str, args: tuple[Any, ...], timeout: float, run_timeout: float = TIMEOUT) -> Any:
         """The reply; or a failed measurement that says why none came.
 
@@ -263,8 +271,6 @@ class Worker:
         self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT, **timing: Any
     ) -> Measurement:
         """Builds, checks and times. A build takes its turn too, since on a CPU it would disturb a timing."""
-        with self.busy:
-            self.start()  # it starts up while the reference is worked out
         case.prepare()
         with self.busy, device_lock(device):
             result = self.build(device, case, program, timeout) or self.check(timeout)

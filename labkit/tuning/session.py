@@ -107,6 +107,11 @@ class Session:
             timeout=float(timeout),
         )
 
+    def prepare(self, job: Job, stopped: Callable[[], bool]) -> None:
+        """Works out the reference, while the worker starts."""
+        SHARED.warm_up()
+        job.case.prepare(stopped)
+
     def measure(
         self,
         job: Job,
@@ -116,7 +121,7 @@ class Session:
         **timing: Any,
     ) -> Record:
         """A cold-cache time is not comparable with the others, so it is stored apart."""
-        job.case.prepare(stopped)  # before the device's lock is taken
+        self.prepare(job, stopped)  # before the device's lock is taken
         if stopped():
             raise Abandoned
         result = SHARED.measure(self.device, job.case, job.program, timeout, cold=cold, **timing)

@@ -357,7 +357,7 @@ class Panel:
             if result is None and not again:
                 result = session.stored(job.with_cold_caches() if state.cold else job, self._timeout)
             if result is None:
-                job.case.prepare(stopped)  # the next setting needs it too, so a knob does not stop it
+                session.prepare(job, stopped)  # the next setting needs it too, so a knob does not stop it
                 if state is not self._state:
                     return
                 result = session.measure(job, self._timeout, state.cold, stopped)

@@ -155,7 +155,7 @@ def test_noise_does_not_pick_the_winner(monkeypatch):
             "ok", seconds=0.95 if lucky else {1: 2.0, 2: 1.0, 4: 1.1, 8: 1.05}[width], spread=0, runs=5
         )
 
-    def build(self, device, case, program):
+    def build(self, device, case, program, timeout):
         self.width = next(w for w in (1, 2, 4, 8) if lk.source(widths(w)) == program.source)
 
     monkeypatch.setattr(Worker, "build", build)
