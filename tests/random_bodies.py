@@ -1,9 +1,10 @@
 """Writes random bodies for function objects, as source text.
 
 A body is a row of independent pieces, each of which leaves its result in a column of `out`. Floats are small
-multiples of 1/4, so that rounding seldom decides a branch or a remainder.
+multiples of 1/4, so that most pieces need no rounding.
 """
 
+import ast
 import itertools
 import linecache
 
@@ -12,7 +13,14 @@ import numpy as np
 _files = itertools.count()
 POINTS = 8
 ARRAYS = {"u8": "uint8", "i8": "int8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"}
-ARRAYS |= {"f32": "float32", "f64": "float64", "flags": "bool"}
+ARRAYS |= {
+    "f32": "float32",
+    "f64": "float64",
+    "flags": "bool",
+    "u16": "uint16",
+    "u64": "uint64",
+    "f16": "float16",
+}
 
 # Each way to capture a value: how the body reads it, and how it is given another.
 CAPTURES = {
@@ -81,6 +89,19 @@ def define(text, scope):
     name = f"<generated {next(_files)}>"
     linecache.cache[name] = (len(text), None, text.splitlines(True), name)
     exec(compile(text, name, "exec"), scope)
+
+
+class _Watched(ast.NodeTransformer):
+    def visit(self, node):
+        self.generic_visit(node)
+        if isinstance(node, ast.BinOp | ast.Call) or isinstance(getattr(node, "ctx", None), ast.Load):
+            return ast.Call(ast.Name("watch", ast.Load()), [node], [])
+        return node
+
+
+def watched(text):
+    """The source, with each value that it computes or reads passed through `watch`."""
+    return ast.unparse(_Watched().visit(ast.parse(text)))
 
 
 def arrays(rng):
@@ -152,12 +173,14 @@ class Writer:
     def statement(self, depth, in_loop=False):
         name = self.pick(*self.names[:2])
         kind = self.pick(
-            "set", "update", "swap", *("if", "if", "for", "while") * bool(depth), *["leave"] * in_loop
+            "set", "update", "swap", "hash", *("if", "if", "for", "while") * bool(depth), *["leave"] * in_loop
         )
         if kind == "set":
             return [f"{name} = {self.expr(1)}"]
         if kind == "update":
             return [f"{name} {self.pick('+=', '+=', '-=', '*=')} {self.leaf()}"]
+        if kind == "hash":
+            return [f"{name} = int({name}) % 2**32", f"{name} *= 2654435761", f"{name} &= 0xFFFFFFFF"]
         if kind == "swap":
             return [f"{self.names[0]}, {self.names[1]} = {self.names[1]}, {self.expr(1)}"]
         if kind == "leave":

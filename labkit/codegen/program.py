@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.frontend.python_ints import TOO_LARGE, WRONG_TYPE
+from labkit.frontend.python_ints import RAISES, TOO_LARGE
 
 # An extent: a number, or a Python expression over the symbols of scalars.
 Extent = int | str
@@ -72,8 +72,8 @@ def status_message(at: int, extent: int) -> str:
     return {
         TOO_LARGE: f"line {at}: a Python int grew past the integers of the device, which have at most 64 bits. "
         "Take a remainder sooner, or compute in np.uint64 or in floats.",
-        WRONG_TYPE: f"line {at}: a value has a type that this line cannot take, on the path that the data chose. "
-        "Give it one type on every path.",
+        RAISES: f"line {at}: Python would raise an error here. A value has a type that the line cannot take, or "
+        "constants divide by zero. Give each value one type on every path, and test a divisor first.",
         LOOPS_CUT: TOO_MANY_PASSES,
     }.get(
         extent,

@@ -10,8 +10,9 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.frontend import python_ints as ints
 from labkit.frontend import values
-from labkit.frontend.python_ints import Bounded, span_of
+from labkit.frontend.python_ints import Bounded, Span, span_of
 from labkit.frontend.python_types import (
+    Kind,
     Mixed,
     Number,
     as_kind,
@@ -86,6 +87,11 @@ class Arithmetic:
             for test, v in cases_of(x)
         )
 
+    def nameable(self, x: Value) -> Value:
+        """An index that may pass 32 bits is held in a name, or passed to a helper, as Python's int."""
+        is_large = node_of(x).dtype == INDEX and not ints.inside(span_of(x), (-(2**32), 2**32))
+        return Bounded(node_of(self._wide(x)), span_of(x)) if is_large else x
+
     def integer(self, x: Number, need: str) -> Value:
         """An index, or a limit of a range."""
 
@@ -124,9 +130,7 @@ class Arithmetic:
             return result
         node = node_of(cases_of(shared)[0][1])
         kinds = [(test, kind_of(x), span_of(x)) for test, x in cases_of(result)]
-        if all(
-            holds(node.dtype, kind, span) if kind[1] else kind[0] == node.dtype for _, kind, span in kinds
-        ):
+        if all(_may_share(node.dtype, kind, span) for _, kind, span in kinds):
             return mix((test, as_kind(node, kind, span)) for test, kind, span in kinds)
         return result
 
@@ -171,8 +175,8 @@ class Arithmetic:
             raise LabkitError(f"this constant has more than {_LONGEST_CONSTANT} bits")
         try:
             return self.literal(_IN_PYTHON[op](*numbers))
-        except (ArithmeticError, ValueError) as error:
-            raise LabkitError(f"Python refuses this: {error}") from None
+        except (ArithmeticError, ValueError):  # the line may never be reached
+            return Bounded(ints.failure(self.line, self.python_int), (0, 0))
 
     def _in_one_width(self, xs: tuple[Value, ...]) -> tuple[Value, ...]:
         """Indices stay indices, with the proofs about them, while the host can bound them."""
@@ -211,12 +215,20 @@ def _beside(x: Value, other: Value) -> Value:
     return Value(converted(x, other.dtype.name)) if takes else x
 
 
+def _may_share(dtype: str, kind: Kind, span: Span) -> bool:
+    """Whether a result in `dtype` serves a kind. Python's float takes the rounding of the other paths."""
+    if not kind[1]:
+        return kind[0] == dtype
+    return holds(dtype, kind, span) or (is_float(dtype) and is_float(kind[0]))
+
+
 def _as_one_float(x: Number) -> Number:
     cases = cases_of(x)
     strong = [value.dtype.name for _, value in cases if not is_weak(value)]
     if len(cases) == 1 or strong not in (["float32"], ["float64"]):
         return x
-    if not all(holds(strong[0], kind_of(value), span_of(value)) for _, value in cases):
+    exact = [v for _, v in cases if v.dtype.kind != "f" or span_of(v) != ints.NEAR_FLOAT32]
+    if not all(holds(strong[0], kind_of(value), span_of(value)) for value in exact):
         return x
     return Value(select((test, converted(value, strong[0])) for test, value in cases))
 

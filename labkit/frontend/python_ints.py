@@ -17,8 +17,9 @@ SMALL = 2**28  # a captured int up to this size needs no guard in a product of t
 # Steps of at most _STEP would take days to carry a counter from _COUNTER to the end of 64 bits.
 _STEP, _COUNTER = 2**16, 2**48
 _SIZES: tuple[Span, ...] = ((0, 127), (0, 255), *((-n, n) for n in (2**24, SMALL, 2**31, _COUNTER)))
+NEAR_FLOAT32: Span = (-(2**25), 2**25)  # stands for constants such as 0.1, which float32 only rounds
 # What a kernel reports in place of an axis's length, beside a line of the body in place of an index.
-TOO_LARGE, WRONG_TYPE = -1, -2
+TOO_LARGE, RAISES = -1, -2
 _GUARD = "#exact_"
 _KEEP_LOW_BITS = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 
@@ -54,7 +55,7 @@ def coarse(span: Span) -> Span:
 
 
 def span_of(x: Value) -> Span:
-    """For a Python float, the span of the narrowest float type that may stand in for it."""
+    """For a Python float, the span of the narrowest float type that holds it exactly."""
     node = node_of(x)
     if isinstance(node, Const) and not is_float(node.dtype):
         return int(node.value), int(node.value)
@@ -62,14 +63,16 @@ def span_of(x: Value) -> Span:
         return x.span
     if node.dtype == INDEX:
         return int(max(node.lo, -(2**31))), int(min(node.hi, 2**31 - 1))
-    if not is_float(node.dtype) or not is_weak(x):
+    if not is_weak(x) or not isinstance(node, Const):
         return limits(node.dtype)
-    if not isinstance(node, Const):
-        return limits("float32")
     size = abs(float(node.value))
     if not np.isfinite(size) or (size.is_integer() and size < 128):
         return 0, 127
-    return limits("float32" if 1e-37 < size < 3e38 else "float64")
+    if not 1e-37 < size < 3e38:
+        return limits("float64")
+    if float(np.float32(size)) == size:
+        return limits("float32")
+    return limits("float64") if size.is_integer() and size < 2**53 else NEAR_FLOAT32
 
 
 def result_span(op: str, a: Span, b: Span) -> Span:
@@ -115,8 +118,8 @@ def guarded(node: Op, line: int) -> Expr:
 
 
 def failure(line: int, dtype: str) -> Expr:
-    """Stops the run: the value on `line` has a type that its operation does not take."""
-    return Call(f"{_GUARD}type_{dtype}", (const(line),), dtype)
+    """Stops the run, at a line where Python would raise."""
+    return Call(f"{_GUARD}error_{dtype}", (const(line),), dtype)
 
 
 def _guarded_op(node: Expr) -> str:
@@ -128,7 +131,7 @@ def _guarded_op(node: Expr) -> str:
 
 def unguarded(node: Expr) -> Expr:
     op = _guarded_op(node)
-    return Op(op, node.args[:-1], node.dtype, 1) if op and op != "type" else node
+    return Op(op, node.args[:-1], node.dtype, 1) if op and op != "error" else node
 
 
 def low_bits(node: Expr) -> Expr:
@@ -163,9 +166,9 @@ def guard_function(call: Call) -> st.Function:
     """The function behind a call that `guarded` or `failure` made."""
     op, line = _guarded_op(call), Name("line", INDEX, 1)
     operands = tuple(Name(name, arg.dtype, 1) for name, arg in zip("ab", call.args[:-1], strict=False))
-    report = st.Jump("", Op("checked", (line, const(TOO_LARGE if operands else WRONG_TYPE)), INDEX, 1))
+    report = st.Jump("", Op("checked", (line, const(TOO_LARGE if operands else RAISES)), INDEX, 1))
     body: st.Block = (report, st.Jump("return", const(0, call.dtype)))
-    comment = "Reports a line where Python would raise a TypeError."
+    comment = "Reports a line where Python would raise an error."
     if operands:
         result = Name("result", call.dtype, 1)
         test = node_of(_overflows(op, Value(result), Value(operands[0]), Value(operands[-1])))

@@ -132,7 +132,7 @@ class Locals:
             raise LabkitError("this helper returns nothing, so there is no value to assign")
         value = lowered(node_of(x))
         if not isinstance(value, Const | Name | Param) and (value.dtype != INDEX or value.reads):
-            value = self._named(value, name)
+            value = self._named(lowered(node_of(self._python.nameable(x))), name)
         return Bounded(value, span_of(x)) if is_weak(x) else Value(value)
 
     def bind(self, name: str, x: Any, constant: bool) -> None:
@@ -141,7 +141,7 @@ class Locals:
             return
         if not isinstance(x, Number) or is_void(x):
             raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")
-        parts = self.packed(name, x)
+        parts = {s: e for s, e in self.packed(name, x).items() if e is not self._variable(name, s)}
         # Any slot's new value may depend on the old value of another.
         for slot in [slot for slot in parts if not isinstance(parts[slot], Const)][1:]:
             parts[slot] = self._named(parts[slot], f"new_{name}{self.slots[name].suffix(slot)}")

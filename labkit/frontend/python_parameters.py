@@ -8,7 +8,7 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.frontend.python_arithmetic import Arithmetic
-from labkit.frontend.python_ints import inside, span_of
+from labkit.frontend.python_ints import span_of
 from labkit.frontend.python_objects import View, is_void
 from labkit.frontend.python_types import Mixed, Number, Slots, as_kind
 from labkit.frontend.values import Value, is_weak, node_of
@@ -25,11 +25,11 @@ class _Packed:
 
 
 def as_argument(python: Arithmetic, x: Any) -> Any:
-    """An index that may pass 32 bits travels as Python's int."""
     if isinstance(x, tuple):
         return tuple(as_argument(python, member) for member in x)
-    large = isinstance(x, Value) and node_of(x).dtype == INDEX and not inside(span_of(x), (-(2**32), 2**32))
-    return python.storable(x) if large or isinstance(x, Mixed) else x
+    if isinstance(x, Mixed):
+        return python.storable(x)
+    return python.nameable(x) if isinstance(x, Value) else x
 
 
 def as_parameter(name: str, x: Any) -> Any:

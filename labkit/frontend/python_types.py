@@ -44,7 +44,7 @@ def kind_of(x: Value) -> Kind:
 
 
 def holds(dtype: str, kind: Kind, span: Span) -> bool:
-    """Whether `dtype` can stand in for a kind. A Python float may be rounded to float32."""
+    """Whether `dtype` can stand in for a kind."""
     if is_float(kind[0]) and not is_float(dtype):
         return False
     return dtype == kind[0] or ints.inside(span, ints.limits(dtype))
@@ -92,6 +92,17 @@ def select(choices: Iterable[tuple[Expr, Expr]]) -> Expr:
     return result
 
 
+def _either(a: Expr, b: Expr) -> Expr:
+    """`a or b`, without the tests that splitting into cases has made idle."""
+    first, second = alg.conjuncts(a), alg.conjuncts(b)
+    own_first = [test for test in first if test not in second]
+    own_second = [test for test in second if test not in first]
+    if len(own_first) != 1 or alg.negate(own_first[0]) not in own_second:
+        return alg.either(a, b)
+    rest = [test for test in second if test is not alg.negate(own_first[0])]
+    return alg.all_of(rest) if len(own_second) == 1 else alg.either(a, alg.all_of(rest))
+
+
 def mix(cases: Iterable[Case]) -> Number:
     """Joins the cases of each kind."""
     groups: dict[Kind, list[Case]] = {}
@@ -105,7 +116,7 @@ def mix(cases: Iterable[Case]) -> Number:
             small = all(node_of(x).dtype == INDEX and abs(max(span_of(x), key=abs)) < 2**63 for _, x in group)
             node = select((test, converted(x, INDEX if small else dtype)) for test, x in group)
             value = Bounded(node, ints.joined(*(span_of(x) for _, x in group))) if weak else Value(node)
-        found.append((reduce(alg.either, (test for test, _ in group)), value))
+        found.append((reduce(_either, (test for test, _ in group)), value))
     return Mixed(tuple(found)) if found[1:] else found[0][1]
 
 
@@ -176,7 +187,9 @@ class Slots:
         found = {}
         for slot in dict.fromkeys(self.holder(kind_of(value)) for _, value in cases):
             own = [(test, converted(v, slot)) for test, v in cases if self.holder(kind_of(v)) == slot]
-            found[slot] = select([*own, (TRUE, const(0, slot))] if len(own) < len(cases) else own)
+            # On the paths of other kinds the slot is not used, and working its value out may not be safe.
+            unsafe = len(own) < len(cases) and any(value.args for _, value in own)
+            found[slot] = select([*own, (TRUE, const(0, slot))] if unsafe else own)
         if self.kinds[1:]:
             found[TAG] = select((test, self.tag(kind_of(value))) for test, value in cases)
         return found

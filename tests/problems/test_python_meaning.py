@@ -14,6 +14,7 @@ u = np.array([200, 0, 255, 7, 90, 1, 128, 3], "uint8")
 f = np.linspace(-2, 1.5, 8, dtype="float32")
 t = np.arange(8) + 5_000_000_000
 big = np.full(8, 2**63 + 5, "uint64")
+config.parts = 0
 fill, MASK, LARGE = -1, 0xFFFFFFFF, 2**62
 
 def scramble(h):
@@ -69,6 +70,13 @@ BODIES = {
         a = int(a) * 1000
         y[i] = a / 8
     """,
+    "a float that marks no result": """
+        least = 1e30
+        for j in range(i):
+            least = min(least, f[j])
+        y[i] = -7 if least == 1e30 else least
+    """,
+    "a division by zero that is not reached": "y[i] = 12 // config.parts if config.parts else i",
     "a range beyond 32 bits": """
         for j in range(t[i], t[i] + 1):
             y[i] = j
@@ -92,6 +100,10 @@ BODIES = {
             j += 2
     """,
     "a product beyond 32 bits": "y[i] = (i * 2654435761) % 1000003 + f[(i * 2654435761) % 7]",
+    "a choice beyond 32 bits": """
+        a = i if u[i] > 50 else i * 2654435761
+        y[i] = a + 1
+    """,
     "a shift beyond 32 bits": "y[i] = (1 << (i + 30)) + (i << 40) // 3",
     "a mask on the same line": "y[i] = ((i + 0xF0000000) * 0x9E3779B1 * 0x85EBCA6B) & MASK",
     "a mask on a later line": """
@@ -122,6 +134,20 @@ def test_a_body_gives_what_python_gives(device, name):
     np.testing.assert_allclose(scope["y"], expected, rtol=1e-6 if "power" in name else 0)
 
 
+@pytest.mark.parametrize("value", ["0.1", "1e300", "2.0**24 + 1", "i / 3", "16777217"])
+def test_a_local_that_is_float32_on_another_path_keeps_pythons_number(value):
+    scope = scope_of(f"a = {value}\nif i % 2:\n    a = f[i]\ny[i] = a")
+    expected = in_python(scope)
+    lk.parallel_for(N, scope["body"])
+    np.testing.assert_array_equal(scope["y"], expected)
+
+
+def test_a_float32_iteration_that_starts_from_pythons_zero_needs_no_float64():
+    scope = scope_of("z = 0.0\nfor turn in range(3):\n    z = 0.5 * z * z + f[i]\ny[i] = z")
+    scope["y"] = np.zeros(N, "float32")
+    assert "double" not in lk.parallel_for(N, scope["body"]).source
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -131,6 +157,7 @@ def test_a_body_gives_what_python_gives(device, name):
         ("y[i] = int(big[i])", "64 bits"),
         ("y[i] = i + 2**70", "does not fit"),
         ("y[i] = (0.5 if i else 1) & 1", "type"),
+        ("y[i] = i + 1 // config.parts", "by zero"),
         ("y[i] = options[i]", "constant key"),
     ],
 )

@@ -5,17 +5,24 @@ import re
 
 import numpy as np
 import pytest
-from random_bodies import CAPTURES, POINTS, PRELUDE, Writer, arrays, captured_value, define
+from random_bodies import CAPTURES, POINTS, PRELUDE, Writer, arrays, captured_value, define, watched
 
 import labkit as lk
 
 PIECES = 16
-SEEDS = range(int(os.environ.get("LABKIT_EXAMPLES", 3)))
+SEEDS = range(int(os.environ.get("LABKIT_EXAMPLES", 6)))
 
 
-def body_of(pieces, scope):
-    define("def body(i):\n" + "".join(f"    {line}\n" for piece in pieces for line in piece), scope)
+def body_of(pieces, scope, change=str):
+    define(change("def body(i):\n" + "".join(f"    {line}\n" for piece in pieces for line in piece)), scope)
     return scope["body"]
+
+
+def unrounded(x):
+    """Python's float may be float32 on a device, where rounding could decide a branch or a remainder."""
+    if type(x) is float and not (abs(x) < 2**24 and float(np.float32(x)) == x):
+        raise ArithmeticError
+    return x
 
 
 def enter(state, scope):
@@ -27,7 +34,7 @@ def enter(state, scope):
 
 def in_python(pieces, state, scope):
     enter(state, scope)
-    body = body_of(pieces, scope)
+    body = body_of(pieces, scope, watched)
     with np.errstate(over="ignore", divide="raise", invalid="raise"):
         for i in range(POINTS):
             body(i)
@@ -44,7 +51,7 @@ def python_accepts(piece, states, scope):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # ~True
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_body_means_what_python_means_or_is_refused_with_its_line(device, seed):
-    rng, scope = np.random.default_rng(seed), {"__name__": "generated"}
+    rng, scope = np.random.default_rng(seed), {"__name__": "generated", "watch": unrounded}
     define(PRELUDE, scope)
     states = [{"arrays": arrays(rng), "values": [captured_value(rng) for _ in CAPTURES]} for _ in range(2)]
     writer, pieces = Writer(rng), []
@@ -62,8 +69,7 @@ def test_a_generated_body_means_what_python_means_or_is_refused_with_its_line(de
             else:
                 kernel = lk.parallel_for(POINTS, body_of(pieces, scope), device)
         except lk.LabkitError as error:
-            # The message names the line first, where an index out of range would stand.
-            line = re.match(r"(?:body, line|line|the index) (\d+)", str(error))
+            line = re.match(r"(?:body, )?line (\d+)", str(error))
             assert line, error
             owners = [piece for piece in pieces for _ in piece]
             pieces.remove(owners[int(line[1]) - 2])
@@ -82,4 +88,3 @@ def test_a_generated_body_means_what_python_means_or_is_refused_with_its_line(de
             [*reports, str(dict(zip(CAPTURES, waiting[0]["values"], strict=True)))]
         )
         waiting.pop(0)
-    print("refused:", refusals)
