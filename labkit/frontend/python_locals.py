@@ -78,10 +78,13 @@ class Locals:
         self._loops.pop()
         self.possible = before | {(name, kind) for where, name, kind in self._set_in_loop if where is loop}
 
-    def is_constant(self, name: str, scope: Sequence[ast.AST]) -> bool:
-        """Whether a name is set once, and used only inside `scope`."""
-        inside = {id(node) for part in scope for node in ast.walk(part)}
-        return self.stores[name] == 1 and all(id(use) in inside for use in self._uses if use.id == name)
+    def is_constant(self, name: str, scope: Sequence[ast.stmt]) -> bool:
+        """Whether a name is set once, and used only inside `scope`, which is a run of statements."""
+        if self.stores[name] != 1:
+            return False
+        start = scope[0].lineno, scope[0].col_offset
+        end = scope[-1].end_lineno or 0, scope[-1].end_col_offset or 0
+        return all(start <= (use.lineno, use.col_offset) < end for use in self._uses if use.id == name)
 
     def is_used_up_by(self, name: str, statement: ast.stmt) -> bool:
         """Whether a simple statement reads a name, and nothing can read that value after it."""
