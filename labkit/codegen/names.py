@@ -83,13 +83,15 @@ class Symbols:
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
+        self._numbered: dict[str, int] = {}  # how far the search for a free number has come
 
     def declare(self, kind: str, name: str, wish: str | None = None) -> str:
         base = candidate = identifier(name if wish is None else wish)
-        number = 1
+        number = self._numbered.get(base, 1)
         while candidate in self._taken:
             number += 1
             candidate = identifier(f"{base[:56].rstrip('_')}_{number}")
+        self._numbered[base] = number
         self._taken.add(candidate)
         self._known[kind, name] = candidate
         return candidate
@@ -99,6 +101,6 @@ class Symbols:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        known, taken = dict(self._known), set(self._taken)
+        outer = dict(self._known), set(self._taken), dict(self._numbered)
         yield
-        self._known, self._taken = known, taken
+        self._known, self._taken, self._numbered = outer

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 from labkit.arguments import shown
@@ -37,17 +38,18 @@ class Algorithm:
     order: tuple[str, ...]
     requirements: tuple[tuple[Expr, str], ...]  # tests of run-time sizes, each with its error
 
-    @property
+    @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.names[output] for output in self.outputs)
 
 
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name}_{number}" for number in itertools.count(2))
+
+
 def fresh(name: str, taken: Container[str]) -> str:
-    candidate, number = name, 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate
+    return next(candidate for candidate in _numbered(name) if candidate not in taken)
 
 
 def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -94,8 +96,10 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
             raise LabkitError(f"two different tensors, scalars or sizes are called {name!r}. Rename one.")
         taken.add(name)
     names: dict[Tensor, str] = {}
+    spare = {tensor.name: _numbered(tensor.name) for tensor in tensors}
     for tensor in tensors:
-        names[tensor] = fresh(tensor.name, taken) if tensor._renamable else tensor.name
+        free = (name for name in spare[tensor.name] if name not in taken)
+        names[tensor] = next(free) if tensor._renamable else tensor.name
         taken.add(names[tensor])
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)

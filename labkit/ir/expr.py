@@ -11,6 +11,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -43,18 +44,31 @@ class Expr(metaclass=_Interned):
     args: tuple[Expr, ...]
     vars: frozenset[str] = _NONE  # free loop variables
     reads: bool = False  # whether it depends on memory
+    reduces: bool = False  # whether it holds a reduction
+    checks: bool = False  # whether it holds a `checked` index
+    calls: bool = False  # whether it holds a call
     depth: int = 0
     lo: float = -INF
     hi: float = INF
 
     def _derive(self, **known: Any) -> None:
         names, reads, depth = _NONE, False, -1
+        own = self.__dict__
         args = known["args"] if "args" in known else self.args
         for arg in args:
             names = names | arg.vars if names else arg.vars
-            reads = reads or arg.reads
             depth = max(depth, arg.depth)
-        self.__dict__.update({"vars": names, "reads": reads, "depth": depth + 1, **known})
+            if arg.reads:
+                reads = True
+                for fact in ("reduces", "checks", "calls"):
+                    if getattr(arg, fact):
+                        own[fact] = True
+        own.update({"vars": names, "reads": reads, "depth": depth + 1, **known})
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether evaluating it may set the error flag."""
+        return self.checks or self.calls
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         """The same node over other operands, with no simplification."""
@@ -144,7 +158,8 @@ class Op(Expr):
         lo, hi = _range(self.op, self.args) if self.dtype == INDEX else (-INF, INF)
         self._derive(lo=lo, hi=hi)
         if self.op == "checked":
-            self.__dict__["reads"] = True  # it may set the error flag, so it must stay under its guards
+            # It may set the error flag, so it must stay under its guards, as a read does.
+            self.__dict__.update(reads=True, checks=True)
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         return Op(self.op, args, self.dtype, self.lanes)
@@ -157,7 +172,7 @@ class Call(Expr):
     dtype: str = field()
 
     def __post_init__(self) -> None:
-        self._derive(reads=True)
+        self._derive(reads=True, calls=True)
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         return Call(self.function, args, self.dtype)
@@ -208,7 +223,7 @@ class Reduce(Expr):
 
     def __post_init__(self) -> None:
         free = self.body.vars - {axis.name for axis in self.axes}
-        self._derive(args=(self.body,), dtype=self.body.dtype, vars=free, reads=True)
+        self._derive(args=(self.body,), dtype=self.body.dtype, vars=free, reads=True, reduces=True)
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         return Reduce(self.op, args[0], self.axes)
@@ -283,9 +298,15 @@ def walk(root: Expr, enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     return order
 
 
+_MAY_HOLD: dict[type, Callable[[Expr], bool]] = {
+    Load: attrgetter("reads"),
+    Call: attrgetter("calls"),
+    Reduce: attrgetter("reduces"),
+}
+
+
 def find(root: Expr, kind: type[T]) -> Iterator[T]:
-    nodes = walk(root, (lambda node: node.reads) if kind in (Load, Reduce, Call) else None)
-    return (node for node in nodes if isinstance(node, kind))
+    return (node for node in walk(root, _MAY_HOLD.get(kind)) if isinstance(node, kind))
 
 
 def is_op(node: Expr, *ops: str) -> bool:

@@ -9,9 +9,9 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find, is_op
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, Steps, choose, power_below
+from labkit.recipes.base import Pattern, Steps, choose, power_below, typical
 from labkit.scheduling.knobs import knob
-from labkit.scheduling.plan import main_reductions
+from labkit.scheduling.plan import Stage, main_reductions
 from labkit.scheduling.schedule import BarrierKind, Fetch, Schedule
 
 
@@ -27,9 +27,8 @@ class Contraction:
     dtype: str
 
 
-def recognise(s: Schedule, name: str) -> Contraction | None:
-    steps = Steps(s, name)
-    found = main_reductions(steps.stage.definition.body)
+def recognise(stage: Stage) -> Contraction | None:
+    found = main_reductions(stage.definition.body)
     if len(found) != 1 or found[0].op != "add":
         return None
     product = found[0].body.args[0] if is_op(found[0].body, "cast") else found[0].body
@@ -37,14 +36,14 @@ def recognise(s: Schedule, name: str) -> Contraction | None:
     if [len(loads) for loads in reads] != [1, 1]:
         return None
     (a,), (b,) = reads
-    own = [loop for loop in steps.spatial if (loop in a.vars) != (loop in b.vars)]
+    spatial = {loop.name: loop.var.extent for loop in stage.loops.loops if not loop.reduces}
+    own = [loop for loop in spatial if (loop in a.vars) != (loop in b.vars)]
     a, b = (b, a) if own and own[-1] in a.vars else (a, b)
     rows, columns = ([loop for loop in own if loop in operand.vars] for operand in (a, b))
-    if min(steps.extent(*rows), steps.extent(*columns)) < 4 or product.dtype == "bool":
+    sides = (typical(alg.product(spatial[loop] for loop in side)) for side in (rows, columns))
+    if min(sides) < 4 or product.dtype == "bool":
         return None
-    return Contraction(
-        a, b, [loop for loop in steps.spatial if loop not in own], rows, columns, found[0].dtype
-    )
+    return Contraction(a, b, [loop for loop in spatial if loop not in own], rows, columns, found[0].dtype)
 
 
 def _as_matrices(steps: Steps, c: Contraction) -> tuple[list[str], str, str, str]:
@@ -323,12 +322,12 @@ def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
     plan, found = s._plan, set()
     for at in (c.a, c.b) if target.gpu else (c.b,):
         stage = plan.stages.get(at.buffer.name)
-        only_reader = [other.name for other in plan.stages.values() if at.buffer.name in other.reads] == [
-            name
-        ]
+        only_reader = [other.name for other in plan.readers[at.buffer.name]] == [name]
+        reads = (other for other in find(plan.stages[name].definition.body, Load) if other is not at)
+        in_epilogue = any(other.buffer is at.buffer for other in reads)
         # A window reads each element many times, and a padded copy is cheaper than as many tests.
         windowed = any(len(index.vars) > 1 for index in at.args)
-        if stage and only_reader and not windowed and not main_reductions(stage.definition.body):
+        if stage and only_reader and not (windowed or in_epilogue or main_reductions(stage.definition.body)):
             found.add(stage.name)
     return set() if c.a.buffer is c.b.buffer else found - set(plan.algorithm.output_names)
 

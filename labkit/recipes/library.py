@@ -6,60 +6,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from labkit.ir.expr import Load, Op, Reduce, find, walk
 from labkit.ir.target import Target
 from labkit.recipes import contraction, elementwise, reduction
 from labkit.recipes.base import Pattern, Steps
+from labkit.recipes.fusion import fused
 from labkit.scheduling.knobs import Knob, knob, strict
-from labkit.scheduling.plan import Stage, main_reductions
-from labkit.scheduling.schedule import Schedule, schedule
+from labkit.scheduling.plan import main_reductions
+from labkit.scheduling.schedule import Schedule
 
 _OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
-
-
-def _only_moves(stage: Stage) -> bool:
-    values = (node for node in walk(stage.definition.body) if node.dtype not in ("index", "bool"))
-    return not any(
-        isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values
-    )
-
-
-def _worth_inlining(s: Schedule, name: str) -> bool:
-    stages = s._plan.stages
-    stage = stages[name]
-    uses = [
-        (other, at)
-        for other in stages.values()
-        for at in find(other.definition.body, Load)
-        if at.buffer.name == name
-    ]
-    if name in s._plan.algorithm.output_names or not uses:
-        return False
-    reader, at = uses[0]
-    if any(find(stage.definition.body, Reduce)):
-        # The reader becomes the reduction's epilogue, if each of its elements needs just one result.
-        once = len(uses) == 1 and set(at.args) >= {axis for axis in reader.definition.axes if axis.hi}
-        return once and not any(find(reader.definition.body, Reduce))
-    if any(contraction.recognise(s, other.name) for other, _ in uses):
-        return False  # its tiles are computed as they are loaded
-    loops = {loop.name for loop in reader.loops.loops if loop.var.hi}
-    once = (
-        len(uses) == 1
-        and loops <= at.vars
-        and not (
-            reader.loops.loops[len(reader.definition.axes) :]
-            and any(len(index.vars) > 1 for index in at.args)
-        )
-    )
-    return once or (_only_moves(stage) and len(list(find(stage.definition.body, Load))) <= 1)
-
-
-def _fused(outputs: Any) -> Schedule:
-    s = schedule(outputs)
-    for name in reversed(list(s._plan.stages)):
-        if _worth_inlining(s, name):
-            s = s.inline(name)
-    return s
 
 
 def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
@@ -70,7 +25,7 @@ def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
             extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops.loops)
         ):
             continue
-        if found := contraction.recognise(s, name):
+        if found := contraction.recognise(stage):
             patterns[name] = contraction.pattern(s, name, found, target)
             absorbed |= contraction.fusable(s, name, found, target)
         elif main_reductions(stage.definition.body):
@@ -86,9 +41,7 @@ def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
 def _image_like(s: Schedule, target: Target) -> list[str]:
     """The arrays that the buffer/texture switch moves: activations of four or five axes."""
     plan = s._plan
-    if not target.max_image[0] or any(
-        any(find(stage.definition.body, Reduce)) for stage in plan.stages.values()
-    ):
+    if not target.max_image[0] or any(stage.definition.body.reduces for stage in plan.stages.values()):
         return []
     return [
         name
@@ -101,7 +54,7 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
     """A function from knobs to a schedule. The last stage's knobs have plain names; others carry their
     stage's.
     """
-    start = _fused(outputs)
+    start = fused(outputs)
     patterns = _patterns(start, target)
     labels = {
         name: {

@@ -10,6 +10,8 @@ from labkit.scheduling.plan import main_reductions
 from labkit.scheduling.schedule import Schedule
 
 _LONG = 64  # a shorter reduction is not worth sharing out
+_MOST_MEMBERS = 32  # of a fused row: each is placed by a pass over the whole kernel
+_MOST_COPIES = 256  # a GPU computes a member again for each column that reads it, and these multiply
 
 
 def _share_row(steps: Steps, target: Target, items: int, vector: int) -> None:
@@ -121,25 +123,36 @@ def row_members(s: Schedule, name: str) -> list[str]:
     shape = stage.definition.buffer.shape
     if not shape or not _LONG <= shape[-1].hi <= 32768 or main_reductions(stage.definition.body):
         return []
-    members = [name]
-    for other in reversed(list(plan.stages.values())):
-        readers = [reader for reader in plan.stages.values() if other.name in reader.reads]
+    members, waiting = [name], set(stage.reads)
+    rows = len(shape) - 1
+    copies = 1
+    while waiting and len(members) <= _MOST_MEMBERS:
+        latest = max(waiting, key=plan.position.__getitem__)
+        waiting.remove(latest)
+        if latest not in plan.stages:
+            break  # only inputs are left
+        other, readers = plan.stages[latest], plan.readers[latest]
+        if latest in plan.algorithm.output_names or any(reader.name not in members for reader in readers):
+            continue
         own, found = other.definition.buffer.shape, main_reductions(other.definition.body)
         fits = (
             own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]]
             if found
             else own == shape
         )
-        in_row = all(
-            reader.name in members and all(
-                at.args[: len(shape) - 1] == reader.definition.axes[: len(shape) - 1]
-                for at in find(reader.definition.body, Load)
-                if at.buffer.name == other.name
-            )
+        reads = [
+            (at, reader.definition.axes)
             for reader in readers
-        )  # fmt: skip
-        if fits and readers and in_row and other.name not in plan.algorithm.output_names:
-            members.append(other.name)
+            for at in find(reader.definition.body, Load)
+            if at.buffer.name == latest
+        ]
+        if not fits or any(at.args[:rows] != axes[:rows] for at, axes in reads):
+            continue
+        copies *= len({at.args[rows:] for at, _ in reads})
+        if copies > _MOST_COPIES:
+            break
+        members.append(latest)
+        waiting.update(other.reads)
     reduces = any(main_reductions(plan.stages[member].definition.body) for member in members)
     return members[1:] if reduces and len(shape) > 1 else []
 
@@ -154,8 +167,8 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
     keeps = not target.gpu and shape[-1].hi * width * len(between) <= target.private_bytes // 2
 
     def apply(steps: Steps, vector: int, items: int = 1) -> None:
-        for member in [] if keeps else between:
-            steps.s = steps.s.inline(member)
+        if between and not keeps:
+            steps.s = steps.s.inline(*between)
         *rows, column = steps.spatial
         piece, lane = steps.split(column, min(vector, 16), "piece", "lane")
         if target.gpu:

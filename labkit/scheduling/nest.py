@@ -158,32 +158,38 @@ class _Builder:
         self.pipelined |= context.pipelined
         return body
 
-    def reads(self, stage: Stage, tensor: str) -> bool:
-        inner = [self.plan.stages[name] for name in stage.reads if name in self.plan.attached]
-        return tensor in stage.reads or any(self.reads(other, tensor) for other in inner)
+    def reads(self, stage: Stage) -> set[str]:
+        """What the stage reads, itself or through the stages that are computed inside it."""
+        found: set[str] = set()
+        stack = list(stage.reads)
+        while stack:
+            if (name := stack.pop()) not in found:
+                found.add(name)
+                stack += self.plan.stages[name].reads if name in self.plan.attached else []
+        return found
 
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
         context = Context(_grid(loops), self.taken)
         wanted = [self.scoped(cache, stage) for cache in self.plan.caches_in(stage.name)]
+        read = self.reads(stage)
         for cache in wanted:
-            if cache.kind != "write" and not self.reads(stage, cache.tensor):
+            if cache.kind != "write" and cache.tensor not in read:
                 raise ScheduleError(
                     f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
                 )
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
         body = realize(context, loops, to, definition.body, cache=written)
-        sources = {name: name for name in self.plan.buffers}
+        sources = {name: name for name in read}
         for cache in wanted:
             if cache.scope == "global":
                 body, sources[cache.tensor] = self.pack(context, cache, stage, body)
         # Consumers come before producers, and inner caches before the outer ones that feed them.
-        rank = list(self.plan.buffers)
         placed = [cache for cache in wanted if cache.kind != "write" and cache.at]
         placed.sort(
             key=lambda c: (
-                rank.index(c.tensor),
+                self.plan.position[c.tensor],
                 c.kind == "read",
                 len(outside(loops, str(c.at))),
                 c.scope == "private",

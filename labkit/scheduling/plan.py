@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from keyword import iskeyword
 from typing import Any
 
 from labkit.frontend.algorithm import Algorithm, Definition
-from labkit.ir.expr import Buffer, Expr, Load, Reduce, find, is_op, walk
+from labkit.ir.expr import Buffer, Expr, Load, Reduce, find, is_op
 from labkit.ir.texture import Packing
 from labkit.scheduling.loops import Loops
 
@@ -44,7 +45,7 @@ class Stage:
     def name(self) -> str:
         return self.definition.buffer.name
 
-    @property
+    @cached_property
     def reads(self) -> list[str]:
         return list(dict.fromkeys(at.buffer.name for at in find(self.definition.body, Load)))
 
@@ -94,12 +95,26 @@ class Plan:
     registers: int | None = None
     route: str = "auto"
 
-    @property
+    @cached_property
     def buffers(self) -> dict[str, Buffer]:
         stages = [stage.definition.buffer for stage in self.stages.values()]
         return {buffer.name: buffer for buffer in (*self.algorithm.inputs, *stages)}
 
-    @property
+    @cached_property
+    def position(self) -> dict[str, int]:
+        """Of each buffer, producers first."""
+        return {name: n for n, name in enumerate(self.buffers)}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Stage]]:
+        """Of each buffer."""
+        found: dict[str, list[Stage]] = {name: [] for name in self.buffers}
+        for stage in self.stages.values():
+            for name in stage.reads:
+                found[name].append(stage)
+        return found
+
+    @cached_property
     def attached(self) -> set[str]:
         return {cache.tensor for cache in self.caches if cache.kind == "compute"}
 
@@ -121,7 +136,7 @@ def main_reductions(body: Expr) -> list[Reduce]:
     seen, stack = set(), [body]
     while stack:
         node = stack.pop()
-        if node in seen or not node.reads:
+        if node in seen or not node.reduces:
             continue
         seen.add(node)
         if isinstance(node, Reduce):
@@ -135,6 +150,4 @@ def guards_reads(choice: Expr) -> bool:
     """Whether a `where` may be what keeps the reads in its branches in range."""
     test = choice.args[0]
     on_floats = is_op(test, "less", "less_equal", "equal", "not_equal") and "float" in test.args[0].dtype
-    return not (on_floats and test.reads) or any(
-        is_op(node, "checked") for node in walk(choice, lambda node: node.reads)
-    )
+    return not (on_floats and test.reads) or choice.checks

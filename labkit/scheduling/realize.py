@@ -77,39 +77,38 @@ def combine(op: str, total: Expr, term: Expr) -> Expr:
 def store(context: Context, to: Load, value: Expr) -> Block:
     """A store, after a serial loop for each reduction that is left in its value."""
     before: Block = ()
-    while found := list(proofs.guarded(value, lambda node: isinstance(node, Reduce))):
-        node = found[0][0]
+    while value.reduces:
+        node, conditions = next(proofs.guarded(value, lambda node: isinstance(node, Reduce)))
         assert isinstance(node, Reduce)
-        needed: Expr = alg.all_of(found[0][1])
+        needed: Expr = alg.all_of(conditions)
         total = load(context.buffer("total", (), node.dtype, "private"))
         loop = store(context, total, combine(node.op, total, node.body))
         for axis in reversed(node.axes):
             loop = (For(axis, loop),)
         before += (Declare(total.buffer), Store(total, identity(node.op, node.dtype)), *when(needed, loop))
-        value = _replace_under(value, node, total, found[0][1])
+        value = _replace_under(value, node, total, conditions)
     return (*before, Store(to, value))
 
 
 def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, ...]) -> Expr:
     """Replaces `old` where `conditions` are known to hold."""
-    if not conditions:
-        return alg.replace(value, {old: new})
+    # Each part is a node, with the conditions that are yet to be met on the way to it.
     done: dict[tuple[Expr, frozenset[Expr]], Expr] = {}
-
-    def visit(node: Expr, missing: frozenset[Expr]) -> Expr:
-        if not missing:
-            return alg.replace(node, {old: new})
-        if node.reads and (node, missing) not in done:
-            known: list[list[Expr]] = [[] for _ in node.args]
-            if is_op(node, "where"):
-                known[1:] = alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))
-            args = tuple(
-                visit(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True)
-            )
-            done[node, missing] = node.with_args(args)
-        return done.get((node, missing), node)
-
-    return visit(value, frozenset(conditions))
+    stack = [start := (value, frozenset(conditions))]
+    while stack:
+        node, missing = stack.pop()
+        if not (missing and node.reduces):
+            done[node, missing] = alg.replace(node, {old: new}) if node.reduces else node
+            continue
+        known: list[list[Expr]] = [[] for _ in node.args]
+        if is_op(node, "where"):
+            known[1:] = alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))
+        parts = [(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True)]
+        if waiting := [part for part in parts if part not in done]:
+            stack += [(node, missing), *waiting]
+        else:
+            done[node, missing] = node.with_args(tuple(done[part] for part in parts))
+    return done[start]
 
 
 class _Realizer:

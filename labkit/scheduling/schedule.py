@@ -188,7 +188,7 @@ class Schedule:
         With the scope "global", an earlier kernel packs the whole tensor in the order of the loops.
         """
         name = next((c.tensor for c in self._plan.caches if c.name == tensor), tensor)
-        _one_of(name, list(self._plan.buffers), "a stored tensor")
+        _one_of(name, self._plan.buffers, "a stored tensor")
         if (scope == "global") != (at is None):
             raise ScheduleError(
                 "a local or private cache needs at=<loop>. A global one is filled once, so it takes none."
@@ -250,7 +250,7 @@ class Schedule:
         self, tensor: Named, packing: Literal["activation", "weight", "last"] | None = None
     ) -> Schedule:
         """Keeps a tensor in an image. `packing` is "activation" (NCHW4c), "weight" or "last"."""
-        buffer = self._plan.buffers[_one_of(tensor, list(self._plan.buffers), "a stored tensor")]
+        buffer = self._plan.buffers[_one_of(tensor, self._plan.buffers, "a stored tensor")]
         rank = len(buffer.shape)
         if buffer.dtype not in ("float32", "float16") or not rank or buffer.name in self._plan.attached:
             raise ScheduleError(
@@ -272,10 +272,10 @@ class Schedule:
     # Stages
 
     @checked_step
-    def inline(self, stage: Named) -> Schedule:
-        """Computes a stage's elements where they are read, and stores none."""
-        name = self._intermediate(stage)
-        return self._then(stages.inline(self._plan, name), "inline", name)
+    def inline(self, stage: Named, *others: Named) -> Schedule:
+        """Computes the elements of one or more stages where they are read, and stores none."""
+        names = [self._intermediate(name) for name in (stage, *others)]
+        return self._then(stages.inline(self._plan, names), "inline", *names)
 
     @checked_step
     def compute_at(
@@ -354,15 +354,17 @@ class Schedule:
 
     def _loop(self, text: str) -> tuple[Stage, str]:
         all_stages = self._plan.stages
-        outputs = [all_stages[name] for name in self._plan.algorithm.output_names]
+        prefixes = (text[:n] for n in reversed(range(len(text))) if text[n] == ".")
+        prefix = next((name for name in prefixes if name in all_stages), None)
+        names = self._plan.algorithm.output_names
+        outputs = [all_stages[name] for name in names] if prefix is None or len(names) == 1 else []
         owners = [stage for stage in outputs if text in stage.loops.names]
         if len(owners) > 1:
             raise ScheduleError(f"several outputs have a loop {text}. Say which: '{owners[0].name}.{text}'.")
         if owners:
             return owners[0], text
-        for name in sorted(all_stages, key=len, reverse=True):
-            if text.startswith(f"{name}."):
-                return all_stages[name], all_stages[name].loops[text[len(name) + 1 :]].name
+        if prefix is not None:
+            return all_stages[prefix], all_stages[prefix].loops[text[len(prefix) + 1 :]].name
         known = [name for stage in reversed(list(all_stages)) for name in self.loops(stage)]
         gone = " any more: it was split or fused" if any(text in s.loops.values for s in outputs) else ""
         raise ScheduleError(f"there is no loop {text!r}{gone}. {choices(text, known)}")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.frontend.algorithm import Definition, fresh
 from labkit.ir import algebra as alg
-from labkit.ir.expr import Expr, Load, Reduce, Var, find, identity, load
+from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
 from labkit.scheduling.plan import Plan, Stage, main_reductions
 
 
@@ -27,7 +27,7 @@ def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
         values = {old.name: new for old, new in zip(node.axes, axes, strict=True) if old is not new}
         return Reduce(node.op, alg.substitute(node.body, values), tuple(axes))
 
-    return alg.rewrite(body, visit, lambda node: node.reads)
+    return alg.rewrite(body, visit, lambda node: node.reduces)
 
 
 def element(definition: Definition, indices: Sequence[Expr], taken: Iterable[str]) -> Expr:
@@ -36,15 +36,35 @@ def element(definition: Definition, indices: Sequence[Expr], taken: Iterable[str
     return alg.substitute(body, {axis.name: at for axis, at in zip(definition.axes, indices, strict=True)})
 
 
-def _absorb(stage: Stage, producer: Definition) -> Stage:
+def _expanded(body: Expr, producers: Mapping[Buffer, Definition], taken: set[str]) -> Expr:
+    """Puts each producer's element in the place of its load.
+
+    It works from the consumer down, so that a long chain of producers is built once, and not once for each.
+    """
+    done: dict[Expr, Expr] = {}
+    elements: dict[Expr, Expr] = {}
+    stack = [body]
+    while stack:
+        node = stack.pop()
+        if node in done:
+            continue
+        if isinstance(node, Load) and node.buffer in producers and node not in elements:
+            elements[node] = element(producers[node.buffer], node.args, taken)
+        parts = (elements[node],) if node in elements else node.args
+        if waiting := [part for part in parts if part.reads and part not in done]:
+            stack += [node, *waiting]
+            continue
+        new = tuple(done.get(part, part) for part in parts)
+        done[node] = new[0] if node in elements else node if new == parts else alg.rebuild(node, new)
+    return done[body]
+
+
+def absorb(stage: Stage, producers: Mapping[Buffer, Definition]) -> Stage:
+    """The stage, computing the producers' elements in place of reading them."""
     own = {axis.name for node in find(stage.definition.body, Reduce) for axis in node.axes}
-    taken = {*stage.loops.names, *stage.loops.values, *own}
-
-    def visit(node: Expr) -> Expr:
-        wanted = isinstance(node, Load) and node.buffer is producer.buffer
-        return element(producer, node.args, taken) if wanted else node
-
-    body = alg.rewrite(stage.definition.body, visit, lambda node: node.reads)
+    body = _expanded(stage.definition.body, producers, {*stage.loops.names, *stage.loops.values, *own})
+    if body is stage.definition.body:
+        return stage
     before, after = (
         found[0].axes if found else () for found in map(main_reductions, (stage.definition.body, body))
     )
@@ -52,26 +72,24 @@ def _absorb(stage: Stage, producer: Definition) -> Stage:
     if before == after or not before:
         return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
     if stage.loops.history:
-        raise ScheduleError(
-            f"inlining {producer.buffer.name} changes the loops of {stage.name}. Inline first."
-        )
+        names = ", ".join(buffer.name for buffer in producers)
+        raise ScheduleError(f"inlining {names} changes the loops of {stage.name}. Inline first.")
     return Stage.of(definition)
 
 
-def inline(plan: Plan, name: str) -> Plan:
-    producer = plan.stages[name]
-    if (
-        producer.loops.history
-        or name in plan.textures
-        or any(name in (c.tensor, c.stage) for c in plan.caches)
-    ):
-        raise ScheduleError(
-            f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
-        )
+def inline(plan: Plan, names: Sequence[str]) -> Plan:
+    cached = {name for cache in plan.caches for name in (cache.tensor, cache.stage)}
+    for name in names:
+        if plan.stages[name].loops.history or name in plan.textures or name in cached:
+            raise ScheduleError(
+                f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
+            )
+    gone = dict.fromkeys(names)
+    producers = {plan.stages[name].definition.buffer: plan.stages[name].definition for name in gone}
     stages = {
-        other: _absorb(stage, producer.definition) if name in stage.reads else stage
-        for other, stage in plan.stages.items()
-        if other != name
+        name: absorb(stage, producers) if any(read in gone for read in stage.reads) else stage
+        for name, stage in plan.stages.items()
+        if name not in gone
     }
     return replace(plan, stages=stages)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, TRUE, Buffer, Call, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, is_op, walk
 from labkit.ir.stmt import Block, Let, Store
 from labkit.ir.target import Target
 from labkit.scheduling.plan import guards_reads
@@ -24,21 +24,17 @@ def _eager_args(node: Expr) -> tuple[Expr, ...]:
         is_op(node, "bitwise_and", "bitwise_or")
         and node.dtype == "bool"
         and node.lanes == 1
-        and _may_fail(node.args[1])
+        and node.args[1].may_fail
     ):
         return node.args[:1]
     return node.args
-
-
-def _may_fail(e: Expr) -> bool:
-    return any(is_op(node, "checked") or isinstance(node, Call) for node in walk(e, lambda node: node.reads))
 
 
 def _is_lazy(choice: Expr) -> bool:
     test = choice.args[0]
     while is_op(test, "bitwise_or") and all(arg.reads for arg in test.args):
         test = test.args[0]
-    return guards_reads(choice.with_args((test, *choice.args[1:]))) or _may_fail(choice)
+    return guards_reads(choice.with_args((test, *choice.args[1:]))) or choice.may_fail
 
 
 class _Namer:
@@ -48,7 +44,7 @@ class _Namer:
     def needs_branch(self, choice: Expr, weight: dict[Expr, int]) -> bool:
         sides = choice.args[1:]
         # WGSL's select evaluates both sides. A stray read is harmless there, but a failed index test is not.
-        unsafe = self.eager_choices and any(map(_may_fail, sides))
+        unsafe = self.eager_choices and any(side.may_fail for side in sides)
         return choice.args[0].lanes == 1 and (unsafe or max(weight.get(side, 0) for side in sides) > _DEEPEST)
 
     def hides_choice(self, node: Expr) -> bool:
@@ -58,7 +54,7 @@ class _Namer:
 
     def has_unsafe_choice(self, e: Expr) -> bool:
         choices = (node for node in walk(e, lambda node: node.reads) if is_op(node, "where"))
-        return self.eager_choices and any(_may_fail(side) for node in choices for side in node.args[1:])
+        return self.eager_choices and any(side.may_fail for node in choices for side in node.args[1:])
 
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node

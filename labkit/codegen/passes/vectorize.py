@@ -94,7 +94,7 @@ class _Widener:
         if self.name in test.vars:
             # A vector choice evaluates both sides, which is safe only if the test guards no index.
             fits = self.mask_bytes.get(test) == itemsize(node.dtype)
-            if not fits or any(is_op(part, "checked") for part in walk(node, lambda part: part.reads)):
+            if not fits or node.checks:
                 return None
             test = self.native[test]
         return Op("where", (test, self.vector(a), self.vector(b)), node.dtype, self.lanes)
