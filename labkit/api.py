@@ -49,8 +49,8 @@ from labkit.scheduling.knobs import (
 from labkit.scheduling.schedule import Schedule
 from labkit.study import Study
 from labkit.tuning import sanitizer
+from labkit.tuning.best_setting import best_stored
 from labkit.tuning.pools import cluster_devices
-from labkit.tuning.session import best_stored
 from labkit.tuning.studies import run_studies
 from labkit.tuning.tuner import Budget
 
