@@ -23,7 +23,8 @@ def thinned(*arrays: Any) -> list[Any]:
 
 
 def magnitudes(values: Any) -> Any:
-    return np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
 
 
 def typical(values: Any) -> float:
@@ -76,7 +77,8 @@ def with_doubt(name: str, expected: Expected) -> Expected:
 
 
 def users_tolerance(values: Any, rtol: float | None, atol: float | None) -> Any:
-    return (atol or 0.0) + (rtol or 0.0) * np.nan_to_num(magnitudes(values), nan=0, posinf=0)
+    with np.errstate(over="ignore"):
+        return (atol or 0.0) + (rtol or 0.0) * np.nan_to_num(magnitudes(values), nan=0, posinf=0)
 
 
 def _spoiled(values: Any) -> Any:

@@ -63,6 +63,7 @@ class Server:
         assert self.trial
         self.trial.bench.load(self.trial.bench.data.values)
         self.trial.bench.run()
+        self.trial.bench.check_indices()
         return Measurement("unchecked")
 
     def check(self) -> Measurement:

@@ -38,7 +38,7 @@ _SCHEMA = (
 # The + keeps SQLite to the index of programs: one problem may have very many rows.
 _SAME_KEY = (
     "program = :program AND inputs = :inputs AND device = :device AND +problem = :problem AND "
-    "json_extract(measurement, '$.recipe') = :recipe"
+    "entry(measurement, 'recipe') = :recipe"
 )
 
 
@@ -105,6 +105,13 @@ def _insert(table: str) -> str:
     )
 
 
+def _connect(path: Path | str) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+    # SQLite's own json_extract may refuse Infinity and NaN, which a knob or a tolerance can be.
+    db.create_function("entry", 2, lambda text, name: json.loads(text).get(name), deterministic=True)
+    return db
+
+
 class Store:
     """If the file cannot be used, `trouble` says why, and results are kept in memory instead."""
 
@@ -137,7 +144,7 @@ class Store:
 
     def _open(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self.path, timeout=30, isolation_level=None, check_same_thread=False)
+        db = _connect(self.path)
 
         def header() -> tuple[int, ...]:
             query = (
@@ -202,7 +209,7 @@ class Store:
                 if self._file and not self.trouble:
                     return write(self._file)
             if self._memory is None:
-                self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+                self._memory = _connect(":memory:")
                 for statement in _SCHEMA:
                     self._memory.execute(statement)
             write(self._memory)
@@ -236,8 +243,8 @@ class Store:
     def of_data(self, key: Key, data: str) -> list[Record]:
         """Of one program on the same data, however they were judged, the newest first."""
         tail = (
-            "WHERE program = ? AND device = ? AND latest AND (inputs = ? OR json_extract(measurement, "
-            "'$.data') = ?) ORDER BY id DESC"
+            "WHERE program = ? AND device = ? AND latest AND (inputs = ? OR entry(measurement, 'data') = ?) "
+            "ORDER BY id DESC"
         )
         return self._select("trials", tail, key.program, key.device, key.inputs, data)
 

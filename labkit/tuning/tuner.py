@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from labkit.errors import LabkitError, whole
 from labkit.runtime.measurement import Measurement, fastest, rank
 from labkit.runtime.worker import TIMEOUT, Abandoned
 from labkit.scheduling.knobs import Setting
@@ -33,16 +32,6 @@ class Budget:
     timeout: float = TIMEOUT
     repeats: int | None = None
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name in ("seconds", "timeout"):
-            if (value := getattr(self, name)) is not None and not (
-                isinstance(value, int | float) and value > 0
-            ):
-                raise LabkitError(f"{name}= must be a positive number of seconds, not {value!r}.")
-        for name in ("trials", "repeats"):
-            if getattr(self, name) is not None:
-                whole(getattr(self, name), f"{name}=", 1)
 
 
 def _work(job: Job) -> tuple[str, str]:

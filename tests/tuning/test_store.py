@@ -168,3 +168,14 @@ def test_one_recipes_times_do_not_crowd_out_anothers(home):
     for n in range(50):
         library.record(replace(job, key=replace(job.key, program=str(n))), Measurement("ok", 1e-12))
     assert lk.build(recipe).knobs == {"width": 4}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_knob_or_a_tolerance_may_be_infinite(home):
+    x = lk.tensor("x", 8)
+
+    def clamped(most=lk.knob(float("inf"), 0.5)):
+        return lk.schedule(lk.compute("y", 8, lambda i: lk.minimum(x[i], most)))
+
+    assert [lk.build(clamped).measure(rtol=r).status for r in (None, float("inf"))] == ["ok", "inconclusive"]
+    assert [m.status for m in lk.tune(clamped).trials] == ["ok", "ok"]
