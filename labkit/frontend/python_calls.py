@@ -12,7 +12,7 @@ import numpy as np
 from labkit.errors import LabkitError
 from labkit.frontend.python_arithmetic import Arithmetic, for_numpy
 from labkit.frontend.python_types import Number, choose, converted, each
-from labkit.frontend.values import MATH, UFUNCS, Value, is_weak, node_of, operate, strong
+from labkit.frontend.values import MATH, UFUNCS, Value, is_weak, node_of, operate, strong, where
 from labkit.ir import dtypes
 
 _FROM_MATH: dict[Any, str] = {getattr(math, op.replace("arc", "a")): op for op in MATH}
@@ -38,21 +38,24 @@ def _ufunc(name: str, args: Sequence[Value], python: Arithmetic) -> Value:
 
 
 def _call(function: Any, args: Sequence[Value], python: Arithmetic) -> Value:
-    def as_float(x: Value) -> Value:
-        """float32 stays float32, where Python would widen it: the check allows for that rounding."""
-        narrow = x.dtype in (np.float16, np.float32)
-        return Value(converted(x, "float32"), weak=True) if narrow else python.to_float(x)
-
+    as_float = python.to_float
     name = getattr(function, "__name__", repr(function))
     if isinstance(function, np.ufunc) and name in UFUNCS and len(args) == function.nin:
         return _ufunc(name, args, python)
     if function in (math.floor, math.ceil, math.trunc) and len(args) == 1:
         (x,) = args
-        return python.to_int(operate(name, as_float(x)) if x.dtype.kind == "f" else x)
+        return python.to_int(operate(name, x) if x.dtype.kind == "f" else x)
+    if function is math.log and len(args) == 2:
+        return Value(node_of(operate("divide", *(operate("log", as_float(x)) for x in args))), weak=True)
+    if function is math.fmod and len(args) == 2:
+        a, b = map(as_float, args)
+        rest = operate("remainder", operate("absolute", a), operate("absolute", b))
+        return Value(node_of(where(a < 0, -rest, rest)), weak=True)
     if any(function is known for known in _FROM_MATH) and len(args) == getattr(np, _FROM_MATH[function]).nin:
         return Value(node_of(operate(_FROM_MATH[function], *map(as_float, args))), weak=True)
     if function is math.hypot and args:
-        return operate("sqrt", reduce(lambda a, b: a + b, (x * x for x in map(as_float, args))))
+        squares = reduce(lambda a, b: a + b, (x * x for x in map(as_float, args)))
+        return Value(node_of(operate("sqrt", squares)), weak=True)
     if len(args) == 1:
         (x,) = args
         if function is float:
@@ -63,7 +66,13 @@ def _call(function: Any, args: Sequence[Value], python: Arithmetic) -> Value:
             return Value(converted(x, "bool"), weak=True)
         if isinstance(function, type) and issubclass(function, np.generic):
             return Value(python.to(x, dtypes.named(function)))
-    raise LabkitError(
-        f"{name}() with {len(args)} argument(s) cannot be compiled. Use your own functions, those of math, "
-        "numpy's scalar types and common ufuncs, abs, min, max, len, int or float"
-    )
+    if isinstance(function, np.ufunc):
+        instead = f"Write it with these: {', '.join(sorted(UFUNCS))}"
+    elif function is getattr(math, name, None):
+        known = ["fmod", "hypot", *(other.__name__ for other in _FROM_MATH)]
+        instead = f"Write it with these: {', '.join(sorted(known))}"
+    else:
+        instead = (
+            "Use your own functions, math, numpy's ufuncs and scalar types, abs, min, max, len, int or float"
+        )
+    raise LabkitError(f"{name}() with {len(args)} argument(s) cannot be compiled. {instead}")
