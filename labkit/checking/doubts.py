@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.runtime.checking import Expected, InputSet
-from labkit.runtime.comparison import mismatch, poison, same_bits
+from labkit.runtime.checking import Expected
 
 _TELLING = 1 / 8  # a tolerance above this share of a value cannot tell right from wrong
 _LOOKED_AT = 1 << 16
@@ -45,6 +44,12 @@ def looseness(values: Any, tolerance: Any) -> float:
         return float(np.median((tolerance[finite] / scale)[counted])) if counted.any() else 0.0
 
 
+def _has_peaks(values: Any, tolerance: Any) -> bool:
+    """Whether all errors are held far below the largest value, as they are in a softmax of mostly zeros."""
+    values, tolerance = thinned(values, tolerance)
+    return bool(np.max(tolerance) < np.max(magnitudes(values), where=np.isfinite(values), initial=0) / 1000)
+
+
 def doubt_of(name: str, expected: Expected) -> str:
     """Why a kernel that agrees with `expected` might still be wrong; or nothing."""
     values, tolerance = expected.values, expected.tolerance
@@ -64,7 +69,11 @@ def doubt_of(name: str, expected: Expected) -> str:
             )
         if tolerance is not None:
             return f"no expected value of {name} is finite, so a wrong kernel gives the same. Choose smaller inputs."
-    if tolerance is not None and not looseness(values, tolerance) < _TELLING:
+    if (
+        tolerance is not None
+        and not looseness(values, tolerance) < _TELLING
+        and not _has_peaks(values, tolerance)
+    ):
         return (
             f"the error allowed in {name} is about as large as its values, so a wrong result would pass too. "
             "Use a wider type, other inputs, or a smaller rtol= and atol=."
@@ -79,39 +88,3 @@ def with_doubt(name: str, expected: Expected) -> Expected:
 def users_tolerance(values: Any, rtol: float | None, atol: float | None) -> Any:
     with np.errstate(over="ignore"):
         return (atol or 0.0) + (rtol or 0.0) * np.nan_to_num(magnitudes(values), nan=0, posinf=0)
-
-
-def _spoiled(values: Any) -> Any:
-    """Contents that are wrong everywhere. Integers stay close, in case they are indices."""
-    if values.dtype.kind in "biu":
-        return values ^ values.dtype.type(1)
-    return poison(values.shape, values.dtype, 1)
-
-
-def against_prefilled(timed: InputSet, values: dict[str, Any], writable: list[str]) -> list[InputSet]:
-    """The timed set, doubted where an array holds its answer before the run; then runs that may clear that.
-
-    An array that is one value throughout, beside one that tells, is taken to be meant to stay: an error flag.
-    """
-    blind = [
-        name
-        for name in writable
-        if values[name].size and not mismatch(name, values[name], timed.expected[name])
-    ]
-    if len(blind) < len(timed.expected):
-        blind = [name for name in blind if not same_bits(values[name], values[name].reshape(-1)[:1]).all()]
-    doubt = (
-        "{0} held the expected values before the kernel ran, and the kernel does not write them all when it holds "
-        "others. Start {0} from other contents."
-    )
-    doubted = {name: replace(timed.expected[name], doubt=doubt.format(name)) for name in blind}
-    again = [
-        InputSet(
-            f"wrong values in {name}",
-            {name: timed.expected[name]},
-            {name: _spoiled(values[name])},
-            binding=False,
-        )
-        for name in blind
-    ]
-    return [replace(timed, expected={**timed.expected, **doubted}), *again]

@@ -31,8 +31,8 @@ _DEFAULT_ELEMENTS, _DEFAULT_BYTES, _DEFAULT_FLOPS, _DEFAULT_SECONDS = 1 << 18, 8
 _LEAST_SIZE = 16
 
 
-def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
-    """Read off the given arrays where they tell, else chosen to make a moderate problem."""
+def _told_sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int | None]:
+    """Each size, if it is given or can be read off the given arrays."""
     sizes = tuple(param for param in algorithm.params if param.dtype == INDEX)
     symbols = Symbols()
     layout = lay_out(Module((), sizes, ()), Target("any", direct_bytes=2**30), symbols, 0)
@@ -44,12 +44,18 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
         if array.name in given:
             binding.check_array(array, given[array.name])
     found = binding.read_sizes(Program("", "", arrays, layout.scalars, ()), given)
+    return {scalar.name: found.get(scalar.symbol) for scalar in layout.scalars}
+
+
+def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
+    """Those that nothing tells are chosen to make a moderate problem."""
+    told = _told_sizes(algorithm, given)
     shapes = [b.shape for b in (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages))]
     rank = max(sum(extent.lo != extent.hi for extent in shape) for shape in shapes)
     usual = round(_DEFAULT_ELEMENTS ** (1 / max(rank, 1)))
 
     def with_free(size: int) -> dict[str, int]:
-        return {scalar.name: found.get(scalar.symbol, size) for scalar in layout.scalars}
+        return {name: size if known is None else known for name, known in told.items()}
 
     def burden(size: int) -> float:
         plan = Plan(algorithm, with_free(size), fuse=False)
@@ -62,12 +68,18 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
 
     # Halving stops where it no longer helps: the work is then in the sizes that are fixed.
     while (
-        len(found) < len(sizes)
+        None in told.values()
         and usual >= 2 * _LEAST_SIZE
         and max(burden(usual // 2) / 0.9, 1) < burden(usual)
     ):
         usual //= 2
     return with_free(usual)
+
+
+def awkward_sizes(algorithm: Algorithm, given: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, int]:
+    """Smaller, odd and unequal values for the sizes that nothing tells. The usual ones are round, and equal."""
+    free = [name for name, known in _told_sizes(algorithm, given).items() if known is None]
+    return {name: max(usual[name] // 16 * 4, 8) + 3 + 6 * number for number, name in enumerate(free)}
 
 
 def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below: int | None) -> Any:

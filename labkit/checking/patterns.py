@@ -6,10 +6,12 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+Feature = Literal["extreme", "long sum", "pole"]  # a maximum or minimum; many terms; a division or the like
+POSITIVE, NEGATIVE = (f"{sign} values with extremes at the edges" for sign in ("positive", "negative"))
 _PERIOD = 1_048_573  # a larger array repeats; the number is prime, so no tile or row lines up with it
 
 
@@ -137,23 +139,25 @@ def _mark_edges(array: Any, rng: np.random.Generator, sign: int) -> None:
 class Pattern:
     """`exact` data is made for arithmetic to round nothing. `edges` is the sign of the extremes there.
 
-    A pattern that is `for_extremes` is used only where a maximum or a minimum is taken.
+    A pattern that `needs` a feature is used only for expressions that have it.
     """
 
     draw: Callable[[Data, np.random.Generator, int], Any]
     exact: bool = False
     edges: int = 0
-    for_extremes: bool = False
+    needs: Feature | None = None
 
 
 # The most telling come first, since a large problem may not get them all.
 PATTERNS = {
     "whole numbers": Pattern(_whole_numbers, exact=True),
     "a wide range": Pattern(_wide_range),
-    "positive values with extremes at the edges": Pattern(_one_sign(1), edges=1),
-    "negative values with extremes at the edges": Pattern(_one_sign(-1), edges=-1),
+    POSITIVE: Pattern(_one_sign(1), edges=1),
+    NEGATIVE: Pattern(_one_sign(-1), edges=-1),
     "small values": Pattern(_small),
     "zeros and ties": Pattern(_ties, exact=True),
-    "large negative values": Pattern(_large(-1), for_extremes=True),
-    "large positive values": Pattern(_large(1), for_extremes=True),
+    "negative values with positive edges": Pattern(_one_sign(-1), edges=1, needs="long sum"),
+    "large negative values": Pattern(_large(-1), needs="extreme"),
+    "large positive values": Pattern(_large(1), needs="extreme"),
+    "zeros": Pattern(lambda data, rng, count: np.zeros(count), exact=True, needs="pole"),
 }

@@ -79,6 +79,7 @@ class Plan:
         self.extent: Callable[[Expr], int] = cache(lambda e: max(int(evaluate(e, {}, sizes)), 0))
         self.bodies = {tensor: tensor._body for tensor in algorithm.names if tensor._body is not None}
         self.shapes = {tensor: tuple(map(self.extent, tensor._extents)) for tensor in algorithm.names}
+        self.nodes = list({node: None for body in self.bodies.values() for node in walk(body)})
         self.reads = {
             stage: [node for node in walk(body) if isinstance(node, Read)]
             for stage, body in self.bodies.items()

@@ -30,7 +30,7 @@ class PythonMeaning:
     """`written` maps each array that the body writes to whether it starts as poison, not being read.
 
     `precision` is the coarsest float type that goes into a result, and `slack` how many times less accurate than
-    OpenCL's the device's library functions may be.
+    OpenCL's the device's library functions may be. With `fuses`, the device may round a product and a sum as one.
     """
 
     name: str
@@ -40,6 +40,7 @@ class PythonMeaning:
     written: Mapping[str, bool]
     precision: str
     slack: float
+    fuses: bool
     rtol: float | None
     atol: float | None
 
@@ -156,11 +157,19 @@ class PythonMeaning:
                         error=f"the kernel wrote {name}{found['index']}, which Python does not.",
                         mismatch=found,
                     )
-                return Measurement("wrong", error=describe(found, poisoned and kept[first]), mismatch=found)
+                if not self.fuses or (bad & kept).any() or found["count"] > written.sum() / 100:
+                    return Measurement(
+                        "wrong", error=describe(found, poisoned and kept[first]), mismatch=found
+                    )
+                doubts.append(
+                    f"{found['count']:,} elements of {name} differ from Python's, from {name}{found['index']}. "
+                    "WGSL may fuse and approximate float arithmetic, and a branch can magnify that. Compare on "
+                    "an OpenCL device."
+                )
             own = Expected(expected.values[written], expected.tolerance[written])
             told |= bool(wrong_elements(self.values[name][written], own).any())
             doubts += filter(None, [doubt_of(name, own)])
-            if bad.any():
+            if bad.any() and not found:
                 notes.append(
                     f"{bad.sum():,} elements of {name} differ by no more than rounding moves them in Python."
                 )
@@ -174,7 +183,7 @@ class PythonMeaning:
         if not told and twin.total:
             doubts.append(
                 "the body changes nothing in these arrays, so an empty kernel would pass too. "
-                "If it has already run on them, pass fresh ones with inputs=."
+                "Pass others with inputs=."
             )
         calls = (
             f"all {twin.total:,}"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,13 +25,14 @@ from labkit.checking.doubts import (
     with_doubt,
 )
 from labkit.checking.evaluation import Evaluator, Samples
-from labkit.checking.inputs import index_limits, index_makers
-from labkit.checking.patterns import PATTERNS, Data
+from labkit.checking.inputs import awkward_sizes, inputs_for
+from labkit.checking.other_inputs import other_inputs
+from labkit.checking.patterns import PATTERNS
 from labkit.checking.plan import Plan
 from labkit.frontend.algorithm import Algorithm
 from labkit.frontend.tensors import Read, Tensor
-from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op, walk
+from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
+from labkit.ir.target import Target
 from labkit.runtime.checking import STOP, Check, Expected, InputSet, Stopped
 
 # Budgets, in `Plan.seconds`. The time that passes is up to about four times that.
@@ -43,7 +44,6 @@ _TOO_MUCH = 30.0
 _NUMPY_SECONDS = 3.0
 
 _FEW_SAMPLED, _MOST_OTHER_RESULTS = 256, 1 << 19
-_FEW_RESULTS, _FEW_BYTES, _EXTRA_SETS = 64, (64 << 10, 8 << 20), 10
 _COMPOUNDED = 2.0**-8  # a bound looser than this is set against what errors really do
 _PERTURBATIONS = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
@@ -81,15 +81,13 @@ def _samples(plan: Plan, seconds: float, seed: int, most: float = math.inf) -> S
 
 
 class _Reference:
-    def __init__(self, algorithm: Algorithm, values: Mapping[str, Any], language: str) -> None:
+    def __init__(self, algorithm: Algorithm, values: Mapping[str, Any]) -> None:
         self.algorithm = algorithm
-        self.values = values
-        self.language = language
         self.plan = Plan(algorithm, values, fuse=True)
-        self.nodes = {node: None for body in self.plan.bodies.values() for node in walk(body)}
         self.moved = _moved_only(self.plan)
         self.computes = not self.moved >= set(algorithm.outputs) or any(
-            isinstance(node, Op | Reduce) and node.reads and not is_op(node, "where") for node in self.nodes
+            isinstance(node, Op | Reduce) and node.reads and not is_op(node, "where")
+            for node in self.plan.nodes
         )
         self.spent = 0.0
 
@@ -143,8 +141,11 @@ class _Reference:
                 changes = {o: np.maximum(changes[o], gap(again[o].value, found[o].value)) for o in found}
         capped = {}
         for output, made in found.items():
-            known = np.isfinite(changes[output]) & np.isfinite(made.value)
-            cap = 2 * float(np.max(changes[output], where=known, initial=0))
+            # A few changes say little of an element that they move by much of itself.
+            steady = changes[output] < np.maximum(magnitudes(made.value), typical(made.value))
+            known = steady & np.isfinite(made.value)
+            finite = np.isfinite(changes[output]) & np.isfinite(made.value)
+            cap = 2 * float(np.max(changes[output], where=finite, initial=0))
             capped[output] = Bounded(made.value, np.where(known, np.minimum(made.error, cap), made.error))
         return capped
 
@@ -156,60 +157,6 @@ class _Reference:
             return error
         # A result that underflows may be zero, or not quite.
         return wide(np.asarray(error)) + np.finfo(np.promote_types(output.dtype, "f4")).tiny
-
-    def other_inputs(self, given: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each pattern, and the arguments that it replaces. Indices stay in range, and the user's scalars stay."""
-        algorithm, plan = self.algorithm, self.plan
-        makers, indices = index_makers(algorithm)
-        limits = index_limits(algorithm, self.values)
-        reductions = (node for node in self.nodes if isinstance(node, Reduce))
-        terms = max(
-            (math.prod(plan.extent(axis.extent) for axis in node.axes) for node in reductions), default=1
-        )
-        numbers = (
-            n.value
-            for n in self.nodes
-            if isinstance(n, Const) and n.dtype != INDEX and "complex" not in n.dtype
-        )
-        constants = tuple(sorted({float(number) for number in numbers if np.isfinite(number)}))[:64]
-        shapes = {b.name: (np.shape(self.values[b.name]), b.dtype) for b in algorithm.inputs}
-        scalars = [p for p in algorithm.params if p.dtype != INDEX and p.name not in {*given, *makers}]
-        # A maximum shows a fault only if the fault meets its one largest element, so few results get more sets.
-        results = sum(math.prod(plan.shapes[output]) for output in algorithm.outputs)
-        picks = any(isinstance(node, Reduce) and node.op != "add" for node in self.nodes)
-        few = results < _FEW_RESULTS and max(map(plan.nbytes, algorithm.names)) <= _FEW_BYTES[picks]
-        extra = [("whole numbers", "a wide range", "small values")[n % 3] for n in range(_EXTRA_SETS * few)]
-        usual = [name for name, pattern in PATTERNS.items() if picks or not pattern.for_extremes]
-        for seed, pattern in enumerate(
-            [*usual, *extra] if self.computes else ["a wide range", "zeros and ties"]
-        ):
-            changes: dict[str, Any] = {
-                name: Data(pattern, name, shape, dtype, terms, constants, seed)
-                for name, (shape, dtype) in shapes.items()
-                if name not in makers
-            }
-            # Large scalars would only make everything overflow.
-            if not (PATTERNS[pattern].edges or PATTERNS[pattern].for_extremes):
-                mild = "small values" if pattern == "a wide range" and len(scalars) > 2 else pattern
-                changes |= {
-                    p.name: Data(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars
-                }
-            for name in indices & shapes.keys() - set(given) if pattern == "zeros and ties" else ():
-                changes[name] = _edge_indices(*shapes[name], limits[name])
-            if changes:
-                yield pattern, changes
-
-
-def _edge_indices(shape: tuple[int, ...], dtype: str, below: int) -> Any:
-    """Indices in range, with the first and the last among them, counted from either end."""
-    if np.dtype(dtype).kind not in "iu" or below < 1:
-        return np.zeros(shape, dtype)
-    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
-    low, high = max(-below, limits.min), min(below - 1, limits.max)
-    ends = np.resize([low, high, 0, max(-1, low)], shape)
-    return np.where(rng.random(shape) < 0.5, ends, rng.integers(low, high, shape, endpoint=True)).astype(
-        dtype
-    )
 
 
 def _is_loose(inputs: InputSet) -> bool:
@@ -263,17 +210,32 @@ def _at_users_tolerance(sets: list[InputSet], rtol: float | None, atol: float | 
     ]
 
 
+def _listed(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} = {size:,}" for name, size in sizes.items())
+
+
+def _at_sizes(
+    algorithm: Algorithm, given: Mapping[str, Any], sizes: dict[str, int], target: Target
+) -> InputSet:
+    values = inputs_for(algorithm, {**given, **sizes}, target)
+    reference = _Reference(algorithm, values)
+    bounds = Bounds(target.language, any_data=bool(given))
+    found = reference.results(values, _samples(reference.plan, _TIMED_SAMPLE, 0), bounds, thorough=False)
+    return InputSet(f"the sizes {_listed(sizes)}", found, values, resized=True)
+
+
 def check_for(
     algorithm: Algorithm,
     values: Mapping[str, Any],
-    given: Collection[str],
-    language: str,
+    given: Mapping[str, Any],
+    target: Target,
     rtol: float | None,
     atol: float | None,
 ) -> Check:
     """`values` are the inputs to time, of which the user chose those in `given`."""
-    reference = _Reference(algorithm, values, language)
+    reference = _Reference(algorithm, values)
     plan = reference.plan
+    language = target.language
     users = any(buffer.name in given for buffer in algorithm.inputs)
     samples = _samples(plan, _TIMED_SAMPLE, 0) if plan.seconds({}) > _IN_FULL else {}
     if any(math.prod(map(len, at)) < _FEW_SAMPLED for at in samples.values()):
@@ -284,19 +246,22 @@ def check_for(
         return Check((InputSet("", dict.fromkeys(algorithm.output_names, empty)),))
     bounds = Bounds(language, strict=language == "opencl", any_data=users)
     label = f"with numpy's, on {'your' if users else 'ordinary'} inputs"
+    if sizes := awkward_sizes(algorithm, given, values):
+        label += f" with {_listed({name: values[name] for name in sizes})}"
     sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False))]
     # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
     lost = users and any(
         e.values.size and e.values.dtype.kind == "f" and np.isnan(e.values).all()
         for e in sets[0].expected.values()
     )
+    sets += [_at_sizes(algorithm, given, sizes, target)] if sizes else []
     reference.spent = 0
-    for seed, (pattern, changes) in enumerate(reference.other_inputs(given), 1):
+    for seed, (pattern, changes) in enumerate(other_inputs(plan, values, given, reference.computes), 1):
         deep = pattern == "small values" and all(map(_is_loose, sets))  # it may be the only one that tells
         if seed > 2 and reference.spent > _ALL_OTHERS and not deep:
             continue
         made = {name: change() if callable(change) else change for name, change in changes.items()}
-        bounds = Bounds(language, exact=PATTERNS[pattern].exact)
+        bounds = Bounds(language, exact=pattern in PATTERNS and PATTERNS[pattern].exact)
         found = reference.results(
             {**values, **made},
             _samples(plan, _OTHER_SAMPLE, seed, _MOST_OTHER_RESULTS),

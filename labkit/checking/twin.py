@@ -118,7 +118,7 @@ class Twin:
                     self._body(*at)
                 except Race as race:
                     self.race = str(race)
-                except (ArithmeticError, IndexError, ValueError) as error:
+                except (ArithmeticError, IndexError, NameError, TypeError, ValueError) as error:
                     raise LabkitError(
                         f"Python cannot run {self.name} at {at}, so it cannot check it: {error}."
                     ) from None

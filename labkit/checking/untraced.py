@@ -16,6 +16,7 @@ _ULPS, _HALF_ULPS = 512, 4
 _LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
 _NUDGE = 2.0**-9
 _MOST_NUDGED = 1 << 24
+Results = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # from the arguments that are replaced
 
 
 def near(values: Any, dtype: Any) -> Any:
@@ -41,30 +42,42 @@ def terms_of(inputs: Sequence[Any], results: Any) -> int:
     return terms if terms >= _LEAST_TERMS else 0
 
 
-def sensitivity(
-    function: Callable[[dict[str, Any]], Mapping[str, Any]],
-    values: Mapping[str, Any],
-    base: Mapping[str, Any],
-) -> dict[str, Any]:
+def sensitivity(results: Results, arrays: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
     """How much each result moves when every input element moves by its own size, with a random sign.
 
     For a sum that is the root of the sum of its terms' squares, however much they cancel.
     """
     rng, found = np.random.default_rng(0), dict.fromkeys(base, np.float64(0))
-    arrays = float_arrays(values)
-    for _ in range(3 if 0 < sum(array.size for array in arrays.values()) <= _MOST_NUDGED else 0):
+    for _ in range(3 if base and 0 < sum(array.size for array in arrays.values()) <= _MOST_NUDGED else 0):
+        signs = {name: rng.integers(0, 2, array.shape, np.bool_) for name, array in arrays.items()}
         # Towards zero only, so that values stay within any range that they are in.
-        pair = []
-        signs = {name: rng.integers(0, 2, array.shape, np.int8) for name, array in arrays.items()}
-        for flip in (0, 1):
-            nudged = {
-                name: (a * (1 - _NUDGE * (signs[name] ^ flip))).astype(a.dtype) for name, a in arrays.items()
-            }
-            pair.append(function({**values, **nudged}))
+        pair = [
+            results({name: np.where(signs[name] ^ flip, a * (1 - _NUDGE), a) for name, a in arrays.items()})
+            for flip in (False, True)
+        ]
         for name in base.keys() & pair[0].keys() & pair[1].keys():
-            change = magnitudes(pair[0][name].astype(np.complex128) - pair[1][name]) / _NUDGE
+            change = magnitudes(pair[0][name] - pair[1][name]) / _NUDGE
             found[name] = np.maximum(found[name], np.nan_to_num(change, nan=0, posinf=0))
     return found
+
+
+def reach(results: Results, arrays: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, int]:
+    """How many results follow one element of the largest input: in a softmax or a scan, as many as are summed."""
+    if not (base and arrays):
+        return {}
+    name = max(arrays, key=lambda name: arrays[name].size)
+    changed = arrays[name].copy()
+    changed.flat[0] = changed.min() if changed.flat[0] == changed.max() else changed.max()
+    return {n: int((found != base[n]).sum()) for n, found in results({name: changed}).items() if n in base}
+
+
+def of_hidden_sums(wanted: Any, dtype: Any, spread: Any, terms: int) -> Any:
+    """What is lost where terms cancel, from `sensitivity`; and in a sum inside the kernel, from `reach`."""
+    eps = float(np.finfo(np.promote_types(dtype, np.float32)).eps)
+    sizes = np.nan_to_num(magnitudes(wanted), nan=0, posinf=0)
+    return eps * (
+        8 * np.maximum(spread, typical(np.asarray(spread))) + min(terms / 8, 16 * math.sqrt(terms)) * sizes
+    )
 
 
 def _plain_sums(inputs: Sequence[Any]) -> Iterator[Any]:

@@ -111,9 +111,14 @@ class Verifier:
             return verdict
         if self._can_fail():
             return replace(verdict, status="ok")
+        fix = (
+            f"Have it look at {', '.join(self.start)}."
+            if self.start
+            else "Name the arrays that the kernel must write in outputs=, and have verify look at them."
+        )
         return replace(
             verdict,
             status="inconclusive",
             error="verify also accepts the arrays as they are before the kernel runs, so an empty kernel would "
-            "pass. Name the arrays that it must write in outputs=, and have verify look at them.",
+            f"pass. {fix}",
         )

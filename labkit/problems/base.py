@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from labkit.codegen.lower import Compiled
 from labkit.codegen.program import Program
 from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.target import Target
+from labkit.problems.originals import host_copy
 from labkit.runtime.checking import Case
 from labkit.scheduling.knobs import Knob, Setting, describe
 
@@ -32,7 +31,7 @@ class Trying:
     def of(inputs: Mapping[str, Any] | None, rtol: float | None, atol: float | None) -> Trying:
         if inputs is None and rtol is None and atol is None:
             return DEFAULTS
-        return Trying({name: snapshot(value) for name, value in (inputs or {}).items()}, rtol, atol)
+        return Trying({name: host_copy(value) for name, value in (inputs or {}).items()}, rtol, atol)
 
     @property
     def salt(self) -> str:
@@ -40,17 +39,6 @@ class Trying:
 
 
 DEFAULTS = Trying({}, None, None)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy on the host, so that later edits cannot part a measurement from its inputs."""
-    return (
-        value.get()
-        if hasattr(value, "base_data")
-        else value.copy()
-        if isinstance(value, np.ndarray)
-        else value
-    )
 
 
 def by_position(order: Sequence[str], known: set[str]) -> Binder:

@@ -135,9 +135,7 @@ class Expression(Problem):
             self._cases = dict(list(self._cases.items())[-1:])
             self._cases[key] = Case(
                 values,
-                partial(
-                    check_for, algorithm, values, trying.inputs, target.language, trying.rtol, trying.atol
-                ),
+                partial(check_for, algorithm, values, trying.inputs, target, trying.rtol, trying.atol),
                 f"{key[0]} {trying.salt}",
                 partial(run_numpy, algorithm, values),
                 flops(algorithm, values),

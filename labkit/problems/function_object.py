@@ -7,7 +7,7 @@ import inspect
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -27,11 +27,12 @@ from labkit.frontend.translate import Unit, call_routine
 from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX
+from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
 from labkit.ir.printer import show_module
 from labkit.ir.target import Target
-from labkit.problems.base import Binder, Problem, Trying, snapshot
+from labkit.problems.base import Binder, Problem, Trying
+from labkit.problems.originals import Originals
 from labkit.runtime.checking import Case
 from labkit.runtime.comparison import poison
 from labkit.scheduling.knobs import Knob, Setting, knob
@@ -53,6 +54,12 @@ class Translation:
     range_names: tuple[str, ...]
     call: Expr
     module: st.Module
+
+    @cached_property
+    def written(self) -> dict[str, bool]:
+        """For each array that the body writes, whether it never reads it."""
+        read = st.reads(self.module.everything)
+        return {a.buffer.name: a.buffer not in read for a in self.module.arrays if a.role == "inout"}
 
 
 def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any]) -> Translation:
@@ -131,12 +138,13 @@ def _compile(
 
 
 class FunctionObject(Problem):
-    def __init__(self, shape: Any, body: Any) -> None:
+    def __init__(self, shape: Any, body: Any, originals: Originals | None = None) -> None:
         extents = listed(shape)
         if not 1 <= len(extents) <= 3:
             raise LabkitError(f"a range has 1 to 3 dimensions, not {len(extents)}.")
         self.shape = tuple(whole(extent, "the range", 0) for extent in extents)
         self.body = body
+        self._originals = originals or Originals()
         self.name = getattr(body, "__name__", type(body).__name__)
         self._of_call: Translation | None = None  # if the last call's replaced fields made another kernel
         self._case: tuple[Trying, Translation, Case] | None = None
@@ -211,12 +219,21 @@ class FunctionObject(Problem):
             made, found = self._with_replaced(target, named)
             self.revision = made
             self._of_call = made if named and made is not self._translation(target) else None
-            return self._values(made, found)
+            values = self._values(made, found)
+            # The check of an array that is updated starts from what it held before. Looking at one on the
+            # device would hold every call up.
+            updated = (values[name] for name, only_written in made.written.items() if not only_written)
+            self._originals.before_call(array for array in updated if isinstance(array, np.ndarray))
+            return values
 
         return bind
 
+    def result(self, written: list[Any]) -> Any:
+        self._originals.after_call()
+        return super().result(written)
+
     def afresh(self) -> Problem:
-        return FunctionObject(self.shape, self.body)
+        return FunctionObject(self.shape, self.body, self._originals)
 
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
         made, found = self._with_replaced(target, trying.inputs)
@@ -225,15 +242,14 @@ class FunctionObject(Problem):
                 "inputs= changes which fields hold one array, and that makes another kernel. Set the fields instead."
             )
         if self._case is None or self._case[:2] != (trying, made):
-            values = {name: snapshot(value) for name, value in self._values(made, found).items()}
+            values = {name: self._originals.of(value) for name, value in self._values(made, found).items()}
             # An array that is only written may still hold an earlier run's results, which would pass for these.
-            read = st.reads(made.module.everything)
-            written = {a.buffer.name: a.buffer not in read for a in made.module.arrays if a.role == "inout"}
-            for name in filter(written.get, written):
+            for name in filter(made.written.get, made.written):
                 values[name] = poison(values[name].shape, values[name].dtype, 1).copy()
             coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
-            exprs = (node for e in st.exprs(made.module.everything) for node in walk(e))
-            rough = target.language == "wgsl" and any(is_op(node, *ROUGH_IN_WGSL) for node in exprs)
+            exprs = st.exprs(made.module.everything) if target.language == "wgsl" else ()
+            in_wgsl = [node for e in exprs for node in walk(e)]
+            rough = any(is_op(node, *ROUGH_IN_WGSL) for node in in_wgsl)
             meaning = PythonMeaning(
                 self.name,
                 self.shape,
@@ -241,9 +257,10 @@ class FunctionObject(Problem):
                     found, {path: held[p.name] for path, p in made.parts.items()}
                 ),
                 values,
-                written,
+                made.written,
                 "float32" if coarse else "float64",
                 32 if rough else 1,
+                any(is_op(node, "multiply", "divide") and is_float(node.dtype) for node in in_wgsl),
                 trying.rtol,
                 trying.atol,
             )

@@ -78,6 +78,10 @@ class Bench:
         self.arrays = {array.name: data.arrays[key] for array, key in keys.items()}
         self._memory = {name: held.memory for name, held in self.arrays.items()}
 
+    def on(self, values: Mapping[str, Any]) -> Bench:
+        """The same program, with memory for arrays of other shapes."""
+        return Bench(DeviceData(self.backend, values), self.program, self._running, self._ran)
+
     def _nbytes(self, array: Array) -> int:
         return max(math.prod(self.binding.shapes[array.name]), 1) * np.dtype(array.dtype).itemsize
 

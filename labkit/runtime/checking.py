@@ -41,13 +41,15 @@ class Expected:
 class InputSet:
     """One run of a check. `changes` replace arguments of the case, each by a value or a function that makes it.
 
-    A set that is not `binding` can clear a doubt, but cannot make a kernel wrong.
+    A set that is not `binding` can clear a doubt, but cannot make a kernel wrong. One that is `resized` has
+    arrays of other shapes, and is left out if the kernel refuses them.
     """
 
     label: str
     expected: Mapping[str, Expected]
     changes: Mapping[str, Any] = field(default_factory=dict)
     binding: bool = True
+    resized: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -33,6 +34,10 @@ def same_bits(a: Any, b: Any) -> Any:
     x, y = (np.ascontiguousarray(side).reshape(-1, 1).view(f"u{words}") for side in (a, b))
     same = x == y
     return (same if same.shape[1] == 1 else same.all(axis=1)).reshape(a.shape)
+
+
+def is_uniform(array: Any) -> bool:
+    return bool(same_bits(array, array.reshape(-1)[:1]).all())
 
 
 @lru_cache(maxsize=64)
@@ -79,6 +84,15 @@ def wrong_elements(actual: Any, expected: Expected, through_image: bool = False)
         tolerance = np.where(np.abs(values) < tiny, tiny, 0)
     with np.errstate(all="ignore"):
         return ~same_bits(actual, values) if tolerance is None else _outside(actual, values, tolerance)
+
+
+def is_close(actual: Any, expected: Expected) -> bool:
+    """Whether floats all agree to a thousandth of the largest, which a long computation might explain."""
+    values = expected.values
+    if values.dtype.kind != "f" or expected.tolerance is None:
+        return False
+    largest = np.max(np.abs(values), where=np.isfinite(values), initial=0)
+    return not wrong_elements(actual, replace(expected, tolerance=largest / 1000)).any()
 
 
 def _error_map(bad: Any) -> list[list[int]]:

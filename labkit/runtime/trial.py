@@ -12,7 +12,7 @@ from labkit.codegen.program import Array
 from labkit.errors import LabkitError
 from labkit.runtime.bench import Bench
 from labkit.runtime.checking import Check, InputSet
-from labkit.runtime.comparison import describe, mismatch, poison, report, same_bits
+from labkit.runtime.comparison import describe, is_close, mismatch, poison, report, same_bits
 from labkit.runtime.measurement import Measurement
 
 # A slow kernel gets no more sets of inputs once it has had this many, and they have taken this long.
@@ -89,7 +89,8 @@ class Trial:
                 actual = actual.view(expected.values.dtype)
             if found := mismatch(array.name, actual, expected, through_image):
                 unwritten = array in self._outputs and self._unchanged(array)[tuple(found["index"])]
-                return Measurement("wrong", error=describe(found, unwritten), mismatch=found)
+                advice = " If that is only rounding, pass rtol= and atol=." * is_close(actual, expected)
+                return Measurement("wrong", error=describe(found, unwritten) + advice, mismatch=found)
         return None
 
     def _run(self, inputs: InputSet, pattern: int) -> Measurement | None:
@@ -113,12 +114,15 @@ class Trial:
 
     def _on_other_inputs(self, inputs: InputSet, pattern: int) -> Measurement | None:
         try:
-            fault = self._run(inputs, pattern)
-        except LabkitError as error:  # an index left its range, which these inputs give it no reason to
-            fault = Measurement("wrong", error=str(error))
+            if inputs.resized:
+                fault = Trial(self.bench.on(inputs.changes), Check((inputs,)))._on_timed_inputs()
+            else:
+                fault = self._run(inputs, pattern)
+        except LabkitError as error:  # an index left its range, which only other sizes give it a reason to
+            fault = Measurement("refused" if inputs.resized else "wrong", error=str(error))
         if fault is None:
             return None
-        return replace(fault, error=f"with {inputs.label} as inputs, {fault.error}")
+        return replace(fault, error=f"with {inputs.label}, {fault.error}")
 
     def _doubts(self, passed: list[InputSet]) -> list[str]:
         """For each array that no set of inputs has vouched for, the reason."""
@@ -158,7 +162,7 @@ class Trial:
             if slow and not self._doubts(passed):
                 break
             fault = self._on_other_inputs(inputs, number % 2)
-            if fault and (inputs.binding or fault.status == "out of bounds"):
+            if fault and (fault.status == "out of bounds" or (inputs.binding and fault.status == "wrong")):
                 return fault
             passed += [] if fault else [inputs]
         if len(self.check.sets) > 1:

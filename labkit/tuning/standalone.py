@@ -103,8 +103,8 @@ def main() -> int:
                 print(f"wrong: {wrong} of {actual.size} elements of {array['name']!r}")
                 return 1
     print(f"{verdict}: {sum(e.profile.end - e.profile.start for e in events) * 1e-6:.4g} ms on {device.name}")
-    if plan["doubt"]:
-        print(plan["doubt"])
+    if verdict != "unchecked":
+        print(plan["doubt"] or "Only the inputs in data.npz were tried.")
     return 0
 
 

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from examples import data, doubled, matmul
+from examples import data, doubled, matmul, vectorized
 
 import labkit as lk
 from labkit.api import problem_of
@@ -123,6 +123,33 @@ def test_a_right_sum_passes_in_any_order(out, inputs):
     serial = lk.build(lk.schedule(out))
     backwards = edited(lk.schedule(out), r"k = 0; k < (\d+); k\+\+", r"k = \1 - 1; k >= 0; k--")
     assert [k.measure(inputs, repeats=1).status for k in (serial, backwards, lk.build(out))] == ["ok"] * 3
+
+
+def test_run_time_sizes_are_also_tried_odd_and_unequal():
+    n, m = lk.size("n"), lk.size("m")
+    x = lk.tensor("x", (n, m))
+    s = lk.schedule(lk.compute("y", (n, m), lambda i, j: x[i, j] * 2)).bind(i="group.y", j="group.x")
+    assert "n = 512, m = 512" in lk.build(s).measure().compared
+    confused = edited(s, r"\* m", "* n")
+    assert not confused.measure().ok and confused.measure({"n": 64, "m": 64}).status == "ok"
+    assert edited(vectorized(doubled(n), 4), r"\} else \{", "} else if (0) {").measure().status == "wrong"
+
+
+def test_sizes_that_the_kernel_refuses_are_not_held_against_it():
+    n, m = lk.size("n"), lk.size("m")
+    a, b = lk.tensor("a", n), lk.tensor("b", m)
+    for size in (n, m):
+        assert lk.build(lk.compute("y", size, lambda i: a[i] + b[i])).measure().status == "ok"
+
+
+def test_faults_that_need_particular_inputs_are_caught():
+    scores = ops.matmul(lk.tensor("q", (9, 64)), lk.tensor("k", (64, 33)))
+    assert edited(ops.softmax(scores), "-INFINITY", "0.0f").measure().status == "wrong"
+    softplus = lk.schedule(over(lk.sum, lambda x: lk.log(1 + lk.exp(x)), 100_003))
+    assert edited(softplus, "k < 100003", "k < 100000").measure().status == "wrong"
+    x, k = lk.tensor("x", (8, 64)), lk.axis("k", 64)
+    normed = lk.compute("y", x.shape, lambda i, j: x[i, j] / lk.sqrt(lk.sum(x[i, k] * x[i, k], k) + 1e-20))
+    assert edited(lk.schedule(normed), r"[\d.]+e-2[01]f", "0").measure().status == "wrong"
 
 
 def test_additions_that_are_written_out_may_be_reordered():

@@ -1,5 +1,7 @@
 """The check of a function object, against its twin in Python."""
 
+import math
+
 import numpy as np
 import pytest
 from examples import data
@@ -72,15 +74,57 @@ def test_many_calls_may_set_one_flag():
     assert lk.parallel_for(999, body).measure().status == "ok"
 
 
-def test_a_body_that_has_nothing_left_to_do_proves_nothing():
+def test_the_first_call_does_not_hide_a_race():
+    x, top = data(1000), np.zeros(1, "float32")
+
+    def largest(i):
+        if x[i] > top[0]:
+            top[0] = x[i]
+
+    assert lk.parallel_for(1000, largest).measure().error.startswith("a race")
+
+
+def test_a_branch_that_magnifies_fused_arithmetic_is_not_called_wrong(device):
+    counts = np.zeros((128, 128), "int32")
+
+    def mandelbrot(row, column):
+        re, im = np.float32(column / 128 * 3 - 2), np.float32(row / 64 - 1)
+        x, y, n = np.float32(0), np.float32(0), 0
+        while n < 100 and x * x + y * y < 4:
+            x, y, n = x * x - y * y + re, 2 * x * y + im, n + 1
+        counts[row, column] = n
+
+    result = lk.parallel_for(counts.shape, mandelbrot, device).measure()
+    assert result.ok if device else result.status == "ok"
+
+
+def test_math_works_in_pythons_float():
+    x, y = data(500), np.zeros(500)
+
+    def body(i):
+        y[i] = (
+            math.exp(x[i] * 100)
+            + 1e9 * (1 - math.cos(x[i] / 100))
+            + math.fmod(x[i] * 9, -2)
+            + math.log(i + 1, 3)
+        )
+
+    kernel, ours = lk.parallel_for(500, body), y.copy()
+    for i in range(500):
+        body(i)
+    np.testing.assert_allclose(ours, y, rtol=1e-7, atol=1e-6)
+    assert kernel.measure().status == "ok"
+
+
+def test_a_body_that_has_nothing_to_do_proves_nothing():
     y = data(500)
 
     def clamp(i):
         y[i] = max(y[i], 0)
 
     kernel = lk.parallel_for(500, clamp)
-    assert kernel.measure().status == "inconclusive"
-    assert kernel.measure({"y": data(500)}).status == "ok"
+    assert kernel.measure().status == "ok"
+    assert kernel.measure({"y": abs(y)}).status == "inconclusive"
 
 
 def test_rounding_that_the_body_magnifies_is_not_called_wrong(device):

@@ -165,6 +165,84 @@ def test_a_sum_of_terms_that_round_is_not_held_to_be_exact(term, function):
         assert result.status == "ok", result
 
 
+RAMP, WAVE = np.arange(100_000, dtype="f4"), np.sin(np.linspace(0, 6, 1000)).astype("f4")
+CURVATURE = "(i && i < 999 ? x[i - 1] + x[i + 1] - 2 * x[i] : 0)"
+SCAN = "if (i) return; float s = 0; for (int k = 0; k < 100000; k++) {{ {} }}"
+
+
+@pytest.mark.parametrize("given_as", ["array", "function"])
+@pytest.mark.parametrize(
+    ("x", "function", "right", "wrong"),
+    [
+        (RAMP, lambda x: x, "y[i] = x[i];", "y[i] = x[max(i - 1, 0)];"),
+        (RAMP / 1e5, np.exp, "y[i] = exp(x[i]);", "y[i] = exp(x[i & ~1]);"),
+        (RAMP % 3 // 2, np.cumsum, SCAN.format("y[k] = s += x[k];"), SCAN.format("y[k] = s; s += x[k];")),
+        (
+            WAVE,
+            lambda x: x + np.pad(np.diff(x, 2), 1) / 10,
+            f"y[i] = x[i] + {CURVATURE} / 10;",
+            "y[i] = x[i];",
+        ),
+    ],
+    ids=["copy", "exp", "scan", "heat"],
+)
+def test_smooth_data_does_not_hide_a_wrong_index(x, function, right, wrong, given_as):
+    expect = (lambda x: {"y": function(x)}) if given_as == "function" else {"y": function(x)}
+    good, bad = (verdict(body, x, items=x.size, expect=expect) for body in (right, wrong))
+    assert good.status == "ok" and bad.status in ("wrong", "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("function", "step", "result"),
+    [
+        (np.linalg.norm, "s += x[k] * x[k]", "sqrt(s)"),
+        (np.mean, "s += x[k]", "s / n"),
+        (np.max, "s = k ? fmax(s, x[k]) : x[k]", "s"),
+        (np.min, "s = k ? fmin(s, x[k]) : x[k]", "s"),
+        (lambda x: (x * x).mean(), "s += x[k] * x[k] / n", "s"),
+    ],
+    ids=["norm", "mean", "max", "min", "mean square"],
+)
+def test_a_reduction_that_stops_short_is_wrong(function, step, result):
+    def status(n):
+        body = f"float s = 0, n = {n}; for (int k = 0; k < {n}; k++) {step}; y[0] = {result};"
+        return verdict(
+            body, data(10**6) + 0.5, np.zeros(1, "f4"), 1, expect=lambda x: {"y": [function(x)]}
+        ).status
+
+    assert [status(10**6), status(10**6 - 1)] == ["ok", "wrong"]
+
+
+def test_an_argument_worked_out_from_another_keeps_that_one_as_it_is():
+    source = """__kernel void k(__global const float *x, float mean, __global float *y) {
+        for (int k = 0; k < 1000; k++) y[0] += (x[k] - mean) * (x[k] - mean) / 1000;
+    }"""
+    args = {"x": X + 3, "mean": float(X.mean() + 3), "y": np.zeros(1, "f4")}
+    assert lk.build(lk.opencl(source, args, 1, expect=lambda x: {"y": [x.var()]})).measure().status == "ok"
+
+
+def softmax(x):
+    powers = np.exp(x - x.max())
+    return {"y": powers / powers.sum()}
+
+
+def test_cancellation_and_a_sum_inside_the_kernel_are_allowed_for():
+    assert (
+        verdict(f"y[i] = {CURVATURE};", WAVE, expect=lambda x: {"y": np.pad(np.diff(x, 2), 1)}).status == "ok"
+    )
+    logits = np.random.default_rng(0).normal(0, 4, 50257).astype("f4")
+    steps = ("m = fmax(m, x[k]);", "s += exp(x[k] - m);", "y[k] = exp(x[k] - m) / s;")
+    body = "float m = x[0], s = 0;" + "".join(f"for (int k = 0; k < 50257; k++) {step}" for step in steps)
+    assert verdict(body, logits, items=1, expect=softmax).status == "ok"
+    peaked = lk.build(kernel(body, logits * 8, items=1, expect=softmax))
+    assert peaked.measure(rtol=1e-4, atol=1e-7).status == "ok"
+
+
+def test_a_near_miss_says_how_to_allow_it():
+    near, far = (verdict(f"y[i] = x[i] * {gain};", expect={"y": X}).error for gain in ("1.0005f", 2))
+    assert "rtol=" in near and "rtol=" not in far
+
+
 def test_expected_values_that_are_all_nan_prove_nothing():
     result = verdict("y[i] = sqrt(x[i] - 2);", expect={"y": np.full(N, np.nan)})
     assert result.status == "inconclusive" and "NaN" in result.error

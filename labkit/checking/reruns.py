@@ -1,0 +1,141 @@
+"""Further runs of a hand-written kernel, where the user's own inputs would let a fault pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from labkit.checking import untraced
+from labkit.checking.doubts import magnitudes, typical, with_doubt
+from labkit.checking.stated import Stated
+from labkit.runtime.checking import Expected, InputSet
+from labkit.runtime.comparison import is_uniform, mismatch, poison
+
+_LOOKED_AT = 1 << 20
+
+
+def _spoiled(values: Any) -> Any:
+    """Contents that are wrong everywhere. Integers stay close, in case they are indices."""
+    if values.dtype.kind in "biu":
+        return values ^ values.dtype.type(1)
+    return poison(values.shape, values.dtype, 1)
+
+
+def against_prefilled(run: InputSet, values: Mapping[str, Any], outputs: Iterable[str]) -> list[InputSet]:
+    """The run, doubted where an array holds its answer beforehand; then runs that may clear that.
+
+    An array that is one value throughout, beside one that tells, is taken to be meant to stay: an error flag.
+    """
+    blind = [
+        name
+        for name, expected in run.expected.items()
+        if name not in outputs and values[name].size and not mismatch(name, values[name], expected)
+    ]
+    if len(blind) < len(run.expected):
+        blind = [name for name in blind if not is_uniform(values[name])]
+    doubt = (
+        "{0} held the expected values before the kernel ran, and the kernel does not write them all when it holds "
+        "others. Start {0} from other contents."
+    )
+    doubted = {name: replace(run.expected[name], doubt=doubt.format(name)) for name in blind}
+    again = [
+        InputSet(f"wrong values in {name}", {name: run.expected[name]}, {name: _spoiled(values[name])}, False)
+        for name in blind
+    ]
+    return [replace(run, expected={**run.expected, **doubted}), *again]
+
+
+def _sharpened(expected: Expected, inputs: Iterable[Any], dtype: Any) -> Expected | None:
+    """A tolerance that tells each value from its neighbours and from the inputs; None if `expected`'s does."""
+    values = expected.values
+    if values.dtype.kind != "f" or values.size < 2:
+        return None
+    part = values[: max(_LOOKED_AT // values[0].size, 2)]
+    steps = [np.diff(part, axis=axis) for axis in range(part.ndim)]
+    steps += [
+        array.reshape(values.shape)[: len(part)] - part for array in inputs if array.size == values.size
+    ]
+    finest = min(filter(None, map(typical, steps)), default=math.inf)
+    usual = typical(np.broadcast_to(expected.tolerance, values.shape))
+    finite = values[np.isfinite(values)]
+    if finest > 2 * usual or not finite.size or np.ptp(finite) < 64 * usual:
+        return None
+    rounding = magnitudes(np.spacing(values.astype(dtype))) / 2
+    return Expected(values, np.fmin(expected.tolerance, finest / 4 + rounding))
+
+
+def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> list[InputSet]:
+    """The timed run, doubted where a neighbour's value would pass or the answer is there; then runs to clear that."""
+    inputs, values = stated.inputs.values(), stated.values
+    sharp = {n: _sharpened(e, inputs, values[n].dtype) for n, e in timed.expected.items() if not e.doubt}
+    smooth = {name: expected for name, expected in sharp.items() if expected}
+    rest = {name: expected for name, expected in timed.expected.items() if name not in smooth}
+    first, *again = against_prefilled(replace(timed, expected=rest), values, outputs)
+    if not smooth:
+        return [first, *again]
+    doubt = (
+        "the values of {} differ from their neighbours, or from an input, by less than rounding is allowed, so a "
+        "wrong index would pass too. Use rougher data, such as random numbers."
+    )
+    doubted = {name: replace(timed.expected[name], doubt=doubt.format(name)) for name in smooth}
+    again += against_prefilled(InputSet("a finer tolerance", smooth, binding=False), values, outputs)
+    rng = np.random.default_rng(0)
+    mixed = {name: rng.permuted(untraced.coarsened(array)) for name, array in stated.inputs.items()}
+    rough = {}
+    for name, wanted in stated.on(mixed).items():
+        if name in smooth:
+            usual = Expected(wanted, untraced.near(wanted, values[name].dtype))
+            rough[name] = with_doubt(name, _sharpened(usual, (), values[name].dtype) or usual)
+    rough = {
+        name: expected
+        for name, expected in rough.items()
+        if name in outputs or mismatch(name, mixed.get(name, values[name]), expected)
+    }
+    again += [InputSet("your inputs rounded and shuffled", rough, mixed, False)] if rough else []
+    return [replace(first, expected={**first.expected, **doubted}), *again]
+
+
+def _ends_only(array: Any, sign: int) -> Any:
+    """Zeros, but for a power of two at the end of each axis, and half of it at the start."""
+    made, top = np.zeros_like(array), 2.0 ** math.floor(math.log2(typical(array) or 1))
+    for end, value in ((0, top / 2), (-1, top)):
+        for axis in (axis for axis, extent in enumerate(array.shape) if extent > 1):
+            made.swapaxes(0, axis)[end] = sign * value
+    return made
+
+
+def for_long_sums(stated: Stated) -> Iterator[InputSet]:
+    """A long sum hides a lost term in its rounding; but not on a few round values, or among zeros."""
+    if not (sums := stated.long_sums()):
+        return
+    changes = {name: untraced.coarsened(array) for name, array in stated.inputs.items()}
+    exact = {
+        name: Expected(wanted, step / 2)
+        for name, wanted in stated.on(changes).items()
+        if name in sums
+        and (step := untraced.exact_step(list(changes.values()), wanted, stated.values[name].dtype))
+    }
+    if exact:
+        yield InputSet("your inputs rounded so that sums are exact", exact, changes)
+    terms = {
+        name: array for name, array in stated.inputs.items() if name not in stated.wanted and array.size > 1
+    }
+    if not terms or not stated.takes_everything():
+        return
+    of_zeros = stated.on({name: np.zeros_like(array) for name, array in terms.items()})
+    # Only where zeros add nothing, so that there is next to nothing to round.
+    names = [n for n, w in of_zeros.items() if n in sums and (not w.any() or (w == stated.values[n]).all())]
+    signs = [sign for sign in (1, -1) if names and all((sign * array > 0).any() for array in terms.values())]
+    for sign in signs:
+        changes = {name: _ends_only(array, sign) for name, array in terms.items()}
+        found = {
+            name: Expected(wanted, (magnitudes(wanted) + typical(wanted)) / 32)
+            for name, wanted in stated.on(changes).items()
+            if name in names and np.isfinite(wanted).all() and typical(wanted) > 2**-32 * typical(sums[name])
+        }
+        if found:
+            yield InputSet("zeros in all but the ends of your inputs", found, changes)
