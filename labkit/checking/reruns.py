@@ -15,7 +15,7 @@ from labkit.checking.stated import Stated
 from labkit.runtime.checking import Expected, InputSet
 from labkit.runtime.comparison import is_uniform, mismatch, poison
 
-_LOOKED_AT = 1 << 20
+_LOOKED_AT = 1 << 14
 
 
 def _spoiled(values: Any) -> Any:
@@ -54,18 +54,20 @@ def _sharpened(expected: Expected, inputs: Iterable[Any], dtype: Any) -> Expecte
     values = expected.values
     if values.dtype.kind != "f" or values.size < 2:
         return None
-    part = values[: max(_LOOKED_AT // values[0].size, 2)]
-    steps = [np.diff(part, axis=axis) for axis in range(part.ndim)]
-    steps += [
-        array.reshape(values.shape)[: len(part)] - part for array in inputs if array.size == values.size
-    ]
-    finest = min(filter(None, map(typical, steps)), default=math.inf)
-    usual = typical(np.broadcast_to(expected.tolerance, values.shape))
-    finite = values[np.isfinite(values)]
-    if finest > 2 * usual or not finite.size or np.ptp(finite) < 64 * usual:
+    tolerance, finite = np.broadcast_to(expected.tolerance, values.shape), values[np.isfinite(values)]
+    if not finite.size or np.ptp(finite) < 64 * typical(tolerance):  # all one value, but for rounding
         return None
+    at = np.unravel_index(np.random.default_rng(0).integers(0, values.size, _LOOKED_AT), values.shape)
+    others = [values[(*at[:axis], at[axis] - 1, *at[axis + 1 :])] for axis in range(values.ndim)]
+    others += [array.reshape(values.shape)[at] for array in inputs if array.size == values.size]
+    steps = [magnitudes(other - values[at]) for other in others]
+
+    def tells(share: float) -> bool:
+        return all(8 * (step > 2 * share * tolerance[at]).sum() >= (step > 0).sum() for step in steps)
+
+    share = next((4.0**-n for n in range(8) if tells(4.0**-n)), 0)
     rounding = magnitudes(np.spacing(values.astype(dtype))) / 2
-    return Expected(values, np.fmin(expected.tolerance, finest / 4 + rounding))
+    return None if share == 1 else Expected(values, np.fmax(share * tolerance, rounding))
 
 
 def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> list[InputSet]:
@@ -78,8 +80,8 @@ def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> l
     if not smooth:
         return [first, *again]
     doubt = (
-        "the values of {} differ from their neighbours, or from an input, by less than rounding is allowed, so a "
-        "wrong index would pass too. Use rougher data, such as random numbers."
+        "{} meets the usual tolerance, but a neighbour's value, or an input's, would too; and it misses a finer "
+        "one. Look for a wrong index. If there is none, use rougher data, or pass rtol= and atol=."
     )
     doubted = {name: replace(timed.expected[name], doubt=doubt.format(name)) for name in smooth}
     again += against_prefilled(InputSet("a finer tolerance", smooth, binding=False), values, outputs)
@@ -99,12 +101,12 @@ def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> l
     return [replace(first, expected={**first.expected, **doubted}), *again]
 
 
-def _ends_only(array: Any, sign: int) -> Any:
-    """Zeros, but for a power of two at the end of each axis, and half of it at the start."""
+def _ends_only(array: Any, scale: int) -> Any:
+    """Zeros, but for `scale` times a power of two at the end of each axis, and half of that at the start."""
     made, top = np.zeros_like(array), 2.0 ** math.floor(math.log2(typical(array) or 1))
     for end, value in ((0, top / 2), (-1, top)):
         for axis in (axis for axis, extent in enumerate(array.shape) if extent > 1):
-            made.swapaxes(0, axis)[end] = sign * value
+            made.swapaxes(0, axis)[end] = scale * value
     return made
 
 
@@ -131,7 +133,8 @@ def for_long_sums(stated: Stated) -> Iterator[InputSet]:
     names = [n for n, w in of_zeros.items() if n in sums and (not w.any() or (w == stated.values[n]).all())]
     signs = [sign for sign in (1, -1) if names and all((sign * array > 0).any() for array in terms.values())]
     for sign in signs:
-        changes = {name: _ends_only(array, sign) for name, array in terms.items()}
+        # Each at its own scale, or a difference would cancel them.
+        changes = {name: _ends_only(terms[name], sign * (2 * n + 1)) for n, name in enumerate(terms)}
         found = {
             name: Expected(wanted, (magnitudes(wanted) + typical(wanted)) / 32)
             for name, wanted in stated.on(changes).items()
