@@ -1,6 +1,6 @@
 """Measures the check itself: changes kernels in small ways, and counts the changes that it catches.
 
-    python tests/mutants.py 80     # that many changes to each kernel, on the default device
+    python tests/mutants.py 50     # that many changes to each kernel, on the default device
 
 Whether a mutant really differs is decided apart from the check: it runs beside the original on inputs that
 are made here, and the two results are compared here.

@@ -1,4 +1,4 @@
-"""A seeded sample of the mutation test. `python tests/mutants.py 80` runs it in full."""
+"""A seeded sample of the mutation test. `python tests/mutants.py 50` runs it in full."""
 
 import random
 
