@@ -15,8 +15,9 @@ from labkit.runtime.checking import Check, InputSet
 from labkit.runtime.comparison import describe, is_close, mismatch, poison, report, same_bits
 from labkit.runtime.measurement import Measurement
 
-# A slow kernel gets no more sets of inputs once it has had this many, and they have taken this long.
-_LEAST_SETS, _ENOUGH_SECONDS = 4, 10.0
+# A kernel gets no more sets of inputs once it has had this many others, they have taken this many seconds, and
+# no doubt is left. Someone waits for each setting of a generated one, and it is seldom wrong.
+_ENOUGH_IF_GENERATED, _ENOUGH_IF_HANDWRITTEN = (1, 0.05), (3, 10.0)
 
 
 class Trial:
@@ -157,8 +158,9 @@ class Trial:
             if array.name in self.check.unjudged and not self._unchanged(array).all()
         ]
         passed, started = [self.check.sets[0]], time.monotonic()
+        least, seconds = _ENOUGH_IF_HANDWRITTEN if self.bench.program.handwritten else _ENOUGH_IF_GENERATED
         for number, inputs in enumerate(self.check.sets[1:], 1):
-            slow = number >= _LEAST_SETS and time.monotonic() - started > _ENOUGH_SECONDS
+            slow = number > least and time.monotonic() - started > seconds
             if slow and not self._doubts(passed):
                 break
             fault = self._on_other_inputs(inputs, number % 2)

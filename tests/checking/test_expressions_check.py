@@ -220,7 +220,7 @@ def test_a_check_that_could_not_tell_says_so(out, options, reason):
 
 def test_the_verdict_says_what_was_compared_and_is_green_only_if_it_could_tell(home):
     panel = lk.lab(doubled(1000))
-    assert "all 1,000 elements of y" in panel.wait().compared and "a wide range" in panel._verdict.value
+    assert "all 1,000 elements of y" in panel.wait().compared and "whole numbers" in panel._verdict.value
     doubtful = lk.lab(doubled(1000), atol=100)
     doubtful.wait()
     assert ["lk-good" in p._verdict.value for p in (panel, doubtful)] == [True, False]
