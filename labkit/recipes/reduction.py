@@ -11,7 +11,7 @@ from labkit.scheduling.schedule import Schedule
 
 _LONG = 64  # a shorter reduction is not worth sharing out
 _MOST_MEMBERS = 32  # of a fused row: each is placed by a pass over the whole kernel
-_MOST_COPIES = 256  # a GPU computes a member again for each column that reads it, and these multiply
+_MOST_COPIES = 32  # a GPU computes a member again for each column that reads it, and these multiply
 
 
 def _share_row(steps: Steps, target: Target, items: int, vector: int) -> None:

@@ -128,7 +128,7 @@ def test_a_right_sum_passes_in_any_order(out, inputs):
 def test_run_time_sizes_are_also_tried_odd_and_unequal():
     n, m = lk.size("n"), lk.size("m")
     x = lk.tensor("x", (n, m))
-    s = lk.schedule(lk.compute("y", (n, m), lambda i, j: x[i, j] * 2)).bind(i="group.y", j="group.x")
+    s = lk.schedule(lk.compute("y", (n, m), lambda i, j: x[i, j] + x[i, 0])).bind(i="group.x")
     assert "n = 512, m = 512" in lk.build(s).measure().compared
     confused = edited(s, r"\* m", "* n")
     assert not confused.measure().ok and confused.measure({"n": 64, "m": 64}).status == "ok"

@@ -15,7 +15,7 @@ def gathering(dtypes):
     """Element n of the result is scalar n."""
     scalars = [lk.scalar(f"s{n}", dtype) for n, dtype in enumerate(dtypes)]
 
-    # NVIDIA's limit is some 8,000 scalars. Its compiler is slow on one chain of so many, and not on a tree.
+    # NVIDIA's limit is thousands of scalars. Its compiler is slow on one chain of so many, and not on a tree.
     def pick(i, start, stop):
         middle = (start + stop) // 2
         if start == middle:
@@ -38,7 +38,9 @@ def check(kernel, dtypes):
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_the_route_changes_exactly_at_the_devices_limit(device, beyond):
     target = lk.build(gathering(["int32"]), device).device._target
-    dtypes = ["int32"] * ((target.direct_bytes - (0 if device else 8)) // 4 + beyond)
+    room = target.direct_bytes - (0 if device else 8)
+    wide = room // 8 - 1 if room > 4096 else 0  # half as many scalars compile in far less time
+    dtypes = ["int64"] * wide + ["int32"] * ((room - 8 * wide) // 4 + beyond)
     kernel = lk.build(lk.schedule(gathering(dtypes)), device)
     assert kernel._program.route == ("buffer" if beyond > 0 else "direct")
     check(kernel, dtypes)

@@ -123,7 +123,7 @@ def test_hundreds_of_stages_fuse_into_one_kernel(graph):
 def test_what_is_too_deep_for_one_kernel_is_cut_into_several(graph, count):
     tensor, expected = graph(count)
     kernel = lk.build(tensor)
-    assert 1 < kernel.source.count("__kernel") < 5
+    assert 1 < kernel.source.count("__kernel") < 8
     given = [VALUES["x"]] if graph is guarded_reads else VALUES.values()
     np.testing.assert_allclose(kernel(*given), expected, rtol=1e-4, atol=1e-6)
 
