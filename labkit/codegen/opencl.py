@@ -191,6 +191,11 @@ class OpenCL(Emitter):
         match node.op:
             case "where":
                 return f"{wrap(args[0], OR)} ? {wrap(args[1], OR)} : {wrap(args[2], OR)}", CHOICE
+            case "cast" if (
+                self.target.ptx and node.lanes > 1 and (node.args[0].dtype, node.dtype) == ("uint32", "int64")
+            ):
+                # NVIDIA's driver extends the sign when it shifts what convert_long makes of a uint.
+                return call(f"convert_{kind}", call(f"convert_u{kind}", args[0]))
             case "cast":
                 return (
                     call(f"convert_{kind}", args[0])

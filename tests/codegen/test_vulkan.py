@@ -49,7 +49,7 @@ def test_integers_keep_their_values_when_widened_to_64_bits(device, dtype, lanes
     def results(x):
         wide = x.astype("int64")
         tests = (wide < 300).astype("uint64") + (1 <= wide).astype("uint64") * 2
-        return x.astype("uint64") * 5 + wide.astype("uint64") * 4 + tests
+        return x.astype("uint64") * 5 + wide.astype("uint64") * 4 + (wide * 16).astype("uint64") + tests
 
     a = np.array([0, 1, -1, 299, 300, -300, 2**31 - 1, -(2**31)]).astype(dtype)
     x = lk.tensor("x", 8, dtype)
