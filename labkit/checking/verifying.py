@@ -17,6 +17,9 @@ from labkit.errors import LabkitError, choices
 from labkit.runtime.checking import digest
 from labkit.runtime.measurement import Measurement
 
+_LIBRARIES = ("numpy", "scipy", "math", "cmath", "builtins")  # whose functions stay as they are
+_READING = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "loadmat", "read"}
+
 
 def call_by_name(function: Callable[..., Any], values: Mapping[str, Any], what: str) -> Any:
     """Calls a function with those of `values` that it names."""
@@ -31,15 +34,21 @@ def call_by_name(function: Callable[..., Any], values: Mapping[str, Any], what: 
     return function(**{name: values[name] for name in wanted if name in values})
 
 
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
 def fingerprint(x: Any, seen: tuple[Any, ...] = ()) -> str:
     """Changes whenever a function might give another answer: with its code, or anything that it reads."""
     parts: list[Any]
     if any(x is earlier for earlier in seen):
         return ""
-    if isinstance(x, types.FunctionType) and not (x.__module__ or "").startswith(("numpy", "scipy")):
+    if isinstance(x, types.FunctionType) and not _is_library(x.__module__):
         codes = [x.__code__]
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        if any(_READING & set(code.co_names) for code in codes):
+            return uuid.uuid4().hex
         parts = [(c.co_code, c.co_names, c.co_varnames, c.co_consts) for c in codes]
         parts += [x.__globals__.get(name) for code in codes for name in code.co_names]
         parts += [x.__defaults__, x.__kwdefaults__, inspect.getclosurevars(x).nonlocals]
@@ -47,11 +56,13 @@ def fingerprint(x: Any, seen: tuple[Any, ...] = ()) -> str:
         parts = list(x.items() if isinstance(x, dict) else x)
     elif isinstance(x, np.ndarray | np.generic):
         return digest({"": x})
-    elif isinstance(x, types.FunctionType | types.BuiltinFunctionType | types.ModuleType | np.ufunc):
+    elif isinstance(x, types.FunctionType | types.BuiltinFunctionType | np.ufunc):
+        return x.__name__
+    elif isinstance(x, types.ModuleType) and _is_library(x.__name__):
         return x.__name__
     elif isinstance(x, types.CodeType):
         return x.co_name
-    else:  # nothing is known of other objects, so a verdict that depends on one is never used again
+    else:  # nothing is known of other objects or of files, so a verdict that depends on one is never used again
         return repr(x) if isinstance(x, int | float | complex | str | bytes | None) else uuid.uuid4().hex
     return hashlib.sha256(repr([fingerprint(part, (*seen, x)) for part in parts]).encode()).hexdigest()
 

@@ -14,7 +14,7 @@ from labkit.scheduling.knobs import Setting, describe, settle
 from labkit.tuning.archive import Archive, standing_fault
 from labkit.tuning.session import Session
 from labkit.tuning.store import Record
-from labkit.tuning.verdicts import CHECK, is_decisive, is_remembered, is_verdict
+from labkit.tuning.verdicts import CHECK, is_remembered, is_verdict
 
 _MOST_DOUBTFUL = 3  # after this many settings that the check cannot judge, no more are measured
 
@@ -22,7 +22,7 @@ _MOST_DOUBTFUL = 3  # after this many settings that the check cannot judge, no m
 def _checks_of(archive: Archive, setting: Setting, earlier: Record | None) -> list[Record]:
     """The checks of a setting, newest first, after one more if none of them speaks for today's kernel."""
     problem, checks = archive.problem, archive.checks(setting)
-    # The check of a hand-written kernel is the user's, and may have been added or corrected since.
+    # The check of a hand-written kernel is the user's, and it or the arguments may have changed since.
     user_checks = isinstance(problem, Handwritten) and bool(problem.expect is not None or problem.verify)
     if any(map(is_verdict, checks)) and not user_checks:
         return checks
@@ -31,10 +31,8 @@ def _checks_of(archive: Archive, setting: Setting, earlier: Record | None) -> li
     # With no inputs of its own, or a failing `expect`, it stays unchecked.
     with contextlib.suppress(Exception):
         job = session.job(setting)
-        same_data = [found for found in checks if found.data == session.data(job)]
-        if same_data or not any(map(is_decisive, checks)):
-            if not any(found.key.inputs == job.key.inputs and is_remembered(found) for found in checks):
-                session.measure(job.apart("checked"))
+        if not any(found.key.inputs == job.key.inputs and is_remembered(found) for found in checks):
+            session.measure(job.apart("checked"))
     return archive.checks(setting)
 
 

@@ -265,3 +265,24 @@ def test_a_corrected_expect_on_new_data_gives_the_winner_with_a_warning():
     lk.tune(corrected := twice(right, 2, 3, x=data(64)))
     with pytest.warns(UserWarning, match="failed an earlier one"):
         assert built(corrected) == 3
+
+
+def gains(n=2, **check):
+    source = "__kernel void k(__global const float *x, int n, __global float *y) { int i = get_global_id(0);"
+    args = {"x": X, "n": n, "y": np.zeros_like(X)}
+    return lk.opencl(source + "y[i] = GAIN * x[i]; }", args, 64, knobs={"GAIN": [2, 3]}, outputs="y", **check)
+
+
+def test_a_winner_is_checked_on_new_arguments_before_it_is_built():
+    def expect(x, n):
+        return {"y": n * x}
+
+    lk.build(gains(2, expect=expect), knobs={"GAIN": 2}).measure()
+    assert [built(gains(n, expect=expect)) for n in (2, 3)] == [2, 3]
+
+
+def test_a_verify_that_reads_a_file_is_asked_again(tmp_path):
+    path = str(tmp_path / "golden.npy")
+    for gain in (2, 3):
+        np.save(path, gain * X)
+        assert lk.tune(gains(verify=lambda y: y == np.load(path))).best.knobs == {"GAIN": gain}
