@@ -20,7 +20,7 @@ def _own_tolerances(stated: Stated) -> dict[str, Any]:
     inputs, sums = list(stated.inputs.values()), stated.long_sums()
     floats = {name: wanted for name, wanted in stated.wanted.items() if wanted.dtype.kind in "fc"}
     probed = floats if stated.repeatable else {}
-    spreads = untraced.sensitivity(stated.on, stated.inputs, probed)
+    spreads = untraced.sensitivity(stated.on, stated.inexact, probed)
     reaches = untraced.reach(stated.on, stated.inputs, probed)
     found: dict[str, Any] = {}
     for name, wanted in stated.wanted.items():
@@ -53,9 +53,11 @@ def _sets(stated: Stated, outputs: Sequence[str], rtol: float | None, atol: floa
         return users_tolerance(part, rtol, atol) * (part.dtype != bool)
 
     if rtol is None and atol is None:
+        own = timed(_own_tolerances(stated))
         return [
-            *reruns.against_smooth(timed(_own_tolerances(stated)), stated, outputs),
-            *reruns.for_long_sums(stated),
+            *reruns.against_smooth(own, stated, outputs),
+            *reruns.on_exact_inputs(stated),
+            *reruns.on_ends_alone(own, stated),
         ]
     tolerances = {name: by_field(wanted, asked) for name, wanted in stated.wanted.items()}
     return reruns.against_prefilled(timed(tolerances), stated.values, outputs)

@@ -246,9 +246,12 @@ def check_for(
         return Check((InputSet("", dict.fromkeys(algorithm.output_names, empty)),))
     bounds = Bounds(language, strict=language == "opencl", any_data=users)
     label = f"with numpy's, on {'your' if users else 'ordinary'} inputs"
+    caveat = ""
     if sizes := awkward_sizes(algorithm, given, values):
-        label += f" with {_listed({name: values[name] for name in sizes})}"
-    sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False))]
+        chosen = {name: values[name] for name in sizes}
+        label += f" with {_listed(chosen)}"
+        caveat = f"The sizes were labkit's choice. If they must be related, adjust and pass inputs={chosen}."
+    sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False), caveat=caveat)]
     # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
     lost = users and any(
         e.values.size and e.values.dtype.kind == "f" and np.isnan(e.values).all()

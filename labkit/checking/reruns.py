@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -101,44 +102,78 @@ def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> l
     return [replace(first, expected={**first.expected, **doubted}), *again]
 
 
-def _ends_only(array: Any, scale: int) -> Any:
-    """Zeros, but for `scale` times a power of two at the end of each axis, and half of that at the start."""
-    made, top = np.zeros_like(array), 2.0 ** math.floor(math.log2(typical(array) or 1))
-    for end, value in ((0, top / 2), (-1, top)):
-        for axis in (axis for axis, extent in enumerate(array.shape) if extent > 1):
-            made.swapaxes(0, axis)[end] = scale * value
+def on_exact_inputs(stated: Stated) -> Iterator[InputSet]:
+    """A long sum hides a lost term in its rounding, but not on a few round values.
+
+    Rounding keeps zeros, signs, order and symmetry, on which a kernel may rely.
+    """
+    if sums := stated.long_sums():
+        changes = {name: untraced.coarsened(array) for name, array in stated.inputs.items()}
+        exact = {
+            name: Expected(wanted, step / 2)
+            for name, wanted in stated.on(changes).items()
+            if name in sums
+            and (step := untraced.exact_step(list(changes.values()), wanted, stated.values[name].dtype))
+        }
+        if exact:
+            yield InputSet("your inputs rounded so that sums are exact", exact, changes)
+
+
+def _has_structure(array: Any) -> bool:
+    """Whether it is sparse, a mask, sorted or symmetric. A kernel may then rely on that."""
+    row = array.reshape(-1, array.shape[-1])[0]
+    ordered = row.size > 8 and ((row[1:] >= row[:-1]).all() or (row[1:] <= row[:-1]).all())
+    mirrored = any(np.array_equal(array, other) for other in (np.flip(array), *[array.T] * (array.ndim > 1)))
+    return not is_uniform(array) and bool(ordered or mirrored or np.count_nonzero(array) < 0.99 * array.size)
+
+
+def _ends(array: Any, end: int) -> list[tuple[Any, ...]]:
+    return [(*[slice(None)] * axis, end) for axis, extent in enumerate(array.shape) if extent > 1]
+
+
+def _hides_an_end(timed: InputSet, stated: Stated, name: str) -> bool:
+    """Whether the first or last elements along some axis of an input could be lost unnoticed."""
+    array = stated.inputs[name]
+    for place in (*_ends(array, 0), *_ends(array, -1)):
+        lost = array.copy()
+        lost[place] = 0
+        if any(not mismatch(n, found, timed.expected[n]) for n, found in stated.on({name: lost}).items()):
+            return True
+    return False
+
+
+def _ends_only(array: Any, scale: int, larger: int) -> Any:
+    """Zeros, but for `scale` times a power of two at the `larger` end of each axis, and half that at the other."""
+    made, top = np.zeros_like(array), scale * 2.0 ** math.floor(math.log2(typical(array) or 1))
+    for end, value in ((-1 - larger, top / 2), (larger, top)):
+        for place in _ends(array, end):
+            made[place] = value
     return made
 
 
-def for_long_sums(stated: Stated) -> Iterator[InputSet]:
-    """A long sum hides a lost term in its rounding; but not on a few round values, or among zeros."""
-    if not (sums := stated.long_sums()):
+def on_ends_alone(timed: InputSet, stated: Stated) -> Iterator[InputSet]:
+    """Shows a reduction that starts late or stops short, where the user's inputs would not."""
+    sums = stated.long_sums()
+    terms = {n: array for n, array in stated.inputs.items() if n not in stated.wanted and array.size > 1}
+    if not (sums and terms and stated.takes_everything()) or any(map(_has_structure, terms.values())):
         return
-    changes = {name: untraced.coarsened(array) for name, array in stated.inputs.items()}
-    exact = {
-        name: Expected(wanted, step / 2)
-        for name, wanted in stated.on(changes).items()
-        if name in sums
-        and (step := untraced.exact_step(list(changes.values()), wanted, stated.values[name].dtype))
-    }
-    if exact:
-        yield InputSet("your inputs rounded so that sums are exact", exact, changes)
-    terms = {
-        name: array for name, array in stated.inputs.items() if name not in stated.wanted and array.size > 1
-    }
-    if not terms or not stated.takes_everything():
+    if not _hides_an_end(timed, stated, max(terms, key=lambda name: terms[name].size)):
         return
     of_zeros = stated.on({name: np.zeros_like(array) for name, array in terms.items()})
     # Only where zeros add nothing, so that there is next to nothing to round.
     names = [n for n, w in of_zeros.items() if n in sums and (not w.any() or (w == stated.values[n]).all())]
     signs = [sign for sign in (1, -1) if names and all((sign * array > 0).any() for array in terms.values())]
-    for sign in signs:
+    caveat = (
+        "Your own inputs would hide a lost first or last element. If instead the kernel relies on something "
+        "about them, give expect as arrays."
+    )
+    for sign, larger in itertools.product(signs, (-1, 0)):
         # Each at its own scale, or a difference would cancel them.
-        changes = {name: _ends_only(terms[name], sign * (2 * n + 1)) for n, name in enumerate(terms)}
+        changes = {name: _ends_only(terms[name], sign * (2 * n + 1), larger) for n, name in enumerate(terms)}
         found = {
             name: Expected(wanted, (magnitudes(wanted) + typical(wanted)) / 32)
             for name, wanted in stated.on(changes).items()
             if name in names and np.isfinite(wanted).all() and typical(wanted) > 2**-32 * typical(sums[name])
         }
         if found:
-            yield InputSet("zeros in all but the ends of your inputs", found, changes)
+            yield InputSet("zeros in all but the ends of your inputs", found, changes, False, caveat=caveat)

@@ -21,7 +21,10 @@ _QUICK_SECONDS = 1.0  # a slower function is called only once
 
 
 class Stated:
-    """`wanted` is what arrays should hold after a run, and `inputs` are the float arrays that go into it."""
+    """`wanted` is what arrays should hold after a run.
+
+    `inputs` are the float arrays that go into it, and `inexact` has the complex ones too.
+    """
 
     def __init__(
         self, values: dict[str, Any], setting: Mapping[str, Any], expect: Any, outputs: Sequence[str]
@@ -36,7 +39,12 @@ class Stated:
         self.repeatable = callable(expect) and time.process_time() - started < _QUICK_SECONDS
         self.ignored = [name for name, given in stated.items() if given is None]
         self.wanted = self._fit(stated)
-        self.inputs = {n: a for n, a in untraced.float_arrays(values).items() if n not in outputs}
+        self.inexact = {
+            name: values[name]
+            for name in self.arrays
+            if values[name].dtype.kind in "fc" and name not in outputs and values[name].any()
+        }
+        self.inputs = {name: array for name, array in self.inexact.items() if array.dtype.kind == "f"}
 
     def _call(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         stated = self._expect

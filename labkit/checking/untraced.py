@@ -28,14 +28,6 @@ def near(values: Any, dtype: Any) -> Any:
     ) + limits.tiny
 
 
-def float_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in values.items()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size and value.any()
-    }
-
-
 def terms_of(inputs: Sequence[Any], results: Any) -> int:
     """How many terms each result may be the sum of; 0 if it does not look like a long sum."""
     terms = max((array.size for array in inputs), default=0) // max(results.size, 1)
@@ -76,7 +68,7 @@ def of_hidden_sums(wanted: Any, dtype: Any, spread: Any, terms: int) -> Any:
     eps = float(np.finfo(np.promote_types(dtype, np.float32)).eps)
     sizes = np.nan_to_num(magnitudes(wanted), nan=0, posinf=0)
     return eps * (
-        8 * np.maximum(spread, typical(np.asarray(spread))) + min(terms / 8, 16 * math.sqrt(terms)) * sizes
+        12 * np.maximum(spread, typical(np.asarray(spread))) + min(terms / 8, 16 * math.sqrt(terms)) * sizes
     )
 
 

@@ -41,8 +41,9 @@ class Expected:
 class InputSet:
     """One run of a check. `changes` replace arguments of the case, each by a value or a function that makes it.
 
-    A set that is not `binding` can clear a doubt, but cannot make a kernel wrong. One that is `resized` has
-    arrays of other shapes, and is left out if the kernel refuses them.
+    A set that is not `binding` can clear a doubt, but cannot make a kernel wrong. `caveat` says how a failure may
+    be the inputs' fault; with one, such a set raises a doubt if it fails. A set that is `resized` has arrays of
+    other shapes, and is left out if they are refused.
     """
 
     label: str
@@ -50,6 +51,7 @@ class InputSet:
     changes: Mapping[str, Any] = field(default_factory=dict)
     binding: bool = True
     resized: bool = False
+    caveat: str = ""
 
 
 @dataclass(frozen=True)

@@ -148,8 +148,11 @@ class Trial:
         return " ".join(sentences)
 
     def _judge(self) -> Measurement:
-        if fault := self._on_timed_inputs():
-            return fault
+        try:
+            if fault := self._on_timed_inputs():
+                return fault
+        except LabkitError as error:
+            raise type(error)(f"{error} {self.check.sets[0].caveat}".strip()) from None
         transfer = self._download_seconds + sum(held.upload_seconds for held in self.bench.arrays.values())
         doubts = [
             f"the kernel changed {array.name}, and nothing says whether it may. Give its new contents in "
@@ -164,8 +167,9 @@ class Trial:
             if slow and not self._doubts(passed):
                 break
             fault = self._on_other_inputs(inputs, number % 2)
-            if fault and (fault.status == "out of bounds" or (inputs.binding and fault.status == "wrong")):
+            if fault and inputs.binding and fault.status != "refused":
                 return fault
+            doubts += [f"{fault.error} {inputs.caveat}"] if fault and inputs.caveat else []
             passed += [] if fault else [inputs]
         if len(self.check.sets) > 1:
             self._load(self.check.sets[0], 0)

@@ -142,6 +142,14 @@ def test_sizes_that_the_kernel_refuses_are_not_held_against_it():
         assert lk.build(lk.compute("y", size, lambda i: a[i] + b[i])).measure().status == "ok"
 
 
+def test_sizes_that_must_be_related_are_asked_for():
+    n = lk.size("n")
+    x, edges = lk.tensor("x", n), lk.tensor("edges", lk.size("m"))
+    kernel = lk.build(lk.compute("y", n, lambda i: x[i] * (edges[i + 1] - edges[i])))
+    assert "pass inputs={'" in kernel.measure().error
+    assert kernel.measure({"n": 100, "m": 101}).status == "ok"
+
+
 def test_faults_that_need_particular_inputs_are_caught():
     scores = ops.matmul(lk.tensor("q", (9, 64)), lk.tensor("k", (64, 33)))
     assert edited(ops.softmax(scores), "-INFINITY", "0.0f").measure().status == "wrong"

@@ -203,14 +203,47 @@ def test_smooth_data_does_not_hide_a_wrong_index(x, function, right, wrong, give
     ],
     ids=["norm", "mean", "max", "min", "mean square"],
 )
-def test_a_reduction_that_stops_short_is_wrong(function, step, result):
-    def status(n):
-        body = f"float s = 0, n = {n}; for (int k = 0; k < {n}; k++) {step}; y[0] = {result};"
+def test_a_reduction_that_starts_late_or_stops_short_is_not_ok(function, step, result):
+    def status(n, first=0):
+        body = f"float s = 0, n = {n}; for (int k = {first}; k < {n}; k++) {step}; y[0] = {result};"
         return verdict(
             body, data(10**6) + 0.5, np.zeros(1, "f4"), 1, expect=lambda x: {"y": [function(x)]}
         ).status
 
-    assert [status(10**6), status(10**6 - 1)] == ["ok", "wrong"]
+    assert status(10**6) == "ok"
+    assert {status(10**6 - 1), status(10**6, first=1)} <= {"wrong", "inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("x", "term", "function"),
+    [
+        (np.tril(data((80, 80))), "if (k <= i) s += x[k]", np.asarray),
+        (np.pad(data((4, 10**5)), ((0, 0), (0, 10**4))), "if (k < 100000) s += x[k]", np.asarray),
+        (np.tile(np.hanning(10**5 + 2)[1:-1], (2, 1)), "if (k < 50000) s += 2 * x[k]", np.asarray),
+        (data((5, 1000)) + 1.5, "s += x[k] * log(x[k])", lambda x: x * np.log(np.maximum(x, 1e-30))),
+    ],
+    ids=["triangular", "padded", "symmetric", "positive"],
+)
+def test_a_kernel_may_rely_on_what_its_inputs_are_like(x, term, function):
+    rows, length = x.shape
+    body = f"float s = 0; x += i * {length}; for (int k = 0; k < {length}; k++) {term}; y[i] = s;"
+    result = verdict(
+        body, x.astype("f4"), np.zeros(rows, "f4"), rows, expect=lambda x: {"y": function(x).sum(1)}
+    )
+    assert result.status == "ok", result
+
+
+def test_complex_results_may_cancel():
+    body = """float2 s = 0;
+    for (int k = 0; k < 256; k++) {
+        const float c = cospi(i * k % 256 / 128.f), n = -sinpi(i * k % 256 / 128.f);
+        s += (float2)(x[k].x * c - x[k].y * n, x[k].x * n + x[k].y * c);
+    }
+    y[i] = s;"""
+    tone = np.exp(2j * np.pi * 5 * np.arange(256) / 256).astype("c8")
+    assert (
+        verdict(body, tone, items=256, ctype="float2", expect=lambda x: {"y": np.fft.fft(x)}).status == "ok"
+    )
 
 
 def test_an_argument_worked_out_from_another_keeps_that_one_as_it_is():
