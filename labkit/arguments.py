@@ -278,10 +278,14 @@ def is_function(value: Any) -> bool:
     return True
 
 
-def _is_array(value: Any) -> bool:
-    """numpy's and pyopencl's arrays, and those that numpy can read. A tensor only describes one."""
+def has_elements(value: Any) -> bool:
+    """Whether it is numpy's or pyopencl's array, or one that numpy can read. A tensor only describes one."""
     holds_data = hasattr(value, "__array__") or hasattr(value, "base_data")
-    return holds_data and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind != "O"
+    return holds_data and isinstance(getattr(value, "dtype", None), np.dtype)
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, int | float | complex) or (has_elements(value) and value.dtype.kind != "O")
 
 
 Count = Annotated[int, at_least(0)]
@@ -289,9 +293,7 @@ Positive = Annotated[int, at_least(1)]
 Name = Annotated[str, Takes("a name", len)]
 PathName = Annotated[Path | str, Takes("a path", lambda path: isinstance(path, Path))]
 Function = Annotated[Callable[..., Any], Takes("a Python function", is_function)]
-Data = Annotated[
-    Any, Takes("an array or a number", lambda x: isinstance(x, int | float | complex) or _is_array(x))
-]
+Data = Annotated[Any, Takes("an array or a number", _is_data)]
 Seconds = Annotated[float, Takes("a positive number of seconds", lambda n: n > 0, float)]
 # A thread cannot wait with an infinite limit, and a day is as good.
 Wait = Annotated[float, Takes("a number of seconds", convert=lambda n: min(float(n), 86_400.0))]

@@ -95,7 +95,7 @@ def _total(errors: Iterable[Any]) -> Any:
     return reduce(np.add, present) if present else None
 
 
-def _or_zero(error: Any) -> Any:
+def or_zero(error: Any) -> Any:
     return np.float32(0) if error is None else error
 
 
@@ -162,9 +162,9 @@ class Bounds(Plain):
                 if error is None or not self.exact or error.any()
                 else Bounded(made.value, None, made.addends)
             )
-        unknown = reduce(np.logical_or, (np.isinf(_or_zero(arg.error)) for arg in args), np.False_)
+        unknown = reduce(np.logical_or, (np.isinf(or_zero(arg.error)) for arg in args), np.False_)
         inherited = reduce(np.logical_or, (~np.isfinite(arg.value) for arg in args), np.False_)
-        rounded = reduce(np.logical_or, (_or_zero(arg.error) > 0 for arg in args), np.False_)
+        rounded = reduce(np.logical_or, (or_zero(arg.error) > 0 for arg in args), np.False_)
         # A NaN made of rounded operands, such as the root of nearly nothing, may as well be a number.
         sure = inherited | (self.strict & ~(rounded & np.isnan(made.value)))
         error = np.where(np.isfinite(made.value), error, np.where(sure, np.float32(0), np.inf))
@@ -188,7 +188,7 @@ class Bounds(Plain):
         if result.dtype == np.float16:
             own = np.maximum(own, ulps(result))
         if self.exact:
-            own = own * ~(is_exact(both.size, both.spacing, result.dtype) & (_or_zero(both.error) == 0))
+            own = own * ~(is_exact(both.size, both.spacing, result.dtype) & (or_zero(both.error) == 0))
         return Bounded(result, _total([both.error, own]), both)
 
     def _own(self, node: Op, args: Sequence[Bounded], result: Any, exact_operands: bool) -> Any:
@@ -204,7 +204,7 @@ class Bounds(Plain):
         if node.op == "cast":
             if np.can_cast(values[0].dtype, result.dtype) and values[0].dtype.str[1:] not in ("i8", "u8"):
                 return None
-            kept = (result.astype(values[0].dtype) == values[0]) & (_or_zero(args[0].error) == 0)
+            kept = (result.astype(values[0].dtype) == values[0]) & (or_zero(args[0].error) == 0)
             return ulps(result) * ~(
                 kept & ((np.abs(wide(result)) >= np.finfo(result.dtype).tiny) | (result == 0))
             )
@@ -213,7 +213,7 @@ class Bounds(Plain):
             if not self.exact:
                 return ulps(result)
             spacing = grid(values[0]) * grid(values[0 if squares else 1])
-            rounded = not exact_operands and sum(_or_zero(arg.error) for arg in args) > 0
+            rounded = not exact_operands and sum(or_zero(arg.error) for arg in args) > 0
             return ulps(result) * (~is_exact(np.abs(result), spacing, result.dtype) | rounded)
         if node.op == "arctan2" and not self.strict:  # the sign of a zero picks the branch
             return np.where(values[0] == 0, np.inf, library_error(node.op, values, result, self.language))
@@ -221,7 +221,7 @@ class Bounds(Plain):
 
     def _carried(self, node: Op, args: Sequence[Bounded], result: Any) -> Any:
         """What the errors of the operands do to the result."""
-        values, errors = [arg.value for arg in args], [_or_zero(arg.error) for arg in args]
+        values, errors = [arg.value for arg in args], [or_zero(arg.error) for arg in args]
         floats = values[0].dtype.kind == "f"
         match node.op:
             case "where":
@@ -333,10 +333,10 @@ class Bounds(Plain):
                 bias = 2 * np.abs(sum(self._drift(piece, largest) for piece in pieces())).sum(0)
             own = np.minimum(own, 2 * math.sqrt(count) * limits.eps * largest + bias)
         if self.exact:
-            own = own * ~(is_exact(largest, spacing, kind) & (_or_zero(carried) == 0))
-        error = own + _or_zero(carried)
+            own = own * ~(is_exact(largest, spacing, kind) & (or_zero(carried) == 0))
+        error = own + or_zero(carried)
         if not (fits := largest + error <= limits.max).all():  # whether it overflows depends on the order
-            sure = special and ~np.isfinite(total) & ~np.isposinf(_or_zero(carried)) & self.strict
+            sure = special and ~np.isfinite(total) & ~np.isposinf(or_zero(carried)) & self.strict
             return Bounded(result, np.where(fits, error, np.where(sure, 0, np.inf)).astype(kind))
         error = error.astype(kind)
         # What is added to a sum may instead be what it starts from.

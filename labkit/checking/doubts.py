@@ -26,6 +26,11 @@ def magnitudes(values: Any) -> Any:
         return np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
 
 
+def finite_magnitudes(values: Any) -> Any:
+    """NaN and infinity count as zero."""
+    return np.nan_to_num(magnitudes(values), nan=0, posinf=0)
+
+
 def typical(values: Any) -> float:
     """The median magnitude of the finite values other than zero."""
     sizes = magnitudes(*thinned(values))
@@ -87,4 +92,4 @@ def with_doubt(name: str, expected: Expected) -> Expected:
 
 def users_tolerance(values: Any, rtol: float | None, atol: float | None) -> Any:
     with np.errstate(over="ignore"):
-        return (atol or 0.0) + (rtol or 0.0) * np.nan_to_num(magnitudes(values), nan=0, posinf=0)
+        return (atol or 0.0) + (rtol or 0.0) * finite_magnitudes(values)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.checking.arithmetic import Bounded, Piece, Plain
+from labkit.checking.arithmetic import Bounded, Piece, Plain, or_zero
 from labkit.checking.plan import Plan, factors_of, nodes_of, shrunk
 from labkit.frontend.tensors import Read, Tensor
 from labkit.ir.dtypes import INDEX, numpy_type
@@ -260,9 +260,7 @@ class Evaluator:
             )
             made = Bounded(value, error)
         for mask in unsure:
-            made = Bounded(
-                made.value, np.where(mask, np.inf, np.float32(0) if made.error is None else made.error)
-            )
+            made = Bounded(made.value, np.where(mask, np.inf, or_zero(made.error)))
         return made
 
     def _reduce(self, node: Reduce, outer: Loops, shape: Shape) -> Bounded:

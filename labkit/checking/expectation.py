@@ -21,7 +21,7 @@ def _own_tolerances(stated: Stated) -> dict[str, Any]:
     floats = {name: wanted for name, wanted in stated.wanted.items() if wanted.dtype.kind in "fc"}
     probed = floats if stated.repeatable else {}
     spreads = untraced.sensitivity(stated.on, stated.inexact, probed)
-    reaches = untraced.reach(stated.on, stated.inputs, probed)
+    reaches = untraced.reach(stated.on, stated.inputs, {n: w for n, w in probed.items() if n not in sums})
     found: dict[str, Any] = {}
     for name, wanted in stated.wanted.items():
         kind = stated.values[name].dtype

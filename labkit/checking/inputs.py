@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
     def with_free(size: int) -> dict[str, int]:
         return {name: size if known is None else known for name, known in told.items()}
 
+    @cache
     def burden(size: int) -> float:
         plan = Plan(algorithm, with_free(size), fuse=False)
         nbytes = max(map(plan.nbytes, algorithm.names))

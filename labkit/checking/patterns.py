@@ -119,16 +119,15 @@ def _ranges(kind: np.dtype[Any]) -> list[tuple[float, float]]:
     return [(low * scale, high * scale) for low, high in ((1, 4), (8, 16), (32, 64), (70, 80))]
 
 
+def ends(array: Any, end: int) -> list[tuple[Any, ...]]:
+    """The index of the elements at `end`, 0 or -1, of each axis that has more than one."""
+    return [(*[slice(None)] * axis, end, ...) for axis, extent in enumerate(array.shape) if extent > 1]
+
+
 def _mark_edges(array: Any, rng: np.random.Generator, sign: int) -> None:
     """Makes the start of each axis the smallest in magnitude, and its end the largest."""
     first, _, last, very_last = _ranges(array.dtype)
-    ends = [(0, first), (-1, last)]
-    places = [
-        ((*[slice(None)] * axis, end, ...), span)
-        for end, span in ends
-        for axis in range(array.ndim)
-        if array.shape[axis] > 1
-    ]
+    places = [(place, span) for end, span in ((0, first), (-1, last)) for place in ends(array, end)]
     for place, span in [*places, ((*[-1] * array.ndim, ...), very_last)]:
         shape = array[place].shape
         values = sign * rng.uniform(*span, math.prod(shape))

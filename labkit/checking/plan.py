@@ -79,11 +79,9 @@ class Plan:
         self.extent: Callable[[Expr], int] = cache(lambda e: max(int(evaluate(e, {}, sizes)), 0))
         self.bodies = {tensor: tensor._body for tensor in algorithm.names if tensor._body is not None}
         self.shapes = {tensor: tuple(map(self.extent, tensor._extents)) for tensor in algorithm.names}
-        self.nodes = list({node: None for body in self.bodies.values() for node in walk(body)})
-        self.reads = {
-            stage: [node for node in walk(body) if isinstance(node, Read)]
-            for stage, body in self.bodies.items()
-        }
+        walked = {stage: walk(body) for stage, body in self.bodies.items()}
+        self.nodes = list({node: None for nodes in walked.values() for node in nodes})
+        self.reads = {stage: [n for n in nodes if isinstance(n, Read)] for stage, nodes in walked.items()}
         ends = [t for t in algorithm.names if t not in self.bodies or t in algorithm.outputs]
         self.most_elements = max(math.prod(self.shapes[tensor]) for tensor in ends)
         self.uses = Counter(read.tensor for reads in self.reads.values() for read in reads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Mapping
@@ -77,8 +76,10 @@ class PythonMeaning:
     def _follow_up(self, name: str, actual: Any) -> bool:
         """Runs the calls that may own elements which the kernel left alone. Gives whether it found out who does."""
         twin, writers = self._twin, self._twin.arrays[name].writers
+        if twin.finished:
+            return True
         left = np.argwhere(same_bits(actual, self.values[name]) & (writers == NOBODY))
-        if twin.finished or not len(left):
+        if not len(left):
             return True
         known = np.argwhere(writers != NOBODY)[:: max(int((writers != NOBODY).sum()) // _SAMPLE, 1)]
         if len(known) > 4 * actual.ndim:  # an element's index is mostly linear in its call's
@@ -188,7 +189,7 @@ class PythonMeaning:
         calls = (
             f"all {twin.total:,}"
             if twin.finished
-            else f"a sample of {len(twin.done):,} of the {math.prod(self.shape):,}"
+            else f"a sample of {len(twin.done):,} of the {twin.total:,}"
         )
         return replace(
             verdict,

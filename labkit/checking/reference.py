@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from labkit.checking.accuracy import wide
-from labkit.checking.arithmetic import Bounded, Bounds, Perturbed, Plain, gap
+from labkit.checking.arithmetic import Bounded, Bounds, Perturbed, Plain, gap, or_zero
 from labkit.checking.doubts import (
     doubt_of,
+    finite_magnitudes,
     looseness,
     magnitudes,
     thinned,
@@ -99,13 +100,14 @@ class _Reference:
     ) -> dict[str, Expected]:
         """Bounds that have compounded are set against real errors if that is cheap, or if `thorough`."""
         found = Evaluator(self.plan, values, bounds if self.computes else Plain()).outputs(samples)
-        self.spent += self.seconds(samples)
+        seconds = self.seconds(samples)
+        self.spent += seconds
         loose = [
             output
             for output, made in found.items()
             if made.error is not None and not looseness(made.value, made.error) < _COMPOUNDED
         ]
-        cost = len(_PERTURBATIONS) * self.seconds(samples)
+        cost = len(_PERTURBATIONS) * seconds
         if loose and cost < (_PERTURBED if thorough else _OTHER_SAMPLE):
             self.spent += cost
             # The largest of many changes that are alike is a steady measure. That of a few needs more margin.
@@ -152,7 +154,7 @@ class _Reference:
     def _tolerance(self, output: Tensor, made: Bounded) -> Any:
         if output in self.moved and (made.error is None or not made.error.any()):
             return None
-        error = np.float32(0) if made.error is None else made.error
+        error = or_zero(made.error)
         if output.dtype.kind != "f":
             return error
         # A result that underflows may be zero, or not quite.
@@ -194,8 +196,7 @@ def _at_users_tolerance(sets: list[InputSet], rtol: float | None, atol: float | 
             return expected
         if timed:
             return replace(expected, tolerance=users_tolerance(expected.values, rtol, atol))
-        sizes = magnitudes(expected.values)
-        growth = max(np.max(sizes, where=np.isfinite(sizes), initial=0) / (scales[name] or 1), 1)
+        growth = max(finite_magnitudes(expected.values).max(initial=0) / (scales[name] or 1), 1)
         own = 0 if expected.tolerance is None else expected.tolerance
         return replace(expected, tolerance=own + users_tolerance(expected.values, rtol, (atol or 0) * growth))
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from labkit.checking import untraced
 from labkit.checking.doubts import magnitudes, typical, with_doubt
+from labkit.checking.patterns import ends
 from labkit.checking.stated import Stated
 from labkit.runtime.checking import Expected, InputSet
-from labkit.runtime.comparison import is_uniform, mismatch, poison
+from labkit.runtime.comparison import is_uniform, poison, wrong_elements
 
 _LOOKED_AT = 1 << 14
 
@@ -34,7 +35,7 @@ def against_prefilled(run: InputSet, values: Mapping[str, Any], outputs: Iterabl
     blind = [
         name
         for name, expected in run.expected.items()
-        if name not in outputs and values[name].size and not mismatch(name, values[name], expected)
+        if name not in outputs and values[name].size and not wrong_elements(values[name], expected).any()
     ]
     if len(blind) < len(run.expected):
         blind = [name for name in blind if not is_uniform(values[name])]
@@ -96,7 +97,7 @@ def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> l
     rough = {
         name: expected
         for name, expected in rough.items()
-        if name in outputs or mismatch(name, mixed.get(name, values[name]), expected)
+        if name in outputs or wrong_elements(mixed.get(name, values[name]), expected).any()
     }
     again += [InputSet("your inputs rounded and shuffled", rough, mixed, False)] if rough else []
     return [replace(first, expected={**first.expected, **doubted}), *again]
@@ -127,17 +128,14 @@ def _has_structure(array: Any) -> bool:
     return not is_uniform(array) and bool(ordered or mirrored or np.count_nonzero(array) < 0.99 * array.size)
 
 
-def _ends(array: Any, end: int) -> list[tuple[Any, ...]]:
-    return [(*[slice(None)] * axis, end) for axis, extent in enumerate(array.shape) if extent > 1]
-
-
 def _hides_an_end(timed: InputSet, stated: Stated, name: str) -> bool:
     """Whether the first or last elements along some axis of an input could be lost unnoticed."""
     array = stated.inputs[name]
-    for place in (*_ends(array, 0), *_ends(array, -1)):
+    for place in (*ends(array, 0), *ends(array, -1)):
         lost = array.copy()
         lost[place] = 0
-        if any(not mismatch(n, found, timed.expected[n]) for n, found in stated.on({name: lost}).items()):
+        results = stated.on({name: lost})
+        if any(not wrong_elements(found, timed.expected[n]).any() for n, found in results.items()):
             return True
     return False
 
@@ -146,7 +144,7 @@ def _ends_only(array: Any, scale: int, larger: int) -> Any:
     """Zeros, but for `scale` times a power of two at the `larger` end of each axis, and half that at the other."""
     made, top = np.zeros_like(array), scale * 2.0 ** math.floor(math.log2(typical(array) or 1))
     for end, value in ((-1 - larger, top / 2), (larger, top)):
-        for place in _ends(array, end):
+        for place in ends(array, end):
             made[place] = value
     return made
 

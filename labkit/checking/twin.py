@@ -37,8 +37,12 @@ class Recording:
     def __len__(self) -> int:
         return len(self.values)
 
+    def _index(self, key: Any) -> tuple[Any, ...]:
+        """In the whole array, of which this may be a row."""
+        return *self._at, *(key if isinstance(key, tuple) else (key,))
+
     def _race(self, key: Any, other: int, theirs: str, ours: str) -> Race:
-        index = [int(n) for n in (*self._at, *(key if isinstance(key, tuple) else (key,)))]
+        index = [int(n) for n in self._index(key)]
         who = "other calls" if other == SEVERAL else f"the call at {self._twin.point(other)}"
         return Race(
             f"a race: the call at {self._twin.point(self._twin.current)} {ours} {self._name}{index}, which {who} "
@@ -48,7 +52,7 @@ class Recording:
     def __getitem__(self, key: Any) -> Any:
         part, call = self.values[key], self._twin.current
         if isinstance(part, np.ndarray):
-            at = (*self._at, *(key if isinstance(key, tuple) else (key,)))
+            at = self._index(key)
             return Recording(self._twin, self._name, part, self.writers[key], self._readers[key], at)
         if (writer := self.writers.item(key)) not in (NOBODY, call):
             raise self._race(key, writer, "writes", "reads")
@@ -59,13 +63,10 @@ class Recording:
         call, before = self._twin.current, self.values[key]
         self.values[key] = value
         writer, reader = self.writers.item(key), self._readers.item(key)
+        other, theirs = (writer, "writes") if reader in (NOBODY, call) else (reader, "reads")
         # Storing what is there already, as when many calls set one flag, gives the same in any order.
-        if (writer not in (NOBODY, call) or reader not in (NOBODY, call)) and before.tobytes() != self.values[
-            key
-        ].tobytes():
-            raise self._race(
-                key, *((writer, "writes") if reader in (NOBODY, call) else (reader, "reads")), "writes"
-            )
+        if other not in (NOBODY, call) and before.tobytes() != self.values[key].tobytes():
+            raise self._race(key, other, theirs, "writes")
         self.writers[key] = call
 
 

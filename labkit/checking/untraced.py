@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from labkit.checking.accuracy import grid, is_exact
-from labkit.checking.doubts import magnitudes, typical
+from labkit.checking.doubts import finite_magnitudes, magnitudes, typical
 
 _ULPS, _HALF_ULPS = 512, 4
 _LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
@@ -22,7 +22,7 @@ Results = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # from the arguments
 def near(values: Any, dtype: Any) -> Any:
     """A few hundred ulps of `dtype`, of each value plus a typical one."""
     limits = np.finfo(dtype)
-    sizes = np.nan_to_num(magnitudes(values), nan=0, posinf=0)
+    sizes = finite_magnitudes(values)
     return (_HALF_ULPS if limits.bits == 16 else _ULPS) * float(limits.eps) * (
         sizes + typical(values)
     ) + limits.tiny
@@ -66,7 +66,7 @@ def reach(results: Results, arrays: Mapping[str, Any], base: Mapping[str, Any]) 
 def of_hidden_sums(wanted: Any, dtype: Any, spread: Any, terms: int) -> Any:
     """What is lost where terms cancel, from `sensitivity`; and in a sum inside the kernel, from `reach`."""
     eps = float(np.finfo(np.promote_types(dtype, np.float32)).eps)
-    sizes = np.nan_to_num(magnitudes(wanted), nan=0, posinf=0)
+    sizes = finite_magnitudes(wanted)
     return eps * (
         12 * np.maximum(spread, typical(np.asarray(spread))) + min(terms / 8, 16 * math.sqrt(terms)) * sizes
     )
@@ -100,21 +100,23 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
     """What adding the inputs up may lose, measured by doing so. `spread` is from `sensitivity`, or None."""
     count = terms_of(inputs, wanted)
     working = np.promote_types(np.finfo(dtype).dtype, np.float32)
-    eps, sizes = float(np.finfo(working).eps), np.nan_to_num(magnitudes(wanted), nan=0, posinf=0)
+    eps, sizes = float(np.finfo(working).eps), finite_magnitudes(wanted)
     share, lost, total = 0.0, 0.0, wanted.sum(dtype=np.complex128)
+    usual = typical(wanted)
     for terms in _plain_sums([array for array in inputs if array.size >= count]):
         size = float(np.abs(terms[:count]).sum(dtype=np.float64))
         if not 0 < size < np.finfo(working).max:
             continue
         # Terms that repeat are all rounded one way, by an amount that depends on their scale.
-        for scale in (1, typical(wanted) / size or 1):
+        for scale in (1, usual / size or 1):
             share = max(
                 share, _lost(np.abs(terms[:count]) * np.float64(scale), count, working) / (size * scale)
             )
         # Where the results are plainly these terms' sum or mean, it is known how much they cancel.
         own = 4 * _lost(terms, count, working) + 4 * eps * size
+        summed = terms.sum(dtype=np.float64)
         for scale in (1, 1 / count):
-            if abs(terms.sum(dtype=np.float64) * scale - total) <= own * scale * wanted.size:
+            if abs(summed * scale - total) <= own * scale * wanted.size:
                 lost = max(lost, own * scale)
     spread = sizes if spread is None else np.maximum(spread, typical(spread))
     return 4 * share * sizes + eps * math.sqrt(count) * (sizes + 4 * spread) + lost

@@ -62,16 +62,11 @@ def _checked(name: str, value: Any) -> Any:
     return _plain(value)
 
 
-def _named(function: Any, what: str, knobs: Mapping[str, Any]) -> set[str]:
+def _named(function: Any, knobs: Mapping[str, Any]) -> set[str]:
     """The knobs that a function takes; none, if it is no function."""
     if not callable(function):
         return set()
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        raise LabkitError(
-            f"the parameters of the function for {what} cannot be read. Use a lambda."
-        ) from None
+    parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return set(knobs)
     return {parameter.name for parameter in parameters} & set(knobs)
@@ -129,9 +124,9 @@ class Handwritten(Editable):
         self.expect, self.verify = expect, verify
         self.outputs = outputs
         self._check_outputs(self.args)
-        self._knobs_of = {key: _named(value, key, knobs) for key, value in self.args.items()}
+        self._knobs_of = {key: _named(value, knobs) for key, value in self.args.items()}
         judges = [expect, verify, *(expect.values() if isinstance(expect, Mapping) else ())]
-        self._knobs_judged = set[str]().union(*(_named(judge, "the check", knobs) for judge in judges))
+        self._knobs_judged = set[str]().union(*(_named(judge, knobs) for judge in judges))
         self._originals = Originals()  # shared with every copy of this problem
         self._forget()
 

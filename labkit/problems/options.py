@@ -47,11 +47,9 @@ def read_options(options: str | Sequence[str]) -> BuildOptions:
             words = spaced = shlex.split(options)
         except ValueError as error:
             raise LabkitError(f"options= cannot be read: {str(error).lower()}. {_QUOTING}") from None
-    elif isinstance(options, Sequence) and all(isinstance(item, str) for item in options):
+    else:
         words = [word for item in options for word in _split(item)]
         spaced = [word for item in options for word in ([item] if item.startswith("-I") else item.split())]
-    else:
-        raise LabkitError(f"options= is a string, or a list of strings, not {options!r}.")
     found = BuildOptions()
     for before, word in zip(["", *spaced], spaced, strict=False):
         if before != "-I" and not word.startswith("-I"):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.arguments import has_elements
 from labkit.codegen import limits
 from labkit.codegen.passes.index_width import INT_MAX
 from labkit.codegen.program import Array, Extent, Program, Scalar
@@ -115,8 +116,7 @@ def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def check_array(array: Array, given: Any) -> None:
-    has_data = hasattr(given, "__array__") or hasattr(given, "base_data")
-    if not (has_data and isinstance(getattr(given, "dtype", None), np.dtype) and hasattr(given, "shape")):
+    if not (has_elements(given) and hasattr(given, "shape")):
         raise LabkitError(
             f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., "
             f"dtype='{array.dtype}')."

@@ -239,8 +239,7 @@ class OpenCL(Backend):
 
         PoCL compiles a kernel for its group size at the first launch. It does so on a thread of its own,
         after the launches before it have finished, while the event is SUBMITTED, and before its profiled
-        start. So a first run's time holds the compiling of every launch but the first, and this wait holds
-        the running of every launch but the last. Other drivers need not ever report RUNNING.
+        start. So a caller waits for each launch in turn, with `by_launch`. Other drivers need not ever report RUNNING.
         """
         if ticket.work and self.device.driver.startswith("PoCL"):
             self.queue.flush()
