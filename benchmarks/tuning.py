@@ -1,8 +1,8 @@
 """`lk.tune` beside Kernel Tuner: the same kernel, space, device and repeats, both checking results.
 
-tuning.py rate             trials a minute, with cold caches
-tuning.py record FILE      measures a space of over 1,000 settings
-tuning.py replay FILE [N]  time to come within 5% of its best, from those measurements, over N seeds
+tuning.py rate                trials a minute, with cold caches
+tuning.py record FILE [conv]  measures over 1,000 settings of a hand-written matmul, or of the library's conv2d
+tuning.py replay FILE [N]     time to come within 5% of the matmul's best, from those measurements, over N seeds
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ SPACE = {
     "COLUMNS": [1, 2, 4, 8],
 }
 SPACE |= {"DEPTH": [4, 8, 16], "PAD": [0, 4]}
+CONVOLUTION = lk.ops.conv2d(lk.tensor("x", (8, 32, 28, 28)), lk.tensor("w", (128, 32, 3, 3)), pad=1)
 STRATEGIES = [
     "random_sample",
     "genetic_algorithm",
@@ -120,11 +121,23 @@ def rate() -> None:
     row(f"Trials a minute, {count} settings", 60 * count / mine, 60 * len(results) / peer, peer / mine)
 
 
-def record(path: str) -> None:
+def convolution(
+    rows: int = lk.knob(32, 64, 128, 256),
+    columns: int = lk.knob(32, 64, 128, 256),
+    depth: int = lk.knob(8, 16, 32),
+    item_rows: int = lk.knob(4, 8),
+    item_columns: int = lk.knob(4, 8),
+    stages: int = lk.knob(1, 2, 3),
+    registers: int = lk.knob(0, 128),
+) -> Any:
+    """Some of the knobs that the library offers on an NVIDIA GPU."""
+    return lk.build(CONVOLUTION, knobs=locals()).schedule
+
+
+def record(path: str, space: str = "matmul") -> None:
     n = 1024 if default_device().kind == "gpu" else 256
-    study = lk.tune(
-        problem(n, SPACE)[0], trials=math.prod(map(len, SPACE.values())), repeats=REPEATS, atol=1e-2
-    )
+    tuned = convolution if space == "conv" else problem(n, SPACE)[0]
+    study = lk.tune(tuned, trials=10_000, repeats=REPEATS, atol=1e-2)
     study.export(path)
     print(study)
 
