@@ -15,7 +15,7 @@ import numpy as np
 
 import labkit as lk
 from labkit.runtime.bench import Bench, DeviceData
-from labkit.runtime.checking import Check, Expected, InputSet
+from labkit.runtime.cases import Check, Expected, InputSet
 from labkit.runtime.direct import backend_for
 from labkit.runtime.trial import Trial
 

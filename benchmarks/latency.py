@@ -19,10 +19,10 @@ from common import default_device, header, row, scratch_folder
 
 import labkit as lk
 from labkit.analysis.explanation import Explanation
-from labkit.codegen.lower import compile_schedule
+from labkit.compiler import compile_schedule
+from labkit.measuring.store import store
 from labkit.runtime.devices import opencl_devices
 from labkit.runtime.worker import SHARED
-from labkit.tuning.store import store
 
 os.environ |= {
     "POCL_CACHE_DIR": scratch_folder(),

@@ -16,7 +16,7 @@ from common import against_peer, checked_timer, default_device, geometric_mean, 
 import labkit as lk
 from labkit.analysis.work import traffic
 from labkit.checking.reference import with_numpy
-from labkit.frontend.algorithm import algorithm_of
+from labkit.frontend.expressions.algorithm import algorithm_of
 
 ops = lk.ops
 

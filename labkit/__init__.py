@@ -11,15 +11,15 @@ from labkit import ops
 from labkit.api import build, explain, opencl, parallel_for, sanitize, source, tune
 from labkit.course import exercise
 from labkit.errors import LabkitError, ScheduleError
-from labkit.frontend.tensors import axis, compute, scalar, size, tensor
-from labkit.frontend.tensors import reduce_max as max
-from labkit.frontend.tensors import reduce_min as min
-from labkit.frontend.tensors import reduce_sum as sum
+from labkit.frontend.expressions.tensors import axis, compute, scalar, size, tensor
+from labkit.frontend.expressions.tensors import reduce_max as max
+from labkit.frontend.expressions.tensors import reduce_min as min
+from labkit.frontend.expressions.tensors import reduce_sum as sum
 from labkit.frontend.values import absolute as abs
 from labkit.frontend.values import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
 from labkit.runtime.devices import devices
+from labkit.schedules import schedule
 from labkit.scheduling.knobs import knob
-from labkit.scheduling.schedule import schedule
 
 if _TYPE_CHECKING:
     from labkit.ui.lab import compare, lab, view

@@ -25,16 +25,19 @@ from labkit.arguments import (
     Tolerance,
     checked,
 )
+from labkit.checking import sanitizer
 from labkit.errors import ScheduleError, listed
-from labkit.frontend.tensors import Tensor
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.target import NAMED, Target
 from labkit.kernel import Inputs, Kernel
+from labkit.measuring.best_setting import best_stored
 from labkit.problems.base import Problem, Trying
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
 from labkit.runtime.devices import Device, pick, target_of
 from labkit.runtime.worker import TIMEOUT
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import (
     ANY_VALUE,
     Knob,
@@ -46,10 +49,7 @@ from labkit.scheduling.knobs import (
     strict,
     with_rule,
 )
-from labkit.scheduling.schedule import Schedule
 from labkit.study import Study
-from labkit.tuning import sanitizer
-from labkit.tuning.best_setting import best_stored
 from labkit.tuning.pools import cluster_devices
 from labkit.tuning.studies import run_studies
 from labkit.tuning.tuner import Budget

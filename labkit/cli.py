@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from labkit.errors import LabkitError, byte_size
+from labkit.measuring import tables
+from labkit.measuring.store import store
 from labkit.runtime.devices import devices, install_advice, pick
-from labkit.tuning import tables
-from labkit.tuning.store import store
 
 
 def copy_notebooks(folder: Path) -> tuple[list[str], list[str]]:

@@ -12,9 +12,9 @@ from labkit.analysis.explanation import Explanation
 from labkit.api import build, explain, source
 from labkit.arguments import checked
 from labkit.errors import LabkitError, choices
-from labkit.frontend.tensors import Tensor, compute, tensor
+from labkit.frontend.expressions.tensors import Tensor, compute, tensor
 from labkit.problems.expression import fingerprint
-from labkit.scheduling.schedule import Schedule, schedule
+from labkit.schedules import Schedule, schedule
 
 Judge = Callable[[Schedule, Explanation], str | None]  # what is still wrong, if anything
 

@@ -11,7 +11,9 @@ import pyopencl.array as cla
 
 from labkit.arguments import Data, PathName, Repeats, Takes, Timeout, Tolerance, checked, rule_for
 from labkit.errors import ScheduleError
-from labkit.frontend.tensors import Named
+from labkit.export.folder import export
+from labkit.frontend.expressions.tensors import Named
+from labkit.measuring.session import Session
 from labkit.problems.base import Problem, Trying
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
@@ -19,10 +21,8 @@ from labkit.runtime.devices import Device
 from labkit.runtime.direct import queue_of, runner_for
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import TIMEOUT
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Setting, describe
-from labkit.scheduling.schedule import Schedule
-from labkit.tuning.export import export
-from labkit.tuning.session import Session
 
 Inputs = Annotated[Mapping[Named, Data] | None, Takes("a dict of arrays and numbers by name, as in {'A': a}")]
 _DATA = rule_for(Data)

@@ -10,8 +10,8 @@ from typing import Any
 from labkit.arguments import PathName, checked
 from labkit.errors import LabkitError
 from labkit.kernel import Kernel
+from labkit.measuring import tables
 from labkit.runtime.measurement import Measurement
-from labkit.tuning import tables
 from labkit.tuning.tuner import Tuner
 
 

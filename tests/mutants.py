@@ -23,7 +23,7 @@ import numpy as np
 
 import labkit as lk
 from labkit.problems.base import Trying
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import Worker
 

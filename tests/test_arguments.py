@@ -17,13 +17,13 @@ from labkit import ops
 from labkit.api import problem_of, setting_of
 from labkit.arguments import shown
 from labkit.course import Exercise
-from labkit.frontend.tensors import Tensor
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value
 from labkit.ir.expr import Var, walk
 from labkit.kernel import Kernel
 from labkit.problems.base import Problem
 from labkit.runtime.devices import opencl_devices, target_of
-from labkit.scheduling.schedule import Schedule
+from labkit.schedules import Schedule
 from labkit.study import Study
 from labkit.ui.panel import Panel
 

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from labkit.analysis.counting import count
-from labkit.codegen.lower import Compiled
-from labkit.codegen.passes import layout
+from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
@@ -22,6 +21,7 @@ from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Call, Expr, Load, Name, Var, find
 from labkit.ir.stmt import LOCAL_AXES, For, Kernel
 from labkit.ir.target import Target
+from labkit.lowering.passes import layout
 
 SIZE = 1024  # what a size that is known only at run time is taken to be
 SECTOR_BYTES, BANKS = 32, 32

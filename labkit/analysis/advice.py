@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of
-from labkit.codegen.limits import declared
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import is_op
 from labkit.ir.stmt import GROUP_AXES, Kernel
 from labkit.ir.target import Target
+from labkit.lowering.limits import declared
 
 _WORTH_SAYING, _MOST_FINDINGS = 1.15, 3
 # Bytes that one GPU compute unit gets each cycle from memory, and from its caches; and its multiply-adds.

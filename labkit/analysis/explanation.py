@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from labkit.analysis.accesses import accesses_of
 from labkit.analysis.advice import Facts, findings
-from labkit.codegen.lower import Compiled
+from labkit.compiler import Compiled
 
 
 class Explanation:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from labkit.analysis.accesses import SIZE, Site, extent_of, sites
-from labkit.codegen.lower import Compiled
+from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.stmt import GROUP_AXES, Kernel

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from labkit.frontend.algorithm import Algorithm
+from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Load, Op, Reduce, Var, walk

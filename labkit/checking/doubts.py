@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.runtime.checking import Expected
+from labkit.runtime.cases import Expected
 
 _TELLING = 1 / 8  # a tolerance above this share of a value cannot tell right from wrong
 _LOOKED_AT = 1 << 16

@@ -19,10 +19,10 @@ import numpy as np
 
 from labkit.checking.arithmetic import Bounded, Piece, Plain, or_zero
 from labkit.checking.plan import Plan, factors_of, nodes_of, shrunk
-from labkit.frontend.tensors import Read, Tensor
+from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var
-from labkit.runtime.checking import STOP, Stopped
+from labkit.runtime.cases import STOP, Stopped
 
 _PIECE = 1 << 18  # points; small enough to stay in a cache
 _SHORT_AXIS = 8  # numpy is slow when its innermost loop is shorter

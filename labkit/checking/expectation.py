@@ -12,7 +12,7 @@ from labkit.checking.doubts import users_tolerance, with_doubt
 from labkit.checking.fitting import by_field
 from labkit.checking.stated import Stated
 from labkit.checking.verifying import Verifier, fingerprint
-from labkit.runtime.checking import Case, Check, Expected, InputSet, digest
+from labkit.runtime.cases import Case, Check, Expected, InputSet, digest
 from labkit.runtime.comparison import is_uniform, poison
 
 

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from labkit.analysis.work import flops
+from labkit.backends.names import Symbols
 from labkit.checking.plan import Plan
-from labkit.codegen.arguments import lay_out
-from labkit.codegen.limits import check_array
-from labkit.codegen.names import Symbols
-from labkit.codegen.program import Array, Program
 from labkit.errors import LabkitError, choices
-from labkit.frontend.algorithm import Algorithm
+from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Load, Param, Var, is_op, walk
 from labkit.ir.printer import show
+from labkit.ir.program import Array, Program
 from labkit.ir.stmt import Module
 from labkit.ir.target import Target
+from labkit.lowering.limits import check_array
+from labkit.lowering.passes.arguments import lay_out
 from labkit.runtime import binding
 
 # A size that nothing tells is as large as these allow: in elements and bytes of an array, operations, and

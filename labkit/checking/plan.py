@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from labkit.frontend.algorithm import Algorithm
-from labkit.frontend.tensors import Read, Tensor
+from labkit.frontend.expressions.algorithm import Algorithm
+from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Op, Reduce, is_op, walk

@@ -14,7 +14,7 @@ from labkit.checking.doubts import doubt_of, magnitudes, users_tolerance
 from labkit.checking.twin import NOBODY, MakeTwin, Twin
 from labkit.checking.untraced import near
 from labkit.errors import LabkitError
-from labkit.runtime.checking import Check, Expected
+from labkit.runtime.cases import Check, Expected
 from labkit.runtime.comparison import describe, report, same_bits, wrong_elements
 from labkit.runtime.measurement import Measurement
 

@@ -30,11 +30,11 @@ from labkit.checking.inputs import awkward_sizes, inputs_for
 from labkit.checking.other_inputs import other_inputs
 from labkit.checking.patterns import PATTERNS
 from labkit.checking.plan import Plan
-from labkit.frontend.algorithm import Algorithm
-from labkit.frontend.tensors import Read, Tensor
+from labkit.frontend.expressions.algorithm import Algorithm
+from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
 from labkit.ir.target import Target
-from labkit.runtime.checking import STOP, Check, Expected, InputSet, Stopped
+from labkit.runtime.cases import STOP, Check, Expected, InputSet, Stopped
 
 # Budgets, in `Plan.seconds`. The time that passes is up to about four times that.
 _IN_FULL = 1.2  # the timed inputs are compared in full up to here, and sampled beyond

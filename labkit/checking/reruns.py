@@ -14,7 +14,7 @@ from labkit.checking import untraced
 from labkit.checking.doubts import magnitudes, typical, with_doubt
 from labkit.checking.patterns import ends
 from labkit.checking.stated import Stated
-from labkit.runtime.checking import Expected, InputSet
+from labkit.runtime.cases import Expected, InputSet
 from labkit.runtime.comparison import is_uniform, poison, wrong_elements
 
 _LOOKED_AT = 1 << 14

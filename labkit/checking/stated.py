@@ -14,7 +14,7 @@ from labkit.checking import untraced
 from labkit.checking.fitting import fitted
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, choices
-from labkit.runtime.checking import STOP, Stopped
+from labkit.runtime.cases import STOP, Stopped
 from labkit.runtime.comparison import is_uniform
 
 _QUICK_SECONDS = 1.0  # a slower function is called only once

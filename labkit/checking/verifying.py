@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError, choices
-from labkit.runtime.checking import digest
+from labkit.runtime.cases import digest
 from labkit.runtime.measurement import Measurement
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "builtins")  # whose functions stay as they are

@@ -12,8 +12,8 @@ import numpy as np
 
 from labkit.arguments import Name, at_least, checked
 from labkit.errors import LabkitError, listed
-from labkit.frontend import tensors
-from labkit.frontend.tensors import Tensor
+from labkit.frontend.expressions import tensors
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, exp, maximum, minimum, node_of
 from labkit.ir.expr import Reduce, Var
 from labkit.ops import movement

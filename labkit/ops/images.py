@@ -9,7 +9,7 @@ import numpy as np
 
 from labkit.arguments import Name, checked
 from labkit.errors import LabkitError
-from labkit.frontend.tensors import Tensor
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, where
 from labkit.ops.shapes import Margins, Sides, Window, known, margins, of_rank, pair, same, stage, unravel
 

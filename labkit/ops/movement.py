@@ -11,7 +11,7 @@ import numpy as np
 
 from labkit.arguments import Count, Name, Takes, checked, shown
 from labkit.errors import LabkitError, listed
-from labkit.frontend.tensors import Shape, Tensor
+from labkit.frontend.expressions.tensors import Shape, Tensor
 from labkit.frontend.values import Value, maximum, minimum, value_of, where
 from labkit.ir import dtypes
 from labkit.ops.shapes import axis_of, count, known, stage, unravel

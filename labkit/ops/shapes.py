@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from labkit.arguments import Count, Positive, Takes
 from labkit.errors import LabkitError, listed
-from labkit.frontend.tensors import Tensor, define
+from labkit.frontend.expressions.tensors import Tensor, define
 from labkit.frontend.values import node_of
 from labkit.ir import algebra as alg
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.codegen.lower import Compiled
-from labkit.codegen.program import Program
+from labkit.compiler import Compiled
 from labkit.errors import LabkitError, ScheduleError, choices
+from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems.originals import host_copy
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting, describe
 
 Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]

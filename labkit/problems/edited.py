@@ -7,12 +7,12 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from labkit.codegen.program import Program
 from labkit.errors import LabkitError
+from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems import sources
 from labkit.problems.base import Binder, Problem, Trying
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting
 
 

@@ -10,18 +10,18 @@ from typing import Any
 from labkit.analysis.work import flops, traffic
 from labkit.checking.inputs import inputs_for
 from labkit.checking.reference import check_for, run_numpy
-from labkit.codegen.lower import Compiled, compile_schedule
-from labkit.codegen.program import Program
+from labkit.compiler import Compiled, compile_schedule
 from labkit.errors import LabkitError
-from labkit.frontend.algorithm import Algorithm, algorithm_of
-from labkit.frontend.tensors import Tensor
+from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying, by_position
 from labkit.recipes.library import recipe_for
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
+from labkit.schedules import Schedule, schedule
 from labkit.scheduling.knobs import Knob, Setting, knobs_of
-from labkit.scheduling.schedule import Schedule, schedule
 
 
 def _label(node: Expr, hashed: Callable[[Expr], str]) -> object:

@@ -15,28 +15,28 @@ import numpy as np
 
 from labkit.checking.accuracy import ROUGH_IN_WGSL
 from labkit.checking.python_meaning import PythonMeaning
-from labkit.codegen.lower import Compiled, compile_module
-from labkit.codegen.program import Program
+from labkit.compiler import Compiled, compile_module
 from labkit.errors import LabkitError, choices, listed, whole
-from labkit.frontend import capture
-from labkit.frontend.capture import Captures, Path
-from labkit.frontend.leftovers import functions_called
-from labkit.frontend.python_ints import unguarded
-from labkit.frontend.python_objects import routine_at
-from labkit.frontend.translate import Unit, call_routine
+from labkit.frontend.python import capture
+from labkit.frontend.python.capture import Captures, Path
+from labkit.frontend.python.ints import unguarded
+from labkit.frontend.python.leftovers import functions_called
+from labkit.frontend.python.objects import routine_at
+from labkit.frontend.python.translate import Unit, call_routine
 from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
 from labkit.ir.printer import show_module
+from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying
 from labkit.problems.originals import Originals
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
+from labkit.schedules import ROUTES
 from labkit.scheduling.knobs import Knob, Setting, knob
-from labkit.scheduling.schedule import ROUTES
 
 _TRANSLATIONS: list[Translation] = []
 

@@ -17,22 +17,23 @@ import numpy as np
 import pyopencl as cl
 
 from labkit.arguments import is_function
+from labkit.backends.opencl import declarations, signature
+from labkit.backends.opencl.layouts import is_native
 from labkit.checking.expectation import case_for
 from labkit.checking.verifying import call_by_name
-from labkit.codegen import limits
-from labkit.codegen.program import Array, Launch, Program, Scalar
 from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
-from labkit.frontend.capture import is_array
+from labkit.frontend.python.capture import is_array
 from labkit.ir import dtypes
+from labkit.ir.program import Array, Launch, Program, Scalar
 from labkit.ir.target import Target
+from labkit.lowering import limits
 from labkit.problems import sources
 from labkit.problems.base import Binder, Problem, Trying, by_position
 from labkit.problems.edited import Editable
 from labkit.problems.options import read_options
 from labkit.problems.originals import Originals, host_copy
-from labkit.runtime import aliases, declarations, signature
-from labkit.runtime.checking import Case
-from labkit.runtime.layouts import is_native
+from labkit.runtime import aliases
+from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting, describe
 
 _KEPT_SETTINGS = 4  # of each argument that depends on knobs, and of the check

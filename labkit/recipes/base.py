@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from labkit.frontend.algorithm import fresh
+from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, Expr, Load, find, load
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, knob
 from labkit.scheduling.loops import Loop
 from labkit.scheduling.plan import Stage
-from labkit.scheduling.schedule import Schedule
 
 # What a size that is known only at run time is taken to be.
 _TYPICAL_SIZE = 1021

@@ -10,9 +10,9 @@ from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find, is_op
 from labkit.ir.target import Target
 from labkit.recipes.base import Pattern, Steps, choose, power_below, typical
+from labkit.schedules import BarrierKind, Fetch, Schedule
 from labkit.scheduling.knobs import knob
 from labkit.scheduling.plan import Stage, main_reductions
-from labkit.scheduling.schedule import BarrierKind, Fetch, Schedule
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, Var, is_op, walk
 from labkit.ir.target import Target
 from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
-from labkit.scheduling.schedule import Schedule
+from labkit.schedules import Schedule
 
 _SHORT = 8  # a loop this short is unrolled rather than tiled
 _LINE_BYTES = 128

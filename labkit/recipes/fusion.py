@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from labkit.frontend.algorithm import Definition
+from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import proofs
 from labkit.ir.expr import Buffer, Expr, Load, Op, Reduce, find, walk
 from labkit.recipes import contraction
+from labkit.schedules import Schedule, schedule
 from labkit.scheduling.plan import Stage
-from labkit.scheduling.schedule import Schedule, schedule
 from labkit.scheduling.stages import absorb, element
 
 # Of guarded or indirect reads, one inside another. Lowering is quadratic in it, and C compilers refuse 256.

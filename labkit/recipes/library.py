@@ -10,9 +10,9 @@ from labkit.ir.target import Target
 from labkit.recipes import contraction, elementwise, reduction
 from labkit.recipes.base import Pattern, Steps
 from labkit.recipes.fusion import fused
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, knob, strict
 from labkit.scheduling.plan import main_reductions
-from labkit.scheduling.schedule import Schedule
 
 _OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
 

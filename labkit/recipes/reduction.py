@@ -6,8 +6,8 @@ from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
 from labkit.ir.target import Target
 from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
+from labkit.schedules import Schedule
 from labkit.scheduling.plan import main_reductions
-from labkit.scheduling.schedule import Schedule
 
 _LONG = 64  # a shorter reduction is not worth sharing out
 _MOST_MEMBERS = 32  # of a fused row: each is placed by a pass over the whole kernel

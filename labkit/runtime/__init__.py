@@ -1,1 +1,1 @@
-"""Devices, launching, the worker process, timing and checking."""
+"""Binding arguments, calling kernels, and the worker process that checks and times them."""

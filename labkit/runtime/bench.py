@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from labkit.codegen.program import STATUS, Array, Program
-from labkit.runtime.backend import Backend
+from labkit.backends.driver import Backend
+from labkit.ir.program import STATUS, Array, Program
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.comparison import GUARD_BYTES, guard_bands
 

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from labkit.arguments import has_elements
-from labkit.codegen import limits
-from labkit.codegen.passes.index_width import INT_MAX
-from labkit.codegen.program import Array, Extent, Program, Scalar
+from labkit.backends.opencl import layouts
+from labkit.backends.opencl.signature import CompoundArgument, PointerArgument
 from labkit.errors import LabkitError, whole
 from labkit.ir.dtypes import numpy_type
+from labkit.ir.program import Array, Extent, Program, Scalar
 from labkit.ir.target import Target
-from labkit.runtime import layouts
-from labkit.runtime.signature import CompoundArgument, PointerArgument
+from labkit.lowering import limits
+from labkit.lowering.passes.index_width import INT_MAX
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.runtime.checking import Expected
+from labkit.runtime.cases import Expected
 
 GUARD_BYTES = 16384
 _MAP_CELLS = 48

@@ -13,9 +13,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from labkit.backends.opencl.old_pocl import name_processor
 from labkit.errors import LabkitError
 from labkit.ir.target import KIB, NAMED, Target
-from labkit.runtime.old_pocl import name_processor
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 
-from labkit.codegen.program import STATUS, Array, Program
+from labkit.backends.driver import Backend
+from labkit.backends.opencl.driver import OpenCL
+from labkit.backends.opencl.layouts import as_stored
 from labkit.errors import LabkitError
+from labkit.ir.program import STATUS, Array, Program
 from labkit.runtime import aliases
-from labkit.runtime.backend import Backend
 from labkit.runtime.binding import Binding, bind, pack_scalars
 from labkit.runtime.devices import Device, opencl_devices, refuse_if_forked
-from labkit.runtime.layouts import as_stored
-from labkit.runtime.opencl import OpenCL
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
 _LAUNCHING = threading.Lock()
@@ -44,7 +44,7 @@ def _backend(device: Device, queue: Any) -> Backend:
         return OpenCL(device, queue)
     if queue is not None:
         raise LabkitError("Vulkan cannot read a pyopencl array. Pass a numpy array, from .get().")
-    from labkit.runtime.vulkan import Vulkan
+    from labkit.backends.vulkan.driver import Vulkan
 
     return Vulkan(device)
 

@@ -13,10 +13,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from labkit.codegen.program import Program
 from labkit.errors import BuildError, LabkitError
+from labkit.ir.program import Program
 from labkit.runtime.bench import Bench, DeviceData
-from labkit.runtime.checking import Check
+from labkit.runtime.cases import Check
 from labkit.runtime.devices import Device, opencl_devices, pick, vulkan_devices
 from labkit.runtime.direct import backend_for
 from labkit.runtime.measurement import Measurement

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from labkit.codegen.program import Array
 from labkit.errors import LabkitError
+from labkit.ir.program import Array
 from labkit.runtime.bench import Bench
-from labkit.runtime.checking import Check, InputSet
+from labkit.runtime.cases import Check, InputSet
 from labkit.runtime.comparison import describe, is_close, mismatch, poison, report, same_bits
 from labkit.runtime.measurement import Measurement
 

@@ -19,8 +19,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from labkit.codegen.program import Program
-from labkit.runtime.checking import Case, Review
+from labkit.ir.program import Program
+from labkit.runtime.cases import Case, Review
 from labkit.runtime.devices import Device
 from labkit.runtime.measurement import Measurement
 

@@ -1,1 +1,1 @@
-"""Schedule steps, their legality, and the loop nest that they describe."""
+"""The plan, the steps that change it, and their legality."""

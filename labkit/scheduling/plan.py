@@ -8,7 +8,7 @@ from functools import cached_property
 from keyword import iskeyword
 from typing import Any
 
-from labkit.frontend.algorithm import Algorithm, Definition
+from labkit.frontend.expressions.algorithm import Algorithm, Definition
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, find, is_op
 from labkit.ir.texture import Packing
 from labkit.scheduling.loops import Loops

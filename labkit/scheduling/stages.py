@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from labkit.errors import ScheduleError
-from labkit.frontend.algorithm import Definition, fresh
+from labkit.frontend.expressions.algorithm import Definition, fresh
 from labkit.ir import algebra as alg
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
 from labkit.scheduling.plan import Plan, Stage, main_reductions

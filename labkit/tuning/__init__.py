@@ -1,1 +1,1 @@
-"""The results store, measuring with it, and the search."""
+"""The search over settings, and the pools of workers that measure them."""

@@ -10,13 +10,13 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Protocol
 
-from labkit.codegen.program import Program
 from labkit.errors import LabkitError
-from labkit.runtime.checking import Case
+from labkit.ir.program import Program
+from labkit.measuring.session import Job
+from labkit.runtime.cases import Case
 from labkit.runtime.devices import Device, pick
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED, Abandoned, Worker, device_lock
-from labkit.tuning.session import Job
 
 _MOST_WORKERS = 16
 _RETRIES = 2

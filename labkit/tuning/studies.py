@@ -14,10 +14,10 @@ from importlib import import_module
 from typing import Any
 
 from labkit.errors import ScheduleError
+from labkit.measuring.session import Job, Session
 from labkit.problems.base import Problem, Trying
 from labkit.runtime.devices import Device
 from labkit.tuning.pools import DaskPool, LocalPool, Pool
-from labkit.tuning.session import Job, Session
 from labkit.tuning.tuner import Budget, Tuner
 
 

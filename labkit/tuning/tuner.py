@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from labkit.measuring.archive import standing_fault
+from labkit.measuring.session import Job, Session, refusal
+from labkit.measuring.store import Record, store
+from labkit.measuring.verdicts import is_fault
 from labkit.runtime.measurement import Measurement, fastest, rank
 from labkit.runtime.worker import TIMEOUT, Abandoned
 from labkit.scheduling.knobs import Setting
-from labkit.tuning.archive import standing_fault
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search
-from labkit.tuning.session import Job, Session, refusal
-from labkit.tuning.store import Record, store
-from labkit.tuning.verdicts import is_fault
 
 DEFAULT_SECONDS = 60.0
 _SLOW = 3.0  # a candidate this many times slower than the best gets one run

@@ -11,13 +11,13 @@ from typing import Any
 import ipywidgets as widgets
 
 from labkit.analysis.accesses import accesses_of
+from labkit.checking.sanitizer import sanitize
 from labkit.errors import LabkitError
+from labkit.measuring.ceilings import ceilings
+from labkit.measuring.session import Session
 from labkit.problems.base import Trying
 from labkit.runtime.measurement import Measurement, fastest
 from labkit.scheduling.knobs import Setting, describe
-from labkit.tuning.ceilings import ceilings
-from labkit.tuning.sanitizer import sanitize
-from labkit.tuning.session import Session
 from labkit.tuning.studies import local_pool
 from labkit.tuning.tuner import Budget, Tuner
 from labkit.ui import markup, plots

@@ -12,11 +12,11 @@ from labkit.arguments import Takes, Timeout, Tolerance, checked
 from labkit.errors import LabkitError, choices
 from labkit.ir.target import NAMED
 from labkit.kernel import Inputs
+from labkit.measuring.session import refusal
 from labkit.problems.base import Trying
 from labkit.runtime.devices import Device
 from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Knobs
-from labkit.tuning.session import refusal
 from labkit.ui import plots
 from labkit.ui.panel import Panel
 

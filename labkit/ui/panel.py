@@ -14,15 +14,15 @@ from labkit.arguments import Wait, checked
 from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.target import NAMED
 from labkit.kernel import Kernel
+from labkit.measuring.session import Session, refusal
+from labkit.measuring.store import store
+from labkit.measuring.verdicts import is_remembered
 from labkit.problems.base import Problem, Trying
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.devices import Device, devices, opencl_devices
 from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Abandoned
 from labkit.scheduling.knobs import Knob, Setting, describe, settle
-from labkit.tuning.session import Session, refusal
-from labkit.tuning.store import store
-from labkit.tuning.verdicts import is_remembered
 from labkit.ui import experiments, markup, plots, views
 from labkit.ui.background import BACKGROUND
 from labkit.ui.experiments import button

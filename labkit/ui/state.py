@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.codegen.program import Program
+from labkit.ir.program import Program
 from labkit.ir.target import Target
+from labkit.measuring.session import Session
 from labkit.problems.base import Problem
 from labkit.runtime.measurement import Measurement
 from labkit.scheduling.knobs import Setting
-from labkit.tuning.session import Session
 
 
 @dataclass

@@ -11,12 +11,12 @@ from labkit.analysis import tiles
 from labkit.analysis.accesses import Access
 from labkit.analysis.advice import Finding
 from labkit.analysis.explanation import Explanation
-from labkit.codegen.lower import Compiled
+from labkit.compiler import Compiled
 from labkit.errors import LabkitError
 from labkit.ir.printer import show_module
 from labkit.ir.target import NAMED, Target
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import describe
-from labkit.scheduling.schedule import Schedule
 from labkit.ui import markup, plots
 from labkit.ui.state import State
 

@@ -12,7 +12,7 @@ from random_programs import expression, scheduled
 
 import labkit as lk
 from labkit.analysis import tiles
-from labkit.codegen.lower import compile_schedule
+from labkit.compiler import compile_schedule
 from labkit.course import EXERCISES
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as ir

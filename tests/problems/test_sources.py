@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import labkit as lk
-from labkit.runtime.build_log import with_own_lines
+from labkit.backends.opencl.build_log import with_own_lines
 from labkit.runtime.devices import pick
 
 TABLE = "__constant int table[] = TABLE; __kernel void k(__global int *y) { y[0] = table[1] + MORE; }"

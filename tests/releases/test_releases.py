@@ -14,7 +14,7 @@ import pytest
 
 import labkit as lk
 from labkit.cli import main
-from labkit.tuning.store import store
+from labkit.measuring.store import store
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/program.py"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

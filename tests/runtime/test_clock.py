@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import labkit as lk
-from labkit.runtime import clock
+from labkit.backends import clock
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.devices import pick
 from labkit.runtime.direct import backend_for

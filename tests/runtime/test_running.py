@@ -12,9 +12,9 @@ import pytest
 from examples import data, doubled, matmul
 
 import labkit as lk
-from labkit.runtime.checking import Case
+from labkit.backends.opencl.driver import read_feedback, resident_groups
+from labkit.runtime.cases import Case
 from labkit.runtime.devices import install_advice, opencl_devices
-from labkit.runtime.opencl import read_feedback, resident_groups
 from labkit.runtime.worker import SHARED, Worker, device_lock
 
 PRODUCT = lk.build(lk.schedule(matmul(4, 6, 5)))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from random_programs import expression, scheduled
 
 import labkit as lk
+from labkit.recipes.defaults import complete
 from labkit.recipes.library import recipe_for
 from labkit.runtime.devices import target_of
-from labkit.scheduling.defaults import complete
 
 seeds = st.integers(0, 2**32)
 

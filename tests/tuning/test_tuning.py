@@ -14,13 +14,14 @@ import pytest
 from examples import doubled, matmul, tiled, vectorized
 
 import labkit as lk
-from labkit.runtime.checking import Case
+from labkit.measuring import tables
+from labkit.measuring.store import store
+from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import Worker
 from labkit.scheduling.knobs import knob
-from labkit.tuning import pools, tables
+from labkit.tuning import pools
 from labkit.tuning.search import Search
-from labkit.tuning.store import store
 from labkit.tuning.tuner import Tuner
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -14,7 +14,7 @@ from matplotlib.colors import to_hex
 
 import labkit as lk
 from labkit.runtime import devices
-from labkit.runtime.checking import Case
+from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Worker, device_lock
 from labkit.ui import plots

@@ -1,0 +1,1 @@
+"""The languages that labkit prints, and the drivers that run them."""

@@ -1,0 +1,184 @@
+"""What OpenCL and Vulkan both provide, and the parts of a run that are the same for both."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from labkit.backends import clock
+from labkit.backends.opencl.layouts import as_stored, is_native
+from labkit.backends.texels import from_texels, to_texels
+from labkit.errors import LabkitError
+from labkit.ir.program import STATUS, Array, Program, status_message
+from labkit.runtime.binding import Binding
+from labkit.runtime.devices import Device
+
+_KEPT_BUILDS = 16
+
+
+@dataclass
+class Built:
+    """A program that the driver has compiled. `feedback` is what the driver said of each kernel."""
+
+    handle: Any
+    log: str = ""
+    kernels: dict[Any, Any] = field(default_factory=dict)
+    feedback: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A run that has been started. `work` is the driver's handle on it; the times are the host's."""
+
+    work: Any
+    queued: float
+    finished: float | None = None
+
+
+class Backend(ABC):
+    """A device's context and queue. Memory is an opaque handle."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.builds = 0
+        self._timed_by_host = False
+        self._built: OrderedDict[tuple[str, tuple[str, ...]], Built] = OrderedDict()
+
+    def build(self, program: Program) -> Built:
+        """Programs with one source share one build, whatever their element types."""
+        key = (program.source, program.options)
+        if key not in self._built:
+            self._built[key] = self._compile(program) if program.launches else Built(None)
+            self.builds += 1
+            while len(self._built) > _KEPT_BUILDS:
+                self._built.popitem(last=False)
+        self._built.move_to_end(key)
+        return self._built[key]
+
+    @abstractmethod
+    def _compile(self, program: Program) -> Built: ...
+    @abstractmethod
+    def buffer(self, nbytes: int) -> Any: ...
+    @abstractmethod
+    def image(self, height: int, width: int, dtype: str) -> Any: ...
+    @abstractmethod
+    def write(self, memory: Any, data: Any, offset: int = 0) -> None: ...
+    @abstractmethod
+    def read(self, memory: Any, into: Any, offset: int = 0) -> None: ...
+    @abstractmethod
+    def copy(self, to: Any, source: Any) -> None: ...
+
+    @abstractmethod
+    def _enqueue(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Any:
+        """Starts every launch of a program, and gives the driver's handle on that work."""
+
+    @abstractmethod
+    def _enqueue_tiny(self) -> Any:
+        """Starts work that needs no compiling, and takes next to no time."""
+
+    @abstractmethod
+    def _stamps(self, work: Any) -> tuple[int, int, float]:
+        """Waits, then gives the ticks at the work's start and end, and the seconds that a tick claims to be."""
+
+    def launch(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Ticket:
+        """Starts every launch of a program, and gives a ticket for `seconds`."""
+        if self._timed_by_host:
+            self._stamps(self._enqueue_tiny())  # waits for the work before it
+        queued = time.perf_counter()
+        ticket = Ticket(self._enqueue(built, program, binding, memory, scalars), queued)
+        if self._timed_by_host:
+            self._stamps(ticket.work)
+            ticket.finished = time.perf_counter()
+        return ticket
+
+    @cached_property
+    def _clock_correction(self) -> float | None:
+        def stamp() -> tuple[float, float]:
+            start, end, tick = self._stamps(self._enqueue_tiny())
+            return start * tick, end * tick
+
+        return clock.correction(stamp)
+
+    def seconds(self, ticket: Ticket) -> float:
+        """Waits, then gives the time from the first launch's start to the last one's end.
+
+        That is the device's time, corrected by the host's clock. If the device's clock stands still it is the
+        host's, and later runs are made one at a time.
+        """
+        start, end, tick = self._stamps(ticket.work)
+        finished = ticket.finished or time.perf_counter()
+        if self._clock_correction is None and end == start:
+            self._timed_by_host = True
+            return finished - ticket.queued
+        return (end - start) * tick * (self._clock_correction or 1.0)
+
+    def by_launch(self, ticket: Ticket) -> list[Ticket]:
+        """A ticket for each launch, in order, where the driver can wait for them one by one."""
+        return [ticket]
+
+    def wait_until_running(self, ticket: Ticket) -> None:  # noqa: B027
+        """Returns once the driver has no more compiling to do for a ticket. Most have none after a build."""
+
+    def resolve(self, built: Built, program: Program) -> Program:
+        """The program with its arguments matched to the kernel's own parameters, if it asks for that."""
+        return program
+
+    def allocate(self, array: Array, binding: Binding) -> Any:
+        if array.image:
+            height, width = binding.images[array.name]
+            return self.image(max(height, 1), max(width, 1), array.dtype)
+        # An empty axis counts as 1, so that the stand-in for a bad index has somewhere to land.
+        return self.buffer(
+            math.prod(max(n, 1) for n in binding.shapes[array.name]) * np.dtype(array.dtype).itemsize
+        )
+
+    def put(self, array: Array, memory: Any, data: Any) -> None:
+        data = as_stored(data, array.dtype)
+        if data.size:
+            self.write(memory, to_texels(data, array.image.axis) if array.image else data)
+
+    def get(self, array: Array, memory: Any, binding: Binding, into: Any = None) -> Any:
+        shape = binding.shapes[array.name]
+        if array.image and math.prod(shape):
+            texels = np.empty((*binding.images[array.name], 4), array.dtype)
+            self.read(memory, texels)
+            result = from_texels(texels, shape, array.image.axis)
+        else:
+            direct = into is not None and into.flags.c_contiguous and is_native(into.dtype)
+            result = into if direct else np.empty(shape, array.dtype)
+            if result.size:
+                self.read(memory, result)
+        if into is None or into is result:
+            return result
+        into[...] = result.view(into.dtype.newbyteorder("="))
+        return into
+
+    def check_status(self, memory: Mapping[str, Any]) -> None:
+        """Raises if the kernel reported a fault, such as an index out of range."""
+        if STATUS in memory:
+            status = np.empty(4, np.int32)
+            self.read(memory[STATUS], status)
+            if status[0]:
+                raise LabkitError(status_message(status[1], status[2]))

@@ -1,0 +1,1 @@
+"""OpenCL C, run through pyopencl."""

@@ -1,0 +1,262 @@
+"""Runs programs through pyopencl."""
+
+from __future__ import annotations
+
+import re
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from labkit.backends.driver import Backend, Built, Ticket
+from labkit.backends.opencl import declarations, signature
+from labkit.backends.opencl.build_log import with_own_lines
+from labkit.errors import BuildError, LabkitError, ScheduleError, byte_size
+from labkit.ir.program import SCALARS, Program
+from labkit.runtime.binding import Binding
+from labkit.runtime.devices import Device, opencl_devices
+
+_OWN_MEMORY = cl.mem_flags.READ_WRITE
+_MACRO_BYTES = 16384
+_REPORT_MACROS = """#define QUOTED(x) #x
+#define EXPANDED(x) QUOTED(x)
+__constant char text[] = ""
+%s;
+__kernel void report(__global char *to) {
+    for (int n = 0; n < sizeof(text) && n < %d; n++) to[n] = text[n];
+}"""
+
+
+def resident_groups(registers: int, local_bytes: int, items: int, capability: int) -> int:
+    """Groups that one NVIDIA multiprocessor holds at once, from the limits of its compute capability."""
+    most_warps, most_groups, shared_kib = {
+        75: (32, 16, 64), 80: (64, 32, 164), 86: (48, 16, 100), 87: (48, 16, 164), 89: (48, 24, 100), 90: (64, 32, 228),
+    }.get(capability, (64, 32, 96))  # fmt: skip
+    warps = -(-items // 32)
+    # Each of four schedulers has 16,384 registers, given out to a warp in lots of 256.
+    by_registers = 4 * (16384 // (-(-max(registers, 1) // 8) * 256)) // warps
+    by_memory = shared_kib * 1024 // (local_bytes + (1024 if capability >= 80 else 1))
+    return min(most_warps // warps, most_groups, by_registers, by_memory)
+
+
+def read_feedback(log: str) -> dict[str, dict[str, int]]:
+    """Registers and spills for each kernel, from the log that -cl-nv-verbose asks for."""
+    found: dict[str, dict[str, int]] = {}
+    for name, text in re.findall(r"entry function '(\w+)'(.*?)(?=entry function|\Z)", log, re.DOTALL):
+        patterns = {
+            "registers": r"Used (\d+) registers",
+            "spill_bytes": r"(\d+) bytes spill stores",
+            "stack_bytes": r"(\d+) bytes stack",
+        }
+        found[name] = {
+            key: int(match[1]) for key, pattern in patterns.items() if (match := re.search(pattern, text))
+        }
+    return found
+
+
+class OpenCL(Backend):
+    def __init__(self, device: Device, queue: Any = None) -> None:
+        super().__init__(device)
+        self.handle = opencl_devices()[device]
+        self.context = queue.context if queue else cl.Context([self.handle])
+        self.queue = queue or cl.CommandQueue(
+            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
+        )
+        self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
+        self._macros: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
+
+    def _compile(self, program: Program) -> Built:
+        options = [*program.options, *(["-cl-nv-verbose"] if self.device._target.ptx else [])]
+        # pyopencl's own wrapper would add a cache of binaries, which come back without a build log.
+        handle: Any = cl._cl._Program(self.context, program.source)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                handle._build(" ".join(options).encode(), [self.handle])
+        except cl.Error as error:
+            log = handle.get_build_info(self.handle, cl.program_build_info.LOG).strip()
+            if "unknown target CPU" in log:
+                log += (
+                    "\nThis PoCL is older than the processor. Install conda-forge's pocl, or your system's."
+                )
+            raise BuildError(
+                f"the kernel does not compile:\n{with_own_lines(log, program.source) or error}"
+            ) from None
+        log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
+        return Built(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
+
+    def _device_macros(self, program: Program) -> str:
+        """Directives that set the macros which a source tests as this driver does. A small kernel reports them."""
+        names = declarations.device_macros_tested(program.source)
+        key = names, program.options
+        if names and key not in self._macros:
+            tests = "".join(f'#ifdef {n}\n"#define {n} " EXPANDED({n}) "\\n"\n#endif\n' for n in names)
+            source = _REPORT_MACROS % (tests, _MACRO_BYTES)
+            options = tuple(option for option in program.options if option != "-Werror")
+            kernel = cl.Kernel(
+                self._compile(replace(program, source=source, options=options)).handle, "report"
+            )
+            memory, text = self.buffer(_MACRO_BYTES), np.empty(_MACRO_BYTES, np.uint8)
+            kernel.set_arg(0, memory)
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (1,), (1,))
+            self.read(memory, text)
+            defined = text.tobytes().partition(b"\0")[0].decode(errors="replace")
+            self._macros[key] = "".join(f"#undef {name}\n" for name in names) + defined
+        return self._macros.get(key, "")
+
+    def resolve(self, built: Built, program: Program) -> Program:
+        if not (program.handwritten and program.launches):
+            return program
+        target = self.device._target
+        names = [name for name in built.handle.get_info(cl.program_info.KERNEL_NAMES).split(";") if name]
+        declared = declarations.kernels_in(program.source, program.options, self._device_macros(program))
+        launches = []
+        for launch in program.launches:
+            name = signature.kernel_name(launch.kernel, names)
+            kernel = cl.Kernel(built.handle, name)
+            if name not in declared or len(declared[name]) != kernel.num_args:
+                raise LabkitError(
+                    f"the driver builds {name}, but its parameters cannot be read from the source. Declare it "
+                    "in standard OpenCL C, and name the folders of its headers with -I."
+                )
+            if program.by_signature:
+                program = signature.match(program, name, declared[name], target)
+                (launch,) = program.launches
+            else:
+                signature.check_kept(program, launch, declared[name])
+            required = kernel.get_work_group_info(
+                cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, self.handle
+            )
+            launches.append(signature.with_required_group(launch, required, target))
+        return replace(program, launches=tuple(launches))
+
+    def kernel(self, built: Built, program: Program, number: int) -> Any:
+        launch = program.launches[number]
+        key = (launch.kernel, launch.local_size, launch.local_bytes)
+        if key not in built.kernels:
+            kernel = cl.Kernel(built.handle, launch.kernel)
+            items = 1
+            for extent in launch.local_size or ():
+                items *= extent
+            info, target = cl.kernel_work_group_info, self.device._target
+            local = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
+            # The driver counts the arrays that a kernel declares, but not yet its __local arguments.
+            has_arguments = any(array.role == "local" for array in program.arrays)
+            local = local + launch.local_bytes if has_arguments else max(local, launch.local_bytes)
+            if program.handwritten and local > target.local_bytes + 128:  # NVIDIA counts its own padding
+                raise ScheduleError(
+                    f"{launch.kernel} needs {byte_size(local)} of local memory, and {target.name} has "
+                    f"{byte_size(target.local_bytes)}. Use smaller tiles."
+                )
+            said = built.feedback.get(launch.kernel, {})
+            # NVIDIA reports 256 for every kernel; the real limit is its registers.
+            most = kernel.get_work_group_info(info.WORK_GROUP_SIZE, self.handle) if not target.ptx else items
+            if "registers" in said:
+                said["resident_groups"] = resident_groups(said["registers"], local, items, target.ptx)
+                most = most if said["resident_groups"] else 65536 // said["registers"] // 32 * 32
+            if items > most or said.get("resident_groups") == 0:
+                raise ScheduleError(
+                    f"{launch.kernel} has {items} work-items a group, but with its registers {target.name} "
+                    f"runs about {most}. Use a smaller group, less private memory, or limit_registers."
+                )
+            built.kernels[key] = kernel
+        return built.kernels[key]
+
+    def buffer(self, nbytes: int) -> Any:
+        return cl.Buffer(self.context, _OWN_MEMORY, nbytes)
+
+    def image(self, height: int, width: int, dtype: str) -> Any:
+        channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
+        return cl.create_image(
+            self.context, _OWN_MEMORY, cl.ImageFormat(cl.channel_order.RGBA, channel), (width, height)
+        )
+
+    def _transfer(self, to: Any, source: Any, memory: Any, **place: int) -> None:
+        whole = (
+            {"origin": (0, 0), "region": (memory.width, memory.height)}
+            if isinstance(memory, cl.Image)
+            else place
+        )
+        cl.enqueue_copy(self.queue, to, source, is_blocking=True, **whole)
+
+    def write(self, memory: Any, data: Any, offset: int = 0) -> None:
+        self._transfer(memory, data.reshape(-1).view("uint8"), memory, dst_offset=offset)
+
+    def read(self, memory: Any, into: Any, offset: int = 0) -> None:
+        self._transfer(into.reshape(-1).view("uint8"), memory, memory, src_offset=offset)
+
+    def copy(self, to: Any, source: Any) -> None:
+        cl.enqueue_copy(self.queue, to, source)
+
+    def _scalar_buffer(self, size: int, data: bytes) -> Any:
+        buffer, held = self._scalars.get(size) or (cl.Buffer(self.context, cl.mem_flags.READ_ONLY, size), b"")
+        if data != held:  # the queue is in order, so an earlier launch still sees its own values
+            cl.enqueue_copy(self.queue, buffer, data, is_blocking=True)
+            self._scalars[size] = buffer, data
+        return buffer
+
+    def _enqueue(
+        self,
+        built: Built,
+        program: Program,
+        binding: Binding,
+        memory: Mapping[str, Any],
+        scalars: Sequence[bytes],
+    ) -> Any:
+        values = dict(memory)
+        if program.route == "buffer":
+            values[SCALARS] = self._scalar_buffer(program.scalar_bytes, b"".join(scalars))
+        else:
+            values.update(zip([scalar.name for scalar in program.scalars], scalars, strict=True))
+        events = []
+        for number, (launch, size) in enumerate(zip(program.launches, binding.global_sizes, strict=True)):
+            if min(size) > 0:
+                kernel = self.kernel(built, program, number)
+                for position, name in enumerate(launch.args):
+                    value = values[name]
+                    # set_arg finds out that bytes are bytes by catching exceptions, at 15 µs each.
+                    (kernel._set_arg_buf if type(value) is bytes else kernel.set_arg)(position, value)
+                events.append(cl.enqueue_nd_range_kernel(self.queue, kernel, size, launch.local_size))
+        return events
+
+    def allocate(self, array: Any, binding: Binding) -> Any:
+        return (
+            cl.LocalMemory(binding.shapes[array.name][0])
+            if array.role == "local"
+            else super().allocate(array, binding)
+        )
+
+    def by_launch(self, ticket: Ticket) -> list[Ticket]:
+        return [replace(ticket, work=[event]) for event in ticket.work]
+
+    def wait_until_running(self, ticket: Ticket) -> None:
+        """Returns once the last launch has begun to execute, finished or failed.
+
+        PoCL compiles a kernel for its group size at the first launch. It does so on a thread of its own,
+        after the launches before it have finished, while the event is SUBMITTED, and before its profiled
+        start. So a caller waits for each launch in turn, with `by_launch`. Other drivers need not ever report RUNNING.
+        """
+        if ticket.work and self.device.driver.startswith("PoCL"):
+            self.queue.flush()
+            while ticket.work[-1].command_execution_status > cl.command_execution_status.RUNNING:
+                time.sleep(0.0005)
+
+    def _enqueue_tiny(self) -> Any:
+        return [cl.enqueue_copy(self.queue, *self._tiny_buffers)]
+
+    @cached_property
+    def _tiny_buffers(self) -> tuple[Any, Any]:
+        source = self.buffer(4)
+        self.write(source, np.zeros(4, np.uint8))
+        return self.buffer(4), source
+
+    def _stamps(self, work: Any) -> tuple[int, int, float]:
+        if not work:
+            return 0, 0, 1e-9
+        cl.wait_for_events(work)
+        return work[0].profile.start, work[-1].profile.end, 1e-9

@@ -1,0 +1,1 @@
+"""WGSL, run on Vulkan through wgpu."""

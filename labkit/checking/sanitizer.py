@@ -1,0 +1,119 @@
+"""Runs a kernel under Oclgrind, and ties what it reports to source lines."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from labkit.errors import LabkitError
+from labkit.ir.target import Target
+from labkit.problems.base import Problem, Trying
+from labkit.problems.edited import Editable
+from labkit.runtime.cases import Case
+from labkit.runtime.devices import oclgrind_environment
+from labkit.runtime.measurement import Measurement
+from labkit.runtime.worker import BUILD_TIMEOUT, Worker
+from labkit.scheduling.knobs import Setting
+
+_TIMEOUT = 60.0
+_MOST_ITEMS = 1 << 14  # a larger launch runs only its first and last groups
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`kind` is "race", "overrun" or "other". `lines` count from 1 in the report's source."""
+
+    kind: str
+    message: str
+    lines: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    faults: tuple[Fault, ...]
+    coverage: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __repr__(self) -> str:
+        lines = self.source.split("\n")
+        found = [
+            f"{f.kind}: {f.message}" + "".join(f"\n  {n}: {lines[n - 1].strip()}" for n in f.lines)
+            for f in self.faults
+        ]
+        return "\n".join([*(found or ["Oclgrind found no race and no overrun."]), self.coverage])
+
+
+def faults_in(log: str) -> tuple[Fault, ...]:
+    """One fault for each kind and place, however many work-items met it."""
+    found: dict[tuple[str, tuple[int, ...]], Fault] = {}
+    for entry in re.split(r"\n(?=\S)", log):
+        if "Kernel:" in entry:
+            message = re.sub(
+                r" at (\w+) memory address 0x\w+", r" in \1 memory", entry.strip().split("\n")[0]
+            )
+            kind = (
+                "race"
+                if "race" in message
+                else "overrun"
+                if re.match("Invalid (read|write)|Index", message)
+                else "other"
+            )
+            lines = tuple(sorted({int(n) for n in re.findall(r"At line (\d+)", entry)} - {0}))
+            found.setdefault((kind, lines), Fault(kind, message, lines))
+    return tuple(found.values())
+
+
+def sanitize(problem: Problem, setting: Setting, target: Target, trying: Trying) -> Report:
+    # The same schedule, in OpenCL C that has no vendor's instructions in it.
+    portable = replace(target, language="opencl", ptx=0, intel_split_barrier=False, exact_divide=False)
+    handwritten = isinstance(problem, Editable)
+    program = (
+        problem.program(setting, portable)
+        if handwritten
+        else problem.retargeted(setting, target, portable).program
+    )
+    values = problem.case(setting, target, trying).values
+    # Without #line, Oclgrind counts the lines of the source as it is shown.
+    program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
+    work = sum(getattr(value, "size", 1) for value in values.values())
+    quick = work > _MOST_ITEMS
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "oclgrind.log")
+        limits = {
+            "LOCAL_MEM_SIZE": target.local_bytes,
+            "MAX_WGSIZE": target.max_items,
+            "GLOBAL_MEM_SIZE": 1 << 31,
+        }
+        flags = {
+            "DATA_RACES": 1,
+            "UNIFORM_WRITES": int(program.handwritten),
+            "QUICK": int(quick),
+            "LOG": log,
+            "MAX_ERRORS": 200,
+            **limits,
+        }
+        worker = Worker(
+            environment={**oclgrind_environment(), **{f"OCLGRIND_{k}": str(v) for k, v in flags.items()}}
+        )
+        try:
+            device = worker.ask("find", ("oclgrind",), BUILD_TIMEOUT)
+            failed = device if isinstance(device, Measurement) else None
+            result = (
+                failed
+                or worker.build(device, Case(values), program)
+                or worker.ask("run", (), _TIMEOUT, _TIMEOUT)
+            )
+        finally:
+            worker.close()
+        faults = faults_in(log.read_text(errors="replace") if log.exists() else "")
+    if not result.ok and not faults:
+        smaller = " Oclgrind is slow: give it a smaller problem." if result.status == "timeout" else ""
+        raise LabkitError(f"Oclgrind could not run the kernel: {result.error}{smaller}")
+    coverage = "It ran the first and last work-group of each launch." if quick else "It ran every work-group."
+    return Report(program.source, faults, coverage)

@@ -1,1 +1,0 @@
-"""Lowering passes and emitters: from the loop IR to a `Program`."""

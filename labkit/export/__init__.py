@@ -1,0 +1,1 @@
+"""Takes a kernel out of labkit."""

@@ -1,0 +1,1 @@
+"""Algorithms stated as tensor expressions."""

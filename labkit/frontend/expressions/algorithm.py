@@ -1,0 +1,166 @@
+"""Gathers the stages behind some outputs, names them, and makes every access safe."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from typing import Any
+
+from labkit.arguments import shown
+from labkit.errors import LabkitError
+from labkit.frontend.expressions.bounds import check_access
+from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
+from labkit.ir.printer import show
+
+
+@dataclass(frozen=True)
+class Definition:
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """What to compute. `stages` lists producers first; `order` is that of positional arguments."""
+
+    outputs: tuple[Tensor, ...]
+    names: dict[Tensor, str]
+    inputs: tuple[Buffer, ...]
+    params: tuple[Param, ...]
+    stages: tuple[Definition, ...]
+    order: tuple[str, ...]
+    requirements: tuple[tuple[Expr, str], ...]  # tests of run-time sizes, each with its error
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.names[output] for output in self.outputs)
+
+
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name}_{number}" for number in itertools.count(2))
+
+
+def fresh(name: str, taken: Container[str]) -> str:
+    return next(candidate for candidate in _numbered(name) if candidate not in taken)
+
+
+def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Every tensor that the outputs need, producers first."""
+    found: dict[Tensor, None] = {}
+    stack = [(output, False) for output in reversed(outputs)]
+    while stack:
+        tensor, expanded = stack.pop()
+        if expanded or tensor._body is None:
+            found[tensor] = None
+        elif tensor not in found:
+            stack.append((tensor, True))
+            stack += reversed([(read.tensor, False) for read in find(tensor._body, Read)])
+    return list(found)
+
+
+def algorithm_of(outputs: Any) -> Algorithm:
+    listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
+    if not listed or not all(isinstance(output, Tensor) for output in listed):
+        raise LabkitError(
+            f"expected a tensor from lk.compute or lk.ops, or a list of them, not {shown(outputs)}."
+        )
+    for output in listed:
+        if output._body is None:
+            raise LabkitError(f"{output.name} is an input, so there is nothing to compute. Use lk.compute.")
+    if len(set(listed)) < len(listed):
+        raise LabkitError("an output is listed twice. List each once.")
+    return _algorithm(listed)
+
+
+def _params(tensors: list[Tensor]) -> list[Param]:
+    roots = [e for t in tensors for e in (*t._extents, *([t._body] if t._body else []))]
+    roots += [axis.extent for root in roots for node in find(root, Reduce) for axis in node.axes]
+    return list({node: None for root in roots for node in walk(root) if isinstance(node, Param)})
+
+
+@lru_cache(maxsize=64)
+def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
+    tensors = tensors_behind(outputs)
+    params = _params(tensors)
+    taken: set[str] = set()
+    for name in [*(t.name for t in tensors if not t._renamable), *(param.name for param in params)]:
+        if name in taken:
+            raise LabkitError(f"two different tensors, scalars or sizes are called {name!r}. Rename one.")
+        taken.add(name)
+    names: dict[Tensor, str] = {}
+    spare = {tensor.name: _numbered(tensor.name) for tensor in tensors}
+    for tensor in tensors:
+        free = (name for name in spare[tensor.name] if name not in taken)
+        names[tensor] = next(free) if tensor._renamable else tensor.name
+        taken.add(names[tensor])
+    buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
+    inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
+    scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
+    declared = {t.name: t._declared for t in inputs} | {scalar.name: scalar.moment for scalar in scalars}
+    stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
+    return Algorithm(
+        outputs,
+        names,
+        tuple(buffers[t] for t in inputs),
+        tuple(params),
+        tuple(stages),
+        tuple(sorted(declared, key=declared.__getitem__)),
+        tuple(dict(test for t in tensors for test in _not_empty(t, names[t])).items()),
+    )
+
+
+def _of_sizes(node: Expr) -> bool:
+    return node.dtype == INDEX or (node.dtype == "bool" and isinstance(node, Op))
+
+
+def _not_empty(tensor: Tensor, name: str) -> Iterator[tuple[Expr, str]]:
+    """A test that each max and min has an element, unless a `where` on the sizes keeps it from running."""
+
+    def is_extreme(node: Expr) -> bool:
+        return isinstance(node, Reduce) and node.op != "add"
+
+    if tensor._body is None or tensor._may_reduce_nothing or not any(map(is_extreme, walk(tensor._body))):
+        return
+    for node, facts in proofs.guarded(alg.canonical(tensor._body), is_extreme):
+        assert isinstance(node, Reduce)
+        on_sizes = (fact for fact in facts if not fact.vars and all(map(_of_sizes, walk(fact))))
+        skipped = reduce(alg.either, [FALSE, *map(alg.negate, on_sizes)])
+        for axis in node.axes:
+            if (test := alg.either(skipped, alg.less(0, axis.extent))) is not TRUE:
+                yield (
+                    test,
+                    f"{name} takes the {node.op} of no elements, which has no value. Pass arrays for which "
+                    f"`{show(axis.extent)}` is 1 or more.",
+                )
+
+
+def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr:
+    """The body over buffers, with a run-time test on each index that is not known to be in range."""
+    if ZERO in tensor._extents:
+        return const(0, raw.dtype)
+    body = alg.canonical(raw)
+    doubtful: set[tuple[Expr, int]] = set()
+    for read, facts in proofs.guarded(body, lambda node: isinstance(node, Read)):
+        assert isinstance(read, Read)
+        for position, (at, extent) in enumerate(zip(read.args, read.tensor._extents, strict=True)):
+            if not check_access(at, extent, facts, f"{tensor.name} reads {read.tensor.name}"):
+                doubtful.add((read, position))
+    done: dict[Expr, Expr] = {}
+    for node in walk(body):
+        args = [done[arg] for arg in node.args]
+        if isinstance(node, Read):
+            for position, extent in enumerate(node.tensor._extents):
+                if (node, position) in doubtful:
+                    args[position] = Op("checked", (args[position], extent), INDEX, 1)
+            done[node] = Load(buffers[node.tensor], tuple(alg.cast(arg, INDEX) for arg in args), 1)
+        else:
+            done[node] = node.with_args(tuple(args))
+    return done[body]

@@ -1,0 +1,1 @@
+"""Algorithms stated as Python function objects."""

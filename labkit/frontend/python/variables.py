@@ -1,0 +1,171 @@
+"""The local names of one function: a constant for a name that is set once, and variables for the others."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.frontend.python.arithmetic import Arithmetic
+from labkit.frontend.python.ints import Bounded, span_of
+from labkit.frontend.python.kinds import Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
+from labkit.frontend.python.leftovers import without_unread_tags
+from labkit.frontend.python.objects import View, is_void
+from labkit.frontend.values import Value, is_weak, node_of
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, const, load
+
+RESULT = "return"  # is kept like a local, under a name that none can have
+
+
+@dataclass
+class Learned:
+    """What one pass over a function tells the next."""
+
+    slots: dict[str, Slots] = field(default_factory=dict)
+    set_in_loop: set[tuple[ast.AST, str, Kind]] = field(default_factory=set)
+
+
+def _uses(tree: ast.AST, name: str) -> list[ast.Name]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
+
+
+class Locals:
+    """`emit` adds a statement to the block that is being translated."""
+
+    def __init__(
+        self, tree: ast.AST, label: str, python: Arithmetic, learned: Learned, emit: Callable[[st.Stmt], None]
+    ) -> None:
+        self._label = label
+        self._python = python
+        self._emit = emit
+        self._set_in_loop = learned.set_in_loop
+        self._loops: list[ast.AST] = []
+        self._uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+        self._handed: dict[str, Value] = {}
+        self._to_hand: dict[str, Value] = {}
+        updated = {node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+        self._reads = [use for use in self._uses if isinstance(use.ctx, ast.Load) or use in updated]
+        self.slots = learned.slots
+        self.stores = Counter(node.id for node in self._uses if isinstance(node.ctx, ast.Store))
+        self.constants: dict[str, Any] = {}
+        self.possible: set[tuple[str, Kind]] = set()  # the kinds that each variable may have here
+        self.serial = itertools.count()
+
+    def read(self, name: str) -> Any:
+        """None for a name that has no value here."""
+        if name in self._handed:
+            return self._handed[name]
+        if name in self.constants:
+            return self.constants[name]
+        if kinds := {kind for local, kind in self.possible if local == name}:
+            return self.slots[name].unpack(lambda slot: self._variable(name, slot), kinds)
+        return None
+
+    @contextmanager
+    def repeated(self, loop: ast.AST) -> Iterator[None]:
+        """In a loop and after it, a local has a kind from before it or from anywhere inside it."""
+        before = set(self.possible)
+        self.possible |= {(name, kind) for where, name, kind in self._set_in_loop if where is loop}
+        self._loops.append(loop)
+        yield
+        self._loops.pop()
+        self.possible = before | {(name, kind) for where, name, kind in self._set_in_loop if where is loop}
+
+    def is_constant(self, name: str, scope: Sequence[ast.stmt]) -> bool:
+        """Whether a name is set once, and used only inside `scope`, which is a run of statements."""
+        if self.stores[name] != 1:
+            return False
+        start = scope[0].lineno, scope[0].col_offset
+        end = scope[-1].end_lineno or 0, scope[-1].end_col_offset or 0
+        return all(start <= (use.lineno, use.col_offset) < end for use in self._uses if use.id == name)
+
+    def is_used_up_by(self, name: str, statement: ast.stmt) -> bool:
+        """Whether a simple statement reads a name, and nothing can read that value after it."""
+        if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Return):
+            return False
+        inside = _uses(statement, name)
+        targets = [n for n in ast.iter_child_nodes(statement) if isinstance(getattr(n, "ctx", 0), ast.Store)]
+        if not inside or targets[1:] or any(isinstance(target, ast.Tuple) for target in targets):
+            return False
+        read_elsewhere = any(use.id == name and use not in inside for use in self._reads)
+        return not targets or targets[0] in inside or not read_elsewhere
+
+    def hand_on(self, name: str, x: Value) -> None:
+        """Gives a name a value, not yet computed, for the next statement alone."""
+        self._to_hand = {name: x}
+
+    def start_statement(self) -> None:
+        self._handed, self._to_hand = self._to_hand, {}
+
+    def _variable(self, name: str, slot: str) -> Load:
+        slots = self.slots[name]
+        return load(Buffer(f"{self._label}#{name}{slots.suffix(slot)}", (), slots.slots[slot], "private", 1))
+
+    def _named(self, value: Expr, name: str) -> Name:
+        held = Name(f"{next(self.serial)}#{name}", value.dtype, 1)
+        self._emit(st.Let(held, value))
+        return held
+
+    def packed(self, name: str, x: Number) -> dict[str, Expr]:
+        """`x` in the slots of a local, which grow to hold everything that is assigned to it."""
+        x = self._python.storable(x)
+        self.slots[name] = self.slots.get(name, Slots()).including(x)
+        return {slot: lowered(e) for slot, e in self.slots[name].pack(x).items()}
+
+    def pinned(self, x: Any, name: str) -> Any:
+        """`x` as it is now, whatever is stored later."""
+        if isinstance(x, tuple):
+            return tuple(self.pinned(member, f"{name}{n}") for n, member in enumerate(x))
+        if isinstance(x, View):
+            return View(x.buffer, tuple(node_of(self.pinned(Value(at), f"{name}_at")) for at in x.indices))
+        if isinstance(x, Mixed):
+            slots = Slots().including(x)
+            names = {s: self._named(lowered(e), name + slots.suffix(s)) for s, e in slots.pack(x).items()}
+            return slots.unpack(names.__getitem__)
+        if not isinstance(x, Value):
+            return x
+        if is_void(x):
+            raise LabkitError("this helper returns nothing, so there is no value to assign")
+        value = lowered(node_of(x))
+        if not isinstance(value, Const | Name | Param) and (value.dtype != INDEX or value.reads):
+            value = self._named(lowered(node_of(self._python.nameable(x))), name)
+        return Bounded(value, span_of(x)) if is_weak(x) else Value(value)
+
+    def bind(self, name: str, x: Any, constant: bool) -> None:
+        if constant:
+            self.constants[name] = self.pinned(x, name)
+            return
+        if not isinstance(x, Number) or is_void(x):
+            raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")
+        parts = {s: e for s, e in self.packed(name, x).items() if e is not self._variable(name, s)}
+        # Any slot's new value may depend on the old value of another.
+        for slot in [slot for slot in parts if not isinstance(parts[slot], Const)][1:]:
+            parts[slot] = self._named(parts[slot], f"new_{name}{self.slots[name].suffix(slot)}")
+        for slot in sorted(parts, key=lambda slot: isinstance(parts[slot], Const | Name)):
+            self._emit(st.Store(self._variable(name, slot), parts[slot]))
+        kinds = {kind_of(value) for _, value in cases_of(self._python.storable(x))}
+        self.possible = {own for own in self.possible if own[0] != name} | {(name, kind) for kind in kinds}
+        self._set_in_loop |= {(loop, name, kind) for loop in self._loops for kind in kinds}
+
+    def declared_in(self, block: Sequence[st.Stmt]) -> st.Block:
+        """The function's body, with each variable declared just before the first statement that touches it."""
+        variables = [
+            self._variable(name, slot) for name, s in self.slots.items() if name != RESULT for slot in s.slots
+        ]
+        body: list[st.Stmt] = []
+        for stmt in block:
+            touched = set(st.accesses((stmt,)))
+            first = [at for at in variables if at in touched]
+            variables = [at for at in variables if at not in touched]
+            sets = stmt.to if isinstance(stmt, st.Store) else None
+            for at in sorted(first, key=lambda at: at is sets):
+                body += [st.Declare(at.buffer), *[st.Store(at, const(0, at.dtype))] * (at is not sets)]
+            body.append(stmt)
+        return without_unread_tags(tuple(body))

@@ -1,0 +1,131 @@
+"""`Program`: everything that is needed to run a kernel, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.frontend.python.ints import RAISES, TOO_LARGE
+
+# An extent: a number, or a Python expression over the symbols of scalars.
+Extent = int | str
+
+
+@dataclass(frozen=True)
+class Image:
+    """Four neighbours along `axis` share a texel of an image of `height` x `width`."""
+
+    axis: int
+    height: Extent
+    width: Extent
+
+
+@dataclass(frozen=True)
+class Array:
+    """`role` is input, output, inout, temporary, local (its bytes) or status (the index-error flag)."""
+
+    name: str
+    dtype: str
+    shape: tuple[Extent, ...]
+    role: str
+    image: Image | None = None
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """`dtype` is the caller's type, and `stored` what the kernel gets, `size` bytes at `offset`."""
+
+    name: str
+    symbol: str
+    dtype: str
+    stored: str
+    offset: int
+    size: int
+    is_size: bool = False
+    bits: str | None = None  # hexadecimal, if the value is fixed
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`args` names arrays and direct scalars, in order. SCALARS stands for the buffer of scalars."""
+
+    kernel: str
+    args: tuple[str, ...]
+    global_size: tuple[Extent, ...]
+    local_size: tuple[int, ...] | None
+    writes: tuple[str, ...] = ()
+    local_bytes: int = 0
+
+
+SCALARS = "#scalars"
+STATUS = "#status"
+# What STATUS holds in place of an axis's length, for a fault other than a bad index.
+LOOPS_CUT = -3
+MOST_PASSES = 65535
+TOO_MANY_PASSES = (
+    f"lavapipe stops a work-item's loops after {MOST_PASSES:,} passes in all, and this kernel needs more. "
+    "Share the work among more work-items, or use an OpenCL device."
+)
+
+
+def status_message(at: int, extent: int) -> str:
+    """What a kernel reported through STATUS. For a fault in a function object, `at` is its line."""
+    return {
+        TOO_LARGE: f"line {at}: a Python int grew past the integers of the device, which have at most 64 bits. "
+        "Take a remainder sooner, or compute in np.uint64 or in floats.",
+        RAISES: f"line {at}: Python would raise an error here. A value has a type that the line cannot take, or "
+        "constants divide by zero. Give each value one type on every path, and test a divisor first.",
+        LOOPS_CUT: TOO_MANY_PASSES,
+    }.get(
+        extent,
+        f"the index {at} is out of range for an axis of {extent} elements. Nothing was touched out of bounds. "
+        "Correct the indices, or clamp them with minimum and maximum.",
+    )
+
+
+@dataclass(frozen=True)
+class Program:
+    """`route` says how scalars travel: "direct", or in one "buffer" of `scalar_bytes`.
+
+    Each of `requirements` is a test to make before launch, with its error. If any of `peaks`
+    passes 32 bits, the program must be compiled again with wide indices.
+    """
+
+    language: str
+    source: str
+    arrays: tuple[Array, ...]
+    scalars: tuple[Scalar, ...]
+    launches: tuple[Launch, ...]
+    options: tuple[str, ...] = ()
+    route: str = "direct"
+    scalar_bytes: int = 0
+    requirements: tuple[tuple[str, str], ...] = ()
+    peaks: tuple[str, ...] = ()
+    line_steps: tuple[tuple[int, ...], ...] = ()  # for each line of source, the steps that made it
+    notes: tuple[str, ...] = ()
+    handwritten: bool = False  # guard bands go round its buffers
+    by_signature: bool = False  # its arguments are matched to the kernel's parameters once it is built
+
+    @property
+    def results(self) -> tuple[Array, ...]:
+        return tuple(array for array in self.arrays if array.role in ("output", "inout"))
+
+    @property
+    def route_name(self) -> str:
+        names = (
+            ("push constant", "uniform buffer")
+            if self.language == "wgsl"
+            else ("argument", "__constant struct")
+        )
+        return names[self.route == "buffer"]
+
+    def argument_table(self) -> list[tuple[str, str, str, str, str]]:
+        """Name, type, offset, size and route of everything that reaches the kernel."""
+        rows = []
+        for array in self.arrays:
+            kind = "image" if array.image else "local memory" if array.role == "local" else "buffer"
+            shape = ", ".join(map(str, array.shape))
+            rows.append((array.name.lstrip("#"), f"{array.dtype}[{shape}]", "", "", f"{kind}, {array.role}"))
+        for s in self.scalars:
+            dtype = s.dtype if s.stored == s.dtype else f"{s.dtype} as {s.stored}"
+            rows.append((s.name, dtype, str(s.offset), str(s.size), self.route_name))
+        return rows

@@ -1,0 +1,223 @@
+"""Puts a cache into a loop nest: declares it, fills it, and points the reads at it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from labkit.errors import ScheduleError
+from labkit.frontend.expressions.algorithm import fresh
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir import stmt as st
+from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, is_op, load, walk
+from labkit.ir.printer import show
+from labkit.ir.stmt import Block, Declare, For, Section
+from labkit.lowering import regions
+from labkit.lowering.realize import Context, realize
+from labkit.lowering.regions import Region
+from labkit.scheduling.loops import Loops
+from labkit.scheduling.plan import Cache, Stage, main_reductions
+from labkit.scheduling.stages import element
+
+_MOST_UNROLLED_FILL = 32
+
+
+def reads_of(block: Block, name: str) -> list[Load]:
+    return list(dict.fromkeys(at for at in st.accesses(block) if at.buffer.name == name))
+
+
+def loops_in(block: Block) -> list[Var]:
+    return list(dict.fromkeys(stmt.var for stmt in st.statements(block) if isinstance(stmt, For)))
+
+
+def _choose_region(
+    context: Context, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool
+) -> Region:
+    if producer and producer.loops.history:  # its steps name its own axes, so the tile must have them
+        return regions.box(reads, inner, [f"#{axis.name}" for axis in producer.definition.axes])
+    names = [f"#t{axis.name}" for axis in producer.definition.axes] if producer else None
+    whole = regions.box(reads, inner, names or [f"#t{n}" for n in range(len(reads[0].args))])
+    if len(reads) > 1 or any(at.reads for at in reads[0].args):
+        return whole
+    by_loops = regions.gathered(reads[0], inner, context.hints)
+    return by_loops if exact or by_loops.size <= whole.size else whole
+
+
+def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: Block) -> tuple[Load, Block]:
+    """Makes the cache's buffer. Gives its element at the region's axes, and `block` reading from it."""
+    kept = [n for n, axis in enumerate(region.axes) if axis.extent is not ONE]
+    if cache.order is not None:
+        if cache.order and sorted(cache.order) != list(range(len(kept))):
+            raise ScheduleError(
+                f"{cache.name} has {len(kept)} axes, so order= must list 0 to {len(kept) - 1}, once each."
+            )
+        kept = [kept[n] for n in cache.order] if cache.order else kept[::-1]
+    shape = [region.axes[n].extent for n in kept]
+    if shape:
+        shape[-1] = alg.add(shape[-1], cache.pad)
+    if cache.kind == "compute":
+        context.taken.discard(cache.name)
+    buffer = context.buffer(cache.name, shape, dtype, str(cache.scope))
+    context.caches.add(buffer.name)
+    table: dict[Expr, Expr] = {}
+    for read, slot in region.slots.items():
+        table[read] = new = load(buffer, *(slot[n] for n in kept))
+        tests = alg.conjuncts(proofs.bounds_test(read.args, read.buffer.shape))
+        context.zero_unless[new] = {*tests, *context.zero_unless.get(read, ())}
+    rewritten = st.map_exprs(block, lambda e: alg.replace(e, table) if e.reads else e)
+    return load(buffer, *(region.axes[n] for n in kept)), rewritten
+
+
+def _share_out(context: Context, loops: Loops) -> Loops:
+    """Deals the passes of a fill to the work-items of the group."""
+    spatial = tuple(loop.name for loop in loops.loops if not loop.reduces and loop.kind != "vector")
+    plain = [replace(loop, kind="serial") if loop.name in spatial else loop for loop in loops.loops]
+    loops = replace(loops, loops=tuple(sorted(plain, key=lambda loop: loop.name not in spatial)))
+    if not spatial:
+        return replace(loops, guards=(*loops.guards, alg.less(context.item, 1)))
+    slot, turn, item = (fresh(name, loops.names) for name in ("slot", "turn", "item"))
+    loops = loops.fuse(spatial, slot).split(slot, context.items, turn, item).pinned(item, context.item)
+    return loops.mark(turn, "unroll") if loops[turn].var.extent.hi <= _MOST_UNROLLED_FILL else loops
+
+
+def _fill_loops(
+    context: Context, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
+) -> Loops:
+    found = main_reductions(body)
+    loops = Loops.over(axes, found[0].axes if found else (), prefix=f"{cache.name}.")
+    if producer:
+        loops = loops.replaying(producer.loops)
+    if cache.vector > 1 and axes and not (producer and producer.loops.history):
+        last, lane = axes[-1], fresh("lane", loops.names)
+        width = int(min(cache.vector, max(last.extent.hi, 1)))
+        loops = loops.split(last.name, width, fresh(f"{last.name}o", loops.names), lane).mark(lane, "vector")
+    for loop in loops.loops:
+        if loop.bound:
+            outer = next((b.var for b in context.grid if b.axis == loop.kind and loop.reduces), None)
+            if outer is None or outer.extent is not loop.var.extent or cache.scope != "private":
+                raise ScheduleError(
+                    f"{cache.tensor} is computed inside {cache.stage}, so it cannot bind {loop.name}. It "
+                    "may only "
+                    f"reduce_across an axis that {cache.stage} binds, with the same extent, into a private "
+                    "tile."
+                )
+            values = {loop.var.name: outer}
+            loops = replace(
+                loops,
+                loops=tuple(replace(x, var=outer) if x is loop else x for x in loops.loops),
+                values={name: alg.substitute(value, values) for name, value in loops.values.items()},
+                guards=tuple(alg.substitute(guard, values) for guard in loops.guards),
+            )
+    if cache.scope == "local" and context.items > 1:
+        return _share_out(context, loops)
+    if alg.product(axis.extent for axis in axes).hi <= _MOST_UNROLLED_FILL * cache.vector:
+        for loop in loops.loops:
+            if loop.kind == "serial" and not loop.reduces:
+                loops = loops.mark(loop.name, "unroll")
+    return loops
+
+
+def insert(
+    context: Context, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool
+) -> Block:
+    """`block`, the body of the cache's loop, with the cache in front of it."""
+    reads = reads_of(block, source)
+    if not reads:
+        return block
+    if any(reads_of((st.Jump("", at),), source) for read in reads for at in read.args):
+        raise ScheduleError(
+            f"{cache.tensor} is indexed by its own elements, so it cannot be cached. Remove that step."
+        )
+    inner = [*(context.work_items if cache.scope == "local" else ()), *loops_in(block)]
+    region = _choose_region(context, reads, inner, producer, exact)
+    for axis in region.axes:
+        if alg.fixed(axis.extent) is None:
+            raise ScheduleError(
+                f"{cache.name} would need {show(axis.extent)} elements, which is known only at run time. "
+                f"Split the loops that read {cache.tensor}, and place the cache outside the inner parts only."
+            )
+    # The tile's axes (#) and the enclosing loops (@) are marked, so that a producer's own axes hide neither.
+    tensor = reads[0].buffer
+    to, block = lay_out(context, cache, region, tensor.dtype, block)
+    outer = {name for at in region.source for name in at.vars}
+    shelter = {
+        name: Var(f"@{name}", var.extent) for var in _vars_of(region.source) if (name := var.name)[0] != "#"
+    }
+    indices = [alg.substitute(at, shelter) for at in region.source]
+    named = [Var(axis.name[1:], axis.extent) for axis in region.axes]
+    body = (
+        element(producer.definition, indices, [axis.name for axis in named])
+        if producer
+        else load(tensor, *indices)
+    )
+    loops = _fill_loops(context, cache, named, body, producer)
+    if any(loop.bound and loop.var.name in outer for loop in loops.loops):
+        raise ScheduleError(
+            f"work-items that reduce {cache.tensor} together must all need the same elements of it."
+        )
+    own = {f"#{axis.name}": loops.values[axis.name] for axis in named}
+    values = {**loops.values, **own}
+    values |= {new.name: Var(name, new.extent) for name, new in shelter.items()}
+    hints = [*loops.hints, *((name, alg.substitute(e, own)) for name, e in region.hints)]
+    fill = realize(
+        context,
+        replace(loops, values=values),
+        to,
+        body,
+        proofs.bounds_test(indices, tensor.shape),
+        hints=hints,
+    )
+    return (
+        Declare(to.buffer, cache.steps),
+        Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name),
+        *block,
+    )
+
+
+def _vars_of(indices: Sequence[Expr]) -> list[Var]:
+    return [node for at in indices for node in walk(at) if isinstance(node, Var)]
+
+
+def _comment(context: Context, cache: Cache, region: Region) -> str:
+    tile = " x ".join(show(axis.extent) for axis in region.axes if axis.extent is not ONE)
+    who = "the group" if cache.scope == "local" and context.items > 1 else "each item"
+    step, verb = ("compute_at", "computes") if cache.kind == "compute" else ("cache_read", "loads")
+    return f"{step}({cache.tensor}): {who} {verb} {f'a tile of {tile}' if tile else 'one element'}"
+
+
+def _is_zero_outside(context: Context, term: Expr, guard: Expr) -> bool:
+    if is_op(term, "multiply", "cast"):
+        return all(_is_zero_outside(context, arg, guard) for arg in term.args)
+    return isinstance(term, Load) and guard in context.zero_unless.get(term, ())
+
+
+def relax_guards(context: Context, block: Block) -> Block:
+    """Drops the guards that caches have made idle, so that an edge tile runs the interior's inner loop.
+
+    Caches hold zeros past a tensor's edge. An accumulator's spare elements are never written out, and
+    a product of such zeros adds nothing to a sum.
+    """
+
+    def relax(stmt: st.Stmt) -> Block:
+        if (
+            not isinstance(stmt, st.If)
+            or len(stmt.body) != 1
+            or not isinstance(update := stmt.body[0], st.Store)
+        ):
+            return (stmt,)
+        accumulator: Buffer = update.to.buffer
+        if accumulator not in context.accumulators:
+            return (stmt,)
+        kept = alg.conjuncts(stmt.test)
+        for guard in list(kept):
+            others = [other for other in kept if other is not guard]
+            term = update.value.args[-1]
+            harmless = not guard.vars & context.accumulators[accumulator] or (
+                is_op(update.value, "accumulate") and _is_zero_outside(context, term, guard)
+            )
+            if harmless and proofs.always_safe(update.value, others):
+                kept = others
+        return st.when(alg.all_of(kept), stmt.body)
+
+    return st.transform(block, relax)

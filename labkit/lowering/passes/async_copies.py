@@ -1,0 +1,32 @@
+"""Turns the asynchronous stores of a pipeline into cp.async. One that does not suit it stays a plain store."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import Load, is_op
+from labkit.ir.target import Target
+from labkit.lowering.passes.vector_storage import is_aligned
+
+
+def _lower(stmt: st.Stmt) -> st.Block:
+    if not isinstance(stmt, st.Store) or not stmt.asynchronous:
+        return (stmt,)
+    to, value = stmt.to, stmt.value
+    if is_op(value, "where") and value.args[0].lanes == 1:
+        test, a, b = value.args
+        return st.when(test, _lower(replace(stmt, value=a)), _lower(replace(stmt, value=b)))
+    size = to.lanes * itemsize(to.dtype)
+    if isinstance(value, Load) and value.buffer.scope == "global" and size in (4, 8, 16):
+        if is_aligned(to) and is_aligned(value):
+            return (st.Intrinsic(f"copy_async_{size}", (to, value)),)
+    return (st.Store(to, value),)
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    if not any(isinstance(stmt, st.Store) and stmt.asynchronous for stmt in st.statements(module.everything)):
+        return module
+    module = module.map_bodies(lambda body: st.transform(body, _lower))
+    return replace(module, notes=(*module.notes, "The pipeline fetches with cp.async."))

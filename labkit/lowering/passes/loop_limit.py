@@ -1,0 +1,77 @@
+"""Keeps lavapipe from cutting a loop short unnoticed.
+
+It counts the passes of all of a work-item's loops together, and once they come to 65,535 it leaves every
+loop after one pass. What is sure to get there is refused before launch. What only may get there ends with
+a loop of two passes, and reports it if that makes just one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from labkit.errors import ScheduleError
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Call, Expr, is_op, walk
+from labkit.ir.program import LOOPS_CUT, MOST_PASSES, TOO_MANY_PASSES
+from labkit.ir.target import Target
+
+_UNROLLED_BY_DRIVER = 32  # a loop this short may not be counted
+
+
+def _fewest(block: st.Block) -> Expr:
+    """Passes that the busiest work-item is sure to make, in terms of sizes."""
+    total: Expr = ZERO
+    for stmt in block:
+        if isinstance(stmt, st.For):
+            (stop,) = st.own_exprs(stmt)
+            if not stop.vars and not stop.reads:
+                inner = alg.add(_fewest(stmt.body), int(stop.hi > _UNROLLED_BY_DRIVER))
+                total = alg.add(total, alg.mul(stop, inner))
+        elif isinstance(stmt, st.Section) or (isinstance(stmt, st.If) and not stmt.test.reads):
+            total = alg.add(total, _fewest(stmt.body))
+    return total
+
+
+def _most(block: st.Block, functions: Mapping[str, float]) -> float:
+    """Work-items run side by side, so both sides of a branch count, as does a loop's last test."""
+    total = 0.0
+    for stmt in block:
+        own = sum(
+            functions[node.function] if isinstance(node, Call) else INF if is_op(node, "fmod") else 0
+            for e in st.own_exprs(stmt)
+            for node in walk(e)
+        )
+        total += INF if own else 0  # a call that loops may be printed more than once
+        if isinstance(stmt, st.For):
+            total += (max(st.own_exprs(stmt)[0].hi, 0) + 1) * (1 + _most(stmt.body, functions))
+        elif isinstance(stmt, st.If):
+            total += _most(stmt.body + stmt.otherwise, functions)
+        elif isinstance(stmt, st.Section):
+            total += _most(stmt.body, functions)
+        elif isinstance(stmt, st.Loop):
+            total = INF
+    return total
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    if target.language != "wgsl" or not target.name.startswith("llvmpipe"):
+        return module
+    functions: dict[str, float] = {}
+    for function in module.functions:
+        functions[function.name] = _most(function.body, functions)
+    requirements = list(module.requirements)
+
+    def visit(kernel: st.Kernel) -> st.Kernel:
+        if _most(kernel.body, functions) < MOST_PASSES:
+            return kernel
+        fits = alg.less(_fewest(kernel.body), MOST_PASSES)
+        if fits is FALSE:
+            raise ScheduleError(TOO_MANY_PASSES)
+        if fits is not TRUE:
+            requirements.append((fits, TOO_MANY_PASSES))
+        probe = st.Intrinsic("report_cut_loops", values=(alg.index(LOOPS_CUT),))
+        return replace(kernel, body=(*kernel.body, probe))
+
+    return replace(module.map_kernels(visit), requirements=tuple(requirements))

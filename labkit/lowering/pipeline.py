@@ -1,0 +1,128 @@
+"""Software pipelining: a loop fills the caches of a later pass while it computes the present one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import Buffer, Expr, Load, is_op, load
+from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section, Store
+from labkit.lowering.realize import Context
+from labkit.scheduling.plan import Pipeline
+
+
+def _single_store(fill: Section) -> tuple[list[For], Store] | None:
+    """The loops and the store of a fill that is one plain nest."""
+    inside = list(st.statements(fill.body))
+    stores = [stmt for stmt in inside if not isinstance(stmt, For | If)]
+    if len(stores) != 1 or not isinstance(stores[0], Store):
+        return None
+    return [stmt for stmt in inside if isinstance(stmt, For)], stores[0]
+
+
+def _suits_async_copy(loops: list[For], store: Store) -> bool:
+    """cp.async moves 4, 8 or 16 adjacent bytes from global memory, unchanged."""
+    source = store.value.args[1] if is_op(store.value, "where") else store.value
+    if not isinstance(source, Load) or source.buffer.scope != "global" or not store.to.args:
+        return False
+    if not loops or loops[-1].kind != "vector":
+        return itemsize(source.dtype) >= 4
+    lane = loops[-1].var
+    places = [alg.flat(at.args, at.buffer.shape) for at in (store.to, source)]
+    return itemsize(source.dtype) * lane.extent.hi in (4, 8, 16) and all(
+        alg.slope(at, lane.name) == 1 and alg.multiple_of(alg.sub(at, lane), int(lane.extent.hi))
+        for at in places
+    )
+
+
+def _with_store(block: Block, new: Store) -> Block:
+    return st.transform(block, lambda stmt: (new if isinstance(stmt, Store) else stmt,))
+
+
+def _independent(fill: Section, loop: For) -> bool:
+    """Whether a fill can run early: it needs nothing that the loop or the rest of the group makes."""
+    own = st.writes(fill.body)
+    read = {at.buffer for at in st.accesses(fill.body)} - own
+    inner = any(isinstance(stmt, Section) and stmt.fills for stmt in st.statements(fill.body))
+    return not inner and not read & st.writes(loop.body) and all(buffer.scope != "local" for buffer in read)
+
+
+def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
+    """The statements that replace the loop. They hold every barrier that its caches need."""
+    var, depth, steps = loop.var, pipeline.stages, pipeline.steps
+    declared = {stmt.buffer.name: stmt for stmt in loop.body if isinstance(stmt, Declare)}
+    fills = [s for s in loop.body if isinstance(s, Section) and s.fills in declared and _independent(s, loop)]
+    fills = [fill for fill in fills if fill.fills in context.caches]
+    if not fills:
+        return (loop,)
+    old = [declared[fill.fills].buffer for fill in fills]
+    deep: dict[Buffer, Buffer] = {b: b.but(shape=(alg.index(depth), *b.shape)) for b in old}
+
+    def at_pass(block: Block, number: Expr) -> Block:
+        slotted = st.map_buffers(block, deep, lambda at: load(deep[at.buffer], alg.mod(var, depth), *at.args))
+        return slotted if number is var else st.assign(slotted, {var.name: number})
+
+    first: Block = ()  # each of these is written for pass `var`, and moved to its own pass below
+    fetch: Block = ()
+    issue: Block = ()
+    land: Block = ()
+    registers: Block = ()
+    for fill, buffer in zip(fills, old, strict=True):
+        simple = _single_store(fill) if buffer.scope == "local" else None
+        if simple and async_copies and pipeline.fetch == "auto" and _suits_async_copy(*simple):
+            fill = replace(fill, body=_with_store(fill.body, replace(simple[1], asynchronous=True)))
+            issue += (fill,)
+        elif simple and alg.product(x.var.extent for x in simple[0]).hi <= 256:
+            kept = [x.var for x in simple[0]]
+            held = load(
+                context.buffer(f"{buffer.name}_next", [v.extent for v in kept], buffer.dtype, "private"),
+                *kept,
+            )
+            registers += (Declare(held.buffer, steps),)
+            fetch += (Section("", _with_store(fill.body, Store(held, simple[1].value)), fill.steps),)
+            land += (Section("", _with_store(fill.body, Store(simple[1].to, held)), fill.steps, fill.fills),)
+        else:
+            issue += (fill,)
+        first += (fill,)
+
+    copying = any(isinstance(stmt, Store) and stmt.asynchronous for stmt in st.statements(issue))
+    commit: Block = (Intrinsic("commit_copies"),) if copying else ()
+    settle: Block = (Intrinsic("wait_copies", (), (alg.index(depth - 2),)),) if copying else ()
+    shared = any(buffer.scope == "local" for buffer in old) and context.items > 1
+    split = shared and pipeline.barrier == "split"
+    done: Block = (*settle, Barrier("arrive" if split else "full", steps)) if shared else settle
+    wait: Block = (Barrier("wait", steps),) if split else ()
+    ahead = alg.add(var, depth - 1)
+    context.hints += [("slot", alg.mod(var, depth)), ("next_slot", alg.mod(ahead, depth))]
+
+    def later(comment: str, block: Block) -> Block:
+        guarded = st.when(alg.less(ahead, var.extent), at_pass(block, ahead))
+        return (Section(f"pipeline: {comment}", guarded, steps),) if guarded else ()
+
+    start: Block = ()
+    for number in map(alg.index, range(depth - 1)):
+        start += (*st.when(alg.less(number, var.extent), at_pass(first, number)), *commit)
+    moved = [*fills, *(declared[fill.fills] for fill in fills)]
+    rest = tuple(stmt for stmt in loop.body if not any(stmt is other for other in moved))
+    body = (
+        *registers,
+        *later("fetch a later tile into registers", fetch),
+        *wait,
+        *later("start on a later tile", issue),
+        *commit,
+        *at_pass(rest, var),
+        *later("move the fetched tile into its slot", land),
+        *done,
+    )
+    context.pipelined |= {buffer.name for buffer in old}
+    return (
+        *(Declare(deep[buffer], declared[buffer.name].steps + steps) for buffer in old),
+        Section(
+            f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps
+        ),
+        *done,
+        replace(loop, body=body, steps=loop.steps + steps, copies=depth if pipeline.unroll else 1),
+        *wait,
+    )

@@ -1,0 +1,285 @@
+"""Turns one stage's loops and body into statements: accumulators, guards and all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from labkit.errors import ScheduleError
+from labkit.frontend.expressions.algorithm import fresh
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Name, Reduce, Var, const, identity, is_op, load
+from labkit.ir.stmt import LOCAL_AXES, Block, Bound, Declare, For, Section, Store, when
+from labkit.scheduling.loops import Loop, Loops
+from labkit.scheduling.plan import Cache, main_reductions
+from labkit.scheduling.stages import rename_reductions
+
+
+@dataclass
+class Context:
+    """What the parts of one kernel share while it is built."""
+
+    grid: tuple[Bound, ...]
+    taken: set[str]
+    hints: list[tuple[str, Expr]] = field(default_factory=list)
+    temporaries: list[Buffer] = field(default_factory=list)
+    accumulators: dict[Buffer, set[str]] = field(default_factory=dict)  # with their reduction loops
+    zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
+    caches: set[str] = field(default_factory=set)
+    pipelined: set[str] = field(default_factory=set)
+
+    def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: str) -> Buffer:
+        unique = fresh(name, self.taken)
+        self.taken.add(unique)
+        return Buffer(unique, tuple(shape), dtype, scope, 1)
+
+    @property
+    def work_items(self) -> list[Var]:
+        """The loops that run across a group, slowest first."""
+        found = {bound.axis: bound.var for bound in self.grid}
+        return [found[axis] for axis in reversed(LOCAL_AXES) if axis in found]
+
+    @property
+    def items(self) -> int:
+        return int(alg.product(var.extent for var in self.work_items).hi)
+
+    @property
+    def item(self) -> Expr:
+        return alg.flat(self.work_items, [var.extent for var in self.work_items])
+
+
+def nest(loops: Sequence[Loop], body: Block) -> Block:
+    for loop in reversed(loops):
+        body = (For(loop.var, body, loop.kind, loop.steps),)
+    return body
+
+
+def in_order(loops: Loops) -> list[Loop]:
+    """The loops that a work-item runs, with the vector loop innermost."""
+    return sorted((loop for loop in loops.loops if not loop.bound), key=lambda loop: loop.kind == "vector")
+
+
+def outside(loops: Loops, at: str) -> list[Loop]:
+    """The work-item's loops that enclose whatever is placed at the loop `at`."""
+    if loops[at].kind in ("vector", "tensor_core"):
+        raise ScheduleError(
+            f"nothing can be placed at {at}, whose passes all run at once. Choose a loop outside it."
+        )
+    before = loops.loops[: loops.names.index(at) + 1]
+    return [loop for loop in before if not loop.bound and loop.kind != "vector"]
+
+
+def combine(op: str, total: Expr, term: Expr) -> Expr:
+    return alg.apply("accumulate" if op == "add" else op, total, term)
+
+
+def store(context: Context, to: Load, value: Expr) -> Block:
+    """A store, after a serial loop for each reduction that is left in its value."""
+    before: Block = ()
+    while value.reduces:
+        node, conditions = next(proofs.guarded(value, lambda node: isinstance(node, Reduce)))
+        assert isinstance(node, Reduce)
+        needed: Expr = alg.all_of(conditions)
+        total = load(context.buffer("total", (), node.dtype, "private"))
+        loop = store(context, total, combine(node.op, total, node.body))
+        for axis in reversed(node.axes):
+            loop = (For(axis, loop),)
+        before += (Declare(total.buffer), Store(total, identity(node.op, node.dtype)), *when(needed, loop))
+        value = _replace_under(value, node, total, conditions)
+    return (*before, Store(to, value))
+
+
+def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, ...]) -> Expr:
+    """Replaces `old` where `conditions` are known to hold."""
+    # Each part is a node, with the conditions that are yet to be met on the way to it.
+    done: dict[tuple[Expr, frozenset[Expr]], Expr] = {}
+    stack = [start := (value, frozenset(conditions))]
+    while stack:
+        node, missing = stack.pop()
+        if not (missing and node.reduces):
+            done[node, missing] = alg.replace(node, {old: new}) if node.reduces else node
+            continue
+        known: list[list[Expr]] = [[] for _ in node.args]
+        if is_op(node, "where"):
+            known[1:] = alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))
+        parts = [(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True)]
+        if waiting := [part for part in parts if part not in done]:
+            stack += [(node, missing), *waiting]
+        else:
+            done[node, missing] = node.with_args(tuple(done[part] for part in parts))
+    return done[start]
+
+
+class _Realizer:
+    def __init__(
+        self, context: Context, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
+    ) -> None:
+        self.context, self.cache = context, cache
+        found = main_reductions(body)
+        self.marks: list[Expr] = [Name(f"#{n}", node.dtype, 1) for n, node in enumerate(found)]
+        self.ops = [node.op for node in found]
+        taken = {*loops.values, *(name for value in loops.values.values() for name in value.vars)}
+        taken |= {loop.var.name for loop in loops.loops} | {bound.var.name for bound in context.grid}
+
+        def placed(e: Expr) -> Expr:
+            return alg.substitute(rename_reductions(e, taken), loops.values)
+
+        self.terms = [placed(node.body) for node in found]
+        self.result = placed(alg.replace(body, dict(zip(found, self.marks, strict=True))))
+        self.to = load(to.buffer, *(alg.substitute(at, loops.values) for at in to.args))
+        self.valid = alg.substitute(valid, loops.values)
+        self.order = in_order(loops)
+        self.across = next((loop for loop in loops.loops if loop.reduces and loop.bound), None)
+        self.reducing = {loop.var.name for loop in loops.loops if loop.reduces}
+        self.guards = alg.all_of([*loops.guards, self.valid])
+        self.in_range = alg.all_of(guard for guard in loops.guards if not guard.vars & self.reducing)
+        if to.buffer.scope == "texture":  # the lanes past the last channel are written too, as zeros
+            lane = self.order[-1].var.name
+            self.valid = alg.all_of(guard for guard in loops.guards if lane in guard.vars)
+            self.in_range = alg.substitute(self.in_range, {lane: ZERO})
+        if self.across and to.buffer.scope != "private":
+            self.in_range = alg.all_of([self.in_range, alg.less(self.across.value, 1)])
+        self.depth = len(outside(loops, cache.at)) if cache and cache.at else None
+
+    def finish(self, totals: Sequence[Expr]) -> Block:
+        value = alg.replace(self.result, dict(zip(self.marks, totals, strict=True)))
+        return store(self.context, self.to, alg.where(self.valid, value, const(0, value.dtype)))
+
+    def spatial(self, loops: Sequence[Loop], body: Block) -> Block:
+        return nest([loop for loop in loops if not loop.reduces], when(self.in_range, body))
+
+    def holder(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: str = "private") -> Load:
+        """Storage with an element for each pass of `loops`."""
+        kept = [loop.var for loop in loops if loop.value is not ZERO or loop.kind == "tensor_core"]
+        shape, at = [var.extent for var in kept], list[Expr](kept)
+        if scope == "local":
+            shape, at = [alg.index(self.context.items), *shape], [self.context.item, *at]
+        return load(self.context.buffer(f"{self.to.buffer.name}_{suffix}", shape, dtype, scope), *at)
+
+    def each(self, action: Callable[[int], Block]) -> Block:
+        return tuple(stmt for n in range(len(self.ops)) for stmt in action(n))
+
+    def elementwise(self) -> Block:
+        if self.cache is None or self.depth is None:
+            return self.spatial(self.order, self.finish([]))
+        inner, scope, steps = self.order[self.depth :], str(self.cache.scope), self.cache.steps
+        held = self.holder(scope, self.result.dtype, inner, scope)
+        write = Section(
+            f"cache_write({self.cache.tensor}): write the tile out",
+            self.spatial(inner, (Store(self.to, held),)),
+            steps,
+        )
+        body = (
+            Declare(held.buffer, steps),
+            *self.spatial(inner, store(self.context, held, self.result)),
+            write,
+        )
+        return nest(self.order[: self.depth], body)
+
+    def reduction(self) -> Block:
+        order = self.order
+        first = next((n for n, loop in enumerate(order) if loop.reduces or loop.kind == "vector"), len(order))
+        depth = self.depth
+        if depth is None:
+            serial = [n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.kind == "serial"]
+            depth = max([first, *serial]) if self.to.buffer.scope == "global" else first
+        if depth <= first:
+            return nest(order[:depth], self.accumulate(order[depth:], self.finish))
+        # Some passes of the reduction lie outside the accumulator, so the running totals live in memory.
+        homes = [self.to]
+        if len(self.terms) > 1 or self.terms[0].dtype != self.to.dtype:
+            name, shape = f"{self.to.buffer.name}_total", self.to.buffer.shape
+            homes = [
+                load(self.context.buffer(name, shape, t.dtype, "global"), *self.to.args) for t in self.terms
+            ]
+            self.context.temporaries += [home.buffer for home in homes]
+
+        def add(totals: Sequence[Expr]) -> Block:
+            return self.each(
+                lambda n: store(self.context, homes[n], combine(self.ops[n], homes[n], totals[n]))
+            )
+
+        if self.across or any(loop.reduces for loop in order[depth:]):
+            update = nest(order[first:depth], self.accumulate(order[depth:], add))
+        else:
+            update = nest(order[first:], when(self.guards, add(self.terms)))
+        start = self.each(lambda n: (Store(homes[n], identity(self.ops[n], homes[n].dtype)),))
+        last = self.finish(homes)
+        end = () if last == (Store(self.to, self.to),) else self.spatial(order[first:], last)
+        return nest(order[:first], (*self.spatial(order[first:], start), *update, *end))
+
+    def accumulate(self, inner: list[Loop], finish: Callable[[Sequence[Expr]], Block]) -> Block:
+        scope, steps = (str(self.cache.scope), self.cache.steps) if self.cache else ("private", ())
+        spatial = [loop for loop in inner if not loop.reduces]
+        lanes = [loop for loop in inner if loop.reduces and loop.kind == "vector"]
+        held = [
+            self.holder(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
+            for term in self.terms
+        ]
+        self.context.accumulators |= {at.buffer: self.reducing for at in held}
+        block: Block = tuple(Declare(at.buffer, steps) for at in held)
+        block += nest(
+            spatial + lanes, self.each(lambda n: (Store(held[n], identity(self.ops[n], held[n].dtype)),))
+        )
+        update = self.each(
+            lambda n: store(self.context, held[n], combine(self.ops[n], held[n], self.terms[n]))
+        )
+        block += nest(inner, when(self.guards, update))
+        for n, op in enumerate(self.ops):
+            if lanes:
+                total = self.holder("total", held[n].dtype, spatial)
+                fold = For(
+                    lanes[0].var,
+                    (Store(total, combine(op, total, held[n])),),
+                    "unroll" if lanes[0].var.hi < 64 else "serial",
+                )
+                body = nest(spatial, (Store(total, identity(op, total.dtype)), fold))
+                block += (Declare(total.buffer), Section("combine the lanes", body, lanes[0].steps))
+                held[n] = total
+            if self.across:
+                tree, held[n] = self.tree(op, held[n], spatial, self.across)
+                block += tree
+        out = self.spatial(inner, finish(held))
+        return block + (
+            (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
+            if self.cache
+            else out
+        )
+
+    def tree(self, op: str, own: Load, spatial: list[Loop], across: Loop) -> tuple[Block, Load]:
+        """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
+        mine = self.holder("shared", own.dtype, spatial, "local")
+        name, count = mine.buffer.name, int(across.var.extent.hi)
+
+        def of(item: Expr) -> Load:
+            return load(mine.buffer, *(alg.substitute(at, {across.var.name: item}) for at in mine.args))
+
+        comment = (
+            f"reduce_across({across.name}): {count} work-items combine their results, halving each round"
+        )
+        block: Block = (
+            Declare(mine.buffer, across.steps),
+            Section(comment, nest(spatial, (Store(mine, own),)), across.steps, name),
+        )
+        while count > 1:
+            half = (count + 1) // 2
+            merge = nest(spatial, (Store(mine, combine(op, mine, of(alg.add(across.var, half)))),))
+            block += (Section("", when(alg.less(across.var, count - half), merge), across.steps, name),)
+            count = half
+        return block, of(ZERO)
+
+
+def realize(
+    context: Context,
+    loops: Loops,
+    to: Load,
+    body: Expr,
+    valid: Expr = TRUE,
+    cache: Cache | None = None,
+    hints: Sequence[tuple[str, Expr]] | None = None,
+) -> Block:
+    """Statements that store `body` at `to`, and zero where `valid` fails. All three use the stage's axes."""
+    context.hints += loops.hints if hints is None else hints
+    realizer = _Realizer(context, loops, to, body, valid, cache)
+    return realizer.reduction() if realizer.ops else realizer.elementwise()

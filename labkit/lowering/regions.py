@@ -1,0 +1,112 @@
+"""Works out which tile of a tensor some reads need, and how a cache of it is indexed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from labkit.frontend.expressions.algorithm import fresh
+from labkit.ir import algebra as alg
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
+
+
+@dataclass(frozen=True)
+class Region:
+    """`source` is the tensor's element at the cache's `axes`; `slots` is where each read finds its own."""
+
+    axes: tuple[Var, ...]
+    source: tuple[Expr, ...]
+    slots: Mapping[Load, tuple[Expr, ...]]
+    hints: tuple[tuple[str, Expr], ...] = ()  # the stage's axes, in terms of the cache's
+
+    @property
+    def size(self) -> float:
+        return math.prod(max(axis.extent.hi, 1) for axis in self.axes)
+
+
+def _unclamped(at: Expr, extent: Expr) -> Expr:
+    """An index without the clamps that keep it inside its axis."""
+    while is_op(at, "minimum", "maximum"):
+        edge = ZERO if is_op(at, "maximum") else alg.sub(extent, 1)
+        if edge not in at.args:
+            break
+        at = at.args[0] if at.args[1] is edge else at.args[1]
+    return at
+
+
+def _span(indices: Sequence[Expr], extent: Expr, inner: set[str]) -> tuple[Expr, Expr]:
+    """The start and length of the range that some indices cover as the inner loops run."""
+    starts, lo, hi = set(), INF, -INF
+    for at in indices:
+        terms, offset = alg.terms_of(_unclamped(at, extent))
+        moving = alg.linear(((term, f) for term, f in terms.items() if term.vars & inner), offset)
+        if at.reads or not moving.vars <= inner:
+            return ZERO, extent
+        starts.add(alg.linear((term, f) for term, f in terms.items() if not term.vars & inner))
+        lo, hi = min(lo, moving.lo), max(hi, moving.hi)
+    if len(starts) > 1 or hi - lo == INF:
+        return ZERO, extent
+    start = alg.add(starts.pop(), int(lo))
+    if any(_unclamped(at, extent) is not at for at in indices):
+        start = alg.minimum(alg.maximum(start, 0), alg.sub(extent, 1))
+    return start, alg.index(int(hi - lo) + 1)
+
+
+def box(reads: Sequence[Load], inner: Sequence[Var], names: Sequence[str]) -> Region:
+    """The smallest rectangle around the reads: right for any, and best where they overlap."""
+    moving = {var.name for var in inner}
+    spans = [
+        _span([read.args[n] for read in reads], extent, moving)
+        for n, extent in enumerate(reads[0].buffer.shape)
+    ]
+    axes = tuple(Var(name, length) for name, (_, length) in zip(names, spans, strict=True))
+    source = tuple(alg.add(start, axis) for axis, (start, _) in zip(axes, spans, strict=True))
+    slots = {
+        read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True))
+        for read in reads
+    }
+    return Region(axes, source, slots)
+
+
+def _runs(loops: list[Var], hints: Sequence[tuple[str, Expr]]) -> list[tuple[str, list[Var]]]:
+    """Groups the loops that were split from one axis and still count through it without gaps."""
+    left, runs = list(loops), []
+    for name, value in sorted(hints, key=lambda hint: -len(alg.terms_of(hint[1])[0].keys() & set(loops))):
+        terms = alg.terms_of(value)[0]
+        run: list[Var] = []
+        for var in sorted((var for var in left if var in terms), key=lambda var: terms[var]):
+            if not run or terms[var] != terms[run[0]] * run[0].extent.hi:
+                run = []
+                runs.append((name.rpartition(".")[2], run))
+            run.insert(0, var)
+            left.remove(var)
+    return runs + [(var.name.rpartition(".")[2], [var]) for var in left]
+
+
+def gathered(read: Load, inner: Sequence[Var], hints: Sequence[tuple[str, Expr]] | None) -> Region:
+    """An element for each pass of the loops that the read depends on, whatever the index.
+
+    With `hints`, axes follow the tensor's own order; without, the order of the loops.
+    """
+    loops = [var for var in inner if var.name in read.vars]
+    runs = _runs(loops, hints or ())
+    if hints is not None:
+        address = alg.flat(read.args, read.buffer.shape)
+
+        def stride(run: list[Var]) -> float:
+            last = {var.name: max(int(evaluate(var.extent, {})) - 1, 0) for var in run}
+            steps = math.prod(n + 1 for n in last.values()) - 1
+            return float(abs(evaluate(address, last) - evaluate(address, {})) / max(steps, 1))
+
+        runs.sort(key=lambda named: -stride(named[1]))
+    axes: list[Var] = []
+    values: dict[str, Expr] = {}
+    for name, run in runs:
+        extents = [var.extent for var in run]
+        axes.append(Var(fresh(f"#t{name}", {axis.name for axis in axes}), alg.product(extents)))
+        values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
+    slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
+    moved = tuple((name, alg.substitute(e, values)) for name, e in hints or () if e.vars & values.keys())
+    return Region(tuple(axes), tuple(alg.substitute(at, values) for at in read.args), {read: slot}, moved)

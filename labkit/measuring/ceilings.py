@@ -1,0 +1,80 @@
+"""Measures the two roofs of a roofline: a device's copy bandwidth, and its rate of float32 multiply-adds."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from labkit.compiler import compile_module
+from labkit.errors import LabkitError
+from labkit.frontend.expressions.tensors import compute, tensor
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import Buffer, Var, const, load
+from labkit.ir.program import Program
+from labkit.problems.expression import Expression
+from labkit.runtime.cases import Case
+from labkit.runtime.devices import Device
+from labkit.runtime.worker import SHARED
+from labkit.scheduling.knobs import settle
+
+_CHAINS = 12  # enough independent sums to hide the latency of each
+
+
+def _seconds(device: Device, program: Program, shape: int | tuple[int, ...]) -> float:
+    result = SHARED.measure(device, Case({"x": np.full(shape, 0.5, np.float32)}), program)
+    if not result.seconds:
+        raise LabkitError(f"the device could not be measured: {result.error}")
+    return result.seconds
+
+
+def _bandwidth(device: Device) -> float:
+    count = int(min(256 << 20 if device.kind == "gpu" else 96 << 20, device._target.max_buffer_bytes)) // 4
+    x = tensor("x", count)
+    problem = Expression(compute("y", count, lambda i: x[i]))
+    return (
+        8
+        * count
+        / _seconds(device, problem.program(settle(problem.knobs(device._target)), device._target), count)
+    )
+
+
+def _peak(device: Device) -> float:
+    target = device._target
+    sizes = (
+        32 * target.compute_units,
+        128 if target.gpu else 1,
+        _CHAINS,
+        1 if target.gpu else target.vector_bytes // 4,
+    )
+    group, item, chain, lane = (
+        Var(name, const(n)) for name, n in zip(("group", "item", "chain", "lane"), sizes, strict=True)
+    )
+    rounds = Var("round", const(2048 if device.kind == "gpu" else 64 if target.gpu else 16384))
+    x, y = (
+        load(Buffer(name, tuple(map(const, sizes)), "float32", "global", 1), group, item, chain, lane)
+        for name in "xy"
+    )
+    held = load(Buffer("sums", (chain.extent, lane.extent), "float32", "private", 1), chain, lane)
+
+    def each(store: st.Store) -> st.For:
+        return st.For(chain, (st.For(lane, (store,), "vector"),), "unroll")
+
+    step = st.Store(held, alg.apply("accumulate", const(0.25, "float32"), alg.apply("multiply", held, held)))
+    body = (
+        st.Declare(held.buffer),
+        each(st.Store(held, x)),
+        st.For(rounds, (each(step),)),
+        each(st.Store(y, held)),
+    )
+    kernel = st.Kernel("multiply_adds", (st.Bound(group, "group.x"), st.Bound(item, "local.x")), body)
+    arrays = (st.Argument(x.buffer, "input", "float32"), st.Argument(y.buffer, "output", "float32"))
+    program = compile_module(st.Module(arrays, (), (kernel,)), target).program
+    return 2 * int(np.prod(sizes)) * rounds.extent.hi / _seconds(device, program, sizes)
+
+
+@cache
+def ceilings(device: Device) -> tuple[float, float]:
+    """Bytes a second, and operations a second."""
+    return _bandwidth(device), _peak(device)

@@ -1,0 +1,151 @@
+"""The default mapping, which completes a stage that binds no loop."""
+
+from __future__ import annotations
+
+from itertools import dropwhile, takewhile
+
+from labkit.frontend.expressions.algorithm import fresh
+from labkit.ir import algebra as alg
+from labkit.ir.expr import INF, Load, Var, find
+from labkit.ir.target import Target
+from labkit.schedules import Schedule
+from labkit.scheduling.loops import Loop, Loops
+from labkit.scheduling.plan import Plan, Stage
+
+GROUP_ITEMS = 256
+_GROUPS_PER_CORE = 32
+
+
+def texel_axis(plan: Plan, stage: Stage) -> str | None:
+    """The axis that runs through the lanes of a texel that the stage writes, or else reads."""
+    if packing := plan.textures.get(stage.name):
+        return stage.definition.axes[packing.axis].name
+    for at in find(stage.definition.body, Load):
+        if packing := plan.textures.get(at.buffer.name):
+            lanes = at.args[packing.axis].vars
+            for axis in reversed(stage.definition.axes):
+                if axis.name in lanes:
+                    return axis.name
+    return None
+
+
+def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
+    loops, axis = stage.loops, stage.definition.axes[plan.textures[stage.name].axis]
+    vector = next((loop for loop in loops.loops if loop.kind == "vector"), None)
+    if (
+        vector is None
+        or alg.fixed(vector.var.extent) != 4
+        or alg.mod(loops.values[axis.name], 4) is not vector.var
+    ):
+        return False
+    others = [value for name, value in loops.values.items() if name != axis.name]
+    others += [guard for guard in loops.guards if guard is not alg.less(loops.values[axis.name], axis.extent)]
+    return not plan.caches_in(stage.name) and not any(vector.var.name in e.vars for e in others)
+
+
+def _by_texel(s: Schedule, stage: Stage) -> Schedule:
+    axis = texel_axis(s._plan, stage)
+    if axis is None or stage.loops.history or s._plan.caches_in(stage.name):
+        return s
+    prefix, outer, lane = (
+        f"{stage.name}.",
+        fresh(f"{axis}4", stage.loops.names),
+        fresh("lane", stage.loops.names),
+    )
+    s = s.split(prefix + axis, 4, into=(outer, lane))
+    order = sorted(s._plan.stages[stage.name].loops.names, key=lambda name: name == lane)
+    return s.reorder(*(prefix + name for name in order)).vectorize(prefix + lane)
+
+
+def _through_buffer(s: Schedule, stage: Stage) -> Schedule:
+    """An image is written a texel at a time, so any other schedule fills a buffer that is then packed."""
+    s = s.cache_write(stage.name, "global")
+    return _by_texel(s, s._plan.stages[stage.name])
+
+
+def _free_run(loops: list[Loop], sites: set[str | None]) -> list[Loop]:
+    """The first run of adjacent plain loops, ending at the first that holds a cache."""
+
+    def free(loop: Loop) -> bool:
+        return loop.kind == "serial" and not loop.reduces
+
+    run = list(takewhile(free, dropwhile(lambda loop: not free(loop) and loop.name not in sites, loops)))
+    return run[: next((n + 1 for n, loop in enumerate(run) if loop.name in sites), len(run))]
+
+
+def _chunk(run: list[Loop], loops: Loops, target: Target) -> int:
+    """Passes for one CPU work-group: enough to outweigh its start, few enough to keep all cores busy."""
+    total = alg.product(loop.var.extent for loop in run).hi
+    if total == INF:
+        return 1 if any(loop not in run and loop.var.extent.hi > 64 for loop in loops.loops) else 4096
+    return 1 << max(int(total) // (target.compute_units * _GROUPS_PER_CORE), 1).bit_length() - 1
+
+
+def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
+    loops, prefix = stage.loops, f"{stage.name}."
+    if any(loop.bound and not loop.reduces for loop in loops.loops):
+        return s
+    caches = s._plan.caches_in(stage.name)
+    sites = {cache.at for cache in caches}
+    piped = {pipeline.loop for pipeline in s._plan.pipelines if pipeline.stage == stage.name}
+    run = _free_run(list(takewhile(lambda loop: loop.name not in piped, loops.loops)), sites)
+    if not run:
+        return s
+    if not target.gpu and run[-1].name not in sites and alg.product(x.var.extent for x in run[:-1]).hi >= 16:
+        run = run[:-1]  # the driver's compiler vectorizes a plain inner loop
+
+    def joined(s: Schedule, run: list[Loop], into: str) -> tuple[Schedule, str]:
+        if len(run) == 1:
+            return s, prefix + run[0].name
+        name = fresh(into, loops.names)
+        return s.fuse(*(prefix + loop.name for loop in run), into=name), prefix + name
+
+    s, outer = joined(s, run, "flat")
+    group, item = fresh("group", loops.names), fresh("item", loops.names)
+    items = min(GROUP_ITEMS, target.max_items, target.max_item_sizes[0])
+    takes_items = any(loop.bound or loop.kind == "tensor_core" for loop in loops.loops)
+    if takes_items or any(cache.scope == "local" for cache in caches):
+        s = s.bind({outer: "group.x"})
+        inner = _free_run(list(loops.loops[loops.loops.index(run[-1]) + 1 :]), sites | piped)
+        if inner and target.gpu and not takes_items and not any(x.name in sites | piped for x in inner):
+            s, name = joined(s, inner, "tile")
+            size = min(items, alg.product(loop.var.extent for loop in inner).hi)
+            s = s.split(name, max(int(size), 1), into=(fresh("round", loops.names), item)).bind(
+                {prefix + item: "local.x"}
+            )
+        return s
+    if target.gpu:
+        size = min(items, alg.product(loop.var.extent for loop in run).hi)
+        return s.split(outer, max(int(size), 1), into=(group, item)).bind(
+            {prefix + group: "group.x", prefix + item: "local.x"}
+        )
+    return s.split(outer, _chunk(run, loops, target), into=(group, item)).bind({prefix + group: "group.x"})
+
+
+def complete(s: Schedule, target: Target) -> Schedule:
+    """The schedule with the steps that the default mapping adds."""
+    for name in [stage.name for stage in s._plan.roots]:
+        s = _by_texel(s, s._plan.stages[name])
+        if name in s._plan.textures and not writes_whole_texels(s._plan, s._plan.stages[name]):
+            s = _through_buffer(s, s._plan.stages[name])
+    for stage in s._plan.roots:
+        s = _spread(s, stage, target)
+    return s
+
+
+def packing_loops(axes: list[Var], vector: int, target: Target | None) -> Loops:
+    """The loops of the kernel that fills a global cache."""
+    loops = Loops.over(axes)
+    if vector > 1 and axes:
+        loops = loops.split(axes[-1].name, vector, "piece", "lane").mark("lane", "vector")
+    run = _free_run(list(loops.loops), set())
+    if target is None or not run:
+        return loops
+    if not target.gpu:
+        cut = next(
+            (n for n in range(1, len(run)) if alg.product(x.var.extent for x in run[:n]).hi >= 8), len(run)
+        )
+        return loops.fuse(tuple(loop.name for loop in run[:cut]), "group").mark("group", "group.x")
+    loops = loops.fuse(tuple(loop.name for loop in run), "flat")
+    items = min(GROUP_ITEMS, target.max_items)
+    return loops.split("flat", items, "group", "item").mark("group", "group.x").mark("item", "local.x")
