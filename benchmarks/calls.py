@@ -12,7 +12,7 @@ from common import checked_timer, default_device, header, host_seconds, in_turns
 from matmul import problem
 
 import labkit as lk
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 
 @dataclass
@@ -68,8 +68,8 @@ def function_objects(gpu: bool) -> None:
         ours = lk.parallel_for(n, kind(first, x, result))
         values = ours._arguments((), {"y": y})
         hand = lk.build(lk.opencl(BY_HAND[kind], {"first": first, "x": x, "y": y, "n": n}, (n,), (256,)))
-        hand._program = backend_for(hand.device).resolve(
-            backend_for(hand.device).build(hand._program), hand._program
+        hand._program = driver_for(hand.device).resolve(
+            driver_for(hand.device).build(hand._program), hand._program
         )
         times = in_turns(
             checked_timer(ours, values, result, 1e-5),
@@ -80,7 +80,7 @@ def function_objects(gpu: bool) -> None:
 
 
 def launch_cost(device: Any) -> None:
-    queue, calls, n = backend_for(device).queue, 2000, 256
+    queue, calls, n = driver_for(device).queue, 2000, 256
     x, y = (cla.to_device(queue, random_array((n,), "float32")) for _ in range(2))
     X, alpha = lk.tensor("x", n), np.float32(2)
     scale = lk.scalar("alpha")

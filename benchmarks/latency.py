@@ -19,9 +19,9 @@ from common import default_device, header, row, scratch_folder
 
 import labkit as lk
 from labkit.analysis.explanation import Explanation
+from labkit.backends.opencl.target import opencl_devices
 from labkit.compiler import compile_schedule
 from labkit.measuring.store import store
-from labkit.runtime.devices import opencl_devices
 from labkit.runtime.worker import SHARED
 
 os.environ |= {

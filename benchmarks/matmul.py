@@ -20,7 +20,7 @@ from common import (
 )
 
 import labkit as lk
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 
 def problem(
@@ -55,7 +55,7 @@ def clblast(device: Any, n: int) -> None:
     import pyopencl.array as cla
 
     C, values = problem(n, n, n)
-    queue = backend_for(device).queue
+    queue = driver_for(device).queue
     a, b = (cla.to_device(queue, value) for value in values.values())
     c, size, pointer = cla.zeros_like(a), ctypes.c_size_t, ctypes.c_void_p
     operands = [[pointer(x.data.int_ptr), size(0), size(n)] for x in (a, b, c)]

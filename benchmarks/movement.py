@@ -126,14 +126,14 @@ def copy_bandwidth(mebibytes: int) -> float:
     """The driver's own copy, or ours if that is faster."""
     import pyopencl as cl
 
-    from labkit.runtime.direct import backend_for
+    from labkit.runtime.direct import driver_for
 
     x = lk.tensor("x", mebibytes << 18)
     kernel, data = lk.build(lk.compute("y", x.shape, lambda i: x[i])), random_array(x.shape, "float32")
-    backend = backend_for(kernel.device)
-    buffers = [backend.buffer(data.nbytes) for _ in range(2)]
-    backend.write(buffers[1], data)
-    driver = np.median([backend.seconds([cl.enqueue_copy(backend.queue, *buffers)]) for _ in range(15)])
+    driver = driver_for(kernel.device)
+    buffers = [driver.buffer(data.nbytes) for _ in range(2)]
+    driver.write(buffers[1], data)
+    driver = np.median([driver.seconds([cl.enqueue_copy(driver.queue, *buffers)]) for _ in range(15)])
     return float(2e-9 * data.nbytes / min(driver, checked_timer(kernel, {"x": data}, data)()))
 
 

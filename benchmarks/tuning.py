@@ -26,7 +26,7 @@ import pyopencl as cl
 from common import default_device, header, random_array, row, scratch_folder
 
 import labkit as lk
-from labkit.runtime.devices import opencl_devices
+from labkit.backends.opencl.target import opencl_devices
 from labkit.tuning.search import Search
 
 os.environ |= {"POCL_CACHE_DIR": scratch_folder(), "CUDA_CACHE_DISABLE": "1", "PYOPENCL_NO_CACHE": "1"}

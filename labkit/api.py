@@ -25,17 +25,19 @@ from labkit.arguments import (
     Tolerance,
     checked,
 )
+from labkit.backends.driver import Device
+from labkit.backends.opencl.target import NAMED
 from labkit.checking import sanitizer
 from labkit.errors import ScheduleError, listed
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.ir.target import NAMED, Target
+from labkit.ir.target import Target
 from labkit.kernel import Inputs, Kernel
 from labkit.measuring.best_setting import best_stored
 from labkit.problems.base import Problem, Trying
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
-from labkit.runtime.devices import Device, pick, target_of
+from labkit.runtime.devices import pick, target_of
 from labkit.runtime.worker import TIMEOUT
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import (
@@ -217,9 +219,7 @@ def sanitize(
 ) -> sanitizer.Report:
     """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
     problem, chosen = problem_of(x), _target_for(x, target)
-    return sanitizer.sanitize(
-        problem, setting_of(x, problem, chosen, knobs), chosen, Trying.of(inputs, None, None)
-    )
+    return problem.sanitize(setting_of(x, problem, chosen, knobs), chosen, Trying.of(inputs, None, None))
 
 
 @checked

@@ -51,7 +51,7 @@ def _list_devices() -> int:
         print(str(error)[0].upper() + str(error)[1:])
     for device in devices():
         target = device._target
-        units = f"{target.compute_units} compute units, " if device.api == "OpenCL" else ""
+        units = "" if target.units_guessed else f"{target.compute_units} compute units, "
         print(f"{'*' if device == default else ' '} {device}")
         print(
             f"    {units}groups of up to {target.max_items}, {byte_size(target.local_bytes)} of local memory"

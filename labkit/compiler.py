@@ -6,11 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from labkit.backends.emitter import Emitter
-from labkit.backends.opencl.emitter import OpenCL
-from labkit.backends.vulkan.emitter import Wgsl
+from labkit.backends.registry import backend_of
 from labkit.ir import algebra as alg
 from labkit.ir.expr import Expr
-from labkit.ir.printer import show
 from labkit.ir.program import SCALARS, STATUS, Array, Extent, Image, Launch, Program
 from labkit.ir.stmt import GROUP_AXES, Argument, Kernel, Module
 from labkit.ir.target import Target
@@ -77,12 +75,9 @@ def _program(module: Module, emitter: Emitter) -> Program:
     source, line_steps = emitter.source()
     target, scalars = emitter.target, emitter.layout
 
-    def host(e: Expr) -> str:
-        return show(e, lambda param: emitter.symbols("param", param.name))
-
     def extent(e: Expr) -> Extent:
         value = alg.fixed(e)
-        return host(e) if value is None else value
+        return e if value is None else value
 
     def array(a: Argument) -> Array:
         image = Image(a.packing.axis, *map(extent, a.packing.image(a.buffer.shape))) if a.packing else None
@@ -102,7 +97,7 @@ def _program(module: Module, emitter: Emitter) -> Program:
         )
 
     options = []
-    if target.language == "opencl" and target.exact_divide and emitter.used & {"divide", "sqrt"}:
+    if target.exact_divide and emitter.used & {"divide", "sqrt"}:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     if target.ptx and module.registers:
         options.append(f"-cl-nv-maxrregcount={module.registers}")
@@ -116,8 +111,7 @@ def _program(module: Module, emitter: Emitter) -> Program:
         tuple(options),
         scalars.route,
         scalars.nbytes,
-        tuple((host(test), message) for test, message in module.requirements),
-        tuple(sorted(map(host, module.peaks))),
+        module.requirements,
         line_steps,
         module.notes,
     )
@@ -131,7 +125,7 @@ def compile_module(module: Module, target: Target) -> Compiled:
             limits.check_resources(module, target)
     used = limits.types_used(module)
     limits.check_types(used, target)
-    emitter = (Wgsl if target.language == "wgsl" else OpenCL)(module, target, used)
+    emitter = backend_of(target).emitter(module, target, used)
     return Compiled(_program(module, emitter), target, trace)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl.array as cla
 
 from labkit.arguments import Data, PathName, Repeats, Takes, Timeout, Tolerance, checked, rule_for
+from labkit.backends.driver import Device
 from labkit.errors import ScheduleError
 from labkit.export.folder import export
 from labkit.frontend.expressions.tensors import Named
@@ -17,7 +18,6 @@ from labkit.measuring.session import Session
 from labkit.problems.base import Problem, Trying
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
-from labkit.runtime.devices import Device
 from labkit.runtime.direct import queue_of, runner_for
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import TIMEOUT

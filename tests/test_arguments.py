@@ -16,13 +16,14 @@ import labkit as lk
 from labkit import ops
 from labkit.api import problem_of, setting_of
 from labkit.arguments import shown
+from labkit.backends.opencl.target import opencl_devices
 from labkit.course import Exercise
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value
 from labkit.ir.expr import Var, walk
 from labkit.kernel import Kernel
 from labkit.problems.base import Problem
-from labkit.runtime.devices import opencl_devices, target_of
+from labkit.runtime.devices import target_of
 from labkit.schedules import Schedule
 from labkit.study import Study
 from labkit.ui.panel import Panel

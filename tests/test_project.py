@@ -7,12 +7,14 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 import labkit as lk
+from labkit.backends.registry import BACKENDS
 from labkit.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +57,7 @@ def test_the_command_copies_notebooks_but_never_over_edits(tmp_path, monkeypatch
 
 def test_the_command_lists_devices_or_says_what_to_install(capsys, monkeypatch):
     assert main(["devices"]) == 0 and f"* {lk.build(lk.ops.fill(1, 0)).device}" in capsys.readouterr().out
-    monkeypatch.setattr("labkit.runtime.devices.opencl_devices", dict)
+    monkeypatch.setattr("labkit.runtime.devices.BACKENDS", [replace(BACKENDS[0], devices=dict)])
     assert main(["devices"]) == 1 and "No OpenCL device was found" in capsys.readouterr().out
 
 

@@ -1,4 +1,4 @@
-"""What OpenCL and Vulkan both provide, and the parts of a run that are the same for both."""
+"""A device, and what its driver provides. The parts of a run that every driver shares are here too."""
 
 from __future__ import annotations
 
@@ -9,23 +9,44 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from labkit.backends import clock
-from labkit.backends.opencl.layouts import as_stored, is_native
-from labkit.backends.texels import from_texels, to_texels
+from labkit.backends.storage import as_stored, from_texels, is_native, to_texels
 from labkit.errors import LabkitError
-from labkit.ir.program import STATUS, Array, Program, status_message
-from labkit.runtime.binding import Binding
-from labkit.runtime.devices import Device
+from labkit.ir.program import STATUS, Array, Binding, Program, status_message
+from labkit.ir.target import Target
 
 _KEPT_BUILDS = 16
+DeviceKind = Literal["gpu", "cpu", "simulator"]  # the most wanted first
+
+
+@dataclass(frozen=True)
+class Device:
+    """`api` names its back end: "OpenCL" or "Vulkan"."""
+
+    name: str
+    kind: DeviceKind
+    api: str
+    driver: str
+    _target: Target = field(repr=False, hash=False)
+    _number: int = field(default=0, repr=False)  # tells identical boards apart
+    _cache_bytes: int = field(default=0, repr=False)
+
+    def __str__(self) -> str:
+        twin = f" #{self._number + 1}" if self._number else ""
+        return f"{self.name}{twin} ({self.api} {self.kind}, {self.driver})"
+
+    @property
+    def _model(self) -> str:
+        """Times are comparable between devices of one model."""
+        return f"{self.name}; {self.api}; {self.driver}; {self._target.compute_units} units"
 
 
 @dataclass
-class Built:
+class BuiltProgram:
     """A program that the driver has compiled. `feedback` is what the driver said of each kernel."""
 
     handle: Any
@@ -35,7 +56,7 @@ class Built:
 
 
 @dataclass(slots=True)
-class Ticket:
+class Run:
     """A run that has been started. `work` is the driver's handle on it; the times are the host's."""
 
     work: Any
@@ -43,20 +64,22 @@ class Ticket:
     finished: float | None = None
 
 
-class Backend(ABC):
+class Driver(ABC):
     """A device's context and queue. Memory is an opaque handle."""
+
+    error: type[Exception]  # what its library raises
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.builds = 0
         self._timed_by_host = False
-        self._built: OrderedDict[tuple[str, tuple[str, ...]], Built] = OrderedDict()
+        self._built: OrderedDict[tuple[str, tuple[str, ...]], BuiltProgram] = OrderedDict()
 
-    def build(self, program: Program) -> Built:
+    def build(self, program: Program) -> BuiltProgram:
         """Programs with one source share one build, whatever their element types."""
         key = (program.source, program.options)
         if key not in self._built:
-            self._built[key] = self._compile(program) if program.launches else Built(None)
+            self._built[key] = self._compile(program) if program.launches else BuiltProgram(None)
             self.builds += 1
             while len(self._built) > _KEPT_BUILDS:
                 self._built.popitem(last=False)
@@ -64,7 +87,7 @@ class Backend(ABC):
         return self._built[key]
 
     @abstractmethod
-    def _compile(self, program: Program) -> Built: ...
+    def _compile(self, program: Program) -> BuiltProgram: ...
     @abstractmethod
     def buffer(self, nbytes: int) -> Any: ...
     @abstractmethod
@@ -79,7 +102,7 @@ class Backend(ABC):
     @abstractmethod
     def _enqueue(
         self,
-        built: Built,
+        built: BuiltProgram,
         program: Program,
         binding: Binding,
         memory: Mapping[str, Any],
@@ -97,21 +120,21 @@ class Backend(ABC):
 
     def launch(
         self,
-        built: Built,
+        built: BuiltProgram,
         program: Program,
         binding: Binding,
         memory: Mapping[str, Any],
         scalars: Sequence[bytes],
-    ) -> Ticket:
-        """Starts every launch of a program, and gives a ticket for `seconds`."""
+    ) -> Run:
+        """Starts every launch of a program, and gives a run for `seconds`."""
         if self._timed_by_host:
             self._stamps(self._enqueue_tiny())  # waits for the work before it
         queued = time.perf_counter()
-        ticket = Ticket(self._enqueue(built, program, binding, memory, scalars), queued)
+        run = Run(self._enqueue(built, program, binding, memory, scalars), queued)
         if self._timed_by_host:
-            self._stamps(ticket.work)
-            ticket.finished = time.perf_counter()
-        return ticket
+            self._stamps(run.work)
+            run.finished = time.perf_counter()
+        return run
 
     @cached_property
     def _clock_correction(self) -> float | None:
@@ -121,27 +144,27 @@ class Backend(ABC):
 
         return clock.correction(stamp)
 
-    def seconds(self, ticket: Ticket) -> float:
+    def seconds(self, run: Run) -> float:
         """Waits, then gives the time from the first launch's start to the last one's end.
 
         That is the device's time, corrected by the host's clock. If the device's clock stands still it is the
         host's, and later runs are made one at a time.
         """
-        start, end, tick = self._stamps(ticket.work)
-        finished = ticket.finished or time.perf_counter()
+        start, end, tick = self._stamps(run.work)
+        finished = run.finished or time.perf_counter()
         if self._clock_correction is None and end == start:
             self._timed_by_host = True
-            return finished - ticket.queued
+            return finished - run.queued
         return (end - start) * tick * (self._clock_correction or 1.0)
 
-    def by_launch(self, ticket: Ticket) -> list[Ticket]:
-        """A ticket for each launch, in order, where the driver can wait for them one by one."""
-        return [ticket]
+    def by_launch(self, run: Run) -> list[Run]:
+        """A run for each launch, in order, where the driver can wait for them one by one."""
+        return [run]
 
-    def wait_until_running(self, ticket: Ticket) -> None:  # noqa: B027
-        """Returns once the driver has no more compiling to do for a ticket. Most have none after a build."""
+    def wait_until_running(self, run: Run) -> None:  # noqa: B027
+        """Returns once the driver has no more compiling to do for a run. Most have none after a build."""
 
-    def resolve(self, built: Built, program: Program) -> Program:
+    def resolve(self, built: BuiltProgram, program: Program) -> Program:
         """The program with its arguments matched to the kernel's own parameters, if it asks for that."""
         return program
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from labkit.ir.target import Language
+
 # OpenCL's full profile, in ulps. WGSL allows at least as much, and `_wgsl` adds the rest.
 ULPS = {
     "divide": 2.5, "sqrt": 3, "exp": 3, "exp2": 3, "log": 3, "log2": 3, "log10": 3, "sin": 4, "cos": 4, "tan": 5,
@@ -64,10 +66,10 @@ def _wgsl(op: str, args: Sequence[Any], size: Any) -> Any:
     return 0
 
 
-def library_error(op: str, args: Sequence[Any], result: Any, language: str) -> Any:
+def library_error(op: str, args: Sequence[Any], result: Any, language: Language) -> Any:
     """The error of one of the functions in `ULPS`. float16 is computed as float32, and then rounded."""
     error = ulps(result, 1 if result.dtype == np.float16 else ULPS[op] + _NUMPY_ULPS)
-    if language == "wgsl" and result.dtype != np.float64:
+    if not language.strict_floats and result.dtype != np.float64:
         error = error + _wgsl(op, [wide(arg) for arg in args], np.abs(wide(result)))
     return error
 

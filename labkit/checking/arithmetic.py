@@ -16,6 +16,7 @@ from labkit.checking.plan import SHORT_SUM
 from labkit.frontend.values import COMPARISONS
 from labkit.ir.dtypes import is_float, numpy_type
 from labkit.ir.expr import Const, Op, Reduce
+from labkit.ir.target import Language
 
 
 class Addends(NamedTuple):
@@ -122,7 +123,7 @@ class Bounds(Plain):
     arranged to make a sum go badly.
     """
 
-    language: str
+    language: Language
     exact: bool = False
     strict: bool = False
     any_data: bool = False
@@ -137,7 +138,7 @@ class Bounds(Plain):
         def unsure(values: Any) -> Any:
             size = np.abs(values).view(word)
             subnormal = size - word.type(1) < tiny - 1
-            return subnormal | (size >= infinity) if self.language == "wgsl" else subnormal
+            return subnormal if self.language.strict_floats else subnormal | (size >= infinity)
 
         if not any(unsure(part).any() for part in np.array_split(data.reshape(-1), 1 + (data.size >> 18))):
             return Bounded(data)

@@ -11,19 +11,15 @@ from typing import Any
 import numpy as np
 
 from labkit.analysis.work import flops
-from labkit.backends.names import Symbols
 from labkit.checking.plan import Plan
 from labkit.errors import LabkitError, choices
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Load, Param, Var, is_op, walk
-from labkit.ir.printer import show
-from labkit.ir.program import Array, Program
-from labkit.ir.stmt import Module
+from labkit.ir.program import Array
 from labkit.ir.target import Target
 from labkit.lowering.limits import check_array
-from labkit.lowering.passes.arguments import lay_out
 from labkit.runtime import binding
 
 # A size that nothing tells is as large as these allow: in elements and bytes of an array, operations, and
@@ -34,18 +30,10 @@ _LEAST_SIZE = 16
 
 def _told_sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int | None]:
     """Each size, if it is given or can be read off the given arrays."""
-    sizes = tuple(param for param in algorithm.params if param.dtype == INDEX)
-    symbols = Symbols()
-    layout = lay_out(Module((), sizes, ()), Target("any", direct_bytes=2**30), symbols, 0)
-    arrays = tuple(
-        Array(b.name, b.dtype, tuple(show(n, lambda p: symbols("param", p.name)) for n in b.shape), "input")
-        for b in algorithm.inputs
-    )
-    for array in arrays:
-        if array.name in given:
-            binding.check_array(array, given[array.name])
-    found = binding.read_sizes(Program("", "", arrays, layout.scalars, ()), given)
-    return {scalar.name: found.get(scalar.symbol) for scalar in layout.scalars}
+    names = [param.name for param in algorithm.params if param.dtype == INDEX]
+    arrays = [Array(buffer.name, buffer.dtype, buffer.shape, "input") for buffer in algorithm.inputs]
+    found = binding.read_sizes(names, arrays, given)
+    return {name: found.get(name) for name in names}
 
 
 def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:

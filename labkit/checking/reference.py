@@ -245,7 +245,7 @@ def check_for(
         doubt = "numpy would take minutes to work out even a sample of the results. Check a smaller problem."
         empty = Expected(np.zeros(0), np.inf, (), doubt)
         return Check((InputSet("", dict.fromkeys(algorithm.output_names, empty)),))
-    bounds = Bounds(language, strict=language == "opencl", any_data=users)
+    bounds = Bounds(language, strict=language.strict_floats, any_data=users)
     label = f"with numpy's, on {'your' if users else 'ordinary'} inputs"
     caveat = ""
     if sizes := awkward_sizes(algorithm, given, values):

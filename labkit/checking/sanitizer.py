@@ -6,16 +6,16 @@ import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from labkit.backends.opencl.target import with_opencl
 from labkit.errors import LabkitError
+from labkit.ir.program import Program
 from labkit.ir.target import Target
-from labkit.problems.base import Problem, Trying
-from labkit.problems.edited import Editable
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import oclgrind_environment
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import BUILD_TIMEOUT, Worker
-from labkit.scheduling.knobs import Setting
 
 _TIMEOUT = 60.0
 _MOST_ITEMS = 1 << 14  # a larger launch runs only its first and last groups
@@ -69,16 +69,12 @@ def faults_in(log: str) -> tuple[Fault, ...]:
     return tuple(found.values())
 
 
-def sanitize(problem: Problem, setting: Setting, target: Target, trying: Trying) -> Report:
-    # The same schedule, in OpenCL C that has no vendor's instructions in it.
-    portable = replace(target, language="opencl", ptx=0, intel_split_barrier=False, exact_divide=False)
-    handwritten = isinstance(problem, Editable)
-    program = (
-        problem.program(setting, portable)
-        if handwritten
-        else problem.retargeted(setting, target, portable).program
-    )
-    values = problem.case(setting, target, trying).values
+def portable(target: Target) -> Target:
+    """The target for Oclgrind: OpenCL C that has no vendor's instructions in it."""
+    return replace(with_opencl(target), ptx=0, intel_split_barrier=False, exact_divide=False)
+
+
+def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:
     # Without #line, Oclgrind counts the lines of the source as it is shown.
     program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
     work = sum(getattr(value, "size", 1) for value in values.values())

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from labkit.backends import texels
+from labkit.backends import storage
+from labkit.backends.driver import Device
 from labkit.backends.opencl.old_pocl import name_processor
+from labkit.backends.opencl.target import takes_opencl
 from labkit.errors import LabkitError
 from labkit.export import standalone
 from labkit.ir.program import SCALARS
@@ -18,8 +20,7 @@ from labkit.measuring.session import Job
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.cases import Expected
 from labkit.runtime.comparison import poison
-from labkit.runtime.devices import Device
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 from labkit.schedules import Schedule
 
 FORMAT = 1
@@ -45,11 +46,11 @@ def _script() -> str:
 
 def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) -> Path:
     program, case = job.program, job.case
-    if program.language != "opencl":
+    if not takes_opencl(device._target):
         raise LabkitError("export writes a pyopencl script, so it needs a kernel built for an OpenCL device.")
     if program.by_signature:
-        backend = backend_for(device)
-        program = backend.resolve(backend.build(program), program)
+        driver = driver_for(device)
+        program = driver.resolve(driver.build(program), program)
     binding = bind(program, case.values, device._target)
     packed = pack_scalars(program, binding, case.values)
     check = case.check
@@ -60,7 +61,7 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
 
         def laid_out(values: Any, array: Any = array) -> Any:
             values = np.broadcast_to(values, binding.shapes[array.name])
-            return texels.to_texels(values, array.image.axis) if array.image else np.array(values, order="C")
+            return storage.to_texels(values, array.image.axis) if array.image else np.array(values, order="C")
 
         shape = binding.shapes[array.name]
         if array.role == "output" or array.name in check.outputs:

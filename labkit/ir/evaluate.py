@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from labkit.ir.dtypes import numpy_type
+from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Sum, Var, walk
+
+# A bound on an index may pass 64 bits, where numpy's would wrap.
+_ON_INTS: dict[str, Callable[[int, int], int]] = {
+    "multiply": operator.mul,
+    "floor_divide": lambda a, b: b and a // b,
+    "remainder": lambda a, b: b and a % b,
+    "minimum": min,
+    "maximum": max,
+}
 
 
 def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any] = 1024) -> Any:
@@ -35,8 +45,10 @@ def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any]
                 value = np.asarray(args[0]).astype(numpy_type(node.dtype))
             case Op(op="checked"):
                 value = args[0]
+            case Op() if node.op in _ON_INTS and all(type(arg) is int for arg in args):
+                value = _ON_INTS[node.op](*args)
             case Op() if hasattr(np, node.op):
                 with np.errstate(all="ignore"):
                     value = getattr(np, node.op)(*args)
-        done[node] = value
+        done[node] = int(value) if node.dtype == INDEX and not np.ndim(value) else value
     return done[root]

@@ -38,7 +38,13 @@ class _Interned(type):
             return _NODES.setdefault(key, super().__call__(*fields))
 
 
-class Expr(metaclass=_Interned):
+class _Node(metaclass=_Interned):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a node that another process has sent, is interned too."""
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+
+
+class Expr(_Node):
     dtype: str
     lanes: int = 1
     args: tuple[Expr, ...]
@@ -179,7 +185,7 @@ class Call(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer(metaclass=_Interned):
+class Buffer(_Node):
     """Storage. `scope` is global, local, private or texture; each element has `lanes` lanes."""
 
     name: str

@@ -1,4 +1,4 @@
-"""Prints the IR as Python-like text. Index expressions come out as valid Python."""
+"""Prints the IR as Python-like text."""
 
 from __future__ import annotations
 
@@ -63,7 +63,8 @@ def comparison_text(node: Expr, text_of: Callable[[Expr], Text], number: Callabl
     return infix(sum_text(left, moved, number), "<", sum_text(right, limit + moved, number), COMPARE)
 
 
-def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
+def show(root: Expr | int) -> str:
+    root = alg.index(root)
     done: dict[Expr, Text] = {}
     for node in walk(root):
         args = [done[arg] for arg in node.args]
@@ -72,8 +73,6 @@ def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
         match node:
             case Const():
                 text = str(node.value), UNARY
-            case Param() if rename:
-                text = rename(node), ATOM
             case Var() | Name() | Param():
                 text = node.name.rpartition("#")[2], ATOM
             case Sum():
@@ -102,8 +101,12 @@ def show(root: Expr, rename: Callable[[Param], str] | None = None) -> str:
                 )
             case _:
                 text = f"{node}[{listed}]", ATOM
-        done[node] = text if rename or len(text[0]) < _LONGEST else ("...", ATOM)
+        done[node] = text if len(text[0]) < _LONGEST else ("...", ATOM)
     return done[root][0]
+
+
+def show_shape(shape: Sequence[Expr | int]) -> str:
+    return f"({', '.join(map(show, shape))}{',' * (len(shape) == 1)})"
 
 
 def _lines(block: st.Block, depth: int) -> Iterator[str]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from labkit.frontend.python.ints import RAISES, TOO_LARGE
+from labkit.ir.expr import Expr
+from labkit.ir.printer import show
+from labkit.ir.stmt import Requirement
+from labkit.ir.target import Language
 
-# An extent: a number, or a Python expression over the symbols of scalars.
-Extent = int | str
+Extent = int | Expr  # an expression of the scalars, if it is known only at a call
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Scalar:
     """`dtype` is the caller's type, and `stored` what the kernel gets, `size` bytes at `offset`."""
 
     name: str
-    symbol: str
     dtype: str
     stored: str
     offset: int
@@ -84,13 +86,9 @@ def status_message(at: int, extent: int) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """`route` says how scalars travel: "direct", or in one "buffer" of `scalar_bytes`.
+    """`route` says how scalars travel: "direct", or in one "buffer" of `scalar_bytes`."""
 
-    Each of `requirements` is a test to make before launch, with its error. If any of `peaks`
-    passes 32 bits, the program must be compiled again with wide indices.
-    """
-
-    language: str
+    language: Language
     source: str
     arrays: tuple[Array, ...]
     scalars: tuple[Scalar, ...]
@@ -98,8 +96,7 @@ class Program:
     options: tuple[str, ...] = ()
     route: str = "direct"
     scalar_bytes: int = 0
-    requirements: tuple[tuple[str, str], ...] = ()
-    peaks: tuple[str, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
     line_steps: tuple[tuple[int, ...], ...] = ()  # for each line of source, the steps that made it
     notes: tuple[str, ...] = ()
     handwritten: bool = False  # guard bands go round its buffers
@@ -111,21 +108,26 @@ class Program:
 
     @property
     def route_name(self) -> str:
-        names = (
-            ("push constant", "uniform buffer")
-            if self.language == "wgsl"
-            else ("argument", "__constant struct")
-        )
-        return names[self.route == "buffer"]
+        return self.language.routes[self.route == "buffer"]
 
     def argument_table(self) -> list[tuple[str, str, str, str, str]]:
         """Name, type, offset, size and route of everything that reaches the kernel."""
         rows = []
         for array in self.arrays:
             kind = "image" if array.image else "local memory" if array.role == "local" else "buffer"
-            shape = ", ".join(map(str, array.shape))
+            shape = ", ".join(map(show, array.shape))
             rows.append((array.name.lstrip("#"), f"{array.dtype}[{shape}]", "", "", f"{kind}, {array.role}"))
         for s in self.scalars:
             dtype = s.dtype if s.stored == s.dtype else f"{s.dtype} as {s.stored}"
             rows.append((s.name, dtype, str(s.offset), str(s.size), self.route_name))
         return rows
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The concrete sizes of one call."""
+
+    sizes: dict[str, int]
+    shapes: dict[str, tuple[int, ...]]
+    images: dict[str, tuple[int, int]]
+    global_sizes: tuple[tuple[int, ...], ...]

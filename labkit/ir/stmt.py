@@ -164,6 +164,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """A test of the scalars, made before a launch. Failing one with no `error` calls for 64-bit indices."""
+
+    test: Expr
+    error: str | None
+
+
+@dataclass(frozen=True)
 class Module:
     """Kernels that run in order, and all that they share."""
 
@@ -174,7 +182,7 @@ class Module:
     record: Record | None = None
     constants: Mapping[str, bytes] = field(default_factory=dict)  # params whose bits are fixed
     param_types: Mapping[str, str] = field(default_factory=dict)  # the caller's type, where it differs
-    requirements: tuple[tuple[Expr, str], ...] = ()  # tested before launch, with the error to give
+    requirements: tuple[Requirement, ...] = ()
     swizzled: frozenset[str] = frozenset()
     pipelined: frozenset[str] = frozenset()  # caches whose barriers are already in place
     aligned: frozenset[Load] = frozenset()
@@ -182,7 +190,6 @@ class Module:
     route: str = "auto"
     registers: int | None = None
     wide: bool = False  # 64-bit indices
-    peaks: frozenset[Expr] = frozenset()  # if one passes 32 bits at run time, the module must be wide
 
     def map_bodies(self, change: Callable[[Block], Block]) -> Module:
         return replace(

@@ -1,18 +1,37 @@
-"""What the compiler knows about a device: a record of limits and features."""
+"""What the compiler knows about a device and its language: records of limits and features."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 KIB = 1024
 
 
 @dataclass(frozen=True)
+class Language:
+    """What a language can say. A pass asks for one of these, and never which language it is."""
+
+    name: str
+    lexer: str  # Pygments' name for it
+    routes: tuple[str, str]  # its words for scalars that go directly, and in a buffer
+    max_lanes: int
+    narrowest_bytes: int  # a narrower value is held widened
+    pointers: bool  # arrays are arguments, and any memory can be read as vectors
+    wide_indices: bool
+    unroll_pragma: bool
+    lazy_choice: bool  # a choice evaluates only the side that it takes
+    signed_wrap: bool  # a signed overflow wraps, where in C it is undefined
+    strict_floats: bool  # products are not fused unasked, NaN is kept, and OpenCL's accuracy holds
+    float64_math: bool  # exp, sin and the like take float64
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
-    language: str = "opencl"  # or "wgsl"
+    language: Language
     gpu: bool = True
     compute_units: int = 16
+    units_guessed: bool = False
     vector_bytes: int = 16
     warp: int = 32
     max_items: int = 1024
@@ -21,7 +40,8 @@ class Target:
     local_bytes: int = 32 * KIB
     private_bytes: int = 64 * KIB
     max_buffer_bytes: int = 2**40
-    max_buffers: int = 128
+    max_buffers: int = 128  # of one kernel
+    max_loop_passes: int | None = None  # of all the loops of one work-item
     direct_bytes: int = KIB  # kernel arguments, or push constants
     constant_bytes: int = 64 * KIB  # a __constant or uniform buffer
     max_image: tuple[int, int] = (16384, 16384)  # (0, 0) without images
@@ -32,36 +52,6 @@ class Target:
     intel_split_barrier: bool = False
 
     @property
-    def max_lanes(self) -> int:
-        return 4 if self.language == "wgsl" else 16
-
-    @property
     def ampere(self) -> bool:
         """Whether inline PTX may use cp.async, mbarrier, ldmatrix and mma.sync."""
         return self.ptx >= 80
-
-    def in_other_language(self) -> Target:
-        """Much the same hardware, reached through Vulkan in place of OpenCL, or the reverse."""
-        if self.language == "wgsl":
-            return replace(self, language="opencl", direct_bytes=KIB)
-        return replace(self, language="wgsl", ptx=0, intel_split_barrier=False, direct_bytes=128)
-
-
-_MOBILE = Target("mobile", float64=False, compute_units=4, max_item_sizes=(1024, 1024, 1024))
-
-NAMED = {
-    "nvidia": Target(
-        "nvidia",
-        compute_units=108,
-        local_bytes=48 * KIB,
-        direct_bytes=4352,
-        max_image=(32768, 32768),
-        exact_divide=True,
-        ptx=80,
-    ),
-    "intel": Target(
-        "intel", compute_units=32, warp=16, local_bytes=64 * KIB, float64=False, intel_split_barrier=True
-    ),
-    "adreno": replace(_MOBILE, name="adreno", warp=64),
-    "mali": replace(_MOBILE, name="mali", warp=16, max_items=512, max_item_sizes=(512, 512, 512)),
-}

@@ -24,8 +24,8 @@ def declared(kernel: st.Kernel, scope: str) -> list[Buffer]:
 
 
 def footprint(buffer: Buffer, target: Target) -> float:
-    """Bytes taken in local or private memory, where WGSL widens narrow elements."""
-    widening = max(4 // itemsize(buffer.dtype), 1) if target.language == "wgsl" else 1
+    """Bytes taken in local or private memory, where a language may widen narrow elements."""
+    widening = max(target.language.narrowest_bytes // itemsize(buffer.dtype), 1)
     return buffer.nbytes * widening
 
 

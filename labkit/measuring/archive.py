@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from labkit.backends.driver import Device
 from labkit.ir.program import Program
 from labkit.measuring.store import Record, program_key, store
 from labkit.measuring.verdicts import CHECK, is_decisive, is_fault
 from labkit.problems.base import Problem
 from labkit.problems.edited import Editable
 from labkit.problems.expression import Expression, fingerprint
-from labkit.runtime.devices import Device
 from labkit.runtime.measurement import rank
 from labkit.scheduling.knobs import Setting
 

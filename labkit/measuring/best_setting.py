@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Iterable
 
+from labkit.backends.driver import Device
 from labkit.errors import LabkitError
 from labkit.measuring.archive import Archive, standing_fault
 from labkit.measuring.session import Session
@@ -13,7 +14,6 @@ from labkit.measuring.store import Record
 from labkit.measuring.verdicts import CHECK, is_remembered, is_verdict
 from labkit.problems.base import DEFAULTS, Problem, Trying
 from labkit.problems.handwritten import Handwritten
-from labkit.runtime.devices import Device
 from labkit.scheduling.knobs import Setting, describe, settle
 
 _MOST_DOUBTFUL = 3  # after this many settings that the check cannot judge, no more are measured

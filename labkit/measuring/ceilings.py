@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from labkit.backends.driver import Device
 from labkit.compiler import compile_module
 from labkit.errors import LabkitError
 from labkit.frontend.expressions.tensors import compute, tensor
@@ -15,7 +16,6 @@ from labkit.ir.expr import Buffer, Var, const, load
 from labkit.ir.program import Program
 from labkit.problems.expression import Expression
 from labkit.runtime.cases import Case
-from labkit.runtime.devices import Device
 from labkit.runtime.worker import SHARED
 from labkit.scheduling.knobs import settle
 

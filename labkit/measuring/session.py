@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from labkit.backends.driver import Device
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
 from labkit.measuring.archive import Archive
@@ -15,7 +16,6 @@ from labkit.measuring.verdicts import CHECK, is_decisive, is_verdict
 from labkit.problems.base import Problem, Trying
 from labkit.runtime.binding import NeedsWideIndices, bind
 from labkit.runtime.cases import Case, digest
-from labkit.runtime.devices import Device
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED, TIMEOUT, Abandoned, device_lock
 from labkit.scheduling.knobs import Setting

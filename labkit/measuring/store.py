@@ -17,6 +17,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from labkit.ir.printer import show
 from labkit.ir.program import Program
 from labkit.measuring.verdicts import CHECK, is_remembered, is_verdict
 from labkit.runtime.measurement import Measurement, rank
@@ -76,7 +77,7 @@ def program_key(program: Program) -> str:
     ]
     arrays = [(array.name, array.shape) for array in program.arrays]
     parts = [program.source, program.options, launches, arrays, [scalar.bits for scalar in program.scalars]]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(parts, default=show).encode()).hexdigest()
 
 
 def _encode(record: Record) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from labkit.checking import sanitizer
 from labkit.compiler import Compiled
 from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.program import Program
@@ -99,6 +100,13 @@ class Problem(ABC):
     def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
         """What this setting means on `own`, compiled for another target."""
         return self.compiled(setting, other)
+
+    def sanitize(self, setting: Setting, target: Target, trying: Trying) -> sanitizer.Report:
+        program = self._program_on(setting, target, sanitizer.portable(target))
+        return sanitizer.sanitize(program, self.case(setting, target, trying).values, target)
+
+    def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
+        return self.program(setting, other)
 
     def nearby(self, setting: Setting, target: Target) -> list[Setting]:
         """Changes of one knob, the smallest first."""

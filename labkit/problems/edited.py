@@ -7,6 +7,7 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
+from labkit.backends.opencl.target import takes_opencl
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
 from labkit.ir.target import Target
@@ -28,9 +29,9 @@ class Editable(Problem):
         return edited
 
     def _check_language(self, target: Target) -> None:
-        if target.language != "opencl":
+        if not takes_opencl(target):
             raise LabkitError(
-                f"this kernel is OpenCL C, and {target.name} runs WGSL. Choose an OpenCL device."
+                f"this kernel is OpenCL C, and {target.name} runs {target.language.name}. Choose an OpenCL device."
             )
 
 

@@ -16,7 +16,7 @@ from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.program import Program
-from labkit.ir.target import Target
+from labkit.ir.target import Language, Target
 from labkit.problems.base import Binder, Problem, Trying, by_position
 from labkit.recipes.library import recipe_for
 from labkit.runtime.cases import Case
@@ -62,7 +62,7 @@ class Expression(Problem):
         self._given = x
         self._listed = isinstance(x, list | tuple)
         self._recipes: dict[Target, Callable[..., Any]] = {}
-        self._cases: dict[tuple[str, Trying, str], Case] = {}
+        self._cases: dict[tuple[str, Trying, Language], Case] = {}
         self._compile = lru_cache(maxsize=64)(self._compile_afresh)
         self._schedule = lru_cache(maxsize=64)(self._schedule_afresh)
         if callable(x):
@@ -123,6 +123,9 @@ class Expression(Problem):
             if own == other
             else compile_schedule(self.schedule(setting, own), other)
         )
+
+    def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
+        return self.retargeted(setting, own, other).program
 
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self._compile(tuple(setting.items()), target, wide).program

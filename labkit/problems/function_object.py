@@ -94,7 +94,7 @@ def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any
         (),
         functions,
         captures.record(name if name[0].isupper() else f"{name.capitalize()}Closure"),
-        requirements=tuple(unit.requirements.items()),
+        requirements=tuple(itertools.starmap(st.Requirement, unit.requirements.items())),
     )
     return Translation(
         key, name, captures.kinds, captures.parts, captures.names(), ranges, sizes, call, module
@@ -104,7 +104,7 @@ def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any
 def _look_up(
     body: Any, rank: int, target: Target, replaced: Mapping[Path, Any]
 ) -> tuple[Translation, dict[Path, Any]]:
-    python_float = "float64" if target.float64 and target.language == "opencl" else "float32"
+    python_float = "float64" if target.float64 and target.language.float64_math else "float32"
     key = (rank, "int64" if target.int64 else "int32", python_float)
     for position, known in enumerate(_TRANSLATIONS):
         if known.key == key and (found := capture.read_fields(body, known.kinds, replaced)):
@@ -247,7 +247,7 @@ class FunctionObject(Problem):
             for name in filter(made.written.get, made.written):
                 values[name] = poison(values[name].shape, values[name].dtype, 1).copy()
             coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
-            exprs = st.exprs(made.module.everything) if target.language == "wgsl" else ()
+            exprs = () if target.language.strict_floats else st.exprs(made.module.everything)
             in_wgsl = [node for e in exprs for node in walk(e)]
             rough = any(is_op(node, *ROUGH_IN_WGSL) for node in in_wgsl)
             meaning = PythonMeaning(

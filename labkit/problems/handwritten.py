@@ -18,7 +18,7 @@ import pyopencl as cl
 
 from labkit.arguments import is_function
 from labkit.backends.opencl import declarations, signature
-from labkit.backends.opencl.layouts import is_native
+from labkit.backends.storage import is_native
 from labkit.checking.expectation import case_for
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
@@ -220,9 +220,9 @@ class Handwritten(Editable):
             else:  # its type stands until the parameter's is known
                 kind = np.dtype(getattr(value, "dtype", "float32" if isinstance(value, float) else "int32"))
                 name = kind.str if kind.kind == "V" else kind.name
-                scalars.append(Scalar(key, "", name, name, 0, kind.itemsize))
+                scalars.append(Scalar(key, name, name, 0, kind.itemsize))
         return Program(
-            "opencl",
+            target.language,
             self._source(setting, target),
             tuple(arrays),
             tuple(scalars),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.backends.opencl.layouts import as_stored
+from labkit.backends.storage import as_stored
 
 # Looking at an array on the device waits for it, so a loop of calls is followed only this far.
 _MOST_DEVICE_LOOKS = 4

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.backends.driver import Backend
+from labkit.backends.driver import Driver
 from labkit.ir.program import STATUS, Array, Program
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.comparison import GUARD_BYTES, guard_bands
@@ -33,8 +33,8 @@ class DeviceArray:
 class DeviceData:
     """A case's arrays on the device, kept from one program to the next."""
 
-    def __init__(self, backend: Backend, values: Mapping[str, Any]) -> None:
-        self.backend = backend
+    def __init__(self, driver: Driver, values: Mapping[str, Any]) -> None:
+        self.driver = driver
         self.values = values
         self.arrays: dict[object, DeviceArray] = {}
         self._scrub: tuple[Any, Any] | None = None
@@ -42,11 +42,11 @@ class DeviceData:
     def empty_caches(self) -> None:
         """Pushes the case out of the device's caches, by copying something larger than they are."""
         if self._scrub is None:
-            device = self.backend.device
+            device = self.driver.device
             size = min(max(2 * device._cache_bytes, 96 << 20), device._target.max_buffer_bytes)
-            self._scrub = self.backend.buffer(size), self.backend.buffer(size)
-            self.backend.write(self._scrub[1], np.ones(size, np.uint8))
-        self.backend.copy(*self._scrub)
+            self._scrub = self.driver.buffer(size), self.driver.buffer(size)
+            self.driver.write(self._scrub[1], np.ones(size, np.uint8))
+        self.driver.copy(*self._scrub)
 
 
 class Bench:
@@ -63,10 +63,10 @@ class Bench:
         ran: Callable[[], object] = bool,
     ) -> None:
         self.data = data
-        self.backend = data.backend
-        self.built = self.backend.build(program)
-        self.program = self.backend.resolve(self.built, program)
-        self.binding = bind(self.program, data.values, self.backend.device._target)
+        self.driver = data.driver
+        self.built = self.driver.build(program)
+        self.program = self.driver.resolve(self.built, program)
+        self.binding = bind(self.program, data.values, self.driver.device._target)
         self._running = running
         self._ran = ran
         self._scalars = pack_scalars(self.program, self.binding, data.values)
@@ -80,19 +80,19 @@ class Bench:
 
     def on(self, values: Mapping[str, Any]) -> Bench:
         """The same program, with memory for arrays of other shapes."""
-        return Bench(DeviceData(self.backend, values), self.program, self._running, self._ran)
+        return Bench(DeviceData(self.driver, values), self.program, self._running, self._ran)
 
     def _nbytes(self, array: Array) -> int:
         return max(math.prod(self.binding.shapes[array.name]), 1) * np.dtype(array.dtype).itemsize
 
     def _allocate(self, array: Array) -> DeviceArray:
-        backend = self.backend
-        original = backend.allocate(array, self.binding) if array.role == "inout" else None
+        driver = self.driver
+        original = driver.allocate(array, self.binding) if array.role == "inout" else None
         # Oclgrind would take a write into a guard band for a legal one.
-        bare = array.image or array.role == "local" or backend.device.kind == "simulator"
+        bare = array.image or array.role == "local" or driver.device.kind == "simulator"
         if bare or not self.program.handwritten:
-            return DeviceArray(backend.allocate(array, self.binding), original)
-        whole = backend.buffer(self._nbytes(array) + 2 * GUARD_BYTES)
+            return DeviceArray(driver.allocate(array, self.binding), original)
+        whole = driver.buffer(self._nbytes(array) + 2 * GUARD_BYTES)
         return DeviceArray(whole.get_sub_region(GUARD_BYTES, self._nbytes(array)), original, whole)
 
     def load(self, values: Mapping[str, Any]) -> None:
@@ -103,18 +103,18 @@ class Bench:
             lasts = array.role in ("input", "inout")
             if given is not None and array.role != "local" and not (lasts and held.holds is given):
                 started = time.perf_counter()
-                self.backend.put(array, held.memory if held.original is None else held.original, given)
+                self.driver.put(array, held.memory if held.original is None else held.original, given)
                 held.holds = given
                 if given is self.data.values.get(array.name):
                     held.upload_seconds = time.perf_counter() - started
         if STATUS in self.arrays:
-            self.backend.write(self.arrays[STATUS].memory, np.zeros(4, np.int32))
+            self.driver.write(self.arrays[STATUS].memory, np.zeros(4, np.int32))
 
     def read(self, array: Array) -> Any:
-        return self.backend.get(array, self._memory[array.name], self.binding)
+        return self.driver.get(array, self._memory[array.name], self.binding)
 
     def check_indices(self) -> None:
-        self.backend.check_status(self._memory)
+        self.driver.check_status(self._memory)
 
     def _bands(self, array: Array, pattern: int) -> list[tuple[int, Any]]:
         """The offset and the contents of each guard band of an array."""
@@ -126,14 +126,14 @@ class Bench:
     def set_guards(self, pattern: int) -> None:
         for array in self.program.arrays:
             for offset, band in self._bands(array, pattern):
-                self.backend.write(self.arrays[array.name].guarded, band, offset)
+                self.driver.write(self.arrays[array.name].guarded, band, offset)
 
     def overrun(self, pattern: int) -> str | None:
         """Describes a write into a guard band, if there was one."""
         for array in self.program.arrays:
             for offset, band in self._bands(array, pattern):
                 found = np.empty(GUARD_BYTES, np.uint8)
-                self.backend.read(self.arrays[array.name].guarded, found, offset)
+                self.driver.read(self.arrays[array.name].guarded, found, offset)
                 if changed := int(
                     (found != band).reshape(-1, np.gcd(np.dtype(array.dtype).itemsize, 16)).any(1).sum()
                 ):
@@ -147,28 +147,26 @@ class Bench:
     def _launch(self, cold: bool = False) -> Any:
         for held in self.arrays.values():
             if held.original is not None:
-                self.backend.copy(held.memory, held.original)
+                self.driver.copy(held.memory, held.original)
         if cold:
             self.data.empty_caches()
-        return self.backend.launch(self.built, self.program, self.binding, self._memory, self._scalars)
+        return self.driver.launch(self.built, self.program, self.binding, self._memory, self._scalars)
 
     def run(self) -> None:
         """Runs once. A driver may still be compiling after the launch, and that does not count as running."""
-        for part in self.backend.by_launch(self._launch()):
-            self.backend.wait_until_running(part)
+        for part in self.driver.by_launch(self._launch()):
+            self.driver.wait_until_running(part)
             self._running(True)
-            self.backend.seconds(part)
+            self.driver.seconds(part)
             self._running(False)
         self._ran()
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> tuple[float, float, int]:
         """The median, the interquartile range and the count. A kernel slower than `cutoff` gets one run."""
-        times = [self.backend.seconds(self._launch(cold))]
+        times = [self.driver.seconds(self._launch(cold))]
         if cutoff is None or times[0] <= cutoff:
             enough = min(max(int(_ENOUGH_SECONDS / max(times[0], 1e-9)), _LEAST_RUNS), _MOST_RUNS)
             count = repeats or (3 if times[0] > _SLOW_SECONDS else _LEAST_RUNS if cold else enough)
-            times += [
-                self.backend.seconds(ticket) for ticket in [self._launch(cold) for _ in range(count - 1)]
-            ]
+            times += [self.driver.seconds(run) for run in [self._launch(cold) for _ in range(count - 1)]]
         low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
         return statistics.median(times), high - low, len(times)

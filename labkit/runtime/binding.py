@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,40 +12,22 @@ import numpy as np
 from labkit.arguments import has_elements
 from labkit.backends.opencl import layouts
 from labkit.backends.opencl.signature import CompoundArgument, PointerArgument
+from labkit.backends.storage import is_native
 from labkit.errors import LabkitError, whole
-from labkit.ir.dtypes import numpy_type
-from labkit.ir.program import Array, Extent, Program, Scalar
+from labkit.ir.dtypes import is_signed, numpy_type
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import Expr, Op, Param, find, walk
+from labkit.ir.printer import show_shape
+from labkit.ir.program import Array, Binding, Extent, Program, Scalar
 from labkit.ir.target import Target
 from labkit.lowering import limits
-from labkit.lowering.passes.index_width import INT_MAX
-
-Shape = tuple[int, ...]
 
 
 class NeedsWideIndices(LabkitError):
     """These sizes are too large for the 32-bit version of the program."""
 
-
-@lru_cache(maxsize=1024)
-def _code(text: str) -> CodeType:
-    return compile(text, "<extent>", "eval")
-
-
-def value(extent: Extent, symbols: Mapping[str, Any]) -> int:
-    """The compiler wrote every such expression, from identifiers that it chose."""
-    if isinstance(extent, int):
-        return extent
-    return int(eval(_code(extent), {"__builtins__": {}, "min": min, "max": max, "index": int}, symbols))
-
-
-@dataclass(frozen=True)
-class Binding:
-    """The concrete sizes of one call."""
-
-    sizes: dict[str, int]
-    shapes: dict[str, Shape]
-    images: dict[str, tuple[int, int]]
-    global_sizes: tuple[Shape, ...]
+    def __str__(self) -> str:
+        return "these sizes need 64-bit indices."
 
 
 def convert(scalar: Scalar, given: Any) -> Any:
@@ -88,30 +66,28 @@ def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) 
             data = binding.sizes[scalar.name].to_bytes(scalar.size, sys.byteorder)
         else:
             number = convert(scalar, values[scalar.name])
-            widens = scalar.stored.startswith("int") and scalar.size > number.itemsize
+            widens = is_signed(scalar.stored) and scalar.size > number.itemsize
             data = (number.astype(scalar.stored) if widens else number).tobytes()
         packed.append(data.ljust(scalar.size, b"\0"))
     return packed
 
 
-def read_sizes(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
-    """The sizes that are given, or that the arrays tell, by symbol."""
-    sizes = {scalar.symbol: scalar for scalar in program.scalars if scalar.is_size}
-    known = {s.symbol: whole(values[s.name], s.name, 0) for s in sizes.values() if s.name in values}
-    extents = [
-        (extent, actual)
-        for array in program.arrays
-        if array.name in values
-        for extent, actual in zip(array.shape, values[array.name].shape, strict=True)
-        if isinstance(extent, str)
-    ]
-    for extent, actual in sorted(extents, key=lambda pair: len(pair[0])) * 2:
-        unknown = set(re.findall(r"[A-Za-z_]\w*", extent)) & sizes.keys() - known.keys()
-        if len(unknown) == 1:
-            (symbol,) = unknown
-            at_zero, at_one = (value(extent, {**known, symbol: n}) for n in (0, 1))
-            if at_one != at_zero and not re.search(r"[/%(]", extent):
-                known[symbol] = max((actual - at_zero) // (at_one - at_zero), 0)
+def read_sizes(sizes: Iterable[str], arrays: Iterable[Array], values: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes that are given, or that the arrays tell: an extent is solved for the one size left in it."""
+    known = {name: whole(values[name], name, 0) for name in sizes if name in values}
+    extents: list[tuple[Expr, int]] = []
+    for array in arrays:
+        if array.name in values:
+            check_array(array, values[array.name])
+            pairs = zip(array.shape, values[array.name].shape, strict=True)
+            extents += [(extent, actual) for extent, actual in pairs if isinstance(extent, Expr)]
+    for extent, actual in sorted(extents, key=lambda pair: len(walk(pair[0]))) * 2:
+        unknown = {param.name for param in find(extent, Param)} - known.keys()
+        if len(unknown) == 1 and all(node.op == "multiply" for node in find(extent, Op)):
+            (name,) = unknown
+            at_zero, at_one = (evaluate(extent, {}, known | {name: n}) for n in (0, 1))
+            if at_one != at_zero:
+                known[name] = max((actual - at_zero) // (at_one - at_zero), 0)
     return known
 
 
@@ -123,7 +99,7 @@ def check_array(array: Array, given: Any) -> None:
         )
     if isinstance(array, PointerArgument):
         layouts.check_elements(array.parameter, array.name, given.dtype, given.shape)
-    if given.dtype.hasobject or (hasattr(given, "base_data") and not layouts.is_native(given.dtype)):
+    if given.dtype.hasobject or (hasattr(given, "base_data") and not is_native(given.dtype)):
         raise LabkitError(f"{array.name} is {given.dtype}, which a device cannot read. Convert it.")
     if array.dtype not in (given.dtype.name, given.dtype.str):
         if given.dtype.kind == "V" or np.dtype(array.dtype).kind == "V":
@@ -137,7 +113,7 @@ def check_array(array: Array, given: Any) -> None:
         )
     if len(given.shape) != len(array.shape):
         raise LabkitError(
-            f"{array.name} is declared with shape {array.shape}, but its array has shape {given.shape}."
+            f"{array.name} is declared with shape {show_shape(array.shape)}, but its array has shape {given.shape}."
         )
 
 
@@ -148,26 +124,24 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
         raise LabkitError(
             f"no value was given for {', '.join(missing)}. The kernel takes {', '.join(needed)}."
         )
-    for array in program.arrays:
-        if array.name in values:
-            check_array(array, values[array.name])
-    symbols = read_sizes(program, values)
+    names = [scalar.name for scalar in program.scalars if scalar.is_size]
+    sizes, numbers = read_sizes(names, program.arrays, values), {}
     for scalar in program.scalars:
-        if scalar.is_size and scalar.symbol not in symbols:
+        if scalar.is_size and scalar.name not in sizes:
             raise LabkitError(f"the size {scalar.name} cannot be read off the arrays. Pass {scalar.name}=...")
         if not scalar.is_size and scalar.bits is None and not program.by_signature:
-            number = convert(scalar, values[scalar.name])
-            symbols |= {scalar.symbol: int(number)} if "int" in scalar.dtype else {}
-    shapes = {array.name: tuple(value(extent, symbols) for extent in array.shape) for array in program.arrays}
-    images = {
-        a.name: (value(a.image.height, symbols), value(a.image.width, symbols))
-        for a in program.arrays
-        if a.image
-    }
+            numbers[scalar.name] = convert(scalar, values[scalar.name])
+    numbers |= sizes
+
+    def at_call(*extents: Extent) -> Any:
+        return tuple(n if isinstance(n, int) else evaluate(n, {}, numbers) for n in extents)
+
+    shapes = {array.name: at_call(*array.shape) for array in program.arrays}
+    images = {a.name: at_call(a.image.height, a.image.width) for a in program.arrays if a.image}
     for array in program.arrays:
         name, shape = array.name, shapes[array.name]
         if name in values and tuple(values[name].shape) != shape:
-            declared = f"{array.shape}, here {shape}" if array.shape != shape else f"{shape}"
+            declared = f"{show_shape(array.shape)}, here {shape}" if array.shape != shape else f"{shape}"
             raise LabkitError(
                 f"{name} is declared with shape {declared}, but its array has shape {values[name].shape}. "
                 "Pass that shape, or declare the extent with lk.size."
@@ -175,19 +149,11 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
         if min(shape, default=0) < 0:
             raise LabkitError(f"with these sizes, {name} would have shape {shape}. Pass larger arrays.")
         if array.image:
-            limits.check_image(name, *images[name], target)
+            height, width = images[name]
+            limits.check_image(name, height, width, target)
         else:
             limits.check_array(name, math.prod(shape) * np.dtype(array.dtype).itemsize, target)
-    for test, message in program.requirements:
-        if not value(test, symbols):
-            raise LabkitError(message)
-    if any(value(peak, symbols) > INT_MAX for peak in program.peaks) or any(
-        s.is_size and s.size == 4 and symbols[s.symbol] > INT_MAX for s in program.scalars
-    ):
-        raise NeedsWideIndices("these sizes need 64-bit indices.")
-    return Binding(
-        {scalar.name: symbols[scalar.symbol] for scalar in program.scalars if scalar.is_size},
-        shapes,
-        images,
-        tuple(tuple(value(n, symbols) for n in launch.global_size) for launch in program.launches),
-    )
+    for requirement in program.requirements:
+        if not evaluate(requirement.test, {}, numbers):
+            raise LabkitError(requirement.error) if requirement.error else NeedsWideIndices()
+    return Binding(sizes, shapes, images, tuple(at_call(*launch.global_size) for launch in program.launches))

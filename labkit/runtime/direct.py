@@ -13,14 +13,17 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 
-from labkit.backends.driver import Backend
-from labkit.backends.opencl.driver import OpenCL
-from labkit.backends.opencl.layouts import as_stored
+from labkit.backends.driver import Device, Driver
+from labkit.backends.opencl.driver import OpenCLDriver
+from labkit.backends.opencl.target import takes_opencl
+from labkit.backends.registry import backend_of
+from labkit.backends.storage import as_stored
 from labkit.errors import LabkitError
-from labkit.ir.program import STATUS, Array, Program
+from labkit.ir.expr import Param, find
+from labkit.ir.program import STATUS, Array, Binding, Program
 from labkit.runtime import aliases
-from labkit.runtime.binding import Binding, bind, pack_scalars
-from labkit.runtime.devices import Device, opencl_devices, refuse_if_forked
+from labkit.runtime.binding import bind, pack_scalars
+from labkit.runtime.devices import refuse_if_forked
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
 _LAUNCHING = threading.Lock()
@@ -28,25 +31,19 @@ _KEPT_RUNNERS = 16
 _RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 
 
-def backend_for(device: Device, queue: Any = None) -> Backend:
+def driver_for(device: Device, queue: Any = None) -> Driver:
     """One for each device, and one for each queue that a caller's arrays bring."""
     refuse_if_forked()
-    return _backend(device, queue)
+    return _driver(device, queue)
 
 
 @lru_cache(maxsize=16)
-def _backend(device: Device, queue: Any) -> Backend:
-    if device.api == "OpenCL":
-        if queue is not None and queue.device != opencl_devices()[device]:
-            raise LabkitError(
-                f"these arrays are on {queue.device.name}, but the kernel is for {device.name}. Pass device=."
-            )
-        return OpenCL(device, queue)
-    if queue is not None:
-        raise LabkitError("Vulkan cannot read a pyopencl array. Pass a numpy array, from .get().")
-    from labkit.backends.vulkan.driver import Vulkan
-
-    return Vulkan(device)
+def _driver(device: Device, queue: Any) -> Driver:
+    if queue is None:
+        return backend_of(device._target).driver(device)
+    if not takes_opencl(device._target):
+        raise LabkitError(f"{device.api} cannot read a pyopencl array. Pass a numpy array, from .get().")
+    return OpenCLDriver(device, queue)
 
 
 def _writable(given: Any) -> bool:
@@ -57,17 +54,15 @@ class Runner:
     """Calls one program again and again. What depends only on shapes is worked out once."""
 
     def __init__(self, program: Program, device: Device, queue: Any = None) -> None:
-        self.backend, self.queue = backend_for(device, queue), queue
+        self.driver, self.queue = driver_for(device, queue), queue
         self._as_in_c = program.by_signature  # one array may be passed for several pointers
-        self.built = self.backend.build(program)
-        self.program = program = self.backend.resolve(self.built, program)
+        self.built = self.driver.build(program)
+        self.program = program = self.driver.resolve(self.built, program)
         self.results = program.results
         self._is_array = {array.name for array in program.arrays}
         # Scalars that decide a launch, or whether it is allowed.
-        self._deciding = {
-            s.name
-            for s in program.scalars
-            if s.is_size or (program.requirements or program.peaks) and "int" in s.dtype
+        self._deciding = {s.name for s in program.scalars if s.is_size} | {
+            param.name for requirement in program.requirements for param in find(requirement.test, Param)
         }
         self._key: object = None
         self._given: list[str] = []
@@ -92,9 +87,9 @@ class Runner:
 
     def _bind(self, values: Mapping[str, Any], key: list[object] | None) -> None:
         self._key, self._in_place = None, False
-        self._binding = bind(self.program, values, self.backend.device._target)
+        self._binding = bind(self.program, values, self.driver.device._target)
         scratch = (array for array in self.program.arrays if array.role in ("temporary", "local", "status"))
-        self._own = {array.name: self.backend.allocate(array, self._binding) for array in scratch}
+        self._own = {array.name: self.driver.allocate(array, self._binding) for array in scratch}
         self._given = [array.name for array in self.program.arrays if array.name not in self._own]
         self._key = key
 
@@ -111,7 +106,7 @@ class Runner:
             given.queue.finish()
         if given.size and not given.offset and not copy:
             return given.base_data
-        memory = self.backend.allocate(array, self._binding)
+        memory = self.driver.allocate(array, self._binding)
         if given.size:
             cl.enqueue_copy(
                 self.queue, memory, given.base_data, src_offset=given.offset, byte_count=given.nbytes
@@ -123,7 +118,7 @@ class Runner:
         try:
             with _LAUNCHING:
                 return self._run(values)
-        except cl.Error as error:
+        except self.driver.error as error:
             raise LabkitError(
                 f"the driver could not run the kernel: {error}. Try kernel.measure(), which isolates it."
             ) from None
@@ -137,12 +132,12 @@ class Runner:
         memory = {name: values[name].base_data for name in self._given}
         self._refuse_overlap(memory)
         scalars = pack_scalars(self.program, self._binding, values)
-        self.backend.launch(self.built, self.program, self._binding, memory | self._own, scalars)
+        self.driver.launch(self.built, self.program, self._binding, memory | self._own, scalars)
         return [values[array.name] for array in self.results]
 
     def _staged(self, values: dict[str, Any]) -> list[Any]:
         """Allocates and copies whatever is not on the device already."""
-        backend, binding, memory = self.backend, self._binding, dict(self._own)
+        driver, binding, memory = self.driver, self._binding, dict(self._own)
         all_given = values.keys() >= set(self._given)
         same, kept = self._sharing(values) if self._as_in_c else ({}, {})
         for array in self.program.arrays:
@@ -160,9 +155,9 @@ class Runner:
                 continue
             if array.role != "input" and given is not None and not (self._as_in_c or _writable(given)):
                 raise LabkitError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
-            memory[name] = backend.allocate(array, binding)
+            memory[name] = driver.allocate(array, binding)
             if array.role != "output":
-                backend.put(array, memory[name], given)
+                driver.put(array, memory[name], given)
         self._refuse_overlap(memory)
         self._in_place = (
             all_given
@@ -173,9 +168,9 @@ class Runner:
             )
         )
         if STATUS in memory:
-            backend.write(memory[STATUS], np.zeros(4, np.int32))
-        backend.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
-        backend.check_status(memory)
+            driver.write(memory[STATUS], np.zeros(4, np.int32))
+        driver.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
+        driver.check_status(memory)
         for array in self.results:
             if array.name in kept and self._changed(array, memory[array.name], values[array.name]):
                 raise LabkitError(f"the kernel writes {array.name}, but {kept[array.name]}. Pass a copy.")
@@ -204,7 +199,7 @@ class Runner:
 
     def _changed(self, array: Array, memory: Any, given: Any) -> bool:
         before = as_stored(given.get() if isinstance(given, cla.Array) else given, array.dtype)
-        return bool(self.backend.get(array, memory, self._binding).tobytes() != before.tobytes())
+        return bool(self.driver.get(array, memory, self._binding).tobytes() != before.tobytes())
 
     def _refuse_overlap(self, memory: Mapping[str, Any]) -> None:
         if self.program.handwritten or len(set(map(id, memory.values()))) == len(memory):
@@ -218,7 +213,7 @@ class Runner:
 
     def _result(self, array: Array, memory: Any, given: Any) -> Any:
         if not isinstance(given, cla.Array):
-            return self.backend.get(array, memory, self._binding, given)
+            return self.driver.get(array, memory, self._binding, given)
         own: Any = given.base_data
         if memory is not own and given.size:
             cl.enqueue_copy(self.queue, own, memory, dst_offset=given.offset, byte_count=given.nbytes)

@@ -13,12 +13,15 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from labkit.backends.driver import Device
+from labkit.backends.opencl.target import opencl_devices
+from labkit.backends.registry import backend_of
 from labkit.errors import BuildError, LabkitError
 from labkit.ir.program import Program
 from labkit.runtime.bench import Bench, DeviceData
 from labkit.runtime.cases import Check
-from labkit.runtime.devices import Device, opencl_devices, pick, vulkan_devices
-from labkit.runtime.direct import backend_for
+from labkit.runtime.devices import pick
+from labkit.runtime.direct import driver_for
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.trial import Trial
 from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES, Running
@@ -43,13 +46,13 @@ class Server:
         return pick(name)
 
     def load(self, key: str, device: Device, values: dict[str, Any], check: Check) -> None:
-        if device not in (opencl_devices() if device.api == "OpenCL" else vulkan_devices()):
+        if device not in backend_of(device._target).devices():
             raise LabkitError(
                 f"the worker process cannot see {device}. Check the driver's environment variables."
             )
         while len(self.cases) >= KEPT_CASES:
             self.cases.popitem(last=False)
-        self.cases[key] = DeviceData(backend_for(device), values), check
+        self.cases[key] = DeviceData(driver_for(device), values), check
 
     def build(self, key: str, program: Program) -> None:
         self.trial = None

@@ -19,9 +19,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+from labkit.backends.driver import Device
 from labkit.ir.program import Program
 from labkit.runtime.cases import Case, Review
-from labkit.runtime.devices import Device
 from labkit.runtime.measurement import Measurement
 
 TIMEOUT = 30.0

@@ -10,11 +10,12 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Protocol
 
+from labkit.backends.driver import Device
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
 from labkit.measuring.session import Job
 from labkit.runtime.cases import Case
-from labkit.runtime.devices import Device, pick
+from labkit.runtime.devices import pick
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED, Abandoned, Worker, device_lock
 

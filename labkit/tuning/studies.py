@@ -13,10 +13,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from labkit.backends.driver import Device
 from labkit.errors import ScheduleError
 from labkit.measuring.session import Job, Session
 from labkit.problems.base import Problem, Trying
-from labkit.runtime.devices import Device
 from labkit.tuning.pools import DaskPool, LocalPool, Pool
 from labkit.tuning.tuner import Budget, Tuner
 

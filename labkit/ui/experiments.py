@@ -11,7 +11,6 @@ from typing import Any
 import ipywidgets as widgets
 
 from labkit.analysis.accesses import accesses_of
-from labkit.checking.sanitizer import sanitize
 from labkit.errors import LabkitError
 from labkit.measuring.ceilings import ceilings
 from labkit.measuring.session import Session
@@ -161,7 +160,7 @@ class Compare(View):
             return (
                 title
                 + markup.verdict(own.measurement, "Not measured")
-                + markup.code(own.source, own.target.language, other.source)
+                + markup.code(own.source, own.target.language.lexer, other.source)
             )
 
         return markup.pair(side("Pinned", self.pinned, state), side("Current", state, self.pinned)) + swept
@@ -170,7 +169,7 @@ class Compare(View):
 class Sanitize(View):
     def draw(self, state: State) -> str:
         self.pane.value = markup.paragraph("Running under Oclgrind…", muted=True)
-        report = sanitize(state.problem, state.setting, state.target, self.panel._trying)
+        report = state.problem.sanitize(state.setting, state.target, self.panel._trying)
         notes = {line: f"{fault.kind}: {fault.message}" for fault in report.faults for line in fault.lines}
         found = [
             markup.finding(f"{f.kind.capitalize()} at line {' and '.join(map(str, f.lines))}", f.message)

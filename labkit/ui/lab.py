@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 from labkit.api import Buildable, DeviceName, build, device_of, problem_of, setting_of
 from labkit.arguments import Takes, Timeout, Tolerance, checked
+from labkit.backends.driver import Device
+from labkit.backends.opencl.target import NAMED
 from labkit.errors import LabkitError, choices
-from labkit.ir.target import NAMED
 from labkit.kernel import Inputs
 from labkit.measuring.session import refusal
 from labkit.problems.base import Trying
-from labkit.runtime.devices import Device
 from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Knobs
 from labkit.ui import plots

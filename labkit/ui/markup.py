@@ -50,7 +50,7 @@ class Pane(anywidget.AnyWidget):
 
 @cache
 def _lexer(language: str) -> Any:
-    return get_lexer_by_name("c" if language == "opencl" else language, stripnl=False)
+    return get_lexer_by_name(language, stripnl=False)
 
 
 def _highlighted(source: str, language: str) -> list[str]:
@@ -74,7 +74,7 @@ def changed_lines(old: str, new: str) -> set[int]:
 
 def code(
     source: str,
-    language: str = "opencl",
+    language: str = "c",
     before: str = "",
     steps: Sequence[Sequence[int]] = (),
     notes: Mapping[int, str] | None = None,

@@ -11,15 +11,16 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from labkit.arguments import Wait, checked
+from labkit.backends.driver import Device
+from labkit.backends.opencl.target import NAMED, opencl_devices, takes_opencl
 from labkit.errors import LabkitError, ScheduleError, choices
-from labkit.ir.target import NAMED
 from labkit.kernel import Kernel
 from labkit.measuring.session import Session, refusal
 from labkit.measuring.store import store
 from labkit.measuring.verdicts import is_remembered
 from labkit.problems.base import Problem, Trying
 from labkit.problems.edited import Editable, Edited
-from labkit.runtime.devices import Device, devices, opencl_devices
+from labkit.runtime.devices import devices
 from labkit.runtime.measurement import Measurement, fastest
 from labkit.runtime.worker import SHARED, Abandoned
 from labkit.scheduling.knobs import Knob, Setting, describe, settle
@@ -258,7 +259,7 @@ class Panel:
             if self._generated:
                 self._draft = self._generated[1], self._editor.value
                 (self._problem, setting), self._generated = self._generated, None
-        elif isinstance(state.problem, Editable) or (state.program and state.target.language == "opencl"):
+        elif isinstance(state.problem, Editable) or (state.program and takes_opencl(state.target)):
             if not isinstance(state.problem, Editable):
                 self._generated, self._problem, setting = (
                     (state.problem, setting),
@@ -303,7 +304,7 @@ class Panel:
             if state.program:
                 steps, before = state.program.line_steps, self._shown_source
                 if state.source != before or not self._code.value:
-                    self._code.value = markup.code(state.source, state.program.language, before, steps)
+                    self._code.value = markup.code(state.source, state.target.language.lexer, before, steps)
                 self._shown_source = state.source
                 known = self._tried.get((session, state.cold), {}).get(tuple(setting.items()))
                 state.measurement = known if known and is_remembered(known) and not again else None

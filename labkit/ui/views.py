@@ -11,10 +11,11 @@ from labkit.analysis import tiles
 from labkit.analysis.accesses import Access
 from labkit.analysis.advice import Finding
 from labkit.analysis.explanation import Explanation
+from labkit.backends.opencl.target import NAMED
+from labkit.backends.registry import BACKENDS
 from labkit.compiler import Compiled
 from labkit.errors import LabkitError
-from labkit.ir.printer import show_module
-from labkit.ir.target import NAMED, Target
+from labkit.ir.printer import show, show_module
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import describe
 from labkit.ui import markup, plots
@@ -217,7 +218,7 @@ class Arguments(View):
         launches = [
             (
                 x.kernel or "the kernel",
-                *(" × ".join(map(str, n)) for n in (x.global_size, x.local_size or ["any"])),
+                *(" × ".join(map(show, n or ())) or "any" for n in (x.global_size, x.local_size)),
             )
             for x in program.launches
         ]
@@ -239,8 +240,9 @@ class OtherTarget(View):
         return [self.other]
 
     def draw(self, state: State) -> str:
-        target: Target = NAMED.get(self.other.value) or state.target.in_other_language()
+        other = next(backend for backend in BACKENDS if backend.language != state.target.language)
+        target = NAMED.get(self.other.value) or other.adapt(state.target)
         program = state.problem.retargeted(state.setting, state.target, target).program
         return "".join(markup.paragraph(note, muted=True) for note in program.notes) + markup.code(
-            program.source, program.language
+            program.source, program.language.lexer
         )

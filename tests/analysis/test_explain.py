@@ -12,13 +12,13 @@ from random_programs import expression, scheduled
 
 import labkit as lk
 from labkit.analysis import tiles
+from labkit.backends.opencl.target import NAMED
 from labkit.compiler import compile_schedule
 from labkit.course import EXERCISES
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as ir
 from labkit.ir.expr import Load, Name, is_op, walk
 from labkit.ir.printer import show
-from labkit.ir.target import NAMED
 from labkit.kernel import Kernel
 from labkit.runtime.measurement import Measurement
 

@@ -10,12 +10,13 @@ import pytest
 from examples import doubled, matmul, tiled, transpose, vectorized
 
 import labkit as lk
+from labkit.backends.opencl.target import NAMED
+from labkit.backends.vulkan.target import with_vulkan
 from labkit.compiler import compile_schedule
-from labkit.ir.target import NAMED
 
 GOLDEN = {
     "tiled_matmul.cl": (tiled(matmul(512, 640, 384)), NAMED["nvidia"]),
-    "tiled_matmul.wgsl": (tiled(matmul(512, 640, 384)), NAMED["nvidia"].in_other_language()),
+    "tiled_matmul.wgsl": (tiled(matmul(512, 640, 384)), with_vulkan(NAMED["nvidia"])),
     "ragged_vector.cl": (vectorized(doubled(1003), 4), NAMED["mali"]),
     "transpose.cl": (transpose(1024, 512, pad=1), NAMED["nvidia"]),
 }

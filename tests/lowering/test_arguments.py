@@ -7,8 +7,9 @@ import pytest
 from examples import data
 
 import labkit as lk
+from labkit.backends.opencl.target import NAMED
+from labkit.backends.vulkan.target import with_vulkan
 from labkit.compiler import compile_schedule
-from labkit.ir.target import NAMED
 
 
 def gathering(dtypes):
@@ -63,7 +64,7 @@ def test_scalars_are_packed_at_their_natural_size_and_widened_for_wgsl():
     s = lk.schedule(gathering(["int8", "float64", "int16"]))
     layouts = [
         [(x.name, x.offset, x.size) for x in compile_schedule(s, t).program.scalars]
-        for t in (NAMED["nvidia"], NAMED["nvidia"].in_other_language())
+        for t in (NAMED["nvidia"], with_vulkan(NAMED["nvidia"]))
     ]
     assert layouts == [
         [("s1", 0, 8), ("s2", 8, 2), ("s0", 10, 1)],

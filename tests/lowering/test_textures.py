@@ -5,8 +5,8 @@ import pytest
 from examples import data
 
 import labkit as lk
+from labkit.backends.opencl.target import NAMED
 from labkit.compiler import compile_schedule
-from labkit.ir.target import NAMED
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

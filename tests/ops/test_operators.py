@@ -16,7 +16,7 @@ from labkit.api import problem_of
 from labkit.checking.reference import with_numpy
 from labkit.problems.base import Trying
 from labkit.runtime.comparison import mismatch
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 ops = lk.ops
 DTYPES = ["bool", "uint8", "float16", "int16", "float32", "int32", "float64", "complex64", "complex128"]
@@ -253,10 +253,10 @@ def test_operators_run_clean_under_oclgrind(oclgrind):
 def test_types_of_one_size_share_their_source_and_their_build(dtypes):
     kernels = [lk.build(ops.pad(lk.tensor("x", (5, 6), dtype), 2, value=n)) for n, dtype in enumerate(dtypes)]
     assert len({kernel.source for kernel in kernels}) == 1
-    before = backend_for(kernels[0].device).builds
+    before = driver_for(kernels[0].device).builds
     for n, (kernel, dtype) in enumerate(zip(kernels, dtypes, strict=True)):
         np.testing.assert_array_equal(kernel(a := data((5, 6), dtype)), np.pad(a, 2, constant_values=n))
-    assert backend_for(kernels[0].device).builds == before + 1
+    assert driver_for(kernels[0].device).builds == before + 1
 
 
 def test_a_users_own_movement_is_retyped_widened_and_merged():

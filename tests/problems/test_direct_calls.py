@@ -10,7 +10,7 @@ import pytest
 import labkit as lk
 from labkit.problems.base import DEFAULTS
 from labkit.runtime.devices import pick
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 NEXT = "__kernel void k(__global int *y, __global int *x) { y[get_global_id(0)] = x[get_global_id(0)] + 1; }"
 TWICE = "__kernel void k(__global int *y) { y[get_global_id(0)] *= 2; }"
@@ -22,7 +22,7 @@ def numbers(n=8):
 
 @pytest.fixture(params=["numpy", "pyopencl"])
 def place(request):
-    return np.array if request.param == "numpy" else lambda x: cla.to_device(backend_for(pick()).queue, x)
+    return np.array if request.param == "numpy" else lambda x: cla.to_device(driver_for(pick()).queue, x)
 
 
 def listed(array):

@@ -8,7 +8,7 @@ import pytest
 from examples import data
 
 import labkit as lk
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 Window = namedtuple("Window", "low high")
 GAIN = 3
@@ -123,14 +123,14 @@ def test_the_entry_point_rebuilds_the_object_and_read_only_arrays_are_const():
 
 
 def test_new_values_ranges_and_lengths_do_not_rebuild():
-    backend = backend_for(lk.parallel_for(4, Axpy(np.float32(2), data(4), data(4))).device)
-    before = backend.builds
+    driver = driver_for(lk.parallel_for(4, Axpy(np.float32(2), data(4), data(4))).device)
+    before = driver.builds
     for n, alpha in ((1000, 3), (5, -1), (0, 1)):
         x, y = data(n + 2), data(n + 1, seed=1)
         expected = np.concatenate([y[:n] + np.float32(alpha) * x[:n], y[n:]])
         lk.parallel_for(n, Axpy(np.float32(alpha), x, y))
         np.testing.assert_array_equal(y, expected)
-    assert backend.builds == before
+    assert driver.builds == before
 
 
 def test_a_kernel_follows_its_objects_fields():
@@ -150,7 +150,7 @@ def test_two_fields_may_share_one_array_but_not_overlap(device):
 
 
 def test_device_arrays_are_used_where_they_are():
-    queue = backend_for(lk.build(lk.ops.fill(1, 0)).device).queue
+    queue = driver_for(lk.build(lk.ops.fill(1, 0)).device).queue
     x, y = cla.to_device(queue, a := data(100)), cla.zeros(queue, 100, "float32")
     lk.parallel_for(100, Axpy(np.float32(2), x, y))()
     np.testing.assert_array_equal(y.get(), 4 * a)

@@ -10,7 +10,8 @@ import pytest
 from examples import doubled
 
 import labkit as lk
-from labkit.runtime.devices import opencl_devices, pick
+from labkit.backends.opencl.target import opencl_devices
+from labkit.runtime.devices import pick
 
 TYPES = """typedef float real; typedef real reals[4]; typedef unsigned long long_t; typedef __global const real *input;
 typedef struct { float x, y, z; } Point;

@@ -10,13 +10,13 @@ import labkit as lk
 from labkit.backends import clock
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.devices import pick
-from labkit.runtime.direct import backend_for
+from labkit.runtime.direct import driver_for
 
 
 def backend_with(distort, device=None):
     device = pick(device)
 
-    class Distorted(type(backend_for(device))):
+    class Distorted(type(driver_for(device))):
         def _stamps(self, work):
             start, end, tick = super()._stamps(work)
             return distort(start), distort(end), tick
@@ -24,21 +24,21 @@ def backend_with(distort, device=None):
     return Distorted(device)
 
 
-def timed_run(backend):
+def timed_run(driver):
     """The seconds that are reported, that the undistorted device counts, and that the host waited."""
     x = lk.tensor("x", 1 << 18)
-    program = lk.build(lk.compute("y", 1 << 18, lambda i: x[i] * x[i]), backend.device)._program
-    binding = bind(program, {"x": np.ones(1 << 18, "float32")}, backend.device._target)
-    memory = {array.name: backend.allocate(array, binding) for array in program.arrays}
-    run = backend.build(program), program, binding, memory, pack_scalars(program, binding, {})
-    backend.seconds(backend.launch(*run))
+    program = lk.build(lk.compute("y", 1 << 18, lambda i: x[i] * x[i]), driver.device)._program
+    binding = bind(program, {"x": np.ones(1 << 18, "float32")}, driver.device._target)
+    memory = {array.name: driver.allocate(array, binding) for array in program.arrays}
+    run = driver.build(program), program, binding, memory, pack_scalars(program, binding, {})
+    driver.seconds(driver.launch(*run))
     started = time.perf_counter()
-    ticket = backend.launch(*run)
-    for launch in backend.by_launch(ticket):
-        backend.wait_until_running(launch)
-    reported = backend.seconds(ticket)
+    ticket = driver.launch(*run)
+    for launch in driver.by_launch(ticket):
+        driver.wait_until_running(launch)
+    reported = driver.seconds(ticket)
     waited = time.perf_counter() - started
-    start, end, tick = super(type(backend), backend)._stamps(ticket.work)
+    start, end, tick = super(type(driver), driver)._stamps(ticket.work)
     return reported, (end - start) * tick, waited
 
 

@@ -13,8 +13,9 @@ from examples import data, doubled, matmul
 
 import labkit as lk
 from labkit.backends.opencl.driver import read_feedback, resident_groups
+from labkit.backends.opencl.target import opencl_devices
 from labkit.runtime.cases import Case
-from labkit.runtime.devices import install_advice, opencl_devices
+from labkit.runtime.devices import install_advice
 from labkit.runtime.worker import SHARED, Worker, device_lock
 
 PRODUCT = lk.build(lk.schedule(matmul(4, 6, 5)))
@@ -131,8 +132,9 @@ def test_the_stop_button_does_not_reach_the_worker_or_its_compiler():
 def test_compiling_at_the_first_launch_does_not_count_as_running():
     """The worker is held up where PoCL finishes compiling, for longer than a run may take."""
     slowed = (
-        "import time; from labkit.runtime import opencl, serve; wait = opencl.OpenCL.wait_until_running;"
-        "opencl.OpenCL.wait_until_running = lambda *args: (time.sleep(2.5), wait(*args)); serve.main()"
+        "import time; from labkit.runtime import serve; from labkit.backends.opencl.driver import OpenCLDriver;"
+        "wait = OpenCLDriver.wait_until_running;"
+        "OpenCLDriver.wait_until_running = lambda *args: (time.sleep(2.5), wait(*args)); serve.main()"
     )
     worker, case = Worker([sys.executable, "-c", slowed]), Case({"A": A, "B": B})
     assert worker.measure(PRODUCT.device, case, PRODUCT._program, timeout=2).ok
@@ -153,14 +155,14 @@ def test_a_failed_launch_on_a_gpu_does_not_poison_the_next(nvidia):
 
 
 def test_many_candidates_hold_no_more_than_a_few():
-    from labkit.runtime.direct import _RUNNERS, backend_for
+    from labkit.runtime.direct import _RUNNERS, driver_for
 
     assert PRODUCT.measure().ok
     pid, open_files = SHARED.pid, len(os.listdir("/dev/fd"))
     for n in range(20):
         kernel = lk.build(lk.schedule(doubled(n + 1)))
         assert kernel.measure(repeats=1).ok and kernel(data(n + 1)).size == n + 1
-    assert len(backend_for(PRODUCT.device)._built) <= 16 and len(_RUNNERS) <= 17
+    assert len(driver_for(PRODUCT.device)._built) <= 16 and len(_RUNNERS) <= 17
     assert len(os.listdir("/dev/fd")) <= open_files + 2 and (SHARED.pid == pid or SHARED._process.builds < 20)
 
 

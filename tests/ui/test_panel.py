@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from examples import doubled, vectorized
 from matplotlib.colors import to_hex
 
 import labkit as lk
+from labkit.backends.registry import BACKENDS
 from labkit.runtime import devices
 from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement, fastest
@@ -167,7 +169,7 @@ def test_bad_inputs_and_a_failing_recipe_show_in_place():
 
 
 def test_with_no_device_it_still_shows_source(monkeypatch):
-    monkeypatch.setattr(devices, "opencl_devices", dict)
+    monkeypatch.setattr(devices, "BACKENDS", [replace(BACKENDS[0], devices=dict)])
     panel = lk.lab(widths)
     assert "__kernel" in panel.source and panel.wait() is None and "Source only" in panel._verdict.value
 

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from labkit.backends.driver import Backend, Built, Ticket
+from labkit.backends.driver import BuiltProgram, Device, Driver, Run
 from labkit.backends.opencl import declarations, signature
 from labkit.backends.opencl.build_log import with_own_lines
+from labkit.backends.opencl.target import opencl_devices
 from labkit.errors import BuildError, LabkitError, ScheduleError, byte_size
-from labkit.ir.program import SCALARS, Program
-from labkit.runtime.binding import Binding
-from labkit.runtime.devices import Device, opencl_devices
+from labkit.ir.program import SCALARS, Binding, Program
 
 _OWN_MEMORY = cl.mem_flags.READ_WRITE
 _MACRO_BYTES = 16384
@@ -59,10 +58,18 @@ def read_feedback(log: str) -> dict[str, dict[str, int]]:
     return found
 
 
-class OpenCL(Backend):
+class OpenCLDriver(Driver):
+    """`queue` is a caller's, whose arrays it then uses."""
+
+    error = cl.Error
+
     def __init__(self, device: Device, queue: Any = None) -> None:
         super().__init__(device)
         self.handle = opencl_devices()[device]
+        if queue is not None and queue.device != self.handle:
+            raise LabkitError(
+                f"these arrays are on {queue.device.name}, but the kernel is for {device.name}. Pass device=."
+            )
         self.context = queue.context if queue else cl.Context([self.handle])
         self.queue = queue or cl.CommandQueue(
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
@@ -70,7 +77,7 @@ class OpenCL(Backend):
         self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
         self._macros: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
 
-    def _compile(self, program: Program) -> Built:
+    def _compile(self, program: Program) -> BuiltProgram:
         options = [*program.options, *(["-cl-nv-verbose"] if self.device._target.ptx else [])]
         # pyopencl's own wrapper would add a cache of binaries, which come back without a build log.
         handle: Any = cl._cl._Program(self.context, program.source)
@@ -88,7 +95,7 @@ class OpenCL(Backend):
                 f"the kernel does not compile:\n{with_own_lines(log, program.source) or error}"
             ) from None
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
-        return Built(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
+        return BuiltProgram(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
 
     def _device_macros(self, program: Program) -> str:
         """Directives that set the macros which a source tests as this driver does. A small kernel reports them."""
@@ -109,7 +116,7 @@ class OpenCL(Backend):
             self._macros[key] = "".join(f"#undef {name}\n" for name in names) + defined
         return self._macros.get(key, "")
 
-    def resolve(self, built: Built, program: Program) -> Program:
+    def resolve(self, built: BuiltProgram, program: Program) -> Program:
         if not (program.handwritten and program.launches):
             return program
         target = self.device._target
@@ -135,7 +142,7 @@ class OpenCL(Backend):
             launches.append(signature.with_required_group(launch, required, target))
         return replace(program, launches=tuple(launches))
 
-    def kernel(self, built: Built, program: Program, number: int) -> Any:
+    def kernel(self, built: BuiltProgram, program: Program, number: int) -> Any:
         launch = program.launches[number]
         key = (launch.kernel, launch.local_size, launch.local_bytes)
         if key not in built.kernels:
@@ -202,7 +209,7 @@ class OpenCL(Backend):
 
     def _enqueue(
         self,
-        built: Built,
+        built: BuiltProgram,
         program: Program,
         binding: Binding,
         memory: Mapping[str, Any],
@@ -231,19 +238,19 @@ class OpenCL(Backend):
             else super().allocate(array, binding)
         )
 
-    def by_launch(self, ticket: Ticket) -> list[Ticket]:
-        return [replace(ticket, work=[event]) for event in ticket.work]
+    def by_launch(self, run: Run) -> list[Run]:
+        return [replace(run, work=[event]) for event in run.work]
 
-    def wait_until_running(self, ticket: Ticket) -> None:
+    def wait_until_running(self, run: Run) -> None:
         """Returns once the last launch has begun to execute, finished or failed.
 
         PoCL compiles a kernel for its group size at the first launch. It does so on a thread of its own,
         after the launches before it have finished, while the event is SUBMITTED, and before its profiled
         start. So a caller waits for each launch in turn, with `by_launch`. Other drivers need not ever report RUNNING.
         """
-        if ticket.work and self.device.driver.startswith("PoCL"):
+        if run.work and self.device.driver.startswith("PoCL"):
             self.queue.flush()
-            while ticket.work[-1].command_execution_status > cl.command_execution_status.RUNNING:
+            while run.work[-1].command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0005)
 
     def _enqueue_tiny(self) -> Any:

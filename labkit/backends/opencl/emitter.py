@@ -31,7 +31,7 @@ _SUFFIXES = {"uint32": "u", "int64": "L", "uint64": "UL"}
 _SPLIT_BARRIERS = "cl_intel_split_work_group_barrier"
 
 
-class OpenCL(Emitter):
+class OpenCLEmitter(Emitter):
     def __init__(self, module: st.Module, target: Target, used: set[str]) -> None:
         super().__init__(module, target, used)
         self.index = "long" if module.wide else "int"

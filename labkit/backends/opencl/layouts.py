@@ -136,16 +136,3 @@ def check_value(parameter: Parameter, name: str, given: Any) -> None:
             f"the parameter `{parameter}` needs {_described(want)}, but {name} is {found}. "
             f"Pass np.array((...), np.dtype({want}))."
         )
-
-
-def is_native(dtype: DType) -> bool:
-    """`dtype.isnative` does not look into a field that is an array."""
-    return bool(dtype == dtype.newbyteorder("="))
-
-
-def as_stored(data: Any, dtype: str) -> Any:
-    """A host array as a device holds it: contiguous, in native byte order, and with structs as plain bytes."""
-    data = np.asarray(data)
-    if data.dtype.names is not None:
-        data = (data if is_native(data.dtype) else data.astype(data.dtype.newbyteorder("="))).view(dtype)
-    return np.asarray(data, dtype, order="C")

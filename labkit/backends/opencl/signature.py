@@ -67,12 +67,12 @@ def _matched(part: Array | Scalar, parameter: Parameter, takes: str, target: Tar
             raise LabkitError(f"the type of the parameter {parameter.name} is not declared in the source.")
         if element.kind == "V":
             return CompoundArgument(
-                part.name, "", element.str, element.str, 0, element.itemsize, parameter=parameter
+                part.name, element.str, element.str, 0, element.itemsize, parameter=parameter
             )
         return replace(part, dtype=element.name, stored=element.name, size=element.itemsize)
     if not isinstance(part, Array) or part.role == "local":
         raise LabkitError(f"{needs} an array, but {part.name} is not one. {takes}.")
-    nbytes = math.prod(map(int, part.shape)) * np.dtype(part.dtype).itemsize
+    nbytes = math.prod(n for n in part.shape if isinstance(n, int)) * np.dtype(part.dtype).itemsize
     if parameter.space == "constant" and target.gpu and nbytes > target.constant_bytes:
         raise ScheduleError(
             f"{part.name} takes {byte_size(nbytes)}, and a __constant array on {target.name} may take "

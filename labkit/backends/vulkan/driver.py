@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from labkit.backends.driver import Backend, Built
+from labkit.backends.driver import BuiltProgram, Device, Driver
 from labkit.backends.vulkan.emitter import binding as slot
+from labkit.backends.vulkan.target import vulkan_devices
 from labkit.errors import BuildError
-from labkit.ir.program import Launch, Program
-from labkit.runtime.binding import Binding
-from labkit.runtime.devices import Device, vulkan_devices
+from labkit.ir.program import Binding, Launch, Program
 
 _FEATURES = ("immediates", "timestamp-query", "shader-f64", "shader-int64")
 _COPIES = wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -23,7 +22,9 @@ def _texel_format(dtype: str) -> Any:
     return f"rgba{8 * np.dtype(dtype).itemsize}float"
 
 
-class Vulkan(Backend):
+class VulkanDriver(Driver):
+    error = wgpu.GPUError
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         adapter = vulkan_devices()[device]
@@ -37,9 +38,9 @@ class Vulkan(Backend):
         if "timestamp-query" in features:
             self._clock = self.handle.create_query_set(type="timestamp", count=2)
 
-    def _compile(self, program: Program) -> Built:
+    def _compile(self, program: Program) -> BuiltProgram:
         try:
-            built = Built(self.handle.create_shader_module(code=program.source))
+            built = BuiltProgram(self.handle.create_shader_module(code=program.source))
             built.kernels = {
                 launch.kernel: self._pipeline(built, program, launch) for launch in program.launches
             }
@@ -65,7 +66,7 @@ class Vulkan(Backend):
             found.append((slot(position, stores), array.name, entry))
         return found
 
-    def _pipeline(self, built: Built, program: Program, launch: Launch) -> tuple[Any, Any]:
+    def _pipeline(self, built: BuiltProgram, program: Program, launch: Launch) -> tuple[Any, Any]:
         entries = [{"binding": number, **entry} for number, _, entry in self._slots(program, launch)]
         if program.route == "buffer":
             entries.append({"binding": 0, "buffer": {"type": "uniform"}})
@@ -110,7 +111,7 @@ class Vulkan(Backend):
 
     def _enqueue(
         self,
-        built: Built,
+        built: BuiltProgram,
         program: Program,
         binding: Binding,
         memory: Mapping[str, Any],

@@ -34,7 +34,7 @@ def binding(position: int, writes_image: bool = False) -> int:
     return 2 * position + 1 + writes_image
 
 
-class Wgsl(Emitter):
+class WgslEmitter(Emitter):
     forever = "loop"
     always_braces = True
 

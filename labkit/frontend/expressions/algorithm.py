@@ -17,6 +17,7 @@ from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
 from labkit.ir.printer import show
+from labkit.ir.stmt import Requirement
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Algorithm:
     params: tuple[Param, ...]
     stages: tuple[Definition, ...]
     order: tuple[str, ...]
-    requirements: tuple[tuple[Expr, str], ...]  # tests of run-time sizes, each with its error
+    requirements: tuple[Requirement, ...]
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
@@ -113,7 +114,7 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         tuple(params),
         tuple(stages),
         tuple(sorted(declared, key=declared.__getitem__)),
-        tuple(dict(test for t in tensors for test in _not_empty(t, names[t])).items()),
+        tuple(test for t in tensors for test in _not_empty(t, names[t])),
     )
 
 
@@ -121,7 +122,7 @@ def _of_sizes(node: Expr) -> bool:
     return node.dtype == INDEX or (node.dtype == "bool" and isinstance(node, Op))
 
 
-def _not_empty(tensor: Tensor, name: str) -> Iterator[tuple[Expr, str]]:
+def _not_empty(tensor: Tensor, name: str) -> Iterator[Requirement]:
     """A test that each max and min has an element, unless a `where` on the sizes keeps it from running."""
 
     def is_extreme(node: Expr) -> bool:
@@ -135,7 +136,7 @@ def _not_empty(tensor: Tensor, name: str) -> Iterator[tuple[Expr, str]]:
         skipped = reduce(alg.either, [FALSE, *map(alg.negate, on_sizes)])
         for axis in node.axes:
             if (test := alg.either(skipped, alg.less(0, axis.extent))) is not TRUE:
-                yield (
+                yield Requirement(
                     test,
                     f"{name} takes the {node.op} of no elements, which has no value. Pass arrays for which "
                     f"`{show(axis.extent)}` is 1 or more.",

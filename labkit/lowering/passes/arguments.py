@@ -34,18 +34,17 @@ def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> L
 
     def stored(param: Param) -> str:
         dtype = ("int64" if module.wide else "int32") if param.dtype == INDEX else param.dtype
-        return _WIDENED.get(dtype, dtype) if target.language == "wgsl" else dtype
+        return _WIDENED.get(dtype, dtype) if target.language.narrowest_bytes > 1 else dtype
 
     params = sorted(module.params, key=lambda param: -itemsize(stored(param)))
     scalars, offset = [], 0
     for param in params:
         dtype, bits = stored(param), module.constants.get(param.name)
         given = module.param_types.get(param.name, "int64" if param.dtype == INDEX else param.dtype)
-        symbol = symbols.declare("param", param.name)
+        symbols.declare("param", param.name)
         scalars.append(
             Scalar(
                 param.name,
-                symbol,
                 given,
                 dtype,
                 offset,
@@ -56,7 +55,7 @@ def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> L
         )
         offset += itemsize(dtype)
     widest = scalars[0].size if scalars else 1
-    if target.language == "wgsl":
+    if not target.language.pointers:
         direct = -(-offset // widest) * widest  # a struct's size is a multiple of its alignment
         too_many = buffers > target.max_buffers
     else:

@@ -1,6 +1,6 @@
 """Chooses 32-bit indices, unless one might overflow.
 
-With run-time sizes, the choice is left to the call: `peaks` bound every index in terms of them.
+With run-time sizes, the choice is left to the call, by requirements that bound every index in terms of them.
 """
 
 from __future__ import annotations
@@ -54,8 +54,9 @@ def run(module: st.Module, target: Target) -> st.Module:
     known: dict[Expr, Expr] = {}
     for e in {*st.exprs(module.everything), *(bound.var.extent for k in module.kernels for bound in k.grid)}:
         peak(e, known)
-    peaks = set(known.values())
-    wide = module.wide or any(p.lo > INT_MAX for p in peaks)
-    return replace(
-        module, wide=wide, peaks=frozenset() if wide else frozenset(p for p in peaks if p.hi > INT_MAX)
-    )
+    peaks = [bound for bound in dict.fromkeys(known.values()) if bound.hi > INT_MAX]
+    if module.wide or any(bound.lo > INT_MAX for bound in peaks):
+        return replace(module, wide=True)
+    sizes = [param for param in module.params if param.dtype == INDEX]
+    fits = (st.Requirement(alg.less(bound, INT_MAX + 1), None) for bound in dict.fromkeys([*sizes, *peaks]))
+    return replace(module, requirements=(*module.requirements, *fits))

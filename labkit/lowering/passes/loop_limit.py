@@ -56,7 +56,7 @@ def _most(block: st.Block, functions: Mapping[str, float]) -> float:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    if target.language != "wgsl" or not target.name.startswith("llvmpipe"):
+    if not target.max_loop_passes:
         return module
     functions: dict[str, float] = {}
     for function in module.functions:
@@ -70,7 +70,7 @@ def run(module: st.Module, target: Target) -> st.Module:
         if fits is FALSE:
             raise ScheduleError(TOO_MANY_PASSES)
         if fits is not TRUE:
-            requirements.append((fits, TOO_MANY_PASSES))
+            requirements.append(st.Requirement(fits, TOO_MANY_PASSES))
         probe = st.Intrinsic("report_cut_loops", values=(alg.index(LOOPS_CUT),))
         return replace(kernel, body=(*kernel.body, probe))
 

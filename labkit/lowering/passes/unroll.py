@@ -45,5 +45,7 @@ def run(module: st.Module, target: Target) -> st.Module:
     if _index_tests(module.everything) > _MOST_INDEX_TESTS:
         module = module.map_bodies(lambda body: st.transform(body, _roll_up))
     return (
-        module.map_bodies(lambda body: st.transform(body, _expand)) if target.language == "wgsl" else module
+        module
+        if target.language.unroll_pragma
+        else module.map_bodies(lambda body: st.transform(body, _expand))
     )

@@ -144,6 +144,6 @@ _NOUNS = {"add": "sum", "multiply": "product", "subtract": "difference", "divide
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    namer = _Namer(module.aligned, target.language == "wgsl")
+    namer = _Namer(module.aligned, not target.language.lazy_choice)
     module = module.map_bodies(lambda body: st.transform(body, namer.statement))
     return replace(module, aligned=frozenset(namer.aligned))

@@ -35,7 +35,7 @@ def run(module: st.Module, target: Target) -> st.Module:
         lanes = max(at.lanes for at in found)
         # OpenCL can view any memory as vectors, so there this only tidies private arrays.
         wanted = buffer.scope == "private" or (
-            target.language == "wgsl" and buffer.scope != "texture" and itemsize(buffer.dtype) >= 4
+            not target.language.pointers and buffer.scope != "texture" and itemsize(buffer.dtype) >= 4
         )
         if lanes == 1 or not wanted or buffer in by_address:
             continue

@@ -138,7 +138,7 @@ def _lower(loop: For, target: Target) -> Block:
     total = int(var.extent.hi)
     values = (node for e in st.exprs(loop.body) for node in walk(e, lambda node: node.dtype != INDEX))
     widest = max((itemsize(node.dtype) for node in values), default=4)
-    width = min(target.max_lanes, max(target.vector_bytes // widest, 4))
+    width = min(target.language.max_lanes, max(target.vector_bytes // widest, 4))
     while start < total:
         count = (total - start) // width
         if count:

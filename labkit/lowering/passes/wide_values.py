@@ -42,7 +42,7 @@ def _in_int64(root: Expr) -> Expr:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    if target.language != "wgsl" or not target.int64:
+    if target.language.wide_indices or not target.int64:
         return module
     known: dict[Expr, Expr] = {}
 

@@ -1,10 +1,23 @@
-"""Packs plain arrays into images of four-channel texels, and back."""
+"""How a host array lies on a device: as plain bytes, or in an image of four-channel texels."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+
+
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """`dtype.isnative` does not look into a field that is an array."""
+    return bool(dtype == dtype.newbyteorder("="))
+
+
+def as_stored(data: Any, dtype: str) -> Any:
+    """A host array as a device holds it: contiguous, in native byte order, and with structs as plain bytes."""
+    data = np.asarray(data)
+    if data.dtype.names is not None:
+        data = (data if is_native(data.dtype) else data.astype(data.dtype.newbyteorder("="))).view(dtype)
+    return np.asarray(data, dtype, order="C")
 
 
 def to_texels(array: Any, axis: int) -> Any:

@@ -1,0 +1,134 @@
+"""Describes OpenCL C and its devices to the compiler: those that are here, and a few that need not be."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import pyopencl as cl
+
+from labkit.backends.driver import Device, DeviceKind
+from labkit.backends.opencl.old_pocl import name_processor
+from labkit.ir.target import KIB, Language, Target
+
+OPENCL_C = Language(
+    "OpenCL C",
+    lexer="c",
+    routes=("argument", "__constant struct"),
+    max_lanes=16,
+    narrowest_bytes=1,
+    pointers=True,
+    wide_indices=True,
+    unroll_pragma=True,
+    lazy_choice=True,
+    signed_wrap=False,
+    strict_floats=True,
+    float64_math=True,
+)
+_MOBILE = Target("mobile", OPENCL_C, float64=False, compute_units=4, max_item_sizes=(1024, 1024, 1024))
+
+NAMED = {
+    "nvidia": Target(
+        "nvidia",
+        OPENCL_C,
+        max_buffers=544,
+        compute_units=108,
+        local_bytes=48 * KIB,
+        direct_bytes=4352,
+        max_image=(32768, 32768),
+        exact_divide=True,
+        ptx=80,
+    ),
+    "intel": Target(
+        "intel",
+        OPENCL_C,
+        compute_units=32,
+        warp=16,
+        local_bytes=64 * KIB,
+        float64=False,
+        intel_split_barrier=True,
+    ),
+    "adreno": replace(_MOBILE, name="adreno", warp=64),
+    "mali": replace(_MOBILE, name="mali", warp=16, max_items=512, max_item_sizes=(512, 512, 512)),
+}
+
+
+def takes_opencl(target: Target) -> bool:
+    """Hand-written kernels, edits and exports are OpenCL C, so they need a target that does."""
+    return target.language == OPENCL_C
+
+
+def with_opencl(target: Target) -> Target:
+    """Much the same hardware, reached through OpenCL."""
+    if takes_opencl(target):
+        return target
+    return replace(target, language=OPENCL_C, direct_bytes=KIB, max_buffers=128, max_loop_passes=None)
+
+
+def _vector_bytes(cpu: Any) -> int:
+    # On a processor newer than its LLVM, PoCL compiles for AVX2 but links its AVX-512 library.
+    # A 64-byte vector then reaches a built-in function as garbage.
+    without_avx512 = re.search(
+        r"HSTR: .*-(znver[123]|haswell|broadwell|skylake|x86-64|generic)$", cpu.version
+    )
+    return int(min(max(4 * cpu.native_vector_width_float, 16), 32 if without_avx512 else 64))
+
+
+def _target(device: Any, name: str, kind: DeviceKind) -> Target:
+    extensions = device.extensions.split()
+    nvidia = "cl_nv_device_attribute_query" in extensions
+    gpu = kind != "cpu"
+    return Target(
+        name,
+        OPENCL_C,
+        gpu=gpu,
+        compute_units=device.max_compute_units,
+        vector_bytes=16 if gpu else _vector_bytes(device),
+        warp=device.warp_size_nv if nvidia else 64 if "cl_amd_device_attribute_query" in extensions else 32,
+        max_items=device.max_work_group_size,
+        max_item_sizes=tuple(device.max_work_item_sizes[:3]),
+        max_groups=NAMED["nvidia"].max_groups if nvidia else (2**31 - 1,) * 3,
+        local_bytes=device.local_mem_size,
+        private_bytes=64 * KIB if gpu else 512 * KIB,
+        max_buffer_bytes=device.max_mem_alloc_size,
+        max_buffers=device.max_parameter_size // 8,
+        direct_bytes=device.max_parameter_size,
+        constant_bytes=device.max_constant_buffer_size,
+        max_image=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),
+        float64="cl_khr_fp64" in extensions,
+        exact_divide=gpu
+        and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        ptx=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0,
+        intel_split_barrier="cl_intel_split_work_group_barrier" in extensions,
+    )
+
+
+@cache
+def opencl_devices() -> dict[Device, Any]:
+    found: dict[Device, Any] = {}
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return found
+    for platform in platforms:
+        try:
+            handles = platform.get_devices()
+        except cl.Error:
+            continue
+        for handle in handles:
+            name_processor(handle)
+            name = handle.name.strip()
+            kind: DeviceKind = (
+                "simulator"
+                if "oclgrind" in name.lower()
+                else "gpu"
+                if handle.type & cl.device_type.GPU
+                else "cpu"
+            )
+            driver = f"{platform.name.replace('Portable Computing Language', 'PoCL')} {handle.driver_version}"
+            twins = sum((other.name, other.driver) == (name, driver) for other in found)
+            target = _target(handle, name, kind)
+            found[Device(name, kind, "OpenCL", driver, target, twins, handle.global_mem_cache_size)] = handle
+    return found
