@@ -131,4 +131,4 @@ def compile_module(module: Module, target: Target) -> Compiled:
 
 def compile_schedule(s: Schedule, target: Target, wide: bool = False) -> Compiled:
     s = complete(s, target)
-    return replace(compile_module(replace(loop_nest(s, target), wide=wide), target), schedule=s)
+    return replace(compile_module(replace(loop_nest(s.plan, target), wide=wide), target), schedule=s)

@@ -46,8 +46,8 @@ class Exercise:
 
     @checked
     def check(self, answer: Any) -> Verdict:
-        if not isinstance(answer, Schedule) or fingerprint(answer._plan.algorithm) != fingerprint(
-            self.start._plan.algorithm
+        if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != fingerprint(
+            self.start.plan.algorithm
         ):
             return Verdict(False, "Pass a schedule made from this exercise's `start`.")
         try:

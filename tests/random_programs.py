@@ -72,16 +72,16 @@ def expression(rng):
 
 
 def _step(rng, s):
-    stages = list(s._plan.stages)
+    stages = list(s.plan.stages)
     stage = rng.choice([*stages, "C", "C"])
     loops = s.loops(stage)
-    loop, tensor = rng.choice(loops or ["none"]), rng.choice(list(s._plan.buffers))
+    loop, tensor = rng.choice(loops or ["none"]), rng.choice(list(s.plan.buffers))
     factor, vector = rng.choice([1, 2, 3, 4, 4, 7, 8, 8, 32]), rng.choice([1, 1, 2, 4])
     at, cache = (
         rng.randrange(max(len(loops) - 1, 1)),
-        rng.choice([c.name for c in s._plan.caches] or ["none"]),
+        rng.choice([c.name for c in s.plan.caches] or ["none"]),
     )
-    site = rng.choice([c.at for c in s._plan.caches if c.at] or [loop])
+    site = rng.choice([c.at for c in s.plan.caches if c.at] or [loop])
     steps = [
         *[lambda: s.split(loop, factor)] * 4,
         lambda: s.fuse(*loops[at : at + 2]),

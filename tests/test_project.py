@@ -35,7 +35,9 @@ def test_the_manual_covers_every_public_name_and_step():
     text = "".join(page.read_text() for page in PAGES)
     steps = [name for name in vars(type(lk.schedule(lk.ops.fill(1, 0)))) if not name.startswith("_")]
     assert [name for name in (*lk.__all__, *lk.ops.__all__) if not re.search(rf"[`.]{name}\b", text)] == []
-    assert [name for name in steps if f".{name}(" not in (ROOT / "docs" / "steps.md").read_text()] == []
+    assert [
+        name for name in steps if not re.search(rf"\.{name}[(.]", (ROOT / "docs" / "steps.md").read_text())
+    ] == []
 
 
 def test_links_between_pages_resolve():

@@ -146,7 +146,7 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
         for var in (*(b.var for b in kernel.grid), *(loop.var for loop in site.loops))
     }
     total, exact = count(loops, site.tests, SIZE)
-    vector = next((loop.var for loop in site.loops if loop.kind == "vector"), None)
+    vector = next((loop.var for loop in site.loops if loop.mode == "vector"), None)
     lanes = 1
     if vector and alg.slope(address, vector.name) == 1:
         lanes = min(extent_of(vector), max(target.vector_bytes // size, 4))
@@ -162,7 +162,7 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
     addresses = tuple(int(place) * size for place in (places[active] if active.any() else places))
     found = (_bank_cycles if at.buffer.scope == "local" else _sectors)(addresses, lanes * size)
     moving = [b.var for b in kernel.grid if b.axis == "local.x"] + [
-        x.var for x in site.loops if x.kind == "serial"
+        x.var for x in site.loops if x.mode == "serial"
     ]
     inner = vector if vector and vector.name in address.vars else moving[-1] if moving else None
     stride = (
@@ -172,9 +172,9 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
     )
     scattered = any(node.vars & {n for n, v in warp.items() if np.ndim(v)} for node in find(address, Load))
     unrolled = math.prod(
-        extent_of(loop.var) for loop in site.loops if loop.kind != "serial" and loop.var.name in address.vars
+        extent_of(loop.var) for loop in site.loops if loop.mode != "serial" and loop.var.name in address.vars
     )
-    tight = takewhile(lambda loop: loop.kind != "serial", reversed(site.loops))
+    tight = takewhile(lambda loop: loop.mode != "serial", reversed(site.loops))
     shared = math.prod(extent_of(loop.var) for loop in tight if loop.var.name not in address.vars) or 1
     reuse = total / shared / max(math.prod(int(n.hi) for n in shape), 1)
     return Access(

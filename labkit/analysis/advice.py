@@ -238,7 +238,7 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
         facts.updates, key=lambda update: -math.prod(extent_of(x.var) for x in update[1])
     )[:1]:
         size = itemsize(store.to.dtype)
-        lanes = math.prod(extent_of(loop.var) for loop in loops if loop.kind == "vector")
+        lanes = math.prod(extent_of(loop.var) for loop in loops if loop.mode == "vector")
         held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
         registers = (32 if target.vector_bytes >= 64 else 16) * target.vector_bytes
         if held and lanes * size < target.vector_bytes:
@@ -252,7 +252,7 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
                 "Split a loop by that width and vectorize it.",
                 (target.vector_bytes / size / lanes) ** 0.7,
             )
-        elif held > registers and any(loop.kind == "unroll" for loop in loops):
+        elif held > registers and any(loop.mode == "unroll" for loop in loops):
             evidence = (
                 f"{store.to.buffer.name} takes {held} B, and the vector registers hold about {registers} B."
             )

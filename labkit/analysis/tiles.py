@@ -41,7 +41,7 @@ def group_counts(kernel: Kernel) -> dict[str, int]:
 
 def _touched(site: Site, kernel: Kernel, group: dict[str, int], level: int) -> tuple[Any, Any]:
     tests = alg.all_of(test for test in site.tests if not test.reads)
-    free = [loop.var for loop in site.loops if level < VECTOR or loop.kind == "vector"]
+    free = [loop.var for loop in site.loops if level < VECTOR or loop.mode == "vector"]
     free += [bound.var for bound in kernel.grid if bound.axis not in GROUP_AXES and level == GROUP]
     spans = {
         var.name: np.arange(min(extent_of(var), _MOST_POINTS)) for var in free if var.name in site.at.vars

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from labkit.ir.printer import (
     wrap,
 )
 from labkit.ir.program import STATUS
+from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
 from labkit.lowering.passes import arguments
 
@@ -56,11 +56,6 @@ _LINE_WIDTH = 110
 
 def call(name: str, *args: Text | str) -> Text:
     return f"{name}({', '.join(arg if isinstance(arg, str) else arg[0] for arg in args)})", ATOM
-
-
-def _short(name: str) -> str:
-    """A generated name without the part that only makes it unique."""
-    return re.split(r"[#.]", name)[-1] or name
 
 
 def _reports_loops(kernel: st.Kernel) -> bool:
@@ -273,7 +268,7 @@ class Emitter(ABC):
                     value = self.expr(stmt.value)[0]
                     self.line(
                         self.constant(
-                            self.symbols.declare("name", stmt.name.name, _short(stmt.name.name)),
+                            self.symbols.declare("name", stmt.name.name, label_of(stmt.name.name)),
                             stmt.name,
                             value,
                         )
@@ -293,7 +288,7 @@ class Emitter(ABC):
                     ):
                         if following.to not in find(following.value, Load):
                             self.merged, first = following, self.expr(following.value)[0]
-                    wish = buffer.name.rpartition("#")[2]
+                    wish = label_of(buffer.name)
                     self.line(
                         self.variable(self.symbols.declare("private", buffer.name, wish), buffer, first),
                         stmt.steps,
@@ -301,7 +296,7 @@ class Emitter(ABC):
                 case st.For():
                     stop = wrap(self.expr(stmt.stop or stmt.var.extent), ADD)
                     with self.symbols.scope():
-                        name = self.symbols.declare("loop", stmt.var.name, _short(stmt.var.name))
+                        name = self.symbols.declare("loop", stmt.var.name, label_of(stmt.var.name))
                         *before, header = self.loop_header(name, stop, stmt)
                         for text in before:
                             self.line(text, stmt.steps)
@@ -342,7 +337,7 @@ class Emitter(ABC):
                 value = (group_id if scope == "group" else local_id).format(
                     number="xyz".index(axis), letter=axis
                 )
-                name = self.symbols.declare("loop", bound.var.name, _short(bound.var.name))
+                name = self.symbols.declare("loop", bound.var.name, label_of(bound.var.name))
                 self.line(self.constant(name, bound.var, value), bound.steps)
 
     def describe(self, kernel: st.Kernel) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from labkit.ir.symbol import label_of
+
 # One list serves OpenCL C, WGSL and Python, so that a name reads the same everywhere.
 _RESERVED = frozenset(keyword.kwlist) | frozenset(
     """
@@ -86,7 +88,7 @@ class Symbols:
         self._numbered: dict[str, int] = {}  # how far the search for a free number has come
 
     def declare(self, kind: str, name: str, wish: str | None = None) -> str:
-        base = candidate = identifier(name if wish is None else wish)
+        base = candidate = identifier(label_of(name) if wish is None else wish)
         number = self._numbered.get(base, 1)
         while candidate in self._taken:
             number += 1

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -20,6 +20,7 @@ import numpy as np
 from labkit.ir.dtypes import INDEX, itemsize, numpy_type
 
 T = TypeVar("T")
+Scope = Literal["global", "local", "private", "texture"]
 INF = math.inf
 _NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _ADDING = threading.RLock()  # a weak dictionary's setdefault is several steps
@@ -186,12 +187,12 @@ class Call(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Buffer(_Node):
-    """Storage. `scope` is global, local, private or texture; each element has `lanes` lanes."""
+    """Storage. Each element has `lanes` lanes."""
 
     name: str
     shape: tuple[Expr, ...]
     dtype: str
-    scope: str
+    scope: Scope
     lanes: int
 
     def but(self, **changes: Any) -> Buffer:

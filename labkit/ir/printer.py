@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import Call, Const, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.symbol import label_of, owner_of
 
 # Text and the precedence of its outermost operator, so that only needed parentheses are printed.
 Text = tuple[str, int]
@@ -63,6 +64,10 @@ def comparison_text(node: Expr, text_of: Callable[[Expr], Text], number: Callabl
     return infix(sum_text(left, moved, number), "<", sum_text(right, limit + moved, number), COMPARE)
 
 
+def _name(name: str) -> str:
+    return f"{owner_of(name)}.{label_of(name)}" if owner_of(name) else label_of(name)
+
+
 def show(root: Expr | int) -> str:
     root = alg.index(root)
     done: dict[Expr, Text] = {}
@@ -74,12 +79,12 @@ def show(root: Expr | int) -> str:
             case Const():
                 text = str(node.value), UNARY
             case Var() | Name() | Param():
-                text = node.name.rpartition("#")[2], ATOM
+                text = _name(node.name), ATOM
             case Sum():
                 text = sum_text(list(zip(args, node.factors, strict=True)), node.offset)
             case Load():
                 lanes = f" :+{node.lanes}" if node.lanes > 1 else ""
-                text = (f"{node.buffer.name}[{listed}{lanes}]" if args else node.buffer.name), ATOM
+                text = (_name(node.buffer.name) + f"[{listed}{lanes}]" * bool(args)), ATOM
             case Reduce():
                 name = _RENAMED.get(node.op, "sum")
                 text = f"{name}({listed} for {', '.join(axis.name for axis in node.axes)})", ATOM
@@ -114,7 +119,7 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
     for stmt in block:
         match stmt:
             case st.For():
-                kind = "" if stmt.kind == "serial" else f"  # {stmt.kind}"
+                kind = "" if stmt.mode == "serial" else f"  # {stmt.mode}"
                 yield f"{pad}for {show(stmt.var)} in range({show(stmt.stop or stmt.var.extent)}):{kind}"
                 yield from _lines(stmt.body, depth + 1)
             case st.If():
@@ -136,7 +141,7 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
             case st.Declare(buffer=buffer):
                 shape = f"[{', '.join(map(show, buffer.shape))}]" if buffer.shape else ""
                 lanes = f"x{buffer.lanes}" if buffer.lanes > 1 else ""
-                yield f"{pad}{buffer.name}: {buffer.scope} {buffer.dtype}{lanes}{shape}"
+                yield f"{pad}{_name(buffer.name)}: {buffer.scope} {buffer.dtype}{lanes}{shape}"
             case st.Barrier():
                 yield f"{pad}{'barrier' if stmt.kind == 'full' else stmt.kind}()"
             case st.Intrinsic():

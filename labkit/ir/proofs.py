@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from labkit.ir import algebra as alg
+from labkit.ir.dtypes import is_float
 from labkit.ir.expr import ZERO, Expr, Load, Var, is_op
 
 
@@ -98,3 +99,10 @@ def always_safe(e: Expr, given: Sequence[Expr] = ()) -> bool:
         ):
             return False
     return True
+
+
+def guards_reads(choice: Expr) -> bool:
+    """Whether a `where` may be what keeps the reads in its branches in range."""
+    test = choice.args[0]
+    on_floats = is_op(test, "less", "less_equal", "equal", "not_equal") and is_float(test.args[0].dtype)
+    return not (on_floats and test.reads) or choice.checks

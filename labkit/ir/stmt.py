@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Param, Var, find
 from labkit.ir.texture import Packing
 
-GROUP_AXES = ("group.x", "group.y", "group.z")
-LOCAL_AXES = ("local.x", "local.y", "local.z")
+Axis = Literal["group.x", "group.y", "group.z", "local.x", "local.y", "local.z"]
+GROUP_AXES: tuple[Axis, ...] = get_args(Axis)[:3]
+LOCAL_AXES: tuple[Axis, ...] = get_args(Axis)[3:]
+Mode = Literal["serial", "unroll", "vector", "tensor_core"]  # how one work-item runs a loop's passes
+Hint = tuple[str, Expr]  # a good name for an index
+Route = Literal["auto", "direct", "buffer"]  # by which scalars reach a kernel
 
 
 @dataclass(frozen=True)
 class For:
-    """`kind` is serial, unroll, vector or tensor_core. `stop` ends the loop before its extent."""
+    """`stop` ends the loop before its extent."""
 
     var: Var
     body: Block
-    kind: str = "serial"
+    mode: Mode = "serial"
     steps: tuple[int, ...] = ()
     stop: Expr | None = None
     copies: int = 1  # of the body of a serial loop, as a hint to the driver's compiler
@@ -100,26 +105,26 @@ Block = tuple[Stmt, ...]
 
 
 @dataclass(frozen=True)
-class Bound:
-    """A loop that the hardware runs, along one of GROUP_AXES or LOCAL_AXES."""
+class GridLoop:
+    """A loop that the hardware runs."""
 
     var: Var
-    axis: str
+    axis: Axis
     steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`body` is what one work-item does. `hints` are good names for indices that it may compute."""
+    """`body` is what one work-item does."""
 
     name: str
-    grid: tuple[Bound, ...]
+    grid: tuple[GridLoop, ...]
     body: Block
-    hints: tuple[tuple[str, Expr], ...] = ()
+    hints: tuple[Hint, ...] = ()
     comment: str = ""
     stage: str = ""
 
-    def extents(self, axes: Iterable[str]) -> tuple[Expr, ...]:
+    def extents(self, axes: Iterable[Axis]) -> tuple[Expr, ...]:
         found = {bound.axis: bound.var.extent for bound in self.grid}
         return tuple(found.get(axis, alg.index(1)) for axis in axes)
 
@@ -187,7 +192,7 @@ class Module:
     pipelined: frozenset[str] = frozenset()  # caches whose barriers are already in place
     aligned: frozenset[Load] = frozenset()
     notes: tuple[str, ...] = ()
-    route: str = "auto"
+    route: Route = "auto"
     registers: int | None = None
     wide: bool = False  # 64-bit indices
 
@@ -266,7 +271,7 @@ def synchronizes(block: Block) -> bool:
 def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
     match stmt:
         case For():
-            return For(stmt.var, change(stmt.body), stmt.kind, stmt.steps, stmt.stop, stmt.copies)
+            return For(stmt.var, change(stmt.body), stmt.mode, stmt.steps, stmt.stop, stmt.copies)
         case If():
             return If(stmt.test, change(stmt.body), change(stmt.otherwise))
         case Section():

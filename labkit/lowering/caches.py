@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from labkit.errors import ScheduleError
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, is_op, load, walk
+from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, find, is_op, load
 from labkit.ir.printer import show
 from labkit.ir.stmt import Block, Declare, For, Section
+from labkit.ir.symbol import Symbol, fresh, label_of
 from labkit.lowering import regions
 from labkit.lowering.realize import Context, realize
 from labkit.lowering.regions import Region
@@ -34,10 +34,10 @@ def loops_in(block: Block) -> list[Var]:
 def _choose_region(
     context: Context, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool
 ) -> Region:
+    labels = [axis.name for axis in producer.definition.axes] if producer else range(len(reads[0].args))
     if producer and producer.loops.history:  # its steps name its own axes, so the tile must have them
-        return regions.box(reads, inner, [f"#{axis.name}" for axis in producer.definition.axes])
-    names = [f"#t{axis.name}" for axis in producer.definition.axes] if producer else None
-    whole = regions.box(reads, inner, names or [f"#t{n}" for n in range(len(reads[0].args))])
+        return regions.box(reads, inner, list(map(str, labels)))
+    whole = regions.box(reads, inner, [f"t{label}" for label in labels])
     if len(reads) > 1 or any(at.reads for at in reads[0].args):
         return whole
     by_loops = regions.gathered(reads[0], inner, context.hints)
@@ -58,7 +58,7 @@ def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: B
         shape[-1] = alg.add(shape[-1], cache.pad)
     if cache.kind == "compute":
         context.taken.discard(cache.name)
-    buffer = context.buffer(cache.name, shape, dtype, str(cache.scope))
+    buffer = context.buffer(cache.name, shape, dtype, cache.scope or "private")
     context.caches.add(buffer.name)
     table: dict[Expr, Expr] = {}
     for read, slot in region.slots.items():
@@ -71,13 +71,14 @@ def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: B
 
 def _share_out(context: Context, loops: Loops) -> Loops:
     """Deals the passes of a fill to the work-items of the group."""
-    spatial = tuple(loop.name for loop in loops.loops if not loop.reduces and loop.kind != "vector")
-    plain = [replace(loop, kind="serial") if loop.name in spatial else loop for loop in loops.loops]
+    spatial = tuple(loop.name for loop in loops if not loop.reduces and loop.mode != "vector")
+    plain = [replace(loop, mode="serial") if loop.name in spatial else loop for loop in loops]
     loops = replace(loops, loops=tuple(sorted(plain, key=lambda loop: loop.name not in spatial)))
     if not spatial:
         return replace(loops, guards=(*loops.guards, alg.less(context.item, 1)))
     slot, turn, item = (fresh(name, loops.names) for name in ("slot", "turn", "item"))
-    loops = loops.fuse(spatial, slot).split(slot, context.items, turn, item).pinned(item, context.item)
+    loops = loops.fuse(spatial, slot).split(slot, context.items, turn, item)
+    loops = loops.swap([loops[item]], [], [context.item])
     return loops.mark(turn, "unroll") if loops[turn].var.extent.hi <= _MOST_UNROLLED_FILL else loops
 
 
@@ -85,35 +86,22 @@ def _fill_loops(
     context: Context, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
 ) -> Loops:
     found = main_reductions(body)
-    loops = Loops.over(axes, found[0].axes if found else (), prefix=f"{cache.name}.")
+    loops = Loops.over(axes, found[0].axes if found else (), owner=cache.name)
     if producer:
         loops = loops.replaying(producer.loops)
     if cache.vector > 1 and axes and not (producer and producer.loops.history):
         last, lane = axes[-1], fresh("lane", loops.names)
         width = int(min(cache.vector, max(last.extent.hi, 1)))
         loops = loops.split(last.name, width, fresh(f"{last.name}o", loops.names), lane).mark(lane, "vector")
-    for loop in loops.loops:
-        if loop.bound:
-            outer = next((b.var for b in context.grid if b.axis == loop.kind and loop.reduces), None)
-            if outer is None or outer.extent is not loop.var.extent or cache.scope != "private":
-                raise ScheduleError(
-                    f"{cache.tensor} is computed inside {cache.stage}, so it cannot bind {loop.name}. It "
-                    "may only "
-                    f"reduce_across an axis that {cache.stage} binds, with the same extent, into a private "
-                    "tile."
-                )
-            values = {loop.var.name: outer}
-            loops = replace(
-                loops,
-                loops=tuple(replace(x, var=outer) if x is loop else x for x in loops.loops),
-                values={name: alg.substitute(value, values) for name, value in loops.values.items()},
-                guards=tuple(alg.substitute(guard, values) for guard in loops.guards),
-            )
+    for loop in loops:
+        if loop.axis:  # it is the loop of the enclosing stage that has this axis
+            outer = next(bound.var for bound in context.grid if bound.axis == loop.axis)
+            loops = loops.swap([loop], [replace(loop, var=outer)], [outer])
     if cache.scope == "local" and context.items > 1:
         return _share_out(context, loops)
     if alg.product(axis.extent for axis in axes).hi <= _MOST_UNROLLED_FILL * cache.vector:
-        for loop in loops.loops:
-            if loop.kind == "serial" and not loop.reduces:
+        for loop in loops:
+            if loop.is_plain and not loop.reduces:
                 loops = loops.mark(loop.name, "unroll")
     return loops
 
@@ -137,29 +125,29 @@ def insert(
                 f"{cache.name} would need {show(axis.extent)} elements, which is known only at run time. "
                 f"Split the loops that read {cache.tensor}, and place the cache outside the inner parts only."
             )
-    # The tile's axes (#) and the enclosing loops (@) are marked, so that a producer's own axes hide neither.
     tensor = reads[0].buffer
     to, block = lay_out(context, cache, region, tensor.dtype, block)
-    outer = {name for at in region.source for name in at.vars}
-    shelter = {
-        name: Var(f"@{name}", var.extent) for var in _vars_of(region.source) if (name := var.name)[0] != "#"
-    }
-    indices = [alg.substitute(at, shelter) for at in region.source]
-    named = [Var(axis.name[1:], axis.extent) for axis in region.axes]
+    # The enclosing loops take other names for now, so that a producer's own axes do not hide them.
+    outer = {var for at in region.source for var in find(at, Var) if var not in region.axes}
+    aside = {var: Var(Symbol(var.name, key="enclosing"), var.extent) for var in outer}
+    indices = [alg.substitute(at, {var.name: new for var, new in aside.items()}) for at in region.source]
+    named = [Var(label_of(axis.name), axis.extent) for axis in region.axes]
     body = (
         element(producer.definition, indices, [axis.name for axis in named])
         if producer
         else load(tensor, *indices)
     )
     loops = _fill_loops(context, cache, named, body, producer)
-    if any(loop.bound and loop.var.name in outer for loop in loops.loops):
+    if any(loop.axis and loop.var in outer for loop in loops):
         raise ScheduleError(
             f"work-items that reduce {cache.tensor} together must all need the same elements of it."
         )
-    own = {f"#{axis.name}": loops.values[axis.name] for axis in named}
-    values = {**loops.values, **own}
-    values |= {new.name: Var(name, new.extent) for name, new in shelter.items()}
-    hints = [*loops.hints, *((name, alg.substitute(e, own)) for name, e in region.hints)]
+    own = {axis.name: loops.values[label_of(axis.name)] for axis in region.axes}
+    values = {**loops.values, **own, **{new.name: var for var, new in aside.items()}}
+    hints = [
+        *loops.hints,
+        *((Symbol(name, cache.tensor), alg.substitute(e, own)) for name, e in region.hints),
+    ]
     fill = realize(
         context,
         replace(loops, values=values),
@@ -173,10 +161,6 @@ def insert(
         Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name),
         *block,
     )
-
-
-def _vars_of(indices: Sequence[Expr]) -> list[Var]:
-    return [node for at in indices for node in walk(at) if isinstance(node, Var)]
 
 
 def _comment(context: Context, cache: Cache, region: Region) -> str:

@@ -9,6 +9,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.expr import INF, Buffer, Op, walk
 from labkit.ir.printer import show
+from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
 
 MOST_UNROLLED_STATEMENTS = 16384
@@ -39,7 +40,7 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
         parts = [
-            f"{b.name.lstrip('#')} ({' x '.join(map(show, b.shape)) or 1}) takes "
+            f"{label_of(b.name)} ({' x '.join(map(show, b.shape)) or 1}) takes "
             f"{byte_size(footprint(b, target))}"
             for b in largest
         ]
@@ -53,7 +54,7 @@ def _unrolled_size(block: st.Block) -> float:
     total = 0.0
     for stmt in block:
         if isinstance(stmt, st.For | st.If | st.Section | st.Loop):
-            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.kind == "unroll" else 1
+            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
             total += copies * _unrolled_size(stmt.body)
         else:
             total += 1

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
 from labkit.errors import ScheduleError
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Load, Var, load
-from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, Argument, Block, Bound, For, Kernel, Module, Stmt
+from labkit.ir.stmt import GROUP_AXES, Argument, Block, For, GridLoop, Kernel, Module, Stmt
+from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
 from labkit.lowering.pipeline import overlap
 from labkit.lowering.realize import Context, outside, realize
-from labkit.recipes.defaults import packing_loops
-from labkit.schedules import Schedule
+from labkit.scheduling import legality
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Cache, Pipeline, Plan, Stage
 
 WARP = 32
+GROUP_ITEMS = 256  # where no step says
 
 
-def _grid(loops: Loops) -> tuple[Bound, ...]:
-    grid = [Bound(loop.var, loop.kind, loop.steps) for loop in loops.loops if loop.bound]
-    if any(loop.kind == "tensor_core" for loop in loops.loops):
-        if any(bound.axis == "local.x" for bound in grid):
-            raise ScheduleError(
-                "tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z."
-            )
-        grid.append(Bound(Var(fresh("lane", loops.names), alg.index(WARP)), "local.x"))
+def _grid(loops: Loops) -> tuple[GridLoop, ...]:
+    grid = [GridLoop(loop.var, loop.axis, loop.steps) for loop in loops if loop.axis]
+    if loops.on_tensor_cores:
+        grid.append(GridLoop(Var(fresh("lane", loops.names), alg.index(WARP)), "local.x"))
     return tuple(sorted(grid, key=lambda bound: bound.axis not in GROUP_AXES))
+
+
+def _packing_loops(axes: list[Var], vector: int, target: Target | None) -> Loops:
+    """The loops of the kernel that fills a global cache."""
+    loops = Loops.over(axes)
+    if vector > 1 and axes:
+        loops = loops.split(axes[-1].name, vector, "piece", "lane").mark("lane", "vector")
+    names = [loop.name for loop in loops if loop.is_plain]
+    if target is None or not names:
+        return loops
+    if target.gpu:
+        loops = loops.fuse(names, "flat").split("flat", min(GROUP_ITEMS, target.max_items), "group", "item")
+        return loops.bind("group", "group.x").bind("item", "local.x")
+    groups = itertools.accumulate((loop.var.extent for loop in loops), alg.mul)
+    cut = next((n for n, count in enumerate(groups, 1) if count.hi >= 8), None)
+    return loops.fuse(names[:cut], "group").bind("group", "group.x")
 
 
 def _at_loop(block: Block, var: Var, change: Callable[[For], Block]) -> Block:
@@ -95,13 +108,13 @@ class _Builder:
             raise ScheduleError(
                 f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache."
             )
-        order = list(dict.fromkeys([*(loop.var for loop in stage.loops.loops), *caches.loops_in(body)]))
+        order = list(dict.fromkeys([*(loop.var for loop in stage.loops), *caches.loops_in(body)]))
         region = regions.gathered(reads[0], order, None)
         tensor = reads[0].buffer
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
         # The copy is written in the order in which it is stored.
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
-        loops = packing_loops(axes, cache.vector, self.target)
+        loops = _packing_loops(axes, cache.vector, self.target)
         own = Context(_grid(loops), self.taken)
         fill = realize(
             own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape)
@@ -116,17 +129,9 @@ class _Builder:
         self.temporaries.append(to.buffer)
         return body, to.buffer.name
 
-    def scoped(self, cache: Cache, stage: Stage) -> Cache:
-        if cache.scope is not None or cache.at is None:
-            return cache
-        inside = stage.loops.loops[stage.loops.names.index(cache.at) + 1 :]
-        shared = any(loop.kind in LOCAL_AXES or loop.kind == "tensor_core" for loop in inside)
-        together = any(loop.bound for loop in self.plan.stages[cache.tensor].loops.loops)
-        return replace(cache, scope="local" if shared and not together else "private")
-
     def place(self, context: Context, cache: Cache, stage: Stage, source: str, body: Block) -> Block:
         producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
-        exact = any(loop.kind == "tensor_core" for loop in stage.loops.loops)
+        exact = stage.loops.on_tensor_cores
         around = outside(stage.loops, str(cache.at))
         before = set(context.caches)
 
@@ -143,10 +148,6 @@ class _Builder:
         return body
 
     def pipeline(self, context: Context, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
-        if loop.kind not in ("serial", "unroll"):
-            raise ScheduleError(
-                f"{loop.name} runs in parallel, so it has no later pass to fetch. Pipeline a serial loop."
-            )
         before = len(context.pipelined)
         async_copies = bool(self.target and self.target.ampere)
         body = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
@@ -158,30 +159,15 @@ class _Builder:
         self.pipelined |= context.pipelined
         return body
 
-    def reads(self, stage: Stage) -> set[str]:
-        """What the stage reads, itself or through the stages that are computed inside it."""
-        found: set[str] = set()
-        stack = list(stage.reads)
-        while stack:
-            if (name := stack.pop()) not in found:
-                found.add(name)
-                stack += self.plan.stages[name].reads if name in self.plan.attached else []
-        return found
-
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
+        legality.whole_stage(self.plan, stage)
         context = Context(_grid(loops), self.taken)
-        wanted = [self.scoped(cache, stage) for cache in self.plan.caches_in(stage.name)]
-        read = self.reads(stage)
-        for cache in wanted:
-            if cache.kind != "write" and cache.tensor not in read:
-                raise ScheduleError(
-                    f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
-                )
+        wanted = [replace(c, scope=self.plan.scope_of(c)) for c in self.plan.caches_in(stage.name)]
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
         body = realize(context, loops, to, definition.body, cache=written)
-        sources = {name: name for name in read}
+        sources = {cache.tensor: cache.tensor for cache in wanted}
         for cache in wanted:
             if cache.scope == "global":
                 body, sources[cache.tensor] = self.pack(context, cache, stage, body)
@@ -201,8 +187,8 @@ class _Builder:
         for pipeline in self.plan.pipelines:
             if pipeline.stage == stage.name:
                 body = self.pipeline(context, pipeline, loops[pipeline.loop], body)
-        each = alg.product(loop.var.extent for loop in loops.loops if not loop.bound and not loop.reduces)
-        who = "warp" if any(loop.kind == "tensor_core" for loop in loops.loops) else "item"
+        each = alg.product(loop.var.extent for loop in loops if not loop.axis and not loop.reduces)
+        who = "warp" if loops.on_tensor_cores else "item"
         count = alg.fixed(each)
         amount = "its part" if count is None else "one element" if count == 1 else f"{count} elements"
         self.add_kernel(
@@ -210,9 +196,8 @@ class _Builder:
         )
 
 
-def loop_nest(s: Schedule, target: Target | None = None) -> Module:
-    """The IR of a schedule as it stands. To run it, `complete` it and give the target."""
-    plan = s._plan
+def loop_nest(plan: Plan, target: Target | None = None) -> Module:
+    """The IR of a plan as it stands. With no target, it is only for reading."""
     builder = _Builder(plan, target)
     for stage in plan.roots:
         if ZERO not in stage.definition.buffer.shape:

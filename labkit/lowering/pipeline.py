@@ -27,7 +27,7 @@ def _suits_async_copy(loops: list[For], store: Store) -> bool:
     source = store.value.args[1] if is_op(store.value, "where") else store.value
     if not isinstance(source, Load) or source.buffer.scope != "global" or not store.to.args:
         return False
-    if not loops or loops[-1].kind != "vector":
+    if not loops or loops[-1].mode != "vector":
         return itemsize(source.dtype) >= 4
     lane = loops[-1].var
     places = [alg.flat(at.args, at.buffer.shape) for at in (store.to, source)]

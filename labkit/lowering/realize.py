@@ -5,12 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from labkit.errors import ScheduleError
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
-from labkit.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Name, Reduce, Var, const, identity, is_op, load
-from labkit.ir.stmt import LOCAL_AXES, Block, Bound, Declare, For, Section, Store, when
+from labkit.ir.expr import (
+    TRUE,
+    ZERO,
+    Buffer,
+    Expr,
+    Load,
+    Name,
+    Reduce,
+    Scope,
+    Var,
+    const,
+    identity,
+    is_op,
+    load,
+)
+from labkit.ir.stmt import LOCAL_AXES, Block, Declare, For, GridLoop, Section, Store, when
+from labkit.ir.symbol import Symbol, fresh
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Cache, main_reductions
 from labkit.scheduling.stages import rename_reductions
@@ -20,7 +33,7 @@ from labkit.scheduling.stages import rename_reductions
 class Context:
     """What the parts of one kernel share while it is built."""
 
-    grid: tuple[Bound, ...]
+    grid: tuple[GridLoop, ...]
     taken: set[str]
     hints: list[tuple[str, Expr]] = field(default_factory=list)
     temporaries: list[Buffer] = field(default_factory=list)
@@ -29,7 +42,7 @@ class Context:
     caches: set[str] = field(default_factory=set)
     pipelined: set[str] = field(default_factory=set)
 
-    def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: str) -> Buffer:
+    def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: Scope) -> Buffer:
         unique = fresh(name, self.taken)
         self.taken.add(unique)
         return Buffer(unique, tuple(shape), dtype, scope, 1)
@@ -51,23 +64,19 @@ class Context:
 
 def nest(loops: Sequence[Loop], body: Block) -> Block:
     for loop in reversed(loops):
-        body = (For(loop.var, body, loop.kind, loop.steps),)
+        body = (For(loop.var, body, loop.mode, loop.steps),)
     return body
 
 
 def in_order(loops: Loops) -> list[Loop]:
     """The loops that a work-item runs, with the vector loop innermost."""
-    return sorted((loop for loop in loops.loops if not loop.bound), key=lambda loop: loop.kind == "vector")
+    return sorted((loop for loop in loops if not loop.axis), key=lambda loop: loop.mode == "vector")
 
 
 def outside(loops: Loops, at: str) -> list[Loop]:
     """The work-item's loops that enclose whatever is placed at the loop `at`."""
-    if loops[at].kind in ("vector", "tensor_core"):
-        raise ScheduleError(
-            f"nothing can be placed at {at}, whose passes all run at once. Choose a loop outside it."
-        )
     before = loops.loops[: loops.names.index(at) + 1]
-    return [loop for loop in before if not loop.bound and loop.kind != "vector"]
+    return [loop for loop in before if not loop.axis and loop.mode != "vector"]
 
 
 def combine(op: str, total: Expr, term: Expr) -> Expr:
@@ -116,11 +125,12 @@ class _Realizer:
         self, context: Context, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
     ) -> None:
         self.context, self.cache = context, cache
+        self.scope: Scope = cache.scope if cache and cache.scope else "private"
         found = main_reductions(body)
-        self.marks: list[Expr] = [Name(f"#{n}", node.dtype, 1) for n, node in enumerate(found)]
+        self.marks: list[Expr] = [Name(Symbol("total", key=n), node.dtype, 1) for n, node in enumerate(found)]
         self.ops = [node.op for node in found]
         taken = {*loops.values, *(name for value in loops.values.values() for name in value.vars)}
-        taken |= {loop.var.name for loop in loops.loops} | {bound.var.name for bound in context.grid}
+        taken |= {loop.var.name for loop in loops} | {bound.var.name for bound in context.grid}
 
         def placed(e: Expr) -> Expr:
             return alg.substitute(rename_reductions(e, taken), loops.values)
@@ -130,8 +140,8 @@ class _Realizer:
         self.to = load(to.buffer, *(alg.substitute(at, loops.values) for at in to.args))
         self.valid = alg.substitute(valid, loops.values)
         self.order = in_order(loops)
-        self.across = next((loop for loop in loops.loops if loop.reduces and loop.bound), None)
-        self.reducing = {loop.var.name for loop in loops.loops if loop.reduces}
+        self.across = next((loop for loop in loops if loop.reduces and loop.axis), None)
+        self.reducing = {loop.var.name for loop in loops if loop.reduces}
         self.guards = alg.all_of([*loops.guards, self.valid])
         self.in_range = alg.all_of(guard for guard in loops.guards if not guard.vars & self.reducing)
         if to.buffer.scope == "texture":  # the lanes past the last channel are written too, as zeros
@@ -149,9 +159,9 @@ class _Realizer:
     def spatial(self, loops: Sequence[Loop], body: Block) -> Block:
         return nest([loop for loop in loops if not loop.reduces], when(self.in_range, body))
 
-    def holder(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: str = "private") -> Load:
+    def holder(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: Scope = "private") -> Load:
         """Storage with an element for each pass of `loops`."""
-        kept = [loop.var for loop in loops if loop.value is not ZERO or loop.kind == "tensor_core"]
+        kept = [loop.var for loop in loops if loop.value is not ZERO or loop.mode == "tensor_core"]
         shape, at = [var.extent for var in kept], list[Expr](kept)
         if scope == "local":
             shape, at = [alg.index(self.context.items), *shape], [self.context.item, *at]
@@ -163,7 +173,7 @@ class _Realizer:
     def elementwise(self) -> Block:
         if self.cache is None or self.depth is None:
             return self.spatial(self.order, self.finish([]))
-        inner, scope, steps = self.order[self.depth :], str(self.cache.scope), self.cache.steps
+        inner, scope, steps = self.order[self.depth :], self.scope, self.cache.steps
         held = self.holder(scope, self.result.dtype, inner, scope)
         write = Section(
             f"cache_write({self.cache.tensor}): write the tile out",
@@ -179,10 +189,10 @@ class _Realizer:
 
     def reduction(self) -> Block:
         order = self.order
-        first = next((n for n, loop in enumerate(order) if loop.reduces or loop.kind == "vector"), len(order))
+        first = next((n for n, loop in enumerate(order) if loop.reduces or loop.mode == "vector"), len(order))
         depth = self.depth
         if depth is None:
-            serial = [n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.kind == "serial"]
+            serial = [n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.mode == "serial"]
             depth = max([first, *serial]) if self.to.buffer.scope == "global" else first
         if depth <= first:
             return nest(order[:depth], self.accumulate(order[depth:], self.finish))
@@ -210,9 +220,9 @@ class _Realizer:
         return nest(order[:first], (*self.spatial(order[first:], start), *update, *end))
 
     def accumulate(self, inner: list[Loop], finish: Callable[[Sequence[Expr]], Block]) -> Block:
-        scope, steps = (str(self.cache.scope), self.cache.steps) if self.cache else ("private", ())
+        scope, steps = self.scope, self.cache.steps if self.cache else ()
         spatial = [loop for loop in inner if not loop.reduces]
-        lanes = [loop for loop in inner if loop.reduces and loop.kind == "vector"]
+        lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector"]
         held = [
             self.holder(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
             for term in self.terms

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
+from labkit.ir.symbol import Symbol, fresh, label_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Region:
     @property
     def size(self) -> float:
         return math.prod(max(axis.extent.hi, 1) for axis in self.axes)
+
+
+def _tile_axis(label: str, extent: Expr) -> Var:
+    return Var(Symbol(label, key="tile"), extent)
 
 
 def _unclamped(at: Expr, extent: Expr) -> Expr:
@@ -54,14 +58,14 @@ def _span(indices: Sequence[Expr], extent: Expr, inner: set[str]) -> tuple[Expr,
     return start, alg.index(int(hi - lo) + 1)
 
 
-def box(reads: Sequence[Load], inner: Sequence[Var], names: Sequence[str]) -> Region:
+def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str]) -> Region:
     """The smallest rectangle around the reads: right for any, and best where they overlap."""
     moving = {var.name for var in inner}
     spans = [
         _span([read.args[n] for read in reads], extent, moving)
         for n, extent in enumerate(reads[0].buffer.shape)
     ]
-    axes = tuple(Var(name, length) for name, (_, length) in zip(names, spans, strict=True))
+    axes = tuple(_tile_axis(label, length) for label, (_, length) in zip(labels, spans, strict=True))
     source = tuple(alg.add(start, axis) for axis, (start, _) in zip(axes, spans, strict=True))
     slots = {
         read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True))
@@ -79,10 +83,10 @@ def _runs(loops: list[Var], hints: Sequence[tuple[str, Expr]]) -> list[tuple[str
         for var in sorted((var for var in left if var in terms), key=lambda var: terms[var]):
             if not run or terms[var] != terms[run[0]] * run[0].extent.hi:
                 run = []
-                runs.append((name.rpartition(".")[2], run))
+                runs.append((label_of(name), run))
             run.insert(0, var)
             left.remove(var)
-    return runs + [(var.name.rpartition(".")[2], [var]) for var in left]
+    return runs + [(label_of(var.name), [var]) for var in left]
 
 
 def gathered(read: Load, inner: Sequence[Var], hints: Sequence[tuple[str, Expr]] | None) -> Region:
@@ -105,7 +109,9 @@ def gathered(read: Load, inner: Sequence[Var], hints: Sequence[tuple[str, Expr]]
     values: dict[str, Expr] = {}
     for name, run in runs:
         extents = [var.extent for var in run]
-        axes.append(Var(fresh(f"#t{name}", {axis.name for axis in axes}), alg.product(extents)))
+        axes.append(
+            _tile_axis(fresh(f"t{name}", {label_of(axis.name) for axis in axes}), alg.product(extents))
+        )
         values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
     slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
     moved = tuple((name, alg.substitute(e, values)) for name, e in hints or () if e.vars & values.keys())

@@ -68,7 +68,7 @@ def _peak(device: Device) -> float:
         st.For(rounds, (each(step),)),
         each(st.Store(y, held)),
     )
-    kernel = st.Kernel("multiply_adds", (st.Bound(group, "group.x"), st.Bound(item, "local.x")), body)
+    kernel = st.Kernel("multiply_adds", (st.GridLoop(group, "group.x"), st.GridLoop(item, "local.x")), body)
     arrays = (st.Argument(x.buffer, "input", "float32"), st.Argument(y.buffer, "output", "float32"))
     program = compile_module(st.Module(arrays, (), (kernel,)), target).program
     return 2 * int(np.prod(sizes)) * rounds.extent.hi / _seconds(device, program, sizes)

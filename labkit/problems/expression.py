@@ -69,7 +69,7 @@ class Expression(Problem):
             self.name = getattr(x, "__name__", "recipe")
         else:
             self.name = ", ".join(
-                (x._plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names
+                (x.plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names
             )
 
     def _recipe(self, target: Target) -> Callable[..., Any]:
@@ -101,7 +101,7 @@ class Expression(Problem):
 
     def algorithm(self, setting: Setting, target: Target) -> Algorithm:
         fixed = not callable(self._given) and not isinstance(self._given, Schedule)
-        return (schedule(self._given) if fixed else self.schedule(setting, target))._plan.algorithm
+        return (schedule(self._given) if fixed else self.schedule(setting, target)).plan.algorithm
 
     def identity(self, target: Target) -> str:
         try:

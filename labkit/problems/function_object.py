@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -30,12 +30,12 @@ from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
 from labkit.ir.printer import show_module
 from labkit.ir.program import Program
+from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying
 from labkit.problems.originals import Originals
 from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
-from labkit.schedules import ROUTES
 from labkit.scheduling.knobs import Knob, Setting, knob
 
 _TRANSLATIONS: list[Translation] = []
@@ -117,22 +117,22 @@ def _look_up(
 
 @lru_cache(maxsize=128)
 def _compile(
-    made: Translation, group: int, per_item: int, route: str, target: Target, wide: bool
+    made: Translation, group: int, per_item: int, route: st.Route, target: Target, wide: bool
 ) -> Compiled:
     *outer, last = made.ranges
     group, per_item = whole(group, "group", 1), whole(per_item, "per_item", 1)
-    block = Var("#group", alg.ceildiv(last.extent, group * per_item))
-    turn, item = Var("#turn", alg.index(per_item)), Var("#item", alg.index(group))
+    block = Var(Symbol("group"), alg.ceildiv(last.extent, group * per_item))
+    turn, item = Var(Symbol("turn"), alg.index(per_item)), Var(Symbol("item"), alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
     call = st.Jump("", alg.substitute(made.call, {last.name: at}))
     grid = [
-        *(st.Bound(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)),
-        st.Bound(block, "group.x"),
+        *(st.GridLoop(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)),
+        st.GridLoop(block, "group.x"),
     ]
     body = (st.For(turn, st.when(alg.less(at, last.extent), (call,))),)
     comment = f"Each item calls {made.name} {'once' if per_item == 1 else f'{per_item} times'}."
     kernel = st.Kernel(
-        f"run_{made.name}", (*grid, st.Bound(item, "local.x")), body, ((last.name, at),), comment
+        f"run_{made.name}", (*grid, st.GridLoop(item, "local.x")), body, ((last.name, at),), comment
     )
     return compile_module(replace(made.module, kernels=(kernel,), route=route, wide=wide), target)
 
@@ -279,5 +279,5 @@ def _knobs(target: Target) -> dict[str, Knob]:
     return {
         "group": knob(groups, default=min(256, groups[-1]) if target.gpu else 1),
         "per_item": knob(1, 2, 4, 8, 16, 64, 256, 1024, default=1 if target.gpu else 256),
-        "route": knob(ROUTES),
+        "route": knob(get_args(st.Route)),
     }

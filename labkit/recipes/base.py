@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, Expr, Load, find, load
+from labkit.ir.symbol import fresh
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, knob
 from labkit.scheduling.loops import Loop
@@ -52,7 +52,7 @@ class Steps:
 
     @property
     def stage(self) -> Stage:
-        return self.s._plan.stages[self.name]
+        return self.s.plan.stages[self.name]
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -84,7 +84,7 @@ class Steps:
         return alg.slope(address, self.stage.loops[loop].var.name)
 
     def full(self, loop: str) -> str:
-        return loop if self.s._plan.algorithm.output_names == (self.name,) else f"{self.name}.{loop}"
+        return loop if self.s.plan.algorithm.output_names == (self.name,) else f"{self.name}.{loop}"
 
     def split(self, loop: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         taken = set(self.stage.loops.names) - {loop}

@@ -10,9 +10,9 @@ from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find, is_op
 from labkit.ir.target import Target
 from labkit.recipes.base import Pattern, Steps, choose, power_below, typical
-from labkit.schedules import BarrierKind, Fetch, Schedule
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
-from labkit.scheduling.plan import Stage, main_reductions
+from labkit.scheduling.plan import BarrierKind, Fetch, Stage, main_reductions
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def recognise(stage: Stage) -> Contraction | None:
     if [len(loads) for loads in reads] != [1, 1]:
         return None
     (a,), (b,) = reads
-    spatial = {loop.name: loop.var.extent for loop in stage.loops.loops if not loop.reduces}
+    spatial = {loop.name: loop.var.extent for loop in stage.loops if not loop.reduces}
     own = [loop for loop in spatial if (loop in a.vars) != (loop in b.vars)]
     a, b = (b, a) if own and own[-1] in a.vars else (a, b)
     rows, columns = ([loop for loop in own if loop in operand.vars] for operand in (a, b))
@@ -319,7 +319,7 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
 
 def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
     """The operands that are computed as their tiles are loaded, and so are never stored."""
-    plan, found = s._plan, set()
+    plan, found = s.plan, set()
     for at in (c.a, c.b) if target.gpu else (c.b,):
         stage = plan.stages.get(at.buffer.name)
         only_reader = [other.name for other in plan.readers[at.buffer.name]] == [name]

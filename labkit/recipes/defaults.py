@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from itertools import dropwhile, takewhile
 
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
-from labkit.ir.expr import INF, Load, Var, find
+from labkit.ir.expr import INF, Load, find
+from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
+from labkit.lowering.nest import GROUP_ITEMS
 from labkit.schedules import Schedule
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Plan, Stage
 
-GROUP_ITEMS = 256
 _GROUPS_PER_CORE = 32
 
 
@@ -31,7 +31,7 @@ def texel_axis(plan: Plan, stage: Stage) -> str | None:
 
 def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
     loops, axis = stage.loops, stage.definition.axes[plan.textures[stage.name].axis]
-    vector = next((loop for loop in loops.loops if loop.kind == "vector"), None)
+    vector = next((loop for loop in loops if loop.mode == "vector"), None)
     if (
         vector is None
         or alg.fixed(vector.var.extent) != 4
@@ -44,8 +44,8 @@ def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
 
 
 def _by_texel(s: Schedule, stage: Stage) -> Schedule:
-    axis = texel_axis(s._plan, stage)
-    if axis is None or stage.loops.history or s._plan.caches_in(stage.name):
+    axis = texel_axis(s.plan, stage)
+    if axis is None or stage.loops.history or s.plan.caches_in(stage.name):
         return s
     prefix, outer, lane = (
         f"{stage.name}.",
@@ -53,21 +53,21 @@ def _by_texel(s: Schedule, stage: Stage) -> Schedule:
         fresh("lane", stage.loops.names),
     )
     s = s.split(prefix + axis, 4, into=(outer, lane))
-    order = sorted(s._plan.stages[stage.name].loops.names, key=lambda name: name == lane)
+    order = sorted(s.plan.stages[stage.name].loops.names, key=lambda name: name == lane)
     return s.reorder(*(prefix + name for name in order)).vectorize(prefix + lane)
 
 
 def _through_buffer(s: Schedule, stage: Stage) -> Schedule:
     """An image is written a texel at a time, so any other schedule fills a buffer that is then packed."""
     s = s.cache_write(stage.name, "global")
-    return _by_texel(s, s._plan.stages[stage.name])
+    return _by_texel(s, s.plan.stages[stage.name])
 
 
 def _free_run(loops: list[Loop], sites: set[str | None]) -> list[Loop]:
     """The first run of adjacent plain loops, ending at the first that holds a cache."""
 
     def free(loop: Loop) -> bool:
-        return loop.kind == "serial" and not loop.reduces
+        return loop.is_plain and not loop.reduces
 
     run = list(takewhile(free, dropwhile(lambda loop: not free(loop) and loop.name not in sites, loops)))
     return run[: next((n + 1 for n, loop in enumerate(run) if loop.name in sites), len(run))]
@@ -77,18 +77,18 @@ def _chunk(run: list[Loop], loops: Loops, target: Target) -> int:
     """Passes for one CPU work-group: enough to outweigh its start, few enough to keep all cores busy."""
     total = alg.product(loop.var.extent for loop in run).hi
     if total == INF:
-        return 1 if any(loop not in run and loop.var.extent.hi > 64 for loop in loops.loops) else 4096
+        return 1 if any(loop not in run and loop.var.extent.hi > 64 for loop in loops) else 4096
     return 1 << max(int(total) // (target.compute_units * _GROUPS_PER_CORE), 1).bit_length() - 1
 
 
 def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
     loops, prefix = stage.loops, f"{stage.name}."
-    if any(loop.bound and not loop.reduces for loop in loops.loops):
+    if any(loop.axis and not loop.reduces for loop in loops):
         return s
-    caches = s._plan.caches_in(stage.name)
+    caches = s.plan.caches_in(stage.name)
     sites = {cache.at for cache in caches}
-    piped = {pipeline.loop for pipeline in s._plan.pipelines if pipeline.stage == stage.name}
-    run = _free_run(list(takewhile(lambda loop: loop.name not in piped, loops.loops)), sites)
+    piped = {pipeline.loop for pipeline in s.plan.pipelines if pipeline.stage == stage.name}
+    run = _free_run(list(takewhile(lambda loop: loop.name not in piped, loops)), sites)
     if not run:
         return s
     if not target.gpu and run[-1].name not in sites and alg.product(x.var.extent for x in run[:-1]).hi >= 16:
@@ -103,7 +103,7 @@ def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
     s, outer = joined(s, run, "flat")
     group, item = fresh("group", loops.names), fresh("item", loops.names)
     items = min(GROUP_ITEMS, target.max_items, target.max_item_sizes[0])
-    takes_items = any(loop.bound or loop.kind == "tensor_core" for loop in loops.loops)
+    takes_items = loops.on_tensor_cores or any(loop.axis for loop in loops)
     if takes_items or any(cache.scope == "local" for cache in caches):
         s = s.bind({outer: "group.x"})
         inner = _free_run(list(loops.loops[loops.loops.index(run[-1]) + 1 :]), sites | piped)
@@ -124,28 +124,10 @@ def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
 
 def complete(s: Schedule, target: Target) -> Schedule:
     """The schedule with the steps that the default mapping adds."""
-    for name in [stage.name for stage in s._plan.roots]:
-        s = _by_texel(s, s._plan.stages[name])
-        if name in s._plan.textures and not writes_whole_texels(s._plan, s._plan.stages[name]):
-            s = _through_buffer(s, s._plan.stages[name])
-    for stage in s._plan.roots:
+    for name in [stage.name for stage in s.plan.roots]:
+        s = _by_texel(s, s.plan.stages[name])
+        if name in s.plan.textures and not writes_whole_texels(s.plan, s.plan.stages[name]):
+            s = _through_buffer(s, s.plan.stages[name])
+    for stage in s.plan.roots:
         s = _spread(s, stage, target)
     return s
-
-
-def packing_loops(axes: list[Var], vector: int, target: Target | None) -> Loops:
-    """The loops of the kernel that fills a global cache."""
-    loops = Loops.over(axes)
-    if vector > 1 and axes:
-        loops = loops.split(axes[-1].name, vector, "piece", "lane").mark("lane", "vector")
-    run = _free_run(list(loops.loops), set())
-    if target is None or not run:
-        return loops
-    if not target.gpu:
-        cut = next(
-            (n for n in range(1, len(run)) if alg.product(x.var.extent for x in run[:n]).hi >= 8), len(run)
-        )
-        return loops.fuse(tuple(loop.name for loop in run[:cut]), "group").mark("group", "group.x")
-    loops = loops.fuse(tuple(loop.name for loop in run), "flat")
-    items = min(GROUP_ITEMS, target.max_items)
-    return loops.split("flat", items, "group", "item").mark("group", "group.x").mark("item", "local.x")

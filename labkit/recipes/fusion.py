@@ -66,7 +66,7 @@ def _computed_once(body: Expr, reader: Stage, at: Load) -> bool:
     if body.reduces:  # the reader becomes the reduction's epilogue
         return set(at.args) >= {axis for axis in axes if axis.hi} and not reader.definition.body.reduces
     windowed = reader.loops.loops[len(axes) :] and any(len(index.vars) > 1 for index in at.args)
-    return {loop.name for loop in reader.loops.loops if loop.var.hi} <= at.vars and not windowed
+    return {loop.name for loop in reader.loops if loop.var.hi} <= at.vars and not windowed
 
 
 def _worth_inlining(body: Expr, uses: list[tuple[_Reader, Load]]) -> bool:
@@ -79,11 +79,11 @@ def _worth_inlining(body: Expr, uses: list[tuple[_Reader, Load]]) -> bool:
 def fused(outputs: Any) -> Schedule:
     """The plain schedule, with the stages inlined that cost less to compute in place than to store."""
     s = schedule(outputs)
-    stored = set(s._plan.algorithm.output_names)
+    stored = set(s.plan.algorithm.output_names)
     uses: defaultdict[str, list[tuple[_Reader, Load]]] = defaultdict(list)
     depth: defaultdict[str, int] = defaultdict(int)
     chosen = []
-    for name, stage in reversed(list(s._plan.stages.items())):
+    for name, stage in reversed(list(s.plan.stages.items())):
         definition = stage.definition
         if name not in stored and depth[name] < _DEEPEST and _worth_inlining(definition.body, uses[name]):
             chosen.append(name)

@@ -20,10 +20,8 @@ _OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
 def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
     patterns: dict[str, Pattern] = {}
     absorbed: set[str] = set()
-    for name, stage in reversed(list(s._plan.stages.items())):
-        if name in absorbed or any(
-            extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops.loops)
-        ):
+    for name, stage in reversed(list(s.plan.stages.items())):
+        if name in absorbed or any(extent.hi == 0 for extent in (loop.var.extent for loop in stage.loops)):
             continue
         if found := contraction.recognise(stage):
             patterns[name] = contraction.pattern(s, name, found, target)
@@ -40,7 +38,7 @@ def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
 
 def _image_like(s: Schedule, target: Target) -> list[str]:
     """The arrays that the buffer/texture switch moves: activations of four or five axes."""
-    plan = s._plan
+    plan = s.plan
     if not target.max_image[0] or any(stage.definition.body.reduces for stage in plan.stages.values()):
         return []
     return [

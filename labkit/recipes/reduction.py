@@ -98,7 +98,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
             )
             part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
             steps.s = steps.s.partial(steps.full(part))
-            names = list(steps.s._plan.stages)
+            names = list(steps.s.plan.stages)
             first = Steps(steps.s, names[names.index(name) - 1])
             _finish(first, target, along_rows, items, vector)
             steps.s = first.s
@@ -118,7 +118,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
 
 def row_members(s: Schedule, name: str) -> list[str]:
     """The stages that can run inside the loop over `name`'s rows, as softmax's do. Consumers come first."""
-    plan = s._plan
+    plan = s.plan
     stage = plan.stages[name]
     shape = stage.definition.buffer.shape
     if not shape or not _LONG <= shape[-1].hi <= 32768 or main_reductions(stage.definition.body):
@@ -158,7 +158,7 @@ def row_members(s: Schedule, name: str) -> list[str]:
 
 
 def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pattern:
-    stages = s._plan.stages
+    stages = s.plan.stages
     shape = stages[name].definition.buffer.shape
     width = max(itemsize(stages[member].definition.buffer.dtype) for member in members)
     items, vector = _row_knobs(target, int(shape[-1].hi), max(width, 4))

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.expr import ONE, ZERO, Expr, Var
-from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
+from labkit.ir.stmt import Axis, Hint, Mode
+from labkit.ir.symbol import Symbol
 
 
 @dataclass(frozen=True)
 class Loop:
-    """`kind` is serial, unroll, vector, tensor_core, or the hardware axis that runs the loop."""
+    """The hardware runs it along `axis`, if it has one. Otherwise each work-item does, in its `mode`."""
 
     name: str
     var: Var
     reduces: bool
-    kind: str = "serial"
     steps: tuple[int, ...] = ()
+    mode: Mode = "serial"
+    axis: Axis | None = None
 
     @property
-    def bound(self) -> bool:
-        return self.kind in GROUP_AXES or self.kind in LOCAL_AXES
+    def extent(self) -> int | None:
+        return alg.fixed(self.var.extent)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.mode == "serial" and not self.axis
 
     @property
     def value(self) -> Expr:
@@ -34,31 +41,38 @@ class Loop:
 
 @dataclass(frozen=True)
 class Loops:
-    """`values` gives each original axis in terms of the loops. `guards` hold where a split overruns.
+    """Outermost first. `values` gives each original axis in terms of them. `guards` hold where a split overruns.
 
-    `history` lets a stage that is computed tile by tile take the same steps at the tile's size.
+    `history` lets a stage that is computed tile by tile take the same steps at the tile's size. The variables
+    of such loops belong to their `owner`, so that they hide none of the loops around them.
     """
 
     loops: tuple[Loop, ...]
     values: Mapping[str, Expr]
-    fused: tuple[tuple[str, Expr], ...] = ()
+    fused: tuple[Hint, ...] = ()  # the loops that a fuse made or took
     guards: tuple[Expr, ...] = ()
-    history: tuple[tuple[str, tuple[Any, ...]], ...] = ()
-    prefix: str = ""
+    history: tuple[tuple[Callable[..., Loops], tuple[Any, ...]], ...] = ()
+    owner: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", MappingProxyType(dict(self.values)))
 
     @staticmethod
-    def over(axes: Sequence[Var], reductions: Sequence[Var] = (), prefix: str = "") -> Loops:
-        return Loops((), {}, prefix=prefix).adding(axes, False).adding(reductions, True)
+    def over(axes: Sequence[Var], reductions: Sequence[Var] = (), owner: str = "") -> Loops:
+        return Loops((), {}, owner=owner).adding(axes, False).adding(reductions, True)
+
+    def _own(self, name: str) -> str:
+        return Symbol(name, self.owner) if self.owner else name
 
     def adding(self, axes: Sequence[Var], reduces: bool) -> Loops:
-        new = tuple(Loop(axis.name, Var(self.prefix + axis.name, axis.extent), reduces) for axis in axes)
+        new = tuple(Loop(axis.name, Var(self._own(axis.name), axis.extent), reduces) for axis in axes)
         values = {**self.values, **{loop.name: loop.var for loop in new}}
         return replace(self, loops=self.loops + new, values=values)
 
     def replaying(self, other: Loops) -> Loops:
         result = self
         for method, args in other.history:
-            result = getattr(result, method)(*args)
+            result = method(result, *args)
         return result
 
     @property
@@ -66,8 +80,15 @@ class Loops:
         return [loop.name for loop in self.loops]
 
     @property
-    def hints(self) -> list[tuple[str, Expr]]:
-        return [(self.prefix + name, value) for name, value in (*self.fused, *self.values.items())]
+    def hints(self) -> list[Hint]:
+        return [(self._own(name), value) for name, value in (*self.values.items(), *self.fused)]
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return any(loop.mode == "tensor_core" for loop in self.loops)
+
+    def __iter__(self) -> Iterator[Loop]:
+        return iter(self.loops)
 
     def __getitem__(self, name: str) -> Loop:
         for loop in self.loops:
@@ -76,92 +97,58 @@ class Loops:
         gone = " any more: it was split or fused" if name in self.values else ""
         raise ScheduleError(f"there is no loop {name!r}{gone}. {choices(name, self.names)}")
 
-    def _plain(self, name: str, verb: str) -> Loop:
-        loop = self[name]
-        if loop.kind != "serial":
-            raise ScheduleError(
-                f"cannot {verb} {name}: it is already {loop.kind}. Drop one of the two steps, or {verb} "
-                "first."
-            )
-        return loop
-
-    def _swap(self, old: Sequence[Loop], new: Sequence[Loop], values: Mapping[str, Expr]) -> Loops:
+    def swap(self, old: Sequence[Loop], new: Sequence[Loop], values: Sequence[Expr]) -> Loops:
+        """Puts `new` in the place of some adjacent loops, whose variables take `values`."""
         at = self.loops.index(old[0])
-        loops = (*self.loops[:at], *new, *self.loops[at + len(old) :])
-        for loop in new:
-            if (
-                not isinstance(loop.name, str)
-                or not loop.name
-                or [x.name for x in loops].count(loop.name) > 1
-            ):
-                raise ScheduleError(
-                    f"{loop.name!r} cannot name a new loop: it is taken, or empty. Choose another with into=."
-                )
+        table = {loop.var.name: value for loop, value in zip(old, values, strict=True)}
         return replace(
             self,
-            loops=loops,
-            values={name: alg.substitute(value, values) for name, value in self.values.items()},
-            fused=tuple((name, alg.substitute(value, values)) for name, value in self.fused),
-            guards=tuple(alg.substitute(guard, values) for guard in self.guards),
+            loops=(*self.loops[:at], *new, *self.loops[at + len(old) :]),
+            values={name: alg.substitute(value, table) for name, value in self.values.items()},
+            fused=tuple((name, alg.substitute(value, table)) for name, value in self.fused),
+            guards=tuple(alg.substitute(guard, table) for guard in self.guards),
         )
 
-    def _did(self, method: str, *args: Any) -> Loops:
+    def _did(self, method: Callable[..., Loops], *args: Any) -> Loops:
         return replace(self, history=(*self.history, (method, args)))
 
     def split(self, name: str, factor: int, outer: str, inner: str, steps: tuple[int, ...] = ()) -> Loops:
-        old = self._plain(name, "split")
+        old = self[name]
         extent, made_by = old.var.extent, old.steps + steps
-        big = Loop(outer, Var(self.prefix + outer, alg.ceildiv(extent, factor)), old.reduces, steps=made_by)
-        small = Loop(inner, Var(self.prefix + inner, alg.index(factor)), old.reduces, steps=made_by)
+        big = Loop(outer, Var(self._own(outer), alg.ceildiv(extent, factor)), old.reduces, made_by)
+        small = Loop(inner, Var(self._own(inner), alg.index(factor)), old.reduces, made_by)
         value = alg.add(alg.mul(big.value, factor), small.value)
-        result = self._swap([old], [big, small], {old.var.name: value})
+        result = self.swap([old], [big, small], [value])
         if not alg.multiple_of(extent, factor):
             # An earlier guard that already stops this overrun makes a second one idle.
             room = alg.sub(alg.sub(extent, 1), value)
             if not any(_implies(guard, room) for guard in result.guards):
                 result = replace(result, guards=(*result.guards, alg.less(value, extent)))
-        return result._did("split", name, factor, outer, inner, steps)
+        return result._did(Loops.split, name, factor, outer, inner, steps)
 
-    def fuse(self, names: tuple[str, ...], into: str, steps: tuple[int, ...] = ()) -> Loops:
-        old = [self._plain(name, "fuse") for name in names]
-        at = self.loops.index(old[0])
-        if list(self.loops[at : at + len(old)]) != old:
-            raise ScheduleError(
-                f"cannot fuse {', '.join(names)}: they must be adjacent and in that order, but the loops "
-                f"are {', '.join(self.names)}. Reorder first."
-            )
-        if len({loop.reduces for loop in old}) > 1:
-            raise ScheduleError(
-                f"cannot fuse {', '.join(names)}: only some are reduction loops. Fuse each kind apart."
-            )
+    def fuse(self, names: Sequence[str], into: str, steps: tuple[int, ...] = ()) -> Loops:
+        old = [self[name] for name in names]
         extents = [loop.var.extent for loop in old]
         made_by = tuple(step for loop in old for step in loop.steps) + steps
-        new = Loop(into, Var(self.prefix + into, alg.product(extents)), old[0].reduces, steps=made_by)
+        new = Loop(into, Var(self._own(into), alg.product(extents)), old[0].reduces, made_by)
         parts = alg.unflat(new.value, extents)
-        result = self._swap(old, [new], {loop.var.name: part for loop, part in zip(old, parts, strict=True)})
-        return replace(result, fused=((into, new.value), *result.fused))._did("fuse", names, into, steps)
+        result = self.swap(old, [new], parts)
+        fused = ((into, new.value), *result.fused, *zip(names, parts, strict=True))
+        return replace(result, fused=fused)._did(Loops.fuse, names, into, steps)
 
-    def reorder(self, names: tuple[str, ...]) -> Loops:
-        if len(set(names)) < len(names):
-            raise ScheduleError(f"reorder names a loop twice: {', '.join(names)}. Name each once.")
+    def reorder(self, names: Sequence[str]) -> Loops:
         moved = iter([self[name] for name in names])
         loops = tuple(next(moved) if loop.name in names else loop for loop in self.loops)
-        return replace(self, loops=loops)._did("reorder", names)
+        return replace(self, loops=loops)._did(Loops.reorder, names)
 
-    def mark(self, name: str, kind: str, steps: tuple[int, ...] = ()) -> Loops:
-        old = self._plain(name, {"vector": "vectorize", "unroll": "unroll"}.get(kind, "bind"))
-        for other in self.loops:
-            if other.kind == kind and kind not in ("unroll", "tensor_core"):
-                raise ScheduleError(
-                    f"{other.name} is already {kind}, so {name} cannot be. Fuse the two, or keep one."
-                )
-        new = replace(old, kind=kind, steps=old.steps + steps)
+    def mark(self, name: str, mode: Mode, steps: tuple[int, ...] = (), axis: Axis | None = None) -> Loops:
+        old = self[name]
+        new = replace(old, mode=mode, axis=axis, steps=old.steps + steps)
         loops = tuple(new if loop is old else loop for loop in self.loops)
-        return replace(self, loops=loops)._did("mark", name, kind, steps)
+        return replace(self, loops=loops)._did(Loops.mark, name, mode, steps, axis)
 
-    def pinned(self, name: str, value: Expr) -> Loops:
-        """Removes a loop, and gives its variable a value."""
-        return self._swap([self[name]], [], {self[name].var.name: value})
+    def bind(self, name: str, axis: Axis, steps: tuple[int, ...] = ()) -> Loops:
+        return self.mark(name, "serial", steps, axis)
 
 
 def _implies(guard: Expr, room: Expr) -> bool:

@@ -1,17 +1,24 @@
-"""What a schedule has decided so far, as plain records."""
+"""What a schedule has decided so far, as plain records that cannot be changed."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from keyword import iskeyword
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
+from labkit.errors import ScheduleError, choices
 from labkit.frontend.expressions.algorithm import Algorithm, Definition
-from labkit.ir.expr import Buffer, Expr, Load, Reduce, find, is_op
+from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, find, is_op
+from labkit.ir.proofs import guards_reads
+from labkit.ir.stmt import LOCAL_AXES, Route
 from labkit.ir.texture import Packing
 from labkit.scheduling.loops import Loops
+
+BarrierKind = Literal["full", "split"]
+Fetch = Literal["auto", "registers"]
 
 
 @dataclass(frozen=True)
@@ -46,20 +53,20 @@ class Stage:
         return self.definition.buffer.name
 
     @cached_property
-    def reads(self) -> list[str]:
-        return list(dict.fromkeys(at.buffer.name for at in find(self.definition.body, Load)))
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(at.buffer.name for at in find(self.definition.body, Load)))
 
 
 @dataclass(frozen=True)
 class Cache:
     """A tile of `tensor`, held in `scope` during each pass of the loop `at` of `stage`.
 
-    `kind` is read, write, or compute (the tile is computed in place, and never stored whole).
+    A tile of the kind "compute" is computed in place, and never stored whole.
     """
 
-    kind: str
+    kind: Literal["read", "write", "compute"]
     tensor: str
-    scope: str | None
+    scope: Scope | None  # None leaves it to `Plan.scope_of`
     stage: str
     at: str | None
     steps: tuple[int, ...]
@@ -79,8 +86,8 @@ class Pipeline:
     stage: str
     loop: str
     stages: int
-    barrier: str
-    fetch: str
+    barrier: BarrierKind
+    fetch: Fetch
     unroll: bool
     steps: tuple[int, ...]
 
@@ -93,20 +100,24 @@ class Plan:
     pipelines: tuple[Pipeline, ...] = ()
     textures: Mapping[str, Packing] = field(default_factory=dict)
     registers: int | None = None
-    route: str = "auto"
+    route: Route = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("stages", "textures"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @cached_property
-    def buffers(self) -> dict[str, Buffer]:
+    def buffers(self) -> Mapping[str, Buffer]:
         stages = [stage.definition.buffer for stage in self.stages.values()]
-        return {buffer.name: buffer for buffer in (*self.algorithm.inputs, *stages)}
+        return MappingProxyType({buffer.name: buffer for buffer in (*self.algorithm.inputs, *stages)})
 
     @cached_property
-    def position(self) -> dict[str, int]:
+    def position(self) -> Mapping[str, int]:
         """Of each buffer, producers first."""
         return {name: n for n, name in enumerate(self.buffers)}
 
     @cached_property
-    def readers(self) -> dict[str, list[Stage]]:
+    def readers(self) -> Mapping[str, list[Stage]]:
         """Of each buffer."""
         found: dict[str, list[Stage]] = {name: [] for name in self.buffers}
         for stage in self.stages.values():
@@ -115,8 +126,9 @@ class Plan:
         return found
 
     @cached_property
-    def attached(self) -> set[str]:
-        return {cache.tensor for cache in self.caches if cache.kind == "compute"}
+    def attached(self) -> frozenset[str]:
+        """The stages that are computed inside another."""
+        return frozenset(cache.tensor for cache in self.caches if cache.kind == "compute")
 
     @property
     def roots(self) -> list[Stage]:
@@ -125,6 +137,50 @@ class Plan:
 
     def caches_in(self, stage: str) -> list[Cache]:
         return [cache for cache in self.caches if cache.stage == stage]
+
+    def scope_of(self, cache: Cache) -> Scope:
+        """Unless the step says, a tile is local if the group's work-items lie inside its loop."""
+        if cache.scope:
+            return cache.scope
+        loops = self.stages[cache.stage].loops
+        inside = loops.loops[loops.names.index(str(cache.at)) + 1 :]
+        shared = any(loop.axis in LOCAL_AXES or loop.mode == "tensor_core" for loop in inside)
+        together = any(loop.axis for loop in self.stages[cache.tensor].loops)
+        return "local" if shared and not together else "private"
+
+    def loop_names(self, stage: str) -> list[str]:
+        """In the form that steps take."""
+        prefix = "" if self.algorithm.output_names == (stage,) else f"{stage}."
+        return [prefix + loop for loop in self.stages[stage].loops.names]
+
+    def find_loop(self, text: str) -> tuple[Stage, str]:
+        """The loop that a step's argument means: "loop" of an output, or "stage.loop"."""
+        prefixes = (text[:n] for n in reversed(range(len(text))) if text[n] == ".")
+        prefix = next((name for name in prefixes if name in self.stages), None)
+        names = self.algorithm.output_names
+        outputs = [self.stages[name] for name in names] if prefix is None or len(names) == 1 else []
+        owners = [stage for stage in outputs if text in stage.loops.names]
+        if len(owners) > 1:
+            raise ScheduleError(f"several outputs have a loop {text}. Say which: '{owners[0].name}.{text}'.")
+        if owners:
+            return owners[0], text
+        if prefix is not None:
+            return self.stages[prefix], self.stages[prefix].loops[text[len(prefix) + 1 :]].name
+        known = [name for stage in reversed(list(self.stages)) for name in self.loop_names(stage)]
+        gone = " any more: it was split or fused" if any(text in s.loops.values for s in outputs) else ""
+        raise ScheduleError(f"there is no loop {text!r}{gone}. {choices(text, known)}")
+
+    def with_loops(self, stage: Stage, loops: Loops, moved: Mapping[str, str] | None = None) -> Plan:
+        """What sat at a loop in `moved` follows it."""
+        name, moved = stage.name, moved or {}
+        caches = (
+            replace(c, at=moved.get(c.at, c.at)) if c.stage == name and c.at else c for c in self.caches
+        )
+        pipelines = (
+            replace(p, loop=moved.get(p.loop, p.loop)) if p.stage == name else p for p in self.pipelines
+        )
+        stages = {**self.stages, name: Stage(stage.definition, loops)}
+        return replace(self, stages=stages, caches=tuple(caches), pipelines=tuple(pipelines))
 
 
 def main_reductions(body: Expr) -> list[Reduce]:
@@ -144,10 +200,3 @@ def main_reductions(body: Expr) -> list[Reduce]:
         else:
             stack += reversed(node.args[:1] if is_op(node, "where") and guards_reads(node) else node.args)
     return [node for node in found if node.axes == found[0].axes]
-
-
-def guards_reads(choice: Expr) -> bool:
-    """Whether a `where` may be what keeps the reads in its branches in range."""
-    test = choice.args[0]
-    on_floats = is_op(test, "less", "less_equal", "equal", "not_equal") and "float" in test.args[0].dtype
-    return not (on_floats and test.reads) or choice.checks

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from labkit.errors import ScheduleError
-from labkit.frontend.expressions.algorithm import Definition, fresh
+from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
+from labkit.ir.symbol import fresh
 from labkit.scheduling.plan import Plan, Stage, main_reductions
 
 
@@ -71,19 +71,10 @@ def absorb(stage: Stage, producers: Mapping[Buffer, Definition]) -> Stage:
     definition = replace(stage.definition, body=body)
     if before == after or not before:
         return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
-    if stage.loops.history:
-        names = ", ".join(buffer.name for buffer in producers)
-        raise ScheduleError(f"inlining {names} changes the loops of {stage.name}. Inline first.")
     return Stage.of(definition)
 
 
 def inline(plan: Plan, names: Sequence[str]) -> Plan:
-    cached = {name for cache in plan.caches for name in (cache.tensor, cache.stage)}
-    for name in names:
-        if plan.stages[name].loops.history or name in plan.textures or name in cached:
-            raise ScheduleError(
-                f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
-            )
     gone = dict.fromkeys(names)
     producers = {plan.stages[name].definition.buffer: plan.stages[name].definition for name in gone}
     stages = {
@@ -121,15 +112,8 @@ def _in_two(plan: Plan, first: Stage, second: Stage) -> Plan:
 def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     loops, old = stage.loops, stage.definition
     kept, found = loops[loop_name], main_reductions(old.body)
-    if not kept.reduces or len(found) != 1:
-        raise ScheduleError(f"partial needs a loop of the stage's only reduction, which {loop_name} is not.")
-    untouched = [loop.var for loop in loops.loops if not loop.reduces] == list(old.axes)
-    if not untouched or plan.caches_in(stage.name) or any(loop.kind != "serial" for loop in loops.loops):
-        raise ScheduleError(
-            "partial makes new loops, so only splits and fuses of the reduction may come before it."
-        )
     (reduction,) = found
-    rest = tuple(loop.var for loop in loops.loops if loop.reduces and loop is not kept)
+    rest = tuple(loop.var for loop in loops if loop.reduces and loop is not kept)
     term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
     term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
     axes = (kept.var, *old.axes)

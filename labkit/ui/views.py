@@ -16,7 +16,8 @@ from labkit.backends.registry import BACKENDS
 from labkit.compiler import Compiled
 from labkit.errors import LabkitError
 from labkit.ir.printer import show, show_module
-from labkit.schedules import Schedule
+from labkit.ir.symbol import label_of
+from labkit.schedules import history
 from labkit.scheduling.knobs import describe
 from labkit.ui import markup, plots
 from labkit.ui.state import State
@@ -155,7 +156,7 @@ class Tiles(View):
         for n, slider in enumerate(self.sliders):
             slider.layout.display = None if n < len(counts) and counts[n][1] > 1 else "none"
             if n < len(counts):
-                slider.description, slider.max = counts[n][0].lstrip("#"), max(counts[n][1] - 1, 0)
+                slider.description, slider.max = label_of(counts[n][0]), max(counts[n][1] - 1, 0)
         found = tiles.footprints(
             compiled, {name: slider.value for (name, _), slider in zip(counts, self.sliders, strict=False)}
         )
@@ -176,14 +177,10 @@ class Steps(View):
 
     def draw(self, state: State) -> str:
         compiled = state.problem.compiled(state.setting, state.target)
-        chain: list[Schedule] = []
-        s = compiled.schedule
-        while s is not None:
-            chain.insert(0, s)
-            s = s._previous
+        chain = history(compiled.schedule) if compiled.schedule else []
         passes = [name for name in compiled.trace if name != "nest" or not chain]
         labels = [
-            *(str(s._steps[-1]) if s._steps else "the algorithm" for s in chain),
+            *(str(step or "the algorithm") for step, _ in chain),
             *(f"lowering: {name}" for name in passes),
         ]
         self.slider.max = len(labels) - 1
@@ -192,12 +189,12 @@ class Steps(View):
             if n >= len(chain) - 1:
                 return show_module(compiled.trace[passes[n - len(chain)] if n >= len(chain) else "nest"])
             try:
-                return chain[n].nest()
+                return chain[n][1].nest()
             except LabkitError as error:
                 return f"# Not yet a whole schedule: {error}"
 
         n = self.slider.value
-        steps = [*(len(s._steps) - 1 if s._steps else None for s in chain), *[None] * len(passes)]
+        steps = [*(number - 1 if number else None for number in range(len(chain))), *[None] * len(passes)]
         now, before = text(n), text(n - 1) if n else ""
         note = markup.paragraph(
             "This changes nothing in the loops."

@@ -96,11 +96,11 @@ def test_exact_counts_of_random_schedules_agree_with_the_trace(seed):
     s = scheduled(rng, expression(rng)[0], "nvidia")
     found = lk.explain(s, "nvidia").accesses
     if (
-        not s._plan.algorithm.params
+        not s.plan.algorithm.params
         and all(a.exact for a in found)
         and sum(a.count for a in found) < 30_000
         and "32" not in str(s)
-        and "R" not in s._plan.buffers
+        and "R" not in s.plan.buffers
     ):
         assert counted(s) == brute_force(compile_schedule(s, NAMED["nvidia"]).trace["barriers"]), s
 

@@ -59,7 +59,7 @@ def results(functions, a, b, device, width):
             return reduce(lambda rest, n: lk.where(row == n, choices[n], rest), range(len(group)), choices[0])
 
         s = vectorized(lk.compute("y", (len(group), a.size), element), width)
-        rows = lk.build(s, device)(**{name: x for name, x in (("A", a), ("B", b)) if name in s._plan.buffers})
+        rows = lk.build(s, device)(**{name: x for name, x in (("A", a), ("B", b)) if name in s.plan.buffers})
         for (function, expected), ours in zip(group, rows, strict=True):
             yield (
                 repr(function(A[0], B[0])).replace("max", "maximum").replace("min", "minimum"),

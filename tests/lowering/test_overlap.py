@@ -97,7 +97,7 @@ ARRIVE, WAIT = st.Barrier("arrive"), st.Barrier("wait")
 )
 def test_the_verifier_refuses_unsafe_split_barriers(body, rule):
     with pytest.raises(lk.ScheduleError, match=rule):
-        verify(st.Kernel("k", (st.Bound(ITEM, "local.x"),), body), frozenset(["tile"]))
+        verify(st.Kernel("k", (st.GridLoop(ITEM, "local.x"),), body), frozenset(["tile"]))
 
 
 def test_a_pipeline_needs_a_cache_in_its_loop():

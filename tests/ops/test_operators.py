@@ -210,7 +210,7 @@ def check(name, seed, device):
         except lk.ScheduleError:
             continue
     values = {f"x{n}": a for n, a in enumerate(inputs)}
-    algorithm = kernel.schedule._plan.algorithm
+    algorithm = kernel.schedule.plan.algorithm
     reference = (
         kernel._problem.case(kernel.knobs, kernel.device._target, Trying.of(values, None, None))
         .check.sets[0]

@@ -56,7 +56,7 @@ def test_a_completed_schedule_prints_as_python_that_rebuilds_it(seed, name, text
     rng, target = random.Random(seed), target_of(name)
     out = expression(rng)[0]
     s = scheduled(rng, out, name)
-    for stage in s._plan.stages if textured else ():
+    for stage in s.plan.stages if textured else ():
         with contextlib.suppress(lk.ScheduleError):
             lk.source(s.texture(stage), name)
             s = s.texture(stage)

@@ -97,7 +97,7 @@ def test_any_vector_width_fits_any_extent(extent, width, device):
 def test_ragged_schedules_are_right_and_stay_in_bounds(s, oclgrind):
     a, b = (
         data([int(n.hi) for n in buffer.shape], seed=seed)
-        for seed, buffer in enumerate(s._plan.algorithm.inputs)
+        for seed, buffer in enumerate(s.plan.algorithm.inputs)
     )
     np.testing.assert_allclose(lk.build(s)(a, b), a @ b, atol=1e-5)
     assert lk.sanitize(s).faults == ()

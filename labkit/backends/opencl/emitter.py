@@ -247,7 +247,7 @@ class OpenCLEmitter(Emitter):
     def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]:
         pragma = (
             ["#pragma unroll"]
-            if loop.kind == "unroll"
+            if loop.mode == "unroll"
             else [f"#pragma unroll {loop.copies}"] * (loop.copies > 1)
         )
         return [

@@ -15,6 +15,7 @@ from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param, is_op, walk
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, show, wrap
 from labkit.ir.program import STATUS
+from labkit.ir.symbol import Symbol
 
 TYPES = {
     INDEX: "i32",
@@ -93,7 +94,7 @@ class WgslEmitter(Emitter):
                 + ";"
             ]
         if at.lanes > buffer.lanes:
-            name, single = self.symbols.declare("name", "#stored"), Load(buffer, at.args, 1)
+            name, single = self.symbols.declare("name", Symbol("stored")), Load(buffer, at.args, 1)
             lanes = [
                 self.write(single, self.one(indices, n), (f"{name}.{'xyzw'[n]}", ATOM))
                 for n in range(at.lanes)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any
@@ -18,6 +17,7 @@ from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
 from labkit.ir.printer import show
 from labkit.ir.stmt import Requirement
+from labkit.ir.symbol import numbered
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,6 @@ class Algorithm:
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.names[output] for output in self.outputs)
-
-
-def _numbered(name: str) -> Iterator[str]:
-    yield name
-    yield from (f"{name}_{number}" for number in itertools.count(2))
-
-
-def fresh(name: str, taken: Container[str]) -> str:
-    return next(candidate for candidate in _numbered(name) if candidate not in taken)
 
 
 def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -97,7 +88,7 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
             raise LabkitError(f"two different tensors, scalars or sizes are called {name!r}. Rename one.")
         taken.add(name)
     names: dict[Tensor, str] = {}
-    spare = {tensor.name: _numbered(tensor.name) for tensor in tensors}
+    spare = {tensor.name: numbered(tensor.name) for tensor in tensors}
     for tensor in tensors:
         free = (name for name in spare[tensor.name] if name not in taken)
         names[tensor] = next(free) if tensor._renamable else tensor.name

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.frontend.python.ints import SMALL
 from labkit.ir import dtypes
 from labkit.ir.expr import Buffer, Param
 from labkit.ir.stmt import Record
+from labkit.ir.symbol import fresh
 
 # Each step is ("attr", name), ("item", key), ("default", name) for a function's parameter, or
 # ("free", name) for its closure variable or global.

@@ -13,7 +13,6 @@ from functools import reduce
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.frontend.python import capture, ints
 from labkit.frontend.python.arithmetic import Arithmetic, is_known_at_launch
 from labkit.frontend.python.calls import call_known
@@ -30,6 +29,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Call, Expr, Load, Name, Op, Param, Var, const, load
 from labkit.ir.printer import show
+from labkit.ir.symbol import Symbol, fresh
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.FloorDiv: "floor_divide",
@@ -341,7 +341,7 @@ class _Function:
         """A range whose limits, or the distance between them, may pass 32 bits."""
         dtype = self.captures.python_int
         start, stop, step = (Value(self.python.to(self.python.to_int(x), dtype)) for x in limits)
-        counter = load(Buffer(f"{next(self.locals.serial)}#next_{name}", (), dtype, "private", 1))
+        counter = load(Buffer(Symbol(f"next_{name}", key=next(self.locals.serial)), (), dtype, "private", 1))
         at, (least, most) = Value(counter), span_of(limits[2])
         up, down = at < stop, at > stop
         goes_on = up if least > 0 else down if most < 0 else (step > 0) & up | (step < 0) & down

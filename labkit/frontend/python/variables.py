@@ -20,6 +20,7 @@ from labkit.frontend.values import Value, is_weak, node_of
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, const, load
+from labkit.ir.symbol import Symbol
 
 RESULT = "return"  # is kept like a local, under a name that none can have
 
@@ -106,10 +107,12 @@ class Locals:
 
     def _variable(self, name: str, slot: str) -> Load:
         slots = self.slots[name]
-        return load(Buffer(f"{self._label}#{name}{slots.suffix(slot)}", (), slots.slots[slot], "private", 1))
+        return load(
+            Buffer(Symbol(name + slots.suffix(slot), key=self._label), (), slots.slots[slot], "private", 1)
+        )
 
     def _named(self, value: Expr, name: str) -> Name:
-        held = Name(f"{next(self.serial)}#{name}", value.dtype, 1)
+        held = Name(Symbol(name, key=next(self.serial)), value.dtype, 1)
         self._emit(st.Let(held, value))
         return held
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from labkit.frontend.expressions.algorithm import fresh
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import CARRIERS, INDEX, itemsize
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
+from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 
 Holder = Buffer | Param

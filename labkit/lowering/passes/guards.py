@@ -46,7 +46,7 @@ def _hoist(stmt: st.Stmt) -> Block:
     if not isinstance(stmt, For):
         return (stmt,)
     name = stmt.var.name
-    if stmt.kind == "vector":
+    if stmt.mode == "vector":
         whole = [guard for guard in _guards(stmt.body) if _same_for_all_lanes(guard, stmt.var)]
         stmt = replace(
             stmt, body=_assume(stmt.body, {guard: alg.substitute(guard, {name: ZERO}) for guard in whole})
@@ -58,7 +58,7 @@ def _hoist(stmt: st.Stmt) -> Block:
         slope = alg.slope(test.args[0], name) if _is_guard(test) else None
         if slope == 0:
             outer.append(test)
-        elif slope and slope > 0 and stmt.kind == "serial":
+        elif slope and slope > 0 and stmt.mode == "serial":
             rest = alg.substitute(test.args[0], {name: ZERO})
             stop = alg.minimum(stop, alg.ceildiv(alg.sub(test.args[1], rest), slope))
         else:
@@ -92,7 +92,7 @@ def _specialize(block: Block, failed: frozenset[Expr]) -> Block:
         interior: dict[Expr, Expr] = {}
         if isinstance(stmt, For) and not st.synchronizes(stmt.body):
             loops = [inner for inner in st.statements((stmt,)) if isinstance(inner, For)]
-            serial = {loop.var.name for loop in loops if loop.kind == "serial"}
+            serial = {loop.var.name for loop in loops if loop.mode == "serial"}
             if tile := {loop.var.name for loop in loops} - serial:
                 found = {g: _for_whole_tile(g, tile, serial) for g in _guards(stmt.body) if g not in failed}
                 interior = {guard: test for guard, test in found.items() if test is not FALSE}

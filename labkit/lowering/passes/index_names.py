@@ -10,6 +10,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Sum, is_op, walk
 from labkit.ir.stmt import Block, For, Let
+from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 from labkit.lowering.passes.vector_storage import is_aligned
 
@@ -22,7 +23,7 @@ def _variants(kernel: st.Kernel) -> dict[Expr, str]:
     live = grid | {s.var.name for s in st.statements(kernel.body) if isinstance(s, For)}
     names: dict[Expr, str] = {}
     for name, value in kernel.hints:
-        name = name.rpartition(".")[2]
+        name = label_of(name)
         whole = alg.substitute(value, dict.fromkeys(value.vars - live, ZERO))
         start = alg.linear(item for item in alg.terms_of(whole)[0].items() if item[0].vars <= grid)
         for e, label in ((whole, name), (start, f"{name}0")):
@@ -43,7 +44,7 @@ class _Namer:
         self.aligned: set[Load] = set()
 
     def named(self, original: Expr, value: Expr, label: str) -> Name:
-        name = Name(f"{self.kernel}:{len(self.lets)}#{label}", INDEX, 1)
+        name = Name(Symbol(label, key=("index", len(self.lets))), INDEX, 1)
         self.lets[name] = Let(name, value), original.vars
         return name
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import Var
-from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, Bound
+from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, GridLoop
+from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 
 
@@ -22,12 +23,12 @@ def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
     extents = [bound.var.extent for bound in groups]
     total = alg.product(extents)
     if limits["group.x"] >= 2**31 - 1:
-        grid = [Bound(Var("#group", total), "group.x")]
+        grid = [GridLoop(Var(Symbol("group", key="folded"), total), "group.x")]
         number = alg.add(grid[0].var)
     else:
         rows = alg.maximum(alg.ceildiv(total, limits["group.x"]), 1)
-        y, x = Var("#group_y", rows), Var("#group_x", alg.ceildiv(total, rows))
-        grid, number = [Bound(y, "group.y"), Bound(x, "group.x")], alg.add(alg.mul(y, x.extent), x)
+        y, x = Var(Symbol("group_y"), rows), Var(Symbol("group_x"), alg.ceildiv(total, rows))
+        grid, number = [GridLoop(y, "group.y"), GridLoop(x, "group.x")], alg.add(alg.mul(y, x.extent), x)
     values = {bound.var.name: at for bound, at in zip(groups, alg.unflat(number, extents), strict=True)}
     body = (
         st.when(alg.less(number, total), st.assign(kernel.body, values))

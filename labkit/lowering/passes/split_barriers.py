@@ -9,6 +9,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import Buffer, Expr, load
 from labkit.ir.stmt import LOCAL_AXES, Barrier, Block, Declare, Intrinsic
+from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 
 NOTES = {
@@ -62,8 +63,8 @@ def _is_half(stmt: st.Stmt) -> bool:
 
 
 def _lower(kernel: st.Kernel, how: str) -> st.Kernel:
-    counter = load(Buffer("#arrivals", (), "uint64", "local", 1))
-    ticket = load(Buffer("#ticket", (), "uint64", "private", 1))
+    counter = load(Buffer(Symbol("arrivals"), (), "uint64", "local", 1))
+    ticket = load(Buffer(Symbol("ticket"), (), "uint64", "private", 1))
 
     def visit(stmt: st.Stmt) -> Block:
         if not isinstance(stmt, Barrier) or not _is_half(stmt) or how == "intel":

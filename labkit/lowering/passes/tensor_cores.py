@@ -13,6 +13,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Expr, Load, Var, is_op, load
 from labkit.ir.stmt import Block, Declare, For, Intrinsic, Section
+from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
 
@@ -27,7 +28,7 @@ def _unrolled(loops: list[Var], body: Block) -> Block:
 
 
 def _blocks(loop: For, size: int) -> Var:
-    return Var(f"{loop.var.name}{size}", alg.floordiv(loop.var.extent, size))
+    return Var(Symbol(f"{label_of(loop.var.name)}{size}"), alg.floordiv(loop.var.extent, size))
 
 
 def _operands(k: For) -> tuple[Load, list[Load]]:
@@ -85,8 +86,8 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
     a, b = operands if i.var.name in operands[0].vars else operands[::-1]
     if j.var.name in a.vars or i.var.name in b.vars:
         _refuse(f"one operand must depend on {i.var.name} and not {j.var.name}, and the other the reverse.")
-    a_held, a_loads = _fragments("#a_fragment", a, i, k, lane, True)
-    b_held, b_loads = _fragments("#b_fragment", b, j, k, lane, False)
+    a_held, a_loads = _fragments(Symbol("a_fragment"), a, i, k, lane, True)
+    b_held, b_loads = _fragments(Symbol("b_fragment"), b, j, k, lane, False)
     rows, columns = _blocks(i, 16), _blocks(j, 8)
     total = load(to.buffer, *to.args[:-2], alg.mul(rows, 16), alg.mul(columns, 8))
     b_half = load(b_held, alg.floordiv(columns, 2), alg.mul(alg.mod(columns, 2), 2))
@@ -100,7 +101,7 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
 def _own_elements(i: For, j: For, lane: Var) -> Block:
     """The loops over a tile, cut down to the elements that one lane holds."""
     rows, columns = _blocks(i, 16), _blocks(j, 8)
-    half, pair = Var("#lower", alg.index(2)), Var("#pair", alg.index(2))
+    half, pair = Var(Symbol("lower"), alg.index(2)), Var(Symbol("pair"), alg.index(2))
     values = {
         i.var.name: alg.add(alg.mul(rows, 16), alg.mul(half, 8), alg.floordiv(lane, 4)),
         j.var.name: alg.add(alg.mul(columns, 8), alg.mul(alg.mod(lane, 4), 2), pair),
@@ -110,7 +111,7 @@ def _own_elements(i: For, j: For, lane: Var) -> Block:
 
 def _marked(block: Block) -> For | None:
     only = block[0] if len(block) == 1 else None
-    return only if isinstance(only, For) and only.kind == "tensor_core" else None
+    return only if isinstance(only, For) and only.mode == "tensor_core" else None
 
 
 def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:

@@ -23,19 +23,19 @@ def _index_tests(block: st.Block) -> float:
             is_op(node, "checked") for e in st.own_exprs(stmt) for node in walk(e, lambda n: n.reads)
         )
         if isinstance(stmt, st.For | st.If | st.Section | st.Loop):
-            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.kind == "unroll" else 1
+            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
             total += copies * _index_tests(stmt.body + (stmt.otherwise if isinstance(stmt, st.If) else ()))
     return total
 
 
 def _roll_up(stmt: st.Stmt) -> st.Block:
-    if isinstance(stmt, st.For) and stmt.kind == "unroll" and _index_tests((stmt,)) > _MOST_INDEX_TESTS:
-        return (replace(stmt, kind="serial"),)
+    if isinstance(stmt, st.For) and stmt.mode == "unroll" and _index_tests((stmt,)) > _MOST_INDEX_TESTS:
+        return (replace(stmt, mode="serial"),)
     return (stmt,)
 
 
 def _expand(stmt: st.Stmt) -> st.Block:
-    if not isinstance(stmt, st.For) or stmt.kind != "unroll":
+    if not isinstance(stmt, st.For) or stmt.mode != "unroll":
         return (stmt,)
     passes = (st.assign(stmt.body, {stmt.var.name: alg.index(n)}) for n in range(int(stmt.var.extent.hi)))
     return (st.Section("", tuple(inner for body in passes for inner in body), stmt.steps),)

@@ -9,9 +9,10 @@ from dataclasses import replace
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import Block, Let, Store
+from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
-from labkit.scheduling.plan import guards_reads
 
 _DEEPEST = 16
 
@@ -60,13 +61,15 @@ class _Namer:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
         kind = "texel" if isinstance(source, Load) and source.buffer.scope == "texture" else "value"
         word = (
-            f"{source.buffer.name}_{kind}"
+            f"{label_of(source.buffer.name)}_{kind}"
             if isinstance(source, Load)
             else node.op
             if isinstance(node, Op)
             else "t"
         )
-        return f"{next(self.count)}#{_NOUNS.get(word, word if isinstance(source, Load) else 't')}"
+        return Symbol(
+            _NOUNS.get(word, word if isinstance(source, Load) else "t"), key=("value", next(self.count))
+        )
 
     def name(self, root: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
         nodes = walk(root, lambda node: node not in known)
@@ -112,7 +115,9 @@ class _Namer:
     def branch(self, node: Expr, test: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
         """A choice whose sides need names of their own becomes an `if`."""
         result = Load(
-            Buffer(f"{next(self.count)}#chosen", (), node.dtype, "private", node.lanes), (), node.lanes
+            Buffer(Symbol("chosen", key=next(self.count)), (), node.dtype, "private", node.lanes),
+            (),
+            node.lanes,
         )
         sides = []
         for side in node.args[1:]:

@@ -11,6 +11,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Var, const, is_op, walk
 from labkit.ir.stmt import Block, For, Store
+from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
 _LANEWISE = {
@@ -122,15 +123,17 @@ class _Widener:
             return (Store(to, value, stmt.asynchronous),)
         if by_lane or is_op(value, "broadcast"):
             return None
-        held = Name(f"#{stmt.to.buffer.name}_lanes", value.dtype, self.lanes)
+        held = Name(Symbol(f"{label_of(stmt.to.buffer.name)}_lanes"), value.dtype, self.lanes)
         places = [Load(stmt.to.buffer, self.at(stmt.to, n).args, 1) for n in range(self.lanes)]
         return (st.Let(held, value), *(Store(at, lane_of(held, const(n))) for n, at in enumerate(places)))
 
 
 def _lane_by_lane(loop: For) -> Block:
-    lane = Var(f"lanes#{loop.var.name}", loop.var.extent)  # its own variable: the axis is named at lane 0
-    kind = "unroll" if lane.hi < 4 * _MOST_UNROLLED else "serial"
-    return (For(lane, st.assign(loop.body, {loop.var.name: lane}), kind, loop.steps),)
+    lane = Var(
+        Symbol(loop.var.name, key="one lane"), loop.var.extent
+    )  # its own variable: the axis is named at lane 0
+    mode: st.Mode = "unroll" if lane.hi < 4 * _MOST_UNROLLED else "serial"
+    return (For(lane, st.assign(loop.body, {loop.var.name: lane}), mode, loop.steps),)
 
 
 def _lower(loop: For, target: Target) -> Block:
@@ -142,7 +145,7 @@ def _lower(loop: For, target: Target) -> Block:
     while start < total:
         count = (total - start) // width
         if count:
-            piece, lane = Var(f"{var.name}_piece", alg.index(count)), Var(var.name, alg.index(width))
+            piece, lane = Var(Symbol("vec", key=var.name), alg.index(count)), Var(var.name, alg.index(width))
             whole = width == total
             body = (
                 loop.body
@@ -167,7 +170,7 @@ def _whole_texels(at: Load) -> Expr:
 
 def run(module: st.Module, target: Target) -> st.Module:
     def visit(stmt: st.Stmt) -> Block:
-        return _lower(stmt, target) if isinstance(stmt, For) and stmt.kind == "vector" else (stmt,)
+        return _lower(stmt, target) if isinstance(stmt, For) and stmt.mode == "vector" else (stmt,)
 
     module = module.map_bodies(lambda body: st.transform(body, visit))
     if any(array.packing for array in module.arrays):

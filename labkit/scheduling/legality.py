@@ -1,0 +1,257 @@
+"""Every rule that a plan must keep: one function for each step, then those for the plan as a whole.
+
+What depends on the shape of a tile, or on a limit of the target, is refused by the lowering that works it out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TypeVar, cast
+
+from labkit.errors import ScheduleError, choices
+from labkit.ir import algebra as alg
+from labkit.ir.expr import INF, Buffer
+from labkit.ir.printer import show
+from labkit.ir.stmt import GROUP_AXES, Axis, Mode
+from labkit.scheduling.loops import Loop, Loops
+from labkit.scheduling.plan import Cache, Plan, Stage, main_reductions
+
+MOST_UNROLLED = 1024
+MOST_LANES = 65536
+_MOST_IDLE_PASSES = 2**24
+T = TypeVar("T", bound=str)
+
+
+def one_of(value: str, known: Collection[T], what: str) -> T:
+    if value not in known:
+        raise ScheduleError(f"{value!r} is not {what}. {choices(value, known)}")
+    return cast(T, value)
+
+
+def _plain(loop: Loop, verb: str) -> None:
+    if not loop.is_plain:
+        raise ScheduleError(
+            f"cannot {verb} {loop.name}: it is already {loop.axis or loop.mode}. Drop one of the two steps, "
+            f"or {verb} first."
+        )
+
+
+def _new_names(loops: Loops, old: Sequence[str], new: Sequence[str]) -> None:
+    for name in new:
+        if not name or new.count(name) > 1 or (name in loops.names and name not in old):
+            raise ScheduleError(
+                f"{name!r} cannot name a new loop: it is taken, or empty. Choose another with into=."
+            )
+
+
+def split(loops: Loops, name: str, factor: int, into: Sequence[str]) -> None:
+    extent = loops[name].var.extent
+    if factor > (most := max(extent.hi, _MOST_IDLE_PASSES) if extent.hi < INF else 2**31):
+        raise ScheduleError(
+            f"{name} has {show(extent)} passes, so nearly all of {factor:,} would be idle. Use a factor "
+            f"of at most {most:,}."
+        )
+    _plain(loops[name], "split")
+    _new_names(loops, [name], into)
+
+
+def fuse(plan: Plan, stage: Stage, names: Sequence[str], into: str) -> None:
+    loops, listed = stage.loops, ", ".join(names)
+    for name in {cache.at for cache in plan.caches_in(stage.name)} & set(names[:-1]):
+        raise ScheduleError(f"a cache sits at {name}, which fusing would remove. Fuse first, then place it.")
+    for name in names:
+        _plain(loops[name], "fuse")
+    if loops.names[loops.names.index(names[0]) :][: len(names)] != list(names):
+        raise ScheduleError(
+            f"cannot fuse {listed}: they must be adjacent and in that order, but the loops are "
+            f"{', '.join(loops.names)}. Reorder first."
+        )
+    if len({loops[name].reduces for name in names}) > 1:
+        raise ScheduleError(f"cannot fuse {listed}: only some are reduction loops. Fuse each kind apart.")
+    _new_names(loops, names, [into])
+
+
+def reorder(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        raise ScheduleError(f"reorder names a loop twice: {', '.join(names)}. Name each once.")
+
+
+def mark(loops: Loops, name: str, how: Mode | Axis) -> None:
+    """For `vectorize`, `unroll`, and the steps that bind."""
+    extent = loops[name].var.extent
+    if how not in GROUP_AXES and loops[name].extent is None:
+        raise ScheduleError(
+            f"{name} has {show(extent)} passes, known only at run time. Split it, and use the inner loop."
+        )
+    if how == "vector" and extent.hi > MOST_LANES:
+        raise ScheduleError(
+            f"{name} has {extent.hi} passes, and a vector loop can have {MOST_LANES}. Split it, and "
+            "vectorize the inner loop."
+        )
+    if how == "unroll" and extent.hi > MOST_UNROLLED:
+        raise ScheduleError(
+            f"unrolling {name} would repeat its body {extent.hi} times; the limit is {MOST_UNROLLED}. "
+            "Split it, and unroll the inner loop."
+        )
+    _plain(loops[name], {"vector": "vectorize", "unroll": "unroll"}.get(how, "bind"))
+    for other in loops:
+        if how in (other.mode, other.axis) and how != "unroll":
+            raise ScheduleError(
+                f"{other.name} is already {how}, so {name} cannot be. Fuse the two, or keep one."
+            )
+
+
+def bind(stage: Stage, name: str, as_given: str) -> None:
+    if stage.loops[name].reduces:
+        raise ScheduleError(
+            f"binding {name} would race: it is a reduction loop, so many work-items would update one "
+            f"element of {stage.name}. Use .reduce_across({as_given!r}, 'local.x') or .partial({as_given!r})."
+        )
+
+
+def reduce_across(stage: Stage, name: str) -> None:
+    if not stage.loops[name].reduces:
+        raise ScheduleError(f"{name} is not a reduction loop. Use .bind for it.")
+    if any(other.reduces and other.axis for other in stage.loops):
+        raise ScheduleError(f"{stage.name} is already reduced across work-items. Fuse the loops first.")
+
+
+def partial(plan: Plan, stage: Stage, name: str) -> None:
+    if not stage.loops[name].reduces or len(main_reductions(stage.definition.body)) != 1:
+        raise ScheduleError(f"partial needs a loop of the stage's only reduction, which {name} is not.")
+    untouched = tuple(loop.var for loop in stage.loops if not loop.reduces) == stage.definition.axes
+    if not untouched or plan.caches_in(stage.name) or not all(loop.is_plain for loop in stage.loops):
+        raise ScheduleError(
+            "partial makes new loops, so only splits and fuses of the reduction may come before it."
+        )
+
+
+def tensor_core(loops: Loops, names: Sequence[str]) -> None:
+    if set(loops.names[-3:]) != set(names) or [loops[n].reduces for n in names] != [False, False, True]:
+        raise ScheduleError(
+            "tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder first."
+        )
+    reorder(names)
+    for name in names:
+        if not alg.fixed(extent := loops[name].var.extent) or extent.hi % 16:
+            raise ScheduleError(
+                f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it "
+                "by a multiple of 16."
+            )
+        _plain(loops[name], "bind")
+
+
+def place(plan: Plan, stage: str) -> None:
+    """For a step that puts something at a loop of `stage`."""
+    if stage in plan.attached:
+        raise ScheduleError(f"{stage} is computed inside another stage. Name a loop of that stage instead.")
+
+
+def add_cache(plan: Plan, cache: Cache) -> None:
+    place(plan, cache.stage)
+    for other in plan.caches_in(cache.stage):
+        same_kind = cache.kind == other.kind and (cache.kind != "read" or cache.scope == other.scope)
+        if same_kind and other.tensor == cache.tensor:
+            raise ScheduleError(f"{other.name} is already placed, at {other.at}. Keep one of the two steps.")
+
+
+def cache_read(plan: Plan, name: str, scope: str, at: str | None) -> None:
+    if (scope == "global") != (at is None):
+        raise ScheduleError(
+            "a local or private cache needs at=<loop>. A global one is filled once, so it takes none."
+        )
+    readers = {stage.name for stage in plan.readers[name]}
+    if at is None and (not readers or readers & plan.attached):
+        raise ScheduleError(
+            f"packing {name} needs readers that are kernels of their own, and it has none such."
+        )
+
+
+def cache_write(plan: Plan, stage: Stage, scope: str, at: str | None) -> None:
+    if scope == "global" and (at is not None or stage.name not in plan.textures):
+        raise ScheduleError(
+            f"a global cache_write is for a texture, and takes no at=. Call .texture({stage.name!r}) "
+            "first, or use the scope 'private' or 'local'."
+        )
+    if scope != "global" and at is None:
+        raise ScheduleError(f"cache_write needs at=<loop>. {choices('', stage.loops.names)}")
+    if at is not None and at not in stage.loops.names and plan.find_loop(at)[0] is not stage:
+        raise ScheduleError(f"{at} is not a loop of {stage.name}. {choices(at, stage.loops.names)}")
+
+
+def texture(plan: Plan, buffer: Buffer, packing: str) -> None:
+    if buffer.dtype not in ("float32", "float16") or not buffer.shape or buffer.name in plan.attached:
+        raise ScheduleError(
+            f"a texture holds a whole float32 or float16 array, and {buffer.name} is not one. "
+            "Leave it in a buffer, or convert it with .astype."
+        )
+    if packing != "last" and len(buffer.shape) < 2:
+        raise ScheduleError(f"the {packing} packing needs two axes or more. Use packing='last'.")
+
+
+def _intermediate(plan: Plan, name: str) -> None:
+    if one_of(name, plan.stages, "a stage") in plan.algorithm.output_names:
+        raise ScheduleError(f"{name} is an output, so it must be stored. Name a stage that it reads.")
+
+
+def inline(plan: Plan, names: Sequence[str]) -> None:
+    cached = {name for cache in plan.caches for name in (cache.tensor, cache.stage)}
+    for name in names:
+        _intermediate(plan, name)
+        if plan.stages[name].loops.history or name in plan.textures or name in cached:
+            raise ScheduleError(
+                f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
+            )
+
+
+def inlined(before: Plan, after: Plan, names: Sequence[str]) -> None:
+    for name, stage in after.stages.items():
+        if before.stages[name].loops.history and not stage.loops.history:
+            raise ScheduleError(f"inlining {', '.join(names)} changes the loops of {name}. Inline first.")
+
+
+def compute_at(plan: Plan, name: str) -> None:
+    _intermediate(plan, name)
+    if name in plan.textures or plan.caches_in(name):
+        raise ScheduleError(
+            f"{name} has a cache or texture of its own, so it must stay a kernel. Remove that step."
+        )
+
+
+def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str]) -> None:
+    if cache.kind != "write" and cache.tensor not in read:
+        raise ScheduleError(
+            f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
+        )
+    if cache.at and stage.loops[cache.at].mode in ("vector", "tensor_core"):
+        raise ScheduleError(
+            f"nothing can be placed at {cache.at}, whose passes all run at once. Choose a loop outside it."
+        )
+    bound = {(loop.axis, loop.var.extent) for loop in stage.loops}
+    for loop in plan.stages[cache.tensor].loops if cache.kind == "compute" else ():
+        shares = loop.reduces and (loop.axis, loop.var.extent) in bound and plan.scope_of(cache) == "private"
+        if loop.axis and not shares:
+            raise ScheduleError(
+                f"{cache.tensor} is computed inside {stage.name}, so it cannot bind {loop.name}. It may only "
+                f"reduce_across an axis that {stage.name} binds, with the same extent, into a private tile."
+            )
+
+
+def whole_stage(plan: Plan, stage: Stage) -> None:
+    """The rules between steps. A later step may mend what an earlier one breaks, so lowering asks for these."""
+    if stage.loops.on_tensor_cores and any(loop.axis == "local.x" for loop in stage.loops):
+        raise ScheduleError(
+            "tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z."
+        )
+    read, waiting = set[str](), list(stage.reads)  # itself, or through the stages computed inside it
+    while waiting:
+        if (name := waiting.pop()) not in read:
+            read.add(name)
+            waiting += plan.stages[name].reads if name in plan.attached else ()
+    for cache in plan.caches_in(stage.name):
+        _cache_fits(plan, stage, cache, read)
+    for loop in (stage.loops[p.loop] for p in plan.pipelines if p.stage == stage.name):
+        if loop.axis or loop.mode not in ("serial", "unroll"):
+            raise ScheduleError(
+                f"{loop.name} runs in parallel, so it has no later pass to fetch. Pipeline a serial loop."
+            )
