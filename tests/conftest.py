@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.pop("LABKIT_DEVICE", None)
 os.environ["LABKIT_HOME"] = tempfile.mkdtemp(prefix="labkit-tests-")
+os.environ["LABKIT_VERIFY"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 
 import labkit as lk

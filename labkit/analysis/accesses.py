@@ -14,12 +14,12 @@ import numpy as np
 from labkit.analysis.counting import count
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
-from labkit.ir import proofs
+from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Call, Expr, Load, Name, Var, find
-from labkit.ir.stmt import LOCAL_AXES, For, Kernel
+from labkit.ir.stmt import LOCAL_AXES, For, KernelFunction
 from labkit.ir.target import Target
 from labkit.lowering.passes import layout
 
@@ -45,9 +45,7 @@ def sites(
 ) -> Iterator[Site]:
     for stmt in block:
         written = stmt.to if isinstance(stmt, st.Store) else None
-        for e in (
-            (*written.args, stmt.value) if written and isinstance(stmt, st.Store) else st.own_exprs(stmt)
-        ):
+        for e in (*stmt.to.args, stmt.value) if isinstance(stmt, st.Store) else st.own_exprs(stmt):
             for node, facts in proofs.guarded(e, lambda node: isinstance(node, Load | Call)):
                 if isinstance(node, Load):
                     yield Site(node, "read", loops, tests + facts)
@@ -66,8 +64,8 @@ def sites(
                 yield from sites(stmt.otherwise, functions, loops, (*tests, alg.negate(stmt.test)))
             case st.Section():
                 yield from sites(stmt.body, functions, loops, tests)
-            case st.Loop():
-                yield from sites(stmt.body, functions, loops, (*tests, Name("again", "bool", 1)))
+            case st.Repeat():
+                yield from sites(stmt.body, functions, loops, (*tests, Name("again", "bool")))
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,9 @@ def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
     return len(sectors), -(-len(set(addresses)) * width // SECTOR_BYTES)
 
 
-def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, is_row: bool) -> Access:
+def _describe(
+    site: Site, kernel: KernelFunction, warp: dict[str, Any], target: Target, is_row: bool
+) -> Access:
     at, size = site.at, itemsize(site.at.dtype)
     shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]
     texels = [alg.index(n) for n in (1, target.max_image[1], 4)]
@@ -183,7 +183,7 @@ def _describe(site: Site, kernel: Kernel, warp: dict[str, Any], target: Target, 
     )  # fmt: skip
 
 
-def first_warp(kernel: Kernel, target: Target) -> dict[str, Any]:
+def first_warp(kernel: KernelFunction, target: Target) -> dict[str, Any]:
     """The loop values of a warp in the middle group. "#" numbers its work-items."""
     items = np.arange(min(kernel.items, target.warp))
     ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(items, kernel.group_shape[::-1]), strict=True))
@@ -199,9 +199,7 @@ def accesses_of(compiled: Compiled) -> list[Access]:
     functions, found = {function.name: function for function in module.functions}, []
     for kernel in module.kernels:
         warp = first_warp(kernel, compiled.target)
-        by_address = {
-            at for stmt in st.statements(kernel.body) if isinstance(stmt, st.Intrinsic) for at in stmt.places
-        }
+        by_address = effects.by_address(kernel.body)
         own = [
             _describe(site, kernel, warp, compiled.target, site.at in by_address)
             for site in sites(kernel.body, functions)

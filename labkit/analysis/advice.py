@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import is_op
-from labkit.ir.stmt import GROUP_AXES, Kernel
+from labkit.ir.stmt import GROUP_AXES, KernelFunction
 from labkit.ir.target import Target
 from labkit.lowering.limits import declared
 
@@ -40,7 +41,7 @@ class Finding:
 class Facts:
     """What the rules know about one kernel. `feedback` is the driver's own report, if it has been built."""
 
-    kernel: Kernel
+    kernel: KernelFunction
     accesses: Sequence[Access]
     target: Target
     registers: int | None
@@ -272,7 +273,7 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
                 "Unroll a loop over the results, so that 8 or more sums overlap.",
                 4 * target.vector_bytes / max(held, target.vector_bytes),
             )
-    if st.synchronizes(facts.kernel.body):
+    if effects.synchronizes(facts.kernel.body):
         evidence = (
             f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state "
             "at every barrier."

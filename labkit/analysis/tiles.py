@@ -12,7 +12,7 @@ from labkit.analysis.accesses import SIZE, Site, extent_of, sites
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
-from labkit.ir.stmt import GROUP_AXES, Kernel
+from labkit.ir.stmt import GROUP_AXES, KernelFunction
 
 GROUP, ITEM, VECTOR = 1, 2, 3
 _MOST_POINTS, _MOST_CELLS = 1 << 20, 192
@@ -31,15 +31,15 @@ class Footprint:
     cells: Any
 
 
-def main_kernel(compiled: Compiled) -> Kernel | None:
+def main_kernel(compiled: Compiled) -> KernelFunction | None:
     return next(reversed(compiled.trace["nest"].kernels), None)
 
 
-def group_counts(kernel: Kernel) -> dict[str, int]:
+def group_counts(kernel: KernelFunction) -> dict[str, int]:
     return {bound.var.name: extent_of(bound.var) for bound in kernel.grid if bound.axis in GROUP_AXES}
 
 
-def _touched(site: Site, kernel: Kernel, group: dict[str, int], level: int) -> tuple[Any, Any]:
+def _touched(site: Site, kernel: KernelFunction, group: dict[str, int], level: int) -> tuple[Any, Any]:
     tests = alg.all_of(test for test in site.tests if not test.reads)
     free = [loop.var for loop in site.loops if level < VECTOR or loop.mode == "vector"]
     free += [bound.var for bound in kernel.grid if bound.axis not in GROUP_AXES and level == GROUP]

@@ -1,15 +1,19 @@
-"""The printer that OpenCL C and WGSL share. A language fills in how things are spelled."""
+"""Prints a lowered module in a language like C. A back end says how things are spelled, and decides nothing."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from string import Template
+from typing import assert_never
 
+from labkit.backends.lines import INDENT, wrapped
 from labkit.backends.names import Symbols, comment_text
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, find, is_op, walk
+from labkit.ir.dtypes import is_float
+from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
 from labkit.ir.printer import (
     ADD,
     AND,
@@ -25,24 +29,24 @@ from labkit.ir.printer import (
     sum_text,
     wrap,
 )
-from labkit.ir.program import STATUS
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
-from labkit.lowering.passes import arguments
 
 _ARITHMETIC = {
     "add": ("+", ADD),
     "accumulate": ("+", ADD),
     "subtract": ("-", ADD),
     "multiply": ("*", MUL),
+    "rounded_multiply": ("*", MUL),
     "divide": ("/", MUL),
     "truncated_divide": ("/", MUL),
     "truncated_remainder": ("%", MUL),
     "floor_divide": ("/", MUL),  # only indices that are never negative still have these two
     "remainder": ("%", MUL),
 }
+_UPDATES = ("add", "accumulate", "subtract", "multiply", "rounded_multiply")  # printed as += and the like
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
-_BITWISE = {
+_ON_BITS = {
     "bitwise_and": "&",
     "bitwise_or": "|",
     "bitwise_xor": "^",
@@ -51,78 +55,95 @@ _BITWISE = {
 }
 _FUNCTIONS = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "power": "pow"}
 _FUNCTIONS |= {"maximum": "max", "minimum": "min"}
-_LINE_WIDTH = 110
 
 
 def call(name: str, *args: Text | str) -> Text:
     return f"{name}({', '.join(arg if isinstance(arg, str) else arg[0] for arg in args)})", ATOM
 
 
-def _reports_loops(kernel: st.Kernel) -> bool:
-    return any(isinstance(stmt, st.Intrinsic) and stmt.name == "report_cut_loops" for stmt in kernel.body)
+def element(name: str, indices: Sequence[Text]) -> str:
+    return name + "".join(f"[{text}]" for text, _ in indices)
+
+
+def _stands_for(loop: st.For) -> st.Let | None:
+    """The name that a loop counts, if its own variable has no other use: a stride, or one of the same label."""
+    first = loop.body[0] if loop.body and loop.mode == "serial" else None
+    if not isinstance(first, st.Let):
+        return None
+    value = first.value
+    halves = is_op(value, "right_shift") and value.args[1] is loop.var and value.args[0].hi == 2**loop.var.hi
+    steps = label_of(first.name.name) == label_of(loop.var.name) and alg.slope(value, loop.var.name) == 1
+    return (
+        first
+        if (halves or steps) and not any(loop.var.name in e.vars for e in st.exprs(loop.body[1:]))
+        else None
+    )
 
 
 class Emitter(ABC):
-    def __init__(self, module: st.Module, target: Target, used: set[str]) -> None:
-        self.module, self.target, self.used = module, target, used
+    helpers: Mapping[str, str]  # in the language itself: a line of comment, then a template
+    forever = "while (true)"
+    always_braces = False
+
+    def __init__(self, module: st.Module, target: Target) -> None:
+        self.module = module
+        self.target = target
         self.symbols = Symbols()
         self.lines: list[tuple[str, tuple[int, ...]]] = []
-        self.prelude: dict[str, str] = {}  # helpers in the language itself, added on first use
+        self.prelude: dict[str, dict[str, None]] = {}  # each helper that is used: its comment, and its forms
+        self.operations: set[str] = set()  # that have been printed
         self.depth = 0
-        self.merged: st.Store | None = None  # already printed, as part of a declaration
         self.steps: tuple[int, ...] = ()
-        self.functions = {function.name: function for function in module.functions}
-        self.buffers = {array.buffer.name: array.buffer for array in module.arrays}
-        if "checked" in used or any(map(_reports_loops, module.kernels)):
-            self.buffers[STATUS] = Buffer(STATUS, (alg.index(4),), "int32", "global", 1)
-        for name in self.buffers:
-            self.symbols.declare("buffer", name)
-        self.kernel_buffers = {kernel.name: self._buffers_of(kernel) for kernel in module.kernels}
-        most = max(map(len, self.kernel_buffers.values()), default=0)
-        self.layout = arguments.lay_out(module, target, self.symbols, most)
-        for name in [*self.functions, *self.kernel_buffers]:
+        for array in module.arrays:
+            self.symbols.declare("buffer", array.buffer.name)
+        for param in module.params:
+            self.symbols.declare("param", param.name)
+        for name in [*(function.name for function in module.functions), *(k.name for k in module.kernels)]:
             self.symbols.declare("function", name)
-
-    def _buffers_of(self, kernel: st.Kernel) -> dict[str, bool]:
-        """The arrays that a kernel takes, and whether it writes each."""
-        body = self.module.everything if self.module.record else kernel.body
-        written = {buffer.name for buffer in st.writes(body) if buffer.scope in ("global", "texture")}
-        touched = {at.buffer.name for at in st.accesses(body) if at.buffer.scope in ("global", "texture")}
-        if "checked" in self.used and any(is_op(node, "checked") for e in st.exprs(body) for node in walk(e)):
-            written.add(STATUS)
-        if _reports_loops(kernel):
-            written.add(STATUS)
-        wanted = self.buffers.keys() if self.module.record else touched | written
-        return {name: name in written for name in self.buffers if name in wanted}
 
     # What a language supplies
 
+    @abstractmethod
+    def type(self, dtype: str, lanes: int = 1) -> str: ...
     @abstractmethod
     def literal(self, node: Const) -> Text: ...
     @abstractmethod
     def param(self, node: Param) -> str: ...
     @abstractmethod
-    def read(self, at: Load, indices: list[Text]) -> Text: ...
-    @abstractmethod
-    def write(self, at: Load, indices: list[Text], value: Text) -> list[str]: ...
-    @abstractmethod
-    def special(self, node: Op, args: list[Text]) -> Text | None: ...
-    @abstractmethod
-    def constant(self, name: str, node: Expr, value: str) -> str: ...
-    @abstractmethod
-    def variable(self, name: str, buffer: Buffer, value: str | None) -> str: ...
-    @abstractmethod
-    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]: ...
-    @abstractmethod
-    def barrier(self, kind: str) -> str: ...
-    @abstractmethod
-    def definitions(self) -> None: ...
+    def place(self, at: Load, indices: list[Text]) -> Text | None:
+        """The text that can be both read and assigned to, if there is one."""
 
-    forever = "while (true)"
-    always_braces = False
+    @abstractmethod
+    def read(self, at: Load, indices: list[Text]) -> Text:
+        """For what has no `place`, as is `write`."""
 
-    def intrinsic(self, stmt: st.Intrinsic) -> str:
-        raise NotImplementedError(stmt.name)
+    @abstractmethod
+    def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]: ...
+    @abstractmethod
+    def special(self, node: Op, args: list[Text]) -> Text | None:
+        """An operation that is not spelled as in C."""
+
+    @abstractmethod
+    def constant(self, name: str, node: Expr) -> str: ...
+    @abstractmethod
+    def variable(self, name: str, buffer: Buffer) -> str: ...
+    @abstractmethod
+    def counter(self, name: str) -> str: ...
+    @abstractmethod
+    def barrier(self, stmt: st.Barrier) -> str: ...
+    @abstractmethod
+    def intrinsic(self, stmt: st.Intrinsic) -> str: ...
+    @abstractmethod
+    def definitions(self) -> None:
+        """Prints the whole module."""
+
+    def options(self) -> tuple[str, ...]:
+        """For the driver's compiler."""
+        return ()
+
+    def directives(self) -> list[str]:
+        """What must come before everything else."""
+        return []
 
     def call_function(self, node: Call, args: list[Text]) -> Text:
         return call(self.symbols("function", node.function), *args)
@@ -131,26 +152,29 @@ class Emitter(ABC):
         return args
 
     def discard(self, value: Expr) -> str:
-        return f"{self.expr(value)[0]};"
+        return self.expr(value)[0]
 
-    def is_place(self, at: Load) -> bool:
-        """Whether the text of a read can also be assigned to."""
-        return at.lanes <= at.buffer.lanes
+    def pragma(self, loop: st.For) -> str:
+        return ""
 
     # Expressions
 
-    def element(self, name: str, indices: Sequence[Text]) -> str:
-        return name + "".join(f"[{text}]" for text, _ in indices)
+    def helper(self, key: str, dtype: str = "float32", lanes: int = 1, **fields: object) -> str:
+        """Adds a helper to the prelude, in its form for one type, and gives that form's name."""
+        name = key if dtype == "float32" else f"{key}_{self.type(dtype)}"
+        name += f"{'x' * name[-1].isdigit()}{lanes}" if lanes > 1 else ""
+        comment, form = self.helpers[key].strip().split("\n", 1)
+        form = Template(form).substitute(fields, name=name, type=self.type(dtype, lanes))
+        self.prelude.setdefault(key, {comment: None})[form] = None
+        return name
 
     def expr(self, root: Expr) -> Text:
         done: dict[Expr, Text] = {}
         for node in walk(root):
             args = [done[arg] for arg in node.args]
             match node:
-                case Var():
-                    done[node] = self.symbols("loop", node.name), ATOM
-                case Name():
-                    done[node] = self.symbols("name", node.name), ATOM
+                case Var() | Name():
+                    done[node] = self.symbols("value", node.name), ATOM
                 case Sum():
                     done[node] = sum_text(list(zip(args, node.factors, strict=True)), node.offset)
                 case Const():
@@ -158,12 +182,17 @@ class Emitter(ABC):
                 case Param():
                     done[node] = self.param(node), ATOM
                 case Load():
-                    done[node] = self.read(node, args)
+                    done[node] = self.place(node, args) or self.read(node, args)
                 case Call():
                     done[node] = self.call_function(node, args)
+                case Op(op="maximum" | "minimum") if is_float(node.dtype):
+                    done[node] = call(self.helper(node.op, node.dtype, node.lanes), *args)
                 case Op():
+                    self.operations.add(node.op)
                     args = self.operands(node, args)
                     done[node] = self.special(node, args) or self.operation(node, args, done)
+                case _:
+                    raise AssertionError(f"{type(node).__name__} must be lowered before it is printed")
         return done[root]
 
     def operation(self, node: Op, args: list[Text], done: dict[Expr, Text]) -> Text:
@@ -182,8 +211,8 @@ class Emitter(ABC):
             return f" {symbol} ".join(
                 text if own == level else wrap((text, own), COMPARE) for text, own in args
             ), level
-        if op in _BITWISE:
-            return f"{wrap(args[0], UNARY)} {_BITWISE[op]} {wrap(args[1], UNARY)}", BITS
+        if op in _ON_BITS:
+            return f"{wrap(args[0], UNARY)} {_ON_BITS[op]} {wrap(args[1], UNARY)}", BITS
         if op in ("negative", "invert"):
             return ("-" if op == "negative" else "!" if node.dtype == "bool" else "~") + wrap(
                 args[0], ATOM
@@ -193,154 +222,124 @@ class Emitter(ABC):
     # Statements
 
     def line(self, text: str = "", steps: tuple[int, ...] = ()) -> None:
-        indent = "    " * self.depth
-        while len(indent) + len(text) > _LINE_WIDTH and not text.startswith("//"):
-            room = _LINE_WIDTH - len(indent)
-            cut = max(
-                text.rfind(mark, 0, room) + len(mark.rstrip()) for mark in (", ", " && ", " ? ", " : ", " = ")
-            )
-            if cut < 24:
-                break
-            self.lines.append((indent + text[:cut], self.steps + steps))
-            text, indent = text[cut:].lstrip(), "    " * (self.depth + 2)
-        self.lines.append(((indent + text).rstrip(), self.steps + steps))
+        self.lines += [(part, self.steps + steps) for part in wrapped(text, self.depth)]
 
     def comment(self, text: str) -> None:
         if text:
-            self.line(f"// {comment_text(text)}")
+            self.lines.append((f"{INDENT * self.depth}// {comment_text(text)}", self.steps))
 
     @contextmanager
-    def nested(self, header: str, steps: tuple[int, ...] = (), end: str = "}") -> Iterator[None]:
-        self.line(f"{header} {{".lstrip(), steps)
+    def nested(self, header: str, steps: tuple[int, ...] = (), end: str | None = "}") -> Iterator[None]:
+        if header:
+            self.line(f"{header} {{", steps)
         self.depth += 1
         with self.symbols.scope():
             yield
         self.depth -= 1
-        self.line(end)
+        if end:
+            self.line(end)
 
     def body(self, header: str, block: st.Block, steps: tuple[int, ...] = ()) -> None:
-        start = len(self.lines)
-        with self.nested(header, steps):
+        """One line needs no braces."""
+        outer, self.lines = self.lines, []
+        with self.nested("", end=None):
             self.block(block)
-        if not self.always_braces and len(self.lines) == start + 3 and self.lines[-2][0].endswith(";"):
-            self.lines[start] = (self.lines[start][0].removesuffix(" {"), self.lines[start][1])
-            self.lines.pop()
+        inner, self.lines = self.lines, outer
+        bare = len(inner) == 1 and isinstance(
+            [*st.statements(block)][-1], st.Store | st.Intrinsic | st.Evaluate | st.Jump
+        )
+        braces = self.always_braces or not bare
+        self.line(header + " {" * braces, steps)
+        self.lines += inner
+        if braces:
+            self.line("}")
 
-    def store(self, stmt: st.Store) -> None:
-        to, value = stmt.to, stmt.value
-        if (
-            is_op(value, "add", "accumulate", "subtract", "multiply")
-            and value.args[0] is to
-            and self.is_place(to)
-        ):
-            assert isinstance(value, Op)
-            (plain,) = self.write(to, [self.expr(at) for at in to.args], self.expr(value.args[1]))
-            self.line(plain.replace(" = ", f" {_ARITHMETIC[value.op][0]}= ", 1))
+    def store(self, to: Load, value: Expr) -> None:
+        indices = [self.expr(at) for at in to.args]
+        if not (place := self.place(to, indices)):
+            lines = self.write(to, indices, value)
+        elif isinstance(value, Op) and value.op in _UPDATES and value.args[0] is to:
+            self.operations.add(value.op)
+            lines = [f"{place[0]} {_ARITHMETIC[value.op][0]}= {self.expr(value.args[1])[0]}"]
         else:
-            for text in self.write(to, [self.expr(at) for at in to.args], self.expr(value)):
-                self.line(text)
+            lines = [f"{place[0]} = {self.expr(value)[0]}"]
+        for text in lines:
+            self.line(f"{text};")
 
-    def branch(self, stmt: st.If) -> None:
-        header = f"if ({self.expr(stmt.test)[0]})"
-        if not stmt.otherwise:
-            return self.body(header, stmt.body)
-        with self.nested(header):
-            self.block(stmt.body)
-        self.lines.pop()
-        with self.nested("} else"):
-            self.block(stmt.otherwise)
+    def let(self, name: Name | Var, value: str, steps: tuple[int, ...] = ()) -> None:
+        self.line(f"{self.constant(self.symbols.declare('value', name.name), name)} = {value};", steps)
 
-    def repeat(self, body: st.Block) -> None:
-        header = self.forever
-        if body and isinstance(first := body[0], st.If) and first == st.If(first.test, (st.Jump("break"),)):
-            header, body = f"while ({self.expr(alg.negate(first.test))[0]})", body[1:]
-        with self.nested(header):
-            self.block(body)
+    def loop(self, loop: st.For) -> None:
+        (stop,), start, body, counts = st.own_exprs(loop), alg.index(0), loop.body, loop.var.name
+        named = _stands_for(loop)
+        halves = named and is_op(named.value, "right_shift")
+        if named:
+            start = named.value.args[0] if halves else alg.sub(named.value, loop.var)
+            stop, body, counts = alg.add(start, stop), body[1:], named.name.name
+        first, last = self.expr(start)[0], wrap(self.expr(stop), ADD)
+        with self.symbols.scope():
+            name = self.symbols.declare("value", counts)
+            if pragma := self.pragma(loop):
+                self.line(pragma, loop.steps)
+            goes_on = f"{name} > 0; {name} /= 2" if halves else f"{name} < {last}; {name}++"
+            self.body(f"for ({self.counter(name)} = {first}; {goes_on})", body, loop.steps)
 
-    def block(self, block: st.Block) -> None:
-        for stmt, following in zip(block, (*block[1:], None), strict=False):
-            match stmt:
-                case st.Store() if stmt is not self.merged:
-                    self.store(stmt)
-                case st.Store():
-                    self.merged = None
-                case st.Let():
-                    value = self.expr(stmt.value)[0]
+    def statement(self, stmt: st.Stmt) -> None:
+        match stmt:
+            case st.Store():
+                self.store(stmt.to, stmt.value)
+            case st.Let():
+                self.let(stmt.name, self.expr(stmt.value)[0])
+            case st.Declare(buffer=buffer):
+                if buffer.scope == "private":  # both languages want local arrays at the top
+                    start = f" = {self.expr(stmt.value)[0]}" if stmt.value else ""
                     self.line(
-                        self.constant(
-                            self.symbols.declare("name", stmt.name.name, label_of(stmt.name.name)),
-                            stmt.name,
-                            value,
-                        )
-                    )
-                case st.Declare(buffer=buffer) if buffer.scope == "private":
-                    first = None
-                    if (
-                        isinstance(following, st.Section)
-                        and not following.comment
-                        and len(following.body) == 1
-                    ):
-                        following = following.body[0]
-                    if (
-                        isinstance(following, st.Store)
-                        and following.to.buffer is buffer
-                        and not following.to.args
-                    ):
-                        if following.to not in find(following.value, Load):
-                            self.merged, first = following, self.expr(following.value)[0]
-                    wish = label_of(buffer.name)
-                    self.line(
-                        self.variable(self.symbols.declare("private", buffer.name, wish), buffer, first),
+                        f"{self.variable(self.symbols.declare('buffer', buffer.name), buffer)}{start};",
                         stmt.steps,
                     )
-                case st.For():
-                    stop = wrap(self.expr(stmt.stop or stmt.var.extent), ADD)
-                    with self.symbols.scope():
-                        name = self.symbols.declare("loop", stmt.var.name, label_of(stmt.var.name))
-                        *before, header = self.loop_header(name, stop, stmt)
-                        for text in before:
-                            self.line(text, stmt.steps)
-                        self.body(header, stmt.body, stmt.steps)
-                case st.If():
-                    self.branch(stmt)
-                case st.Loop():
-                    self.repeat(stmt.body)
-                case st.Section():
-                    outer, self.steps = self.steps, self.steps + stmt.steps
-                    self.comment(stmt.comment)
+            case st.For():
+                self.loop(stmt)
+            case st.Repeat(body=(st.If(test, (st.Jump("break"),), ()), *rest)):
+                with self.nested(f"while ({self.expr(alg.negate(test))[0]})"):
+                    self.block(rest)
+            case st.Repeat():
+                with self.nested(self.forever):
                     self.block(stmt.body)
-                    self.steps = outer
-                case st.Barrier():
-                    self.line(self.barrier(stmt.kind), stmt.steps)
-                case st.Intrinsic():
-                    self.line(self.intrinsic(stmt))
-                case st.Jump(kind="") if stmt.value:
-                    self.line(self.discard(stmt.value))
-                case st.Jump():
-                    self.line(f"{stmt.kind} {self.expr(stmt.value)[0] if stmt.value else ''}".strip() + ";")
+            case st.If(otherwise=()):
+                self.body(f"if ({self.expr(stmt.test)[0]})", stmt.body)
+            case st.If():
+                with self.nested(f"if ({self.expr(stmt.test)[0]})", end=None):
+                    self.block(stmt.body)
+                with self.nested("} else"):
+                    self.block(stmt.otherwise)
+            case st.Section():
+                outer, self.steps = self.steps, self.steps + stmt.steps
+                self.comment(stmt.comment)
+                self.block(stmt.body)
+                self.steps = outer
+            case st.Barrier():
+                self.line(f"{self.barrier(stmt)};", stmt.steps)
+            case st.Intrinsic():
+                self.line(f"{self.intrinsic(stmt)};")
+            case st.Evaluate():
+                self.line(f"{self.discard(stmt.value)};")
+            case st.Jump():
+                self.line(f"{stmt.kind} {self.expr(stmt.value)[0]};" if stmt.value else f"{stmt.kind};")
+            case _:
+                assert_never(stmt)
 
-    def buffer_name(self, buffer: Buffer) -> str:
-        return self.symbols("private" if buffer.scope == "private" else "buffer", buffer.name)
+    def block(self, block: Sequence[st.Stmt]) -> None:
+        for stmt in block:
+            self.statement(stmt)
 
-    def local_buffers(self, kernel: st.Kernel) -> list[st.Declare]:
-        found = (
-            s for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == "local"
-        )
-        return list({stmt.buffer: stmt for stmt in found}.values())
-
-    def grid(self, kernel: st.Kernel, group_id: str, local_id: str) -> None:
+    def grid(self, kernel: st.KernelFunction, ids: Mapping[st.Axis, str]) -> None:
         """Gives a name to each hardware index that the kernel uses."""
         used = {name for e in st.exprs(kernel.body) for name in e.vars}
-        for bound in kernel.grid:
-            if bound.var.name in used:
-                scope, axis = bound.axis.split(".")
-                value = (group_id if scope == "group" else local_id).format(
-                    number="xyz".index(axis), letter=axis
-                )
-                name = self.symbols.declare("loop", bound.var.name, label_of(bound.var.name))
-                self.line(self.constant(name, bound.var, value), bound.steps)
+        for loop in kernel.grid:
+            if loop.var.name in used:
+                self.let(loop.var, ids[loop.axis], loop.steps)
 
-    def describe(self, kernel: st.Kernel) -> None:
+    def describe(self, kernel: st.KernelFunction) -> None:
         shape = list(kernel.group_shape)
         while len(shape) > 1 and shape[-1] == 1:
             shape.pop()
@@ -349,10 +348,8 @@ class Emitter(ABC):
     def source(self) -> tuple[str, tuple[tuple[int, ...], ...]]:
         """The text, and the steps behind each of its lines."""
         self.definitions()
-        head = [(text, ()) for part in self.prelude.values() for text in (*part.strip("\n").split("\n"), "")]
-        lines: list[tuple[str, tuple[int, ...]]] = [*head, *self.lines]
-        while lines and not lines[-1][0]:
-            lines.pop()
+        parts = [*self.directives(), *map("\n".join, self.prelude.values())]
+        lines = [*((text, ()) for part in parts for text in (*part.split("\n"), "")), *self.lines[:-1]]
         return "".join(f"{text}\n" for text, _ in lines), tuple(
             tuple(sorted(set(steps))) for _, steps in lines
         )

@@ -8,8 +8,11 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Literal
 
-from labkit.ir.symbol import label_of
+from labkit.ir.symbol import label_of, owner_of
+
+Kind = Literal["buffer", "param", "value", "function", "type", "field", "load", "store"]
 
 # One list serves OpenCL C, WGSL and Python, so that a name reads the same everywhere.
 _RESERVED = frozenset(keyword.kwlist) | frozenset(
@@ -41,7 +44,8 @@ _RESERVED = frozenset(keyword.kwlist) | frozenset(
     function immediate read write extractBits workgroupBarrier atomicAnd atomicOr atomicLoad textureLoad
     textureStore
 
-    args Arguments lane_of checked from_bits power_of group_id local_id multiply_add commit_copies wait_copies
+    args Arguments lane_of from_bits group_id local_id multiply_add commit_copies wait_copies report_fault
+    report_cut_loops
     """.split()
 )
 _RESERVED_FAMILIES = re.compile(
@@ -49,7 +53,9 @@ _RESERVED_FAMILIES = re.compile(
     r"|(CLK?|cl|cles|FLT|DBL|HALF|FP|POCL|LLVM|CLANG|ATOMIC|IMG)_|M_(E|PI|LOG|LN|SQRT|[12]_)|_?[A-Z]+_(MAX|MIN|BIT)$"
     r"|(get|as|convert|native|atomic|atom|read|write|intel|texture|memory|sub_group|work_group)_(image|group|local"
     r"|global|num|u?char|u?short|u?int|u?long|float|double|work|2d|storage|order|scope)|v(load|store)(a?_half)?\d*$"
-    r"|image\dd\w*_t$|sampler_t$|(from|to)_half\d*$|load_matrices|unaligned_|copy_async_|barrier_(init|arrive|wait)$"
+    r"|image\dd\w*_t$|sampler_t$|load_matrices|unaligned_|copy_async_|barrier_(init|arrive|wait)$"
+    r"|((from|to)_half|m(ax|in)imum|wrapping_[a-z]+|add_product|checked_index|power_of|at_run_time|less|exact_fmod)"
+    r"(_(int|long|double|[iuf](32|64)))?x?\d*$"
 )
 
 
@@ -80,15 +86,18 @@ def comment_text(text: str) -> str:
 
 
 class Symbols:
-    """The identifiers in scope. Each is known by a kind (loop, buffer, ...) and its name in the IR."""
+    """The identifiers in scope. Each is known by a kind and its name in the IR."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
         self._numbered: dict[str, int] = {}  # how far the search for a free number has come
 
-    def declare(self, kind: str, name: str, wish: str | None = None) -> str:
-        base = candidate = identifier(label_of(name) if wish is None else wish)
+    def declare(self, kind: Kind, name: str, wish: str | None = None) -> str:
+        """If its label is taken, a name says whose it is, or that it is not the array. Only then is it numbered."""
+        base = candidate = identifier(label := wish or label_of(name))
+        if base in self._taken and (owner_of(name) or (kind == "value" and ("buffer", label) in self._known)):
+            base = candidate = identifier(f"{owner_of(name)}_{label}" if owner_of(name) else f"{label}_index")
         number = self._numbered.get(base, 1)
         while candidate in self._taken:
             number += 1
@@ -98,7 +107,7 @@ class Symbols:
         self._known[kind, name] = candidate
         return candidate
 
-    def __call__(self, kind: str, name: str) -> str:
+    def __call__(self, kind: Kind, name: str) -> str:
         return self._known[kind, name]
 
     @contextmanager

@@ -13,9 +13,9 @@ import numpy as np
 
 from labkit.checking.accuracy import ULPS, drift, grid, is_exact, library_error, ulps, wide
 from labkit.checking.plan import SHORT_SUM
-from labkit.frontend.values import COMPARISONS
 from labkit.ir.dtypes import is_float, numpy_type
 from labkit.ir.expr import Const, Op, Reduce
+from labkit.ir.operations import COMPARISONS
 from labkit.ir.target import Language
 
 
@@ -130,7 +130,7 @@ class Bounds(Plain):
 
     def input(self, data: Any) -> Bounded:
         """Arithmetic may take a subnormal for zero, and WGSL promises nothing of NaN and infinity."""
-        if data.dtype.kind != "f" or not data.size:
+        if not is_float(data.dtype) or not data.size:
             return Bounded(data)
         word = np.dtype(f"u{data.itemsize}")  # compared as integers, since numpy is slow at float16
         tiny, infinity = np.array([np.finfo(data.dtype).tiny, np.inf], data.dtype).view(word)
@@ -148,7 +148,7 @@ class Bounds(Plain):
 
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
         result = _compute(node, *(arg.value for arg in args))
-        if node.op in ("add", "subtract") and result.dtype.kind == "f":
+        if node.op in ("add", "subtract") and is_float(result.dtype):
             return self._finish(self._add(result, *args), args)
         carried = self._carried(node, args, result) if any(arg.error is not None for arg in args) else None
         made = Bounded(result, _total([carried, self._own(node, args, result, carried is None)]))
@@ -195,8 +195,8 @@ class Bounds(Plain):
     def _own(self, node: Op, args: Sequence[Bounded], result: Any, exact_operands: bool) -> Any:
         """The error that an operation adds."""
         values = [arg.value for arg in args]
-        if result.dtype.kind != "f":
-            if node.op == "cast" and result.dtype.kind in "iu" and values[0].dtype.kind == "f":
+        if not is_float(result.dtype):
+            if node.op == "cast" and result.dtype.kind in "iu" and is_float(values[0].dtype):
                 limits, whole = np.iinfo(result.dtype), np.trunc(values[0]).astype(np.float64)
                 defined = (whole >= limits.min) & (whole < limits.max + 1.0)
             else:
@@ -223,7 +223,7 @@ class Bounds(Plain):
     def _carried(self, node: Op, args: Sequence[Bounded], result: Any) -> Any:
         """What the errors of the operands do to the result."""
         values, errors = [arg.value for arg in args], [or_zero(arg.error) for arg in args]
-        floats = values[0].dtype.kind == "f"
+        floats = is_float(values[0].dtype)
         match node.op:
             case "where":
                 chosen = np.where(values[0], *errors[1:])
@@ -232,7 +232,7 @@ class Bounds(Plain):
                 return np.where(errors[0], gap(*values[1:]) + errors[1] + errors[2], chosen)
             case "negative" | "absolute":
                 return errors[0]
-            case "cast" if result.dtype.kind == "f":
+            case "cast" if is_float(result.dtype):
                 return errors[0]
             case "cast" if result.dtype.kind == "b":
                 return wide((np.abs(wide(values[0])) <= errors[0]) & (errors[0] > 0))
@@ -311,7 +311,7 @@ class Bounds(Plain):
                     )
                     carried = _total([carried, _fold("add", [error, *others], piece)])
                     sizes[n] = sizes[n] + factor.error
-            if kind.kind == "f":
+            if is_float(kind):
                 size = _total([size, _fold("add", sizes, piece).astype(np.float64)])
                 spacing = min(spacing, math.prod(grid(value).min() for value in values)) if self.exact else 0
                 contraction |= not _spanned_by_one(values)
@@ -319,7 +319,7 @@ class Bounds(Plain):
                 values = [value.astype(np.float64, copy=False) for value in values]
             total = _total([total, _fold("add", values, piece)])
         result = np.asarray(total).astype(kind)
-        if kind.kind != "f":
+        if not is_float(kind):
             return Bounded(
                 result, None if carried is None else np.nan_to_num(carried, nan=np.inf, posinf=np.inf)
             )
@@ -366,7 +366,7 @@ class Perturbed(Bounds):
     def _moved(self, made: Bounded) -> Bounded:
         if made.error is not None and (np.isinf(made.error).any() or np.isnan(made.value).any()):
             self.met_unknown = True
-        if made.error is None or made.value.dtype.kind != "f":
+        if made.error is None or not is_float(made.value.dtype):
             return Bounded(made.value)
         shape = np.broadcast_shapes(made.value.shape, made.error.shape)
         signs = 1 if self.seed is None else 3 * self._random.random(shape, np.float32) - 1.5

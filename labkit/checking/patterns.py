@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from labkit.ir.dtypes import is_integer
+
 Feature = Literal["extreme", "long sum", "pole"]  # a maximum or minimum; many terms; a division or the like
 POSITIVE, NEGATIVE = (f"{sign} values with extremes at the edges" for sign in ("positive", "negative"))
 _PERIOD = 1_048_573  # a larger array repeats; the number is prime, so no tile or row lines up with it
@@ -67,7 +69,7 @@ def _whole_numbers(data: Data, rng: np.random.Generator, count: int) -> Any:
 
 def _ties(data: Data, rng: np.random.Generator, count: int) -> Any:
     """Few values, so that comparisons meet equal operands."""
-    near = (-1, 0, 1) if "int" in data.dtype else (0,)
+    near = (-1, 0, 1) if is_integer(data.dtype) else (0,)
     mentioned = [sign * c + step for c in data.constants for sign in (1, -1) for step in near]
     return rng.choice([0, 0, 0.5, -0.5, 1, -1, 2, -2, 3, *mentioned], count)
 

@@ -137,7 +137,7 @@ class Plan:
             seconds += _CALL_SECONDS
             if isinstance(node, Reduce):
                 inner = {**lengths, **{axis.name: self.extent(axis.extent) for axis in node.axes}}
-                blas = is_contraction(node) and node.dtype.startswith("float") and not (plain and half)
+                blas = is_contraction(node) and is_float(node.dtype) and not (plain and half)
                 terms = math.prod(inner[name] for name in node.body.vars)
                 seconds += terms * (_BLAS_SECONDS if blas else _ELEMENT_SECONDS)
                 long = math.prod(inner[axis.name] for axis in node.axes) > SHORT_SUM

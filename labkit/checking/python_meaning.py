@@ -14,6 +14,8 @@ from labkit.checking.doubts import doubt_of, magnitudes, users_tolerance
 from labkit.checking.twin import NOBODY, MakeTwin, Twin
 from labkit.checking.untraced import near
 from labkit.errors import LabkitError
+from labkit.ir import dtypes
+from labkit.ir.dtypes import is_float
 from labkit.runtime.cases import Check, Expected
 from labkit.runtime.comparison import describe, report, same_bits, wrong_elements
 from labkit.runtime.measurement import Measurement
@@ -65,7 +67,7 @@ class PythonMeaning:
         tolerance = np.where(written | self._twin.finished, np.float32(0), np.inf)
         if (self.rtol is not None or self.atol is not None) and values.dtype != bool:
             tolerance[written] = users_tolerance(values[written], self.rtol, self.atol)
-        elif values.dtype.kind == "f":
+        elif is_float(values.dtype):
             coarsest = min(values.dtype, np.dtype(self.precision), key=lambda kind: kind.itemsize)
             tolerance = tolerance.astype(np.promote_types(values.dtype, np.float32))
             tolerance[written] = near(values[written], coarsest) * (
@@ -100,11 +102,11 @@ class PythonMeaning:
     def _nudged(self, seed: int) -> dict[str, Any]:
         rng, step = (
             np.random.default_rng(seed),
-            self.slack * float(np.finfo(self.precision).eps) * 2 ** (seed % 4),
+            self.slack * dtypes.describe(self.precision).eps * 2 ** (seed % 4),
         )
 
         def moved(value: Any) -> Any:
-            if np.asarray(value).dtype.kind != "f":
+            if not is_float(np.asarray(value).dtype):
                 return value
             made = value * (1 + step * rng.choice([-1, 1], np.shape(value)))
             return made.astype(value.dtype) if isinstance(value, np.ndarray) else type(value)(made)

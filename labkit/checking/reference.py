@@ -32,6 +32,7 @@ from labkit.checking.patterns import PATTERNS
 from labkit.checking.plan import Plan
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
 from labkit.ir.target import Target
 from labkit.runtime.cases import STOP, Check, Expected, InputSet, Stopped
@@ -155,7 +156,7 @@ class _Reference:
         if output in self.moved and (made.error is None or not made.error.any()):
             return None
         error = or_zero(made.error)
-        if output.dtype.kind != "f":
+        if not is_float(output.dtype):
             return error
         # A result that underflows may be zero, or not quite.
         return wide(np.asarray(error)) + np.finfo(np.promote_types(output.dtype, "f4")).tiny
@@ -255,7 +256,7 @@ def check_for(
     sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False), caveat=caveat)]
     # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
     lost = users and any(
-        e.values.size and e.values.dtype.kind == "f" and np.isnan(e.values).all()
+        e.values.size and is_float(e.values.dtype) and np.isnan(e.values).all()
         for e in sets[0].expected.values()
     )
     sets += [_at_sizes(algorithm, given, sizes, target)] if sizes else []

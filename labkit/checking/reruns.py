@@ -14,6 +14,7 @@ from labkit.checking import untraced
 from labkit.checking.doubts import magnitudes, typical, with_doubt
 from labkit.checking.patterns import ends
 from labkit.checking.stated import Stated
+from labkit.ir.dtypes import is_float
 from labkit.runtime.cases import Expected, InputSet
 from labkit.runtime.comparison import is_uniform, poison, wrong_elements
 
@@ -54,7 +55,7 @@ def against_prefilled(run: InputSet, values: Mapping[str, Any], outputs: Iterabl
 def _sharpened(expected: Expected, inputs: Iterable[Any], dtype: Any) -> Expected | None:
     """A tolerance that tells each value from its neighbours and from the inputs; None if `expected`'s does."""
     values = expected.values
-    if values.dtype.kind != "f" or values.size < 2:
+    if not is_float(values.dtype) or values.size < 2:
         return None
     tolerance, finite = np.broadcast_to(expected.tolerance, values.shape), values[np.isfinite(values)]
     if not finite.size or np.ptp(finite) < 64 * typical(tolerance):  # all one value, but for rounding

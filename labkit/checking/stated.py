@@ -14,6 +14,7 @@ from labkit.checking import untraced
 from labkit.checking.fitting import fitted
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, choices
+from labkit.ir.dtypes import is_float
 from labkit.runtime.cases import STOP, Stopped
 from labkit.runtime.comparison import is_uniform
 
@@ -44,7 +45,7 @@ class Stated:
             for name in self.arrays
             if values[name].dtype.kind in "fc" and name not in outputs and values[name].any()
         }
-        self.inputs = {name: array for name, array in self.inexact.items() if array.dtype.kind == "f"}
+        self.inputs = {name: array for name, array in self.inexact.items() if is_float(array.dtype)}
 
     def _call(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         stated = self._expect

@@ -11,6 +11,7 @@ import numpy as np
 
 from labkit.checking.accuracy import grid, is_exact
 from labkit.checking.doubts import finite_magnitudes, magnitudes, typical
+from labkit.ir.dtypes import describe, is_float
 
 _ULPS, _HALF_ULPS = 512, 4
 _LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
@@ -100,7 +101,7 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
     """What adding the inputs up may lose, measured by doing so. `spread` is from `sensitivity`, or None."""
     count = terms_of(inputs, wanted)
     working = np.promote_types(np.finfo(dtype).dtype, np.float32)
-    eps, sizes = float(np.finfo(working).eps), finite_magnitudes(wanted)
+    eps, sizes = describe(working).eps, finite_magnitudes(wanted)
     share, lost, total = 0.0, 0.0, wanted.sum(dtype=np.complex128)
     usual = typical(wanted)
     for terms in _plain_sums([array for array in inputs if array.size >= count]):
@@ -125,7 +126,7 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
 def exact_step(inputs: Sequence[Any], wanted: Any, dtype: Any) -> float | None:
     """If the results plainly share out a long sum that rounds nothing in any order: the least term it could lose."""
     count = terms_of(inputs, wanted)
-    if not count or np.dtype(dtype).kind != "f" or wanted.dtype.kind != "f" or np.dtype(dtype) == np.float16:
+    if not count or not is_float(dtype) or not is_float(wanted.dtype) or np.dtype(dtype) == np.float16:
         return None
     if not all(is_exact(64 * np.abs(a.flat[:64]).max(), grid(a.flat[:64]).min(), a.dtype) for a in inputs):
         return None

@@ -14,30 +14,13 @@ import numpy as np
 from labkit.errors import LabkitError
 from labkit.ir import algebra as alg
 from labkit.ir import dtypes
-from labkit.ir.dtypes import INDEX
+from labkit.ir.dtypes import INDEX, is_complex, is_float
 from labkit.ir.expr import Const, Expr, Op, const
+from labkit.ir.operations import COMPARISONS, NUMPY
 from labkit.ir.printer import show
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
-COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-MATH = (
-    *("exp", "exp2", "log", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "sinh", "cosh"),
-    *("arcsin", "arccos", "arctan", "arctan2", "floor", "ceil", "trunc"),
-)
-UFUNCS = (
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "negative", "absolute"),
-    *(
-        "maximum",
-        "minimum",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "invert",
-        "left_shift",
-        "right_shift",
-    ),
-    *("isnan", *COMPARISONS, *_MIRRORED, *MATH),
-)
+UFUNCS = (*NUMPY, *_MIRRORED)
 
 
 def _operator(op: str, mirrored: bool = False) -> Callable[[Value, Any], Value]:
@@ -161,11 +144,11 @@ def convert(x: Value, dtype: str) -> Expr:
             raise LabkitError(
                 f"{node.value} does not fit in {dtype}. Widen the other side with .astype."
             ) from None
-    if "complex" in node.dtype or "complex" in dtype:
+    if is_complex(node.dtype) or is_complex(dtype):
         raise LabkitError("complex elements can be moved but not converted. Use two real tensors.")
     if node.dtype == INDEX:
         node = _widened(node)
-    return node if node.dtype == dtype else Op("cast", (node,), dtype, 1)
+    return node if node.dtype == dtype else Op("cast", (node,), dtype)
 
 
 def _widened(node: Expr) -> Expr:
@@ -177,7 +160,7 @@ def _widened(node: Expr) -> Expr:
     def widen(part: Expr) -> Expr:
         if isinstance(part, Op) and part.dtype == INDEX and part.op in (*alg.INDEX_OPS, "where"):
             args = [convert(Value(arg), "int64") if arg.dtype == INDEX else arg for arg in part.args]
-            return Op(part.op, tuple(args), "int64", 1)
+            return Op(part.op, tuple(args), "int64")
         return part
 
     return alg.rewrite(node, widen, lambda part: part.dtype == INDEX, simplify=False)
@@ -205,12 +188,12 @@ def operate(op: str, *operands: Any) -> Value:
     if op in _MIRRORED:
         op, values = _MIRRORED[op], values[::-1]
     nodes = tuple(value._node for value in values)
-    if any("complex" in node.dtype for node in nodes):
+    if any(is_complex(node.dtype) for node in nodes):
         raise LabkitError(f"complex elements can be moved, but {op} is arithmetic. Use two real tensors.")
     if op in alg.INDEX_OPS and all(node.dtype == INDEX for node in nodes):
         divisor = alg.canonical(nodes[-1]) if op in ("floor_divide", "remainder") else None
         if divisor is None or not divisor.vars or divisor.lo > 0:
-            return Value(Op(op, nodes, "bool" if op in COMPARISONS else INDEX, 1))
+            return Value(Op(op, nodes, "bool" if op in COMPARISONS else INDEX))
     if op in COMPARISONS and all(value.dtype.kind in "iu" for value in values):
         return _compare_integers(op, *values)
     weak = all(value._weak for value in values)
@@ -225,7 +208,7 @@ def operate(op: str, *operands: Any) -> Value:
     args = tuple(convert(value, dtype) for value, dtype in zip(values, inputs, strict=True))
     if op == "power" and dtypes.is_integer(result) and isinstance(args[1], Const) and args[1].value < 0:
         raise LabkitError("numpy refuses an integer to a negative power. Convert with .astype first.")
-    return Value(Op(op, args, result, 1), weak and result != "bool")
+    return Value(Op(op, args, result), weak and result != "bool")
 
 
 def _compare_integers(op: str, a: Value, b: Value) -> Value:
@@ -239,8 +222,8 @@ def _compare_integers(op: str, a: Value, b: Value) -> Value:
         kind = a.dtype if fits(b, a) else b.dtype
     else:
         kind = np.promote_types(a.dtype, b.dtype)
-    if kind.kind != "f":
-        return Value(Op(op, (convert(a, kind.name), convert(b, kind.name)), "bool", 1))
+    if not is_float(kind):
+        return Value(Op(op, (convert(a, kind.name), convert(b, kind.name)), "bool"))
     signed_first = a.dtype.kind == "i"
     if_negative = op == "not_equal" or (op != "equal" and signed_first)
     return where((a if signed_first else b) < 0, if_negative, operate(op, a.astype("u8"), b.astype("u8")))
@@ -251,7 +234,7 @@ def where(condition: Any, a: Any, b: Any) -> Value:
     x, y = value_of(a), value_of(b)
     dtype, weak = common_type(x, y)
     test = convert(value_of(condition), "bool")
-    return Value(Op("where", (test, convert(x, dtype), convert(y, dtype)), dtype, 1), weak)
+    return Value(Op("where", (test, convert(x, dtype), convert(y, dtype)), dtype), weak)
 
 
 def maximum(a: Any, b: Any) -> Value:

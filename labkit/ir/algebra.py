@@ -99,7 +99,7 @@ def mul(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     if isinstance(a, Const):
         a, b = b, a
-    return linear([(a, b.value)]) if isinstance(b, Const) else Op("multiply", (a, b), INDEX, 1)
+    return linear([(a, b.value)]) if isinstance(b, Const) else Op("multiply", (a, b), INDEX)
 
 
 def product(factors: Iterable[Index]) -> Expr:
@@ -130,7 +130,7 @@ def floordiv(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     c = fixed(b)
     if c is None:
-        return ZERO if a is ZERO else Op("floor_divide", (a, b), INDEX, 1)
+        return ZERO if a is ZERO else Op("floor_divide", (a, b), INDEX)
     if c <= 0:
         return floordiv(mul(a, -1), -c) if c else ZERO
     q, r = _divide_out(a, c)
@@ -142,7 +142,7 @@ def floordiv(a: Index, b: Index) -> Expr:
         return add(q, floordiv(r.args[0], mul(r.args[1], c)))
     if is_op(r, "remainder") and (fixed(r.args[1]) or 1) % c == 0:
         return add(q, mod(floordiv(r.args[0], c), floordiv(r.args[1], c)))
-    return add(q, Op("floor_divide", (r, b), INDEX, 1))
+    return add(q, Op("floor_divide", (r, b), INDEX))
 
 
 @_remembered
@@ -150,7 +150,7 @@ def mod(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     c = fixed(b)
     if c is None:
-        return ZERO if a is ZERO else Op("remainder", (a, b), INDEX, 1)
+        return ZERO if a is ZERO else Op("remainder", (a, b), INDEX)
     if c <= 0:
         return mul(mod(mul(a, -1), -c), -1) if c else ZERO
     r = _divide_out(a, c)[1]
@@ -161,7 +161,7 @@ def mod(a: Index, b: Index) -> Expr:
         return add(mul(mod(q, c // g), g), small)
     if is_op(r, "remainder") and (fixed(r.args[1]) or 1) % c == 0:
         return mod(r.args[0], c)
-    return Op("remainder", (r, b), INDEX, 1)
+    return Op("remainder", (r, b), INDEX)
 
 
 def ceildiv(a: Index, b: Index) -> Expr:
@@ -171,13 +171,13 @@ def ceildiv(a: Index, b: Index) -> Expr:
 def minimum(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     gap = sub(a, b)
-    return a if gap.hi <= 0 else b if gap.lo >= 0 else Op("minimum", (a, b), INDEX, 1)
+    return a if gap.hi <= 0 else b if gap.lo >= 0 else Op("minimum", (a, b), INDEX)
 
 
 def maximum(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     gap = sub(a, b)
-    return b if gap.hi <= 0 else a if gap.lo >= 0 else Op("maximum", (a, b), INDEX, 1)
+    return b if gap.hi <= 0 else a if gap.lo >= 0 else Op("maximum", (a, b), INDEX)
 
 
 @_remembered
@@ -190,14 +190,14 @@ def less(a: Index, b: Index) -> Expr:
     left = linear(terms.items())
     if is_op(left, "floor_divide") and fixed(left.args[1]):
         return less(left.args[0], mul(left.args[1], -offset))
-    return Op("less", (left, const(-offset)), "bool", 1)
+    return Op("less", (left, const(-offset)), "bool")
 
 
 def equal(a: Index, b: Index) -> Expr:
     gap = sub(a, b)
     if gap is ZERO or (not gap.reads and (gap.hi < 0 or gap.lo > 0)):
         return TRUE if gap is ZERO else FALSE
-    return Op("equal", (index(a), index(b)), "bool", 1)
+    return Op("equal", (index(a), index(b)), "bool")
 
 
 def compares_indices(e: Expr) -> bool:
@@ -211,7 +211,7 @@ def negate(e: Expr) -> Expr:
         return less(sub(e.args[1], 1), e.args[0])
     if is_op(e, "bitwise_or"):
         return all_of(map(negate, e.args))
-    return e.args[0] if is_op(e, "invert") else Op("invert", (e,), "bool", 1)
+    return e.args[0] if is_op(e, "invert") else Op("invert", (e,), "bool")
 
 
 def conjuncts(e: Expr) -> list[Expr]:
@@ -229,13 +229,13 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
     if FALSE in parts or not parts:
         return FALSE if parts else TRUE
-    return reduce(lambda a, b: Op("bitwise_and", (a, b), "bool", 1), parts)
+    return reduce(lambda a, b: Op("bitwise_and", (a, b), "bool"), parts)
 
 
 def either(a: Expr, b: Expr) -> Expr:
     if TRUE in (a, b):
         return TRUE
-    return b if a is FALSE else a if b is FALSE or a is b else Op("bitwise_or", (a, b), "bool", 1)
+    return b if a is FALSE else a if b is FALSE or a is b else Op("bitwise_or", (a, b), "bool")
 
 
 def where(condition: Expr, a: Expr, b: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -32,22 +33,40 @@ def named(dtype: Any) -> str:
     return name
 
 
+@dataclass(frozen=True)
+class DType:
+    storage: np.dtype[Any]
+    compute: str  # the type that a device works it out in
+    eps: float  # the relative spacing of its values; 0 if they are exact
+
+
 @cache
+def describe(dtype: str | np.dtype[Any]) -> DType:
+    """All that is known of a type. Its name stands for it in the IR, and in what is stored."""
+    storage = np.dtype("int64" if dtype == INDEX else dtype)
+    compute = f"{storage.kind}4" if storage.kind in "iuf" and storage.itemsize < 4 else storage
+    return DType(storage, np.dtype(compute).name, float(np.finfo(storage).eps) if storage.kind in "fc" else 0)
+
+
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype("int64" if dtype == INDEX else dtype)
+    return describe(dtype).storage
 
 
 def itemsize(dtype: str) -> int:
-    return numpy_type(dtype).itemsize
+    return describe(dtype).storage.itemsize
 
 
-def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+def is_float(dtype: str | np.dtype[Any]) -> bool:
+    return describe(dtype).storage.kind == "f"
 
 
-def is_signed(dtype: str) -> bool:
-    return dtype.startswith("int")
+def is_complex(dtype: str) -> bool:
+    return describe(dtype).storage.kind == "c"
 
 
 def is_integer(dtype: str) -> bool:
-    return numpy_type(dtype).kind in "iu"
+    return describe(dtype).storage.kind in "iu"
+
+
+def is_signed(dtype: str) -> bool:
+    return describe(dtype).storage.kind == "i"

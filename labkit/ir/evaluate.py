@@ -43,7 +43,7 @@ def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any]
                 )
             case Op(op="cast"):
                 value = np.asarray(args[0]).astype(numpy_type(node.dtype))
-            case Op(op="checked"):
+            case Op(op="checked" | "in_range"):
                 value = args[0]
             case Op() if node.op in _ON_INTS and all(type(arg) is int for arg in args):
                 value = _ON_INTS[node.op](*args)

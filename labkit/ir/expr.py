@@ -21,6 +21,8 @@ from labkit.ir.dtypes import INDEX, itemsize, numpy_type
 
 T = TypeVar("T")
 Scope = Literal["global", "local", "private", "texture"]
+# How a vector travels to and from an array of scalars. A vector and words must start on their own size.
+MovedAs = Literal["elements", "vector", "words", "unaligned vector"]
 INF = math.inf
 _NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _ADDING = threading.RLock()  # a weak dictionary's setdefault is several steps
@@ -29,6 +31,8 @@ _NONE: frozenset[str] = frozenset()
 
 class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
+        if missing := len(cls.__match_args__) - len(fields):  # type: ignore[attr-defined]
+            fields += cls.__init__.__defaults__[-missing:]  # type: ignore[misc]
         # Floats are keyed by their bits, which tells -0.0 from 0.0 and one NaN from another.
         first = fields[0]
         key = (cls, first.tobytes(), *fields[1:]) if isinstance(first, np.generic) else (cls, *fields)
@@ -111,7 +115,7 @@ class Name(Expr):
 
     name: str
     dtype: str = field()
-    lanes: int = field()
+    lanes: int = 1
 
     def __post_init__(self) -> None:
         self._derive(args=(), reads=True)
@@ -150,16 +154,12 @@ class Sum(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """An operation, named after the numpy ufunc that gives its meaning.
-
-    The others: `where`, `cast`, `checked` (an index, tested against an extent at run time),
-    `accumulate` (an addition that may be fused with a product), and those that lowering brings in.
-    """
+    """One of `operations.ALL`."""
 
     op: str
     args: tuple[Expr, ...] = field()
     dtype: str = field()
-    lanes: int = field()
+    lanes: int = 1
 
     def __post_init__(self) -> None:
         lo, hi = _range(self.op, self.args) if self.dtype == INDEX else (-INF, INF)
@@ -193,7 +193,8 @@ class Buffer(_Node):
     shape: tuple[Expr, ...]
     dtype: str
     scope: Scope
-    lanes: int
+    lanes: int = 1
+    swizzled: bool = False  # whether the 16-byte pieces of each row are shuffled
 
     def but(self, **changes: Any) -> Buffer:
         return Buffer(*{**self.__dict__, **changes}.values())
@@ -211,13 +212,14 @@ class Load(Expr):
 
     buffer: Buffer
     args: tuple[Expr, ...] = field()
-    lanes: int = field()
+    lanes: int = 1
+    moved_as: MovedAs = "elements"
 
     def __post_init__(self) -> None:
         self._derive(dtype=self.buffer.dtype, reads=True)
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Load(self.buffer, args, self.lanes)
+        return Load(self.buffer, args, self.lanes, self.moved_as)
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,6 +258,8 @@ def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
             return max(a.lo, b.lo), max(a.hi, b.hi)
         case "where":
             return min(a.lo, b.lo), max(a.hi, b.hi)
+        case "right_shift" if min(a.lo, b.lo) >= 0:
+            return 0, a.hi
         case "bitwise_xor" if min(a.lo, b.lo) >= 0 and max(a.hi, b.hi) < INF:
             return 0, (1 << int(max(a.hi, b.hi)).bit_length()) - 1
     return -INF, INF
@@ -266,7 +270,7 @@ def const(value: Any, dtype: str = INDEX) -> Const:
 
 
 def load(buffer: Buffer, *indices: Expr) -> Load:
-    return Load(buffer, indices, 1)
+    return Load(buffer, indices)
 
 
 ZERO, ONE = const(0), const(1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import assert_never
 
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
@@ -18,9 +19,11 @@ _INFIX = {
     "accumulate": ("+", ADD),
     "subtract": ("-", ADD),
     "multiply": ("*", MUL),
+    "rounded_multiply": ("*", MUL),
     "divide": ("/", MUL),
     "floor_divide": ("//", MUL),
     "remainder": ("%", MUL),
+    "right_shift": (">>", BITS),
     "less": ("<", COMPARE),
     "less_equal": ("<=", COMPARE),
     "equal": ("==", COMPARE),
@@ -40,11 +43,11 @@ def infix(a: Text, symbol: str, b: Text, level: int) -> Text:
     return f"{wrap(a, left)} {symbol} {wrap(b, level + 1)}", level
 
 
-def sum_text(parts: Sequence[tuple[Text, int]], offset: int, number: Callable[[int], str] = str) -> Text:
-    pieces = [(wrap(t, MUL) + (f" * {number(abs(f))}" if abs(f) != 1 else ""), f) for t, f in parts]
+def sum_text(parts: Sequence[tuple[Text, int]], offset: int) -> Text:
+    pieces = [(wrap(t, MUL) + (f" * {abs(f)}" if abs(f) != 1 else ""), f) for t, f in parts]
     if offset or not pieces:
         leads = offset > 0 and bool(pieces) and pieces[0][1] < 0
-        pieces.insert(0 if leads else len(pieces), (number(abs(offset)), offset))
+        pieces.insert(0 if leads else len(pieces), (str(abs(offset)), offset))
     text = "".join(f" {'-' if sign < 0 else '+'} {piece}" for piece, sign in pieces[1:])
     first, sign = pieces[0]
     if sign < 0:
@@ -52,16 +55,18 @@ def sum_text(parts: Sequence[tuple[Text, int]], offset: int, number: Callable[[i
     return first + text, ADD if text else MUL
 
 
-def comparison_text(node: Expr, text_of: Callable[[Expr], Text], number: Callable[[int], str] = str) -> Text:
+def comparison_text(node: Expr, text_of: Callable[[Expr], Text]) -> Text:
     """`terms < constant`, with each term on the side where it is positive."""
     terms, offset = alg.terms_of(node.args[0])
     limit = int(node.args[1].hi) - offset
     left = [(text_of(term), factor) for term, factor in terms.items() if factor > 0]
     right = [(text_of(term), -factor) for term, factor in terms.items() if factor < 0]
     if not left:
-        return infix(sum_text(right, 0, number), ">=", sum_text([], 1 - limit, number), COMPARE)
+        return infix(sum_text(right, 0), ">=", sum_text([], 1 - limit), COMPARE)
+    if limit == 1 and not right and len(left) == 1 and node.args[0].lo == offset:
+        return infix(left[0][0], "==", ("0", ATOM), COMPARE)
     moved = -limit if right and limit < 0 else 0
-    return infix(sum_text(left, moved, number), "<", sum_text(right, limit + moved, number), COMPARE)
+    return infix(sum_text(left, moved), "<", sum_text(right, limit + moved), COMPARE)
 
 
 def _name(name: str) -> str:
@@ -92,6 +97,8 @@ def show(root: Expr | int) -> str:
                 text = f"{node.function}({listed})", ATOM
             case Op() if alg.compares_indices(node) and isinstance(node.args[1], Const):
                 text = comparison_text(node, done.__getitem__)
+            case Op(op="in_range"):
+                text = args[0]
             case Op(op="where"):
                 text = f"{wrap(args[1], OR)} if {wrap(args[0], OR)} else {args[2][0]}", CHOICE
             case Op() if node.op in _INFIX or (node.dtype == "bool" and node.op in _LOGICAL):
@@ -128,7 +135,7 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
                 if stmt.otherwise:
                     yield f"{pad}else:"
                     yield from _lines(stmt.otherwise, depth + 1)
-            case st.Loop():
+            case st.Repeat():
                 yield f"{pad}while True:"
                 yield from _lines(stmt.body, depth + 1)
             case st.Section():
@@ -141,13 +148,18 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
             case st.Declare(buffer=buffer):
                 shape = f"[{', '.join(map(show, buffer.shape))}]" if buffer.shape else ""
                 lanes = f"x{buffer.lanes}" if buffer.lanes > 1 else ""
-                yield f"{pad}{_name(buffer.name)}: {buffer.scope} {buffer.dtype}{lanes}{shape}"
+                start = f" = {show(stmt.value)}" if stmt.value else ""
+                yield f"{pad}{_name(buffer.name)}: {buffer.scope} {buffer.dtype}{lanes}{shape}{start}"
             case st.Barrier():
                 yield f"{pad}{'barrier' if stmt.kind == 'full' else stmt.kind}()"
             case st.Intrinsic():
                 yield f"{pad}{stmt.name}({', '.join(map(show, st.own_exprs(stmt)))})"
+            case st.Evaluate():
+                yield pad + show(stmt.value)
             case st.Jump():
-                yield pad + f"{stmt.kind} {show(stmt.value) if stmt.value else ''}".strip()
+                yield f"{pad}{stmt.kind} {show(stmt.value)}" if stmt.value else pad + stmt.kind
+            case _:
+                assert_never(stmt)
 
 
 def show_module(module: st.Module) -> str:

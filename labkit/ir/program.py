@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.frontend.python.ints import RAISES, TOO_LARGE
+from labkit.ir import effects
 from labkit.ir.expr import Expr
 from labkit.ir.printer import show
-from labkit.ir.stmt import Requirement
+from labkit.ir.stmt import Requirement, Role, Route
 from labkit.ir.target import Language
 
 Extent = int | Expr  # an expression of the scalars, if it is known only at a call
@@ -24,12 +24,12 @@ class Image:
 
 @dataclass(frozen=True)
 class Array:
-    """`role` is input, output, inout, temporary, local (its bytes) or status (the index-error flag)."""
+    """With the role "local", it is the bytes of a hand-written kernel's __local argument."""
 
     name: str
     dtype: str
     shape: tuple[Extent, ...]
-    role: str
+    role: Role
     image: Image | None = None
 
 
@@ -59,24 +59,19 @@ class Launch:
 
 
 SCALARS = "#scalars"
-STATUS = "#status"
-# What STATUS holds in place of an axis's length, for a fault other than a bad index.
-LOOPS_CUT = -3
-MOST_PASSES = 65535
-TOO_MANY_PASSES = (
-    f"lavapipe stops a work-item's loops after {MOST_PASSES:,} passes in all, and this kernel needs more. "
-    "Share the work among more work-items, or use an OpenCL device."
-)
+STATUS = effects.STATUS.buffer.name
+# A report is a flag, a bad index and its axis's length. For another fault it is a flag, a number and one of these.
+TOO_LARGE, RAISES, LOOPS_CUT = -1, -2, -3
 
 
 def status_message(at: int, extent: int) -> str:
-    """What a kernel reported through STATUS. For a fault in a function object, `at` is its line."""
     return {
         TOO_LARGE: f"line {at}: a Python int grew past the integers of the device, which have at most 64 bits. "
         "Take a remainder sooner, or compute in np.uint64 or in floats.",
         RAISES: f"line {at}: Python would raise an error here. A value has a type that the line cannot take, or "
         "constants divide by zero. Give each value one type on every path, and test a divisor first.",
-        LOOPS_CUT: TOO_MANY_PASSES,
+        LOOPS_CUT: f"lavapipe stops a work-item's loops after {at:,} passes in all, and this kernel needs more. "
+        "Share the work among more work-items, or use an OpenCL device.",
     }.get(
         extent,
         f"the index {at} is out of range for an axis of {extent} elements. Nothing was touched out of bounds. "
@@ -94,11 +89,10 @@ class Program:
     scalars: tuple[Scalar, ...]
     launches: tuple[Launch, ...]
     options: tuple[str, ...] = ()
-    route: str = "direct"
+    route: Route = "direct"
     scalar_bytes: int = 0
     requirements: tuple[Requirement, ...] = ()
     line_steps: tuple[tuple[int, ...], ...] = ()  # for each line of source, the steps that made it
-    notes: tuple[str, ...] = ()
     handwritten: bool = False  # guard bands go round its buffers
     by_signature: bool = False  # its arguments are matched to the kernel's parameters once it is built
 

@@ -1,13 +1,17 @@
-"""Statements, kernels and modules, and how to traverse them."""
+"""Statements, kernels and modules, and how to traverse them.
+
+`steps` are the numbers of the schedule's steps that made a statement, so that the panel can light its lines.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, assert_never, get_args
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Param, Var, find
+from labkit.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, Load, Name, Param, Scope, Var
 from labkit.ir.texture import Packing
 
 Axis = Literal["group.x", "group.y", "group.z", "local.x", "local.y", "local.z"]
@@ -16,6 +20,14 @@ LOCAL_AXES: tuple[Axis, ...] = get_args(Axis)[3:]
 Mode = Literal["serial", "unroll", "vector", "tensor_core"]  # how one work-item runs a loop's passes
 Hint = tuple[str, Expr]  # a good name for an index
 Route = Literal["auto", "direct", "buffer"]  # by which scalars reach a kernel
+Role = Literal["input", "output", "inout", "temporary", "status", "local"]
+Use = Literal["read", "write", "update"]
+IntrinsicName = Literal[
+    "copy_async", "commit_copies", "wait_copies",
+    "barrier_init", "barrier_arrive", "barrier_wait",
+    "load_matrices", "load_matrices_transposed", "multiply_add",
+    "report_fault", "report_cut_loops",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,13 @@ class For:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """Until a `Jump` leaves it."""
+
+    body: Block
+
+
+@dataclass(frozen=True)
 class If:
     test: Expr
     body: Block
@@ -39,12 +58,11 @@ class If:
 
 @dataclass(frozen=True)
 class Section:
-    """Statements with one purpose. `fills` names the cache that they fill."""
+    """Statements with one purpose. What they declare stays in scope after them."""
 
     comment: str
     body: Block
     steps: tuple[int, ...] = ()
-    fills: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,43 +82,41 @@ class Let:
 
 @dataclass(frozen=True)
 class Declare:
+    """A private variable may start with a `value`. `align` is in bytes, where the element's own is too little."""
+
     buffer: Buffer
     steps: tuple[int, ...] = ()
+    value: Expr | None = None
+    align: int | None = None
 
 
 @dataclass(frozen=True)
 class Barrier:
-    """`kind` is full, or one half of a split barrier: arrive or wait."""
-
-    kind: str = "full"
+    kind: Literal["full", "arrive", "wait"] = "full"  # the last two are the halves of a split barrier
     steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Intrinsic:
-    """A call for its effect. Each `Load` among `places` is passed by address."""
+    """A call for its effect. It gets the address of each of `places`, to use as that says, and then `values`."""
 
-    name: str
-    places: tuple[Load, ...] = ()
+    name: IntrinsicName
+    places: tuple[tuple[Use, Load], ...] = ()
     values: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Repeats until a `Jump` leaves it."""
-
-    body: Block
+class Evaluate:
+    value: Expr
 
 
 @dataclass(frozen=True)
 class Jump:
-    """`kind` is break, continue or return; or "" to evaluate `value` and go on."""
-
-    kind: str
+    kind: Literal["break", "continue", "return"]
     value: Expr | None = None
 
 
-Stmt = For | If | Section | Store | Let | Declare | Barrier | Intrinsic | Loop | Jump
+Stmt = For | Repeat | If | Section | Store | Let | Declare | Barrier | Intrinsic | Evaluate | Jump
 Block = tuple[Stmt, ...]
 
 
@@ -114,7 +130,7 @@ class GridLoop:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelFunction:
     """`body` is what one work-item does."""
 
     name: str
@@ -122,11 +138,11 @@ class Kernel:
     body: Block
     hints: tuple[Hint, ...] = ()
     comment: str = ""
-    stage: str = ""
+    arrays: tuple[tuple[Buffer, bool], ...] = ()  # those that it takes, and whether it writes each
 
     def extents(self, axes: Iterable[Axis]) -> tuple[Expr, ...]:
-        found = {bound.axis: bound.var.extent for bound in self.grid}
-        return tuple(found.get(axis, alg.index(1)) for axis in axes)
+        found = {loop.axis: loop.var.extent for loop in self.grid}
+        return tuple(found.get(axis, ONE) for axis in axes)
 
     @property
     def group_shape(self) -> tuple[int, ...]:
@@ -134,8 +150,18 @@ class Kernel:
 
     @property
     def items(self) -> int:
-        x, y, z = self.group_shape
-        return x * y * z
+        return math.prod(self.group_shape)
+
+
+def work_items(grid: Iterable[GridLoop]) -> list[Var]:
+    """The loops that run across a group, slowest first."""
+    found = {loop.axis: loop.var for loop in grid}
+    return [found[axis] for axis in reversed(LOCAL_AXES) if axis in found]
+
+
+def item_number(grid: Iterable[GridLoop]) -> Expr:
+    loops = work_items(grid)
+    return alg.flat(loops, [var.extent for var in loops])
 
 
 @dataclass(frozen=True)
@@ -148,24 +174,34 @@ class Function:
     body: Block
     comment: str = ""
     takes_object: bool = False
+    hints: tuple[Hint, ...] = ()
 
 
 @dataclass(frozen=True)
-class Record:
-    """The shape of a function object: each field is a record, or the name of an argument."""
+class Struct:
+    """The shape of a function object: each field is a struct, or an argument."""
 
     name: str
-    fields: tuple[tuple[str, Record | Buffer | Param], ...]
+    fields: tuple[tuple[str, Struct | Buffer | Param], ...]
 
 
 @dataclass(frozen=True)
-class Argument:
-    """An array as its caller sees it. `role` is input, output, inout or temporary."""
+class ArrayArgument:
+    """`dtype` is the caller's, whatever lowering makes of the buffer's."""
 
     buffer: Buffer
-    role: str
+    role: Role
     dtype: str
     packing: Packing | None = None
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    """`dtype` is the caller's, whatever lowering makes of the parameter's. With `bits`, its value is fixed."""
+
+    param: Param
+    dtype: str
+    bits: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -178,20 +214,14 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Module:
-    """Kernels that run in order, and all that they share."""
+    """Kernels that run in order, and all that they share. What a pass finds out is kept on the node it is about."""
 
-    arrays: tuple[Argument, ...]
-    params: tuple[Param, ...]
-    kernels: tuple[Kernel, ...]
+    arrays: tuple[ArrayArgument, ...]
+    scalars: tuple[ScalarArgument, ...]
+    kernels: tuple[KernelFunction, ...]
     functions: tuple[Function, ...] = ()
-    record: Record | None = None
-    constants: Mapping[str, bytes] = field(default_factory=dict)  # params whose bits are fixed
-    param_types: Mapping[str, str] = field(default_factory=dict)  # the caller's type, where it differs
+    struct: Struct | None = None
     requirements: tuple[Requirement, ...] = ()
-    swizzled: frozenset[str] = frozenset()
-    pipelined: frozenset[str] = frozenset()  # caches whose barriers are already in place
-    aligned: frozenset[Load] = frozenset()
-    notes: tuple[str, ...] = ()
     route: Route = "auto"
     registers: int | None = None
     wide: bool = False  # 64-bit indices
@@ -203,12 +233,19 @@ class Module:
             functions=tuple(replace(function, body=change(function.body)) for function in self.functions),
         )
 
-    def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Module:
+    def map_kernels(self, change: Callable[[KernelFunction], KernelFunction]) -> Module:
         return replace(self, kernels=tuple(map(change, self.kernels)))
+
+    def transform(self, change: Callable[[Stmt], Block]) -> Module:
+        return self.map_bodies(lambda body: transform(body, change))
+
+    @property
+    def params(self) -> list[Param]:
+        return [scalar.param for scalar in self.scalars]
 
     @property
     def everything(self) -> Block:
-        parts: list[Kernel | Function] = [*self.functions, *self.kernels]
+        parts: list[KernelFunction | Function] = [*self.functions, *self.kernels]
         return tuple(stmt for part in parts for stmt in part.body)
 
 
@@ -219,16 +256,30 @@ def when(test: Expr, body: Block, otherwise: Block = ()) -> Block:
     return (If(test, body, otherwise),) if body or otherwise else ()
 
 
-def statements(block: Block) -> Iterator[Stmt]:
-    """Every statement, outermost first."""
-    stack = list(reversed(block))
-    while stack:
-        stmt = stack.pop()
-        yield stmt
-        if isinstance(stmt, If):
-            stack += reversed(stmt.otherwise)
-        if isinstance(stmt, For | If | Section | Loop):
-            stack += reversed(stmt.body)
+def children(stmt: Stmt) -> Block:
+    match stmt:
+        case For() | Repeat() | Section():
+            return stmt.body
+        case If():
+            return stmt.body + stmt.otherwise
+        case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
+            return ()
+    assert_never(stmt)
+
+
+def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    match stmt:
+        case For():
+            return For(stmt.var, change(stmt.body), stmt.mode, stmt.steps, stmt.stop, stmt.copies)
+        case Repeat():
+            return Repeat(change(stmt.body))
+        case If():
+            return If(stmt.test, change(stmt.body), change(stmt.otherwise))
+        case Section():
+            return Section(stmt.comment, change(stmt.body), stmt.steps)
+        case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
+            return stmt
+    assert_never(stmt)
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
@@ -239,55 +290,13 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.stop or stmt.var.extent,)
         case If():
             return (stmt.test,)
-        case Let() | Jump() if stmt.value is not None:
-            return (stmt.value,)
+        case Let() | Declare() | Evaluate() | Jump():
+            return (stmt.value,) if stmt.value else ()
         case Intrinsic():
-            return *stmt.places, *stmt.values
-    return ()
-
-
-def exprs(block: Block) -> Iterator[Expr]:
-    return (e for stmt in statements(block) for e in own_exprs(stmt))
-
-
-def accesses(block: Block) -> Iterator[Load]:
-    """Every place that is read or written."""
-    return (place for e in exprs(block) for place in find(e, Load))
-
-
-def reads(block: Block) -> set[Buffer]:
-    found = ((*s.to.args, s.value) if isinstance(s, Store) else own_exprs(s) for s in statements(block))
-    return {at.buffer for own in found for e in own for at in find(e, Load)}
-
-
-def writes(block: Block) -> set[Buffer]:
-    return {stmt.to.buffer for stmt in statements(block) if isinstance(stmt, Store)}
-
-
-def synchronizes(block: Block) -> bool:
-    return any(isinstance(stmt, Barrier) for stmt in statements(block))
-
-
-def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
-    match stmt:
-        case For():
-            return For(stmt.var, change(stmt.body), stmt.mode, stmt.steps, stmt.stop, stmt.copies)
-        case If():
-            return If(stmt.test, change(stmt.body), change(stmt.otherwise))
-        case Section():
-            return Section(stmt.comment, change(stmt.body), stmt.steps, stmt.fills)
-        case Loop():
-            return Loop(change(stmt.body))
-    return stmt
-
-
-def transform(block: Block, change: Callable[[Stmt], Block]) -> Block:
-    """Replaces each statement with any number, innermost first."""
-
-    def visit(inner: Block) -> Block:
-        return tuple([new for stmt in inner for new in change(map_children(stmt, visit))])
-
-    return visit(block)
+            return *(at for _, at in stmt.places), *stmt.values
+        case Repeat() | Section() | Barrier():
+            return ()
+    assert_never(stmt)
 
 
 def _place(e: Expr) -> Load:
@@ -304,32 +313,65 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Block:
             return (stmt if stop is (stmt.stop or stmt.var.extent) else replace(stmt, stop=stop),)
         case If():
             return when(change(stmt.test), stmt.body, stmt.otherwise)
-        case Let() | Jump() if stmt.value is not None:
-            return (replace(stmt, value=change(stmt.value)),)
+        case Let() | Declare() | Evaluate() | Jump():
+            return (replace(stmt, value=change(stmt.value)) if stmt.value else stmt,)
         case Intrinsic():
-            places = tuple(_place(change(place)) for place in stmt.places)
+            places = tuple((use, _place(change(at))) for use, at in stmt.places)
             return (Intrinsic(stmt.name, places, tuple(map(change, stmt.values))),)
-    return (stmt,)
+        case Repeat() | Section() | Barrier():
+            return (stmt,)
+    assert_never(stmt)
+
+
+def statements(block: Block) -> Iterator[Stmt]:
+    """Every statement, outermost first."""
+    stack = list(reversed(block))
+    while stack:
+        yield (stmt := stack.pop())
+        stack += reversed(children(stmt))
+
+
+def exprs(block: Block) -> Iterator[Expr]:
+    return (e for stmt in statements(block) for e in own_exprs(stmt))
+
+
+def loops_in(block: Block) -> list[For]:
+    return [stmt for stmt in statements(block) if isinstance(stmt, For)]
+
+
+def declarations(block: Block, scope: Scope) -> list[Declare]:
+    """One for each buffer, though lowering may have copied it."""
+    found = (stmt for stmt in statements(block) if isinstance(stmt, Declare) and stmt.buffer.scope == scope)
+    return list({stmt.buffer: stmt for stmt in found}.values())
+
+
+def transform(block: Block, change: Callable[[Stmt], Block]) -> Block:
+    """Replaces each statement with any number, innermost first."""
+
+    def visit(inner: Block) -> Block:
+        return tuple([new for stmt in inner for new in change(map_children(stmt, visit))])
+
+    return visit(block)
 
 
 def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
     return transform(block, lambda stmt: map_own_exprs(stmt, change))
 
 
-def map_accesses(block: Block, change: Callable[[Load], Expr]) -> Block:
+def map_accesses(block: Block, change: Callable[[Load], Expr], simplify: bool = True) -> Block:
     def visit(node: Expr) -> Expr:
         return change(node) if isinstance(node, Load) else node
 
-    return map_exprs(block, lambda e: alg.rewrite(e, visit, lambda node: node.reads))
+    return map_exprs(block, lambda e: alg.rewrite(e, visit, lambda node: node.reads, simplify))
 
 
 def map_buffers(block: Block, new: Mapping[Buffer, Buffer], change: Callable[[Load], Expr]) -> Block:
     """Redeclares the buffers in `new`, and passes each access to one of them through `change`."""
 
     def redeclare(stmt: Stmt) -> Block:
-        if isinstance(stmt, Declare) and stmt.buffer in new:
-            return (Declare(new[stmt.buffer], stmt.steps),)
-        return (stmt,)
+        return (
+            replace(stmt, buffer=new.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Declare) else stmt,
+        )
 
     return transform(map_accesses(block, lambda at: change(at) if at.buffer in new else at), redeclare)
 

@@ -40,7 +40,7 @@ class Target:
     local_bytes: int = 32 * KIB
     private_bytes: int = 64 * KIB
     max_buffer_bytes: int = 2**40
-    max_buffers: int = 128  # of one kernel
+    max_buffers: int = 128  # of one kernel, where they are not among its arguments
     max_loop_passes: int | None = None  # of all the loops of one work-item
     direct_bytes: int = KIB  # kernel arguments, or push constants
     constant_bytes: int = 64 * KIB  # a __constant or uniform buffer

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
-from labkit.ir import proofs
+from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, find, is_op, load
 from labkit.ir.printer import show
-from labkit.ir.stmt import Block, Declare, For, Section
+from labkit.ir.stmt import Block, Declare, Section
 from labkit.ir.symbol import Symbol, fresh, label_of
 from labkit.lowering import regions
 from labkit.lowering.realize import Context, realize
@@ -24,11 +24,7 @@ _MOST_UNROLLED_FILL = 32
 
 
 def reads_of(block: Block, name: str) -> list[Load]:
-    return list(dict.fromkeys(at for at in st.accesses(block) if at.buffer.name == name))
-
-
-def loops_in(block: Block) -> list[Var]:
-    return list(dict.fromkeys(stmt.var for stmt in st.statements(block) if isinstance(stmt, For)))
+    return list(dict.fromkeys(at for at in effects.accesses(block) if at.buffer.name == name))
 
 
 def _choose_region(
@@ -58,8 +54,8 @@ def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: B
         shape[-1] = alg.add(shape[-1], cache.pad)
     if cache.kind == "compute":
         context.taken.discard(cache.name)
-    buffer = context.buffer(cache.name, shape, dtype, cache.scope or "private")
-    context.caches.add(buffer.name)
+    buffer = context.buffer(cache.name, shape, dtype, cache.scope or "private").but(swizzled=cache.swizzle)
+    context.caches.add(buffer)
     table: dict[Expr, Expr] = {}
     for read, slot in region.slots.items():
         table[read] = new = load(buffer, *(slot[n] for n in kept))
@@ -113,11 +109,12 @@ def insert(
     reads = reads_of(block, source)
     if not reads:
         return block
-    if any(reads_of((st.Jump("", at),), source) for read in reads for at in read.args):
+    if any(other is not read and other.buffer is read.buffer for read in reads for other in find(read, Load)):
         raise ScheduleError(
             f"{cache.tensor} is indexed by its own elements, so it cannot be cached. Remove that step."
         )
-    inner = [*(context.work_items if cache.scope == "local" else ()), *loops_in(block)]
+    inner = st.work_items(context.grid) if cache.scope == "local" else []
+    inner += dict.fromkeys(loop.var for loop in st.loops_in(block))
     region = _choose_region(context, reads, inner, producer, exact)
     for axis in region.axes:
         if alg.fixed(axis.extent) is None:
@@ -148,6 +145,8 @@ def insert(
         *loops.hints,
         *((Symbol(name, cache.tensor), alg.substitute(e, own)) for name, e in region.hints),
     ]
+    for axis, at in zip(producer.definition.axes if producer else (), region.source, strict=False):
+        hints.append((Symbol(axis.name, cache.tensor), alg.substitute(at, own)))
     fill = realize(
         context,
         replace(loops, values=values),
@@ -158,14 +157,14 @@ def insert(
     )
     return (
         Declare(to.buffer, cache.steps),
-        Section(_comment(context, cache, region), fill, cache.steps, to.buffer.name),
+        Section(_comment(context, cache, region, any(loop.axis for loop in loops)), fill, cache.steps),
         *block,
     )
 
 
-def _comment(context: Context, cache: Cache, region: Region) -> str:
+def _comment(context: Context, cache: Cache, region: Region, together: bool) -> str:
     tile = " x ".join(show(axis.extent) for axis in region.axes if axis.extent is not ONE)
-    who = "the group" if cache.scope == "local" and context.items > 1 else "each item"
+    who = "the group" if (cache.scope == "local" or together) and context.items > 1 else "each item"
     step, verb = ("compute_at", "computes") if cache.kind == "compute" else ("cache_read", "loads")
     return f"{step}({cache.tensor}): {who} {verb} {f'a tile of {tile}' if tile else 'one element'}"
 

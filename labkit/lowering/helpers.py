@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, is_float
+from labkit.ir.dtypes import INDEX, is_float, is_signed
 from labkit.ir.expr import Buffer, Expr, Name, Op, const, load
 from labkit.ir.stmt import Block, Function, If, Jump, Let, Store
 
@@ -14,7 +14,7 @@ _op = alg.apply
 
 
 def _test(op: str, a: Expr, b: Expr) -> Expr:
-    return Op(op, (a, b), "bool", 1)
+    return Op(op, (a, b), "bool")
 
 
 def _return(value: Expr) -> Block:
@@ -33,10 +33,10 @@ def _signs_differ(rest: Expr, b: Expr) -> Expr:
 
 
 def _divide_integers(op: str, a: Name, b: Name) -> Block:
-    zero, one, rest = const(0, a.dtype), const(1, a.dtype), Name("rest", a.dtype, 1)
+    zero, one, rest = const(0, a.dtype), const(1, a.dtype), Name("rest", a.dtype)
     body: Block = (If(_test("equal", b, zero), _return(zero)),)
     quotient, remainder = _op("truncated_divide", a, b), _op("truncated_remainder", a, b)
-    if a.dtype.startswith("uint"):
+    if not is_signed(a.dtype):
         return body + _return(quotient if op == "floor_divide" else remainder)
     remainder = _op("subtract", a, _op("multiply", quotient, b))  # Vulkan's own is undefined for negatives
     if a.dtype != INDEX:  # the smallest integer over -1 traps in C, and wraps in numpy
@@ -54,7 +54,7 @@ def _divide_integers(op: str, a: Name, b: Name) -> Block:
 
 def _divide_floats(op: str, a: Name, b: Name) -> Block:
     zero, one, half = (const(value, a.dtype) for value in (0, 1, 0.5))
-    rest, exact, near, low = (Name(name, a.dtype, 1) for name in ("rest", "exact", "nearly", "low"))
+    rest, exact, near, low = (Name(name, a.dtype) for name in ("rest", "exact", "nearly", "low"))
     body: Block = (Let(rest, _op("fmod", a, b)),)
     if op == "remainder":
         moved = alg.where(_signs_differ(rest, b), _op("add", rest, b), rest)
@@ -72,7 +72,7 @@ def _divide_floats(op: str, a: Name, b: Name) -> Block:
 
 def _power(a: Name, b: Name) -> Block:
     result, square, left = (
-        load(Buffer(name, (), a.dtype, "private", 1)) for name in ("result", "square", "left")
+        load(Buffer(name, (), a.dtype, "private")) for name in ("result", "square", "left")
     )
     zero, one = const(0, a.dtype), const(1, a.dtype)
     step = (
@@ -89,12 +89,12 @@ def _power(a: Name, b: Name) -> Block:
         for at, value in ((result, one), (square, a), (left, b))
         for s in (st.Declare(at.buffer), Store(at, value))
     ]
-    return (*start, st.Loop(step), *_return(result))
+    return (*start, st.Repeat(step), *_return(result))
 
 
 def helper(op: str, dtype: str) -> Function:
     """`op` is floor_divide or remainder; or power, on an unsigned type."""
-    a, b = Name("a", dtype, 1), Name("b", dtype, 1)
+    a, b = Name("a", dtype), Name("b", dtype)
     body = (
         _power(a, b) if op == "power" else (_divide_floats if is_float(dtype) else _divide_integers)(op, a, b)
     )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from labkit.errors import ScheduleError, byte_size
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, itemsize
-from labkit.ir.expr import INF, Buffer, Op, walk
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import INF, Buffer, Op, Scope, walk
+from labkit.ir.operations import MATH
 from labkit.ir.printer import show
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
@@ -17,11 +18,8 @@ MOST_UNROLLED_STATEMENTS = 16384
 _MOST_PRIVATE_BYTES_A_GROUP = 2 << 20
 
 
-def declared(kernel: st.Kernel, scope: str) -> list[Buffer]:
-    found = (
-        s.buffer for s in st.statements(kernel.body) if isinstance(s, st.Declare) and s.buffer.scope == scope
-    )
-    return list(dict.fromkeys(found))
+def declared(kernel: st.KernelFunction, scope: Scope) -> list[Buffer]:
+    return [stmt.buffer for stmt in st.declarations(kernel.body, scope)]
 
 
 def footprint(buffer: Buffer, target: Target) -> float:
@@ -53,7 +51,7 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
 def _unrolled_size(block: st.Block) -> float:
     total = 0.0
     for stmt in block:
-        if isinstance(stmt, st.For | st.If | st.Section | st.Loop):
+        if isinstance(stmt, st.For | st.If | st.Section | st.Repeat):
             copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
             total += copies * _unrolled_size(stmt.body)
         else:
@@ -94,7 +92,7 @@ def check_group(shape: Sequence[int], target: Target) -> None:
         )
 
 
-def check_resources(module: st.Module, target: Target) -> None:
+def check_resources(module: st.Module, target: Target) -> st.Module:
     for array in module.arrays:
         if array.packing:
             height, width = array.packing.image(array.buffer.shape)
@@ -115,17 +113,12 @@ def check_resources(module: st.Module, target: Target) -> None:
                 f"unrolling makes {size:.0f} statements, and the limit is {MOST_UNROLLED_STATEMENTS}: the "
                 "driver's compiler would take minutes. Unroll fewer or shorter loops."
             )
+    return module
 
 
-def types_used(module: st.Module) -> set[str]:
+def check_types(module: st.Module, target: Target) -> st.Module:
     nodes = {node for e in set(st.exprs(module.everything)) for node in walk(e)}
-    found = {node.dtype for node in nodes} | {param.dtype for param in module.params}
-    return (
-        found | {node.op for node in nodes if isinstance(node, Op)} | ({"int64"} if module.wide else {INDEX})
-    )
-
-
-def check_types(used: set[str], target: Target) -> None:
+    used = {node.dtype for node in (*nodes, *module.params)} | ({"int64"} if module.wide else set())
     if "float64" in used and not target.float64:
         raise ScheduleError(
             f"{target.name} has no float64 arithmetic. Convert with .astype('float32'); as in numpy, int32 "
@@ -135,3 +128,13 @@ def check_types(used: set[str], target: Target) -> None:
         raise ScheduleError(
             f"{target.name} has no 64-bit integers (shader-int64). Convert with .astype('int32')."
         )
+    lacking = set() if target.language.float64_math else {*MATH, "power"} - {"sqrt", "floor", "ceil", "trunc"}
+    for op in sorted(lacking & {n.op for n in nodes if isinstance(n, Op) and n.dtype == "float64"}):
+        raise ScheduleError(
+            f"{target.language.name} has no float64 {op}. Convert with .astype('float32'), or use OpenCL."
+        )
+    if module.wide and not target.language.wide_indices:
+        raise ScheduleError(
+            f"{target.language.name} indexes with 32 bits, and this kernel needs more. Use an OpenCL device."
+        )
+    return module

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
-from labkit.ir import proofs
+from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Load, Var, load
-from labkit.ir.stmt import GROUP_AXES, Argument, Block, For, GridLoop, Kernel, Module, Stmt
+from labkit.ir.stmt import GROUP_AXES, ArrayArgument, Block, For, GridLoop, KernelFunction, Module, Stmt
 from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
@@ -64,10 +64,8 @@ class _Builder:
             for name, buffer in plan.buffers.items()
             if name not in plan.attached
         }
-        self.kernels: list[Kernel] = []
+        self.kernels: list[KernelFunction] = []
         self.temporaries: list[Buffer] = []
-        self.swizzled: set[str] = set()
-        self.pipelined: set[str] = set()
 
     def to_storage(self, block: Block) -> Block:
         if not self.plan.textures:
@@ -79,24 +77,10 @@ class _Builder:
     def is_image(self, at: Load) -> bool:
         return at.buffer.scope == "global" and at.buffer.name in self.plan.textures
 
-    def add_kernel(self, name: str, context: Context, body: Block, comment: str, stage: str = "") -> None:
-        for at in st.accesses(body):
-            if at.buffer.scope == "global" and at.buffer.name in self.plan.attached:
-                raise ScheduleError(
-                    f"{name} reads {at.buffer.name} outside the loop where it is computed. Move compute_at "
-                    "to a "
-                    f"loop around every reader, or leave {at.buffer.name} as a kernel of its own."
-                )
+    def add_kernel(self, name: str, context: Context, body: Block, comment: str) -> None:
         self.temporaries += context.temporaries
         self.kernels.append(
-            Kernel(
-                f"compute_{name}" if stage else name,
-                context.grid,
-                self.to_storage(body),
-                tuple(context.hints),
-                comment,
-                stage,
-            )
+            KernelFunction(name, context.grid, self.to_storage(body), tuple(context.hints), comment)
         )
 
     def pack(self, context: Context, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
@@ -108,7 +92,9 @@ class _Builder:
             raise ScheduleError(
                 f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache."
             )
-        order = list(dict.fromkeys([*(loop.var for loop in stage.loops), *caches.loops_in(body)]))
+        order = list(
+            dict.fromkeys([*(loop.var for loop in stage.loops), *(loop.var for loop in st.loops_in(body))])
+        )
         region = regions.gathered(reads[0], order, None)
         tensor = reads[0].buffer
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
@@ -133,31 +119,23 @@ class _Builder:
         producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
         exact = stage.loops.on_tensor_cores
         around = outside(stage.loops, str(cache.at))
-        before = set(context.caches)
 
         def fill(block: Block) -> Block:
             return caches.insert(context, cache, source, block, producer, exact)
 
-        body = (
-            _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),))
-            if around
-            else fill(body)
-        )
-        if cache.swizzle:
-            self.swizzled |= context.caches - before
-        return body
+        if not around:
+            return fill(body)
+        return _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),))
 
     def pipeline(self, context: Context, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
-        before = len(context.pipelined)
         async_copies = bool(self.target and self.target.ampere)
-        body = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
-        if len(context.pipelined) == before:
+        overlapped = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
+        if overlapped == body:
             raise ScheduleError(
                 f"pipeline({loop.name!r}) has nothing to fetch ahead: no cache is filled from global memory "
                 f"in that loop. Add cache_read(..., at={loop.name!r})."
             )
-        self.pipelined |= context.pipelined
-        return body
+        return overlapped
 
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
@@ -187,13 +165,26 @@ class _Builder:
         for pipeline in self.plan.pipelines:
             if pipeline.stage == stage.name:
                 body = self.pipeline(context, pipeline, loops[pipeline.loop], body)
-        each = alg.product(loop.var.extent for loop in loops if not loop.axis and not loop.reduces)
-        who = "warp" if loops.on_tensor_cores else "item"
-        count = alg.fixed(each)
-        amount = "its part" if count is None else "one element" if count == 1 else f"{count} elements"
-        self.add_kernel(
-            stage.name, context, body, f"Each {who} computes {amount} of {stage.name}.", stage.name
-        )
+        for name in self.plan.attached & {b.name for b in effects.reads(body) if b.scope == "global"}:
+            raise ScheduleError(
+                f"{stage.name} reads {name} outside the loop where it is computed. Move compute_at to a loop "
+                f"around every reader, or leave {name} as a kernel of its own."
+            )
+        self.add_kernel(f"compute_{stage.name}", context, body, _share_of_an_item(stage))
+
+
+def _share_of_an_item(stage: Stage) -> str:
+    loops = stage.loops
+    count = alg.fixed(alg.product(loop.var.extent for loop in loops if not loop.axis and not loop.reduces))
+    ragged = any(loop.var.name in guard.vars for guard in loops.guards for loop in loops if not loop.reduces)
+    amount = (
+        "its part"
+        if count is None
+        else "one element"
+        if count == 1
+        else f"{'up to ' * ragged}{count} elements"
+    )
+    return f"Each {'warp' if loops.on_tensor_cores else 'item'} computes {amount} of {stage.name}."
 
 
 def loop_nest(plan: Plan, target: Target | None = None) -> Module:
@@ -203,22 +194,20 @@ def loop_nest(plan: Plan, target: Target | None = None) -> Module:
         if ZERO not in stage.definition.buffer.shape:
             builder.build(stage)
     inputs, outputs = [buffer.name for buffer in plan.algorithm.inputs], plan.algorithm.output_names
-    roles = dict.fromkeys(inputs, "input") | dict.fromkeys(outputs, "output")
+    roles: dict[str, st.Role] = {**dict.fromkeys(inputs, "input"), **dict.fromkeys(outputs, "output")}
     arrays = [
         builder.stored[name] for name in (*roles, *(name for name in builder.stored if name not in roles))
     ]
     return Module(
         tuple(
-            Argument(
+            ArrayArgument(
                 buffer, roles.get(buffer.name, "temporary"), buffer.dtype, plan.textures.get(buffer.name)
             )
             for buffer in (*arrays, *builder.temporaries)
         ),
-        plan.algorithm.params,
+        tuple(st.ScalarArgument(param, param.dtype) for param in plan.algorithm.params),
         tuple(builder.kernels),
         requirements=plan.algorithm.requirements,
-        swizzled=frozenset(builder.swizzled),
-        pipelined=frozenset(builder.pipelined),
         route=plan.route,
         registers=plan.registers,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Buffer, Expr, Load, is_op, load
@@ -41,24 +42,26 @@ def _with_store(block: Block, new: Store) -> Block:
     return st.transform(block, lambda stmt: (new if isinstance(stmt, Store) else stmt,))
 
 
-def _independent(fill: Section, loop: For) -> bool:
-    """Whether a fill can run early: it needs nothing that the loop or the rest of the group makes."""
-    own = st.writes(fill.body)
-    read = {at.buffer for at in st.accesses(fill.body)} - own
-    inner = any(isinstance(stmt, Section) and stmt.fills for stmt in st.statements(fill.body))
-    return not inner and not read & st.writes(loop.body) and all(buffer.scope != "local" for buffer in read)
+def _runs_early(fill: Section, loop: For) -> bool:
+    """Whether a fill needs nothing that the loop or the rest of the group makes."""
+    read = effects.reads(fill.body)
+    made = effects.writes(loop.body) - effects.writes(fill.body)
+    return not read & made and all(buffer.scope != "local" for buffer in read)
 
 
 def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
     """The statements that replace the loop. They hold every barrier that its caches need."""
     var, depth, steps = loop.var, pipeline.stages, pipeline.steps
-    declared = {stmt.buffer.name: stmt for stmt in loop.body if isinstance(stmt, Declare)}
-    fills = [s for s in loop.body if isinstance(s, Section) and s.fills in declared and _independent(s, loop)]
-    fills = [fill for fill in fills if fill.fills in context.caches]
+    declared = {stmt.buffer: stmt for stmt in loop.body if isinstance(stmt, Declare)}
+    fills = {
+        buffer: stmt
+        for stmt in loop.body
+        if isinstance(stmt, Section) and _runs_early(stmt, loop)
+        for buffer in effects.writes(stmt.body) & context.caches & declared.keys()
+    }
     if not fills:
         return (loop,)
-    old = [declared[fill.fills].buffer for fill in fills]
-    deep: dict[Buffer, Buffer] = {b: b.but(shape=(alg.index(depth), *b.shape)) for b in old}
+    deep: dict[Buffer, Buffer] = {b: b.but(shape=(alg.index(depth), *b.shape)) for b in fills}
 
     def at_pass(block: Block, number: Expr) -> Block:
         slotted = st.map_buffers(block, deep, lambda at: load(deep[at.buffer], alg.mod(var, depth), *at.args))
@@ -69,7 +72,7 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
     issue: Block = ()
     land: Block = ()
     registers: Block = ()
-    for fill, buffer in zip(fills, old, strict=True):
+    for buffer, fill in fills.items():
         simple = _single_store(fill) if buffer.scope == "local" else None
         if simple and async_copies and pipeline.fetch == "auto" and _suits_async_copy(*simple):
             fill = replace(fill, body=_with_store(fill.body, replace(simple[1], asynchronous=True)))
@@ -82,7 +85,7 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
             )
             registers += (Declare(held.buffer, steps),)
             fetch += (Section("", _with_store(fill.body, Store(held, simple[1].value)), fill.steps),)
-            land += (Section("", _with_store(fill.body, Store(simple[1].to, held)), fill.steps, fill.fills),)
+            land += (Section("", _with_store(fill.body, Store(simple[1].to, held)), fill.steps),)
         else:
             issue += (fill,)
         first += (fill,)
@@ -90,7 +93,7 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
     copying = any(isinstance(stmt, Store) and stmt.asynchronous for stmt in st.statements(issue))
     commit: Block = (Intrinsic("commit_copies"),) if copying else ()
     settle: Block = (Intrinsic("wait_copies", (), (alg.index(depth - 2),)),) if copying else ()
-    shared = any(buffer.scope == "local" for buffer in old) and context.items > 1
+    shared = any(buffer.scope == "local" for buffer in fills) and context.items > 1
     split = shared and pipeline.barrier == "split"
     done: Block = (*settle, Barrier("arrive" if split else "full", steps)) if shared else settle
     wait: Block = (Barrier("wait", steps),) if split else ()
@@ -104,7 +107,7 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
     start: Block = ()
     for number in map(alg.index, range(depth - 1)):
         start += (*st.when(alg.less(number, var.extent), at_pass(first, number)), *commit)
-    moved = [*fills, *(declared[fill.fills] for fill in fills)]
+    moved = [*fills.values(), *(declared[buffer] for buffer in fills)]
     rest = tuple(stmt for stmt in loop.body if not any(stmt is other for other in moved))
     body = (
         *registers,
@@ -116,9 +119,8 @@ def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool)
         *later("move the fetched tile into its slot", land),
         *done,
     )
-    context.pipelined |= {buffer.name for buffer in old}
     return (
-        *(Declare(deep[buffer], declared[buffer.name].steps + steps) for buffer in old),
+        *(Declare(deep[buffer], declared[buffer].steps + steps) for buffer in fills),
         Section(
             f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps
         ),

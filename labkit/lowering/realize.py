@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
+from labkit.ir import stmt as st
 from labkit.ir.expr import (
+    ONE,
     TRUE,
     ZERO,
     Buffer,
@@ -22,7 +25,7 @@ from labkit.ir.expr import (
     is_op,
     load,
 )
-from labkit.ir.stmt import LOCAL_AXES, Block, Declare, For, GridLoop, Section, Store, when
+from labkit.ir.stmt import Barrier, Block, Declare, For, GridLoop, Section, Store, when
 from labkit.ir.symbol import Symbol, fresh
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Cache, main_reductions
@@ -35,31 +38,24 @@ class Context:
 
     grid: tuple[GridLoop, ...]
     taken: set[str]
-    hints: list[tuple[str, Expr]] = field(default_factory=list)
+    hints: list[st.Hint] = field(default_factory=list)
     temporaries: list[Buffer] = field(default_factory=list)
     accumulators: dict[Buffer, set[str]] = field(default_factory=dict)  # with their reduction loops
     zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
-    caches: set[str] = field(default_factory=set)
-    pipelined: set[str] = field(default_factory=set)
+    caches: set[Buffer] = field(default_factory=set)
 
     def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: Scope) -> Buffer:
         unique = fresh(name, self.taken)
         self.taken.add(unique)
-        return Buffer(unique, tuple(shape), dtype, scope, 1)
-
-    @property
-    def work_items(self) -> list[Var]:
-        """The loops that run across a group, slowest first."""
-        found = {bound.axis: bound.var for bound in self.grid}
-        return [found[axis] for axis in reversed(LOCAL_AXES) if axis in found]
+        return Buffer(unique, tuple(shape), dtype, scope)
 
     @property
     def items(self) -> int:
-        return int(alg.product(var.extent for var in self.work_items).hi)
+        return int(alg.product(var.extent for var in st.work_items(self.grid)).hi)
 
     @property
     def item(self) -> Expr:
-        return alg.flat(self.work_items, [var.extent for var in self.work_items])
+        return st.item_number(self.grid)
 
 
 def nest(loops: Sequence[Loop], body: Block) -> Block:
@@ -127,7 +123,7 @@ class _Realizer:
         self.context, self.cache = context, cache
         self.scope: Scope = cache.scope if cache and cache.scope else "private"
         found = main_reductions(body)
-        self.marks: list[Expr] = [Name(Symbol("total", key=n), node.dtype, 1) for n, node in enumerate(found)]
+        self.marks: list[Expr] = [Name(Symbol("total", key=n), node.dtype) for n, node in enumerate(found)]
         self.ops = [node.op for node in found]
         taken = {*loops.values, *(name for value in loops.values.values() for name in value.vars)}
         taken |= {loop.var.name for loop in loops} | {bound.var.name for bound in context.grid}
@@ -192,7 +188,9 @@ class _Realizer:
         first = next((n for n, loop in enumerate(order) if loop.reduces or loop.mode == "vector"), len(order))
         depth = self.depth
         if depth is None:
-            serial = [n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.mode == "serial"]
+            serial = [
+                n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.is_plain and loop.var.hi
+            ]
             depth = max([first, *serial]) if self.to.buffer.scope == "global" else first
         if depth <= first:
             return nest(order[:depth], self.accumulate(order[depth:], self.finish))
@@ -236,48 +234,54 @@ class _Realizer:
             lambda n: store(self.context, held[n], combine(self.ops[n], held[n], self.terms[n]))
         )
         block += nest(inner, when(self.guards, update))
+        totals: list[Expr] = list(held)
         for n, op in enumerate(self.ops):
             if lanes:
-                total = self.holder("total", held[n].dtype, spatial)
-                fold = For(
-                    lanes[0].var,
-                    (Store(total, combine(op, total, held[n])),),
-                    "unroll" if lanes[0].var.hi < 64 else "serial",
-                )
-                body = nest(spatial, (Store(total, identity(op, total.dtype)), fold))
-                block += (Declare(total.buffer), Section("combine the lanes", body, lanes[0].steps))
-                held[n] = total
+                fold, totals[n] = self.fold(op, held[n], spatial, lanes[0])
+                block += fold
             if self.across:
-                tree, held[n] = self.tree(op, held[n], spatial, self.across)
+                tree, totals[n] = self.tree(op, totals[n], spatial, self.across)
                 block += tree
-        out = self.spatial(inner, finish(held))
+        out = self.spatial(inner, finish(totals))
         return block + (
             (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
             if self.cache
             else out
         )
 
-    def tree(self, op: str, own: Load, spatial: list[Loop], across: Loop) -> tuple[Block, Load]:
+    def fold(self, op: str, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
+        """Combines the lanes of an accumulator. Gives the statements, and the total."""
+        lane = Var(Symbol(lanes.name, key="folded"), lanes.var.extent)
+        total = self.holder("total", held.dtype, spatial)
+        if lane.hi < 4:
+            parts = (alg.substitute(held, {lanes.var.name: const(n)}) for n in range(int(lane.hi) + 1))
+            body: Block = (Store(total, reduce(partial(combine, op), parts)),)
+        else:
+            step = Store(total, combine(op, total, alg.substitute(held, {lanes.var.name: lane})))
+            body = (
+                Store(total, identity(op, total.dtype)),
+                For(lane, (step,), "unroll" if lane.hi < 64 else "serial"),
+            )
+        return (Declare(total.buffer), Section("combine the lanes", nest(spatial, body), lanes.steps)), total
+
+    def tree(self, op: str, own: Expr, spatial: list[Loop], across: Loop) -> tuple[Block, Expr]:
         """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
-        mine = self.holder("shared", own.dtype, spatial, "local")
-        name, count = mine.buffer.name, int(across.var.extent.hi)
-
-        def of(item: Expr) -> Load:
-            return load(mine.buffer, *(alg.substitute(at, {across.var.name: item}) for at in mine.args))
-
+        mine, count = self.holder("shared", own.dtype, spatial, "local"), int(across.var.extent.hi)
+        rounds = Var(Symbol("round", key=mine.buffer.name), const((count - 1).bit_length()))
+        stride = alg.apply("right_shift", const(2 ** int(rounds.hi)), rounds) if rounds.hi else ONE
+        self.context.hints.append(("stride", stride))
+        partner = alg.add(across.var, stride)
+        merge = Store(mine, combine(op, mine, alg.substitute(mine, {across.var.name: partner})))
+        has_partner = [alg.less(across.var, stride), *[alg.less(partner, count)] * bool(count & (count - 1))]
+        halving = For(
+            rounds, (*when(alg.all_of(has_partner), nest(spatial, (merge,))), Barrier("full", across.steps))
+        )
         comment = (
             f"reduce_across({across.name}): {count} work-items combine their results, halving each round"
         )
-        block: Block = (
-            Declare(mine.buffer, across.steps),
-            Section(comment, nest(spatial, (Store(mine, own),)), across.steps, name),
-        )
-        while count > 1:
-            half = (count + 1) // 2
-            merge = nest(spatial, (Store(mine, combine(op, mine, of(alg.add(across.var, half)))),))
-            block += (Section("", when(alg.less(across.var, count - half), merge), across.steps, name),)
-            count = half
-        return block, of(ZERO)
+        body = (*nest(spatial, (Store(mine, own),)), halving)
+        block = (Declare(mine.buffer, across.steps), Section(comment, body, across.steps))
+        return block, alg.substitute(mine, {across.var.name: ZERO})
 
 
 def realize(
@@ -287,7 +291,7 @@ def realize(
     body: Expr,
     valid: Expr = TRUE,
     cache: Cache | None = None,
-    hints: Sequence[tuple[str, Expr]] | None = None,
+    hints: Sequence[st.Hint] | None = None,
 ) -> Block:
     """Statements that store `body` at `to`, and zero where `valid` fails. All three use the stage's axes."""
     context.hints += loops.hints if hints is None else hints

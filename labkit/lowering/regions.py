@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
+from labkit.ir.stmt import Hint
 from labkit.ir.symbol import Symbol, fresh, label_of
 
 
@@ -19,7 +20,7 @@ class Region:
     axes: tuple[Var, ...]
     source: tuple[Expr, ...]
     slots: Mapping[Load, tuple[Expr, ...]]
-    hints: tuple[tuple[str, Expr], ...] = ()  # the stage's axes, in terms of the cache's
+    hints: tuple[Hint, ...] = ()  # in terms of the cache's axes
 
     @property
     def size(self) -> float:
@@ -71,10 +72,15 @@ def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str]) -> R
         read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True))
         for read in reads
     }
-    return Region(axes, source, slots)
+    clamped = [
+        (f"{label}_start", start)
+        for label, (start, _) in zip(labels, spans, strict=True)
+        if is_op(start, "minimum", "maximum")
+    ]
+    return Region(axes, source, slots, tuple(clamped))
 
 
-def _runs(loops: list[Var], hints: Sequence[tuple[str, Expr]]) -> list[tuple[str, list[Var]]]:
+def _runs(loops: list[Var], hints: Sequence[Hint]) -> list[tuple[str, list[Var]]]:
     """Groups the loops that were split from one axis and still count through it without gaps."""
     left, runs = list(loops), []
     for name, value in sorted(hints, key=lambda hint: -len(alg.terms_of(hint[1])[0].keys() & set(loops))):
@@ -89,7 +95,7 @@ def _runs(loops: list[Var], hints: Sequence[tuple[str, Expr]]) -> list[tuple[str
     return runs + [(label_of(var.name), [var]) for var in left]
 
 
-def gathered(read: Load, inner: Sequence[Var], hints: Sequence[tuple[str, Expr]] | None) -> Region:
+def gathered(read: Load, inner: Sequence[Var], hints: Sequence[Hint] | None) -> Region:
     """An element for each pass of the loops that the read depends on, whatever the index.
 
     With `hints`, axes follow the tensor's own order; without, the order of the loops.

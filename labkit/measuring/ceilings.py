@@ -53,10 +53,10 @@ def _peak(device: Device) -> float:
     )
     rounds = Var("round", const(2048 if device.kind == "gpu" else 64 if target.gpu else 16384))
     x, y = (
-        load(Buffer(name, tuple(map(const, sizes)), "float32", "global", 1), group, item, chain, lane)
+        load(Buffer(name, tuple(map(const, sizes)), "float32", "global"), group, item, chain, lane)
         for name in "xy"
     )
-    held = load(Buffer("sums", (chain.extent, lane.extent), "float32", "private", 1), chain, lane)
+    held = load(Buffer("sums", (chain.extent, lane.extent), "float32", "private"), chain, lane)
 
     def each(store: st.Store) -> st.For:
         return st.For(chain, (st.For(lane, (store,), "vector"),), "unroll")
@@ -68,8 +68,10 @@ def _peak(device: Device) -> float:
         st.For(rounds, (each(step),)),
         each(st.Store(y, held)),
     )
-    kernel = st.Kernel("multiply_adds", (st.GridLoop(group, "group.x"), st.GridLoop(item, "local.x")), body)
-    arrays = (st.Argument(x.buffer, "input", "float32"), st.Argument(y.buffer, "output", "float32"))
+    kernel = st.KernelFunction(
+        "multiply_adds", (st.GridLoop(group, "group.x"), st.GridLoop(item, "local.x")), body
+    )
+    arrays = (st.ArrayArgument(x.buffer, "input", "float32"), st.ArrayArgument(y.buffer, "output", "float32"))
     program = compile_module(st.Module(arrays, (), (kernel,)), target).program
     return 2 * int(np.prod(sizes)) * rounds.extent.hi / _seconds(device, program, sizes)
 

@@ -15,6 +15,7 @@ from labkit.errors import LabkitError, listed
 from labkit.frontend.expressions import tensors
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, exp, maximum, minimum, node_of
+from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Reduce, Var
 from labkit.ops import movement
 from labkit.ops.images import Layout, LayoutName, window_positions
@@ -117,7 +118,7 @@ def min(
 def softmax(x: Tensor, axis: int = -1, *, name: Name | None = None) -> Tensor:
     """ONNX's `Softmax`. Its stages are <name>_max, <name>_exp and <name>_sum."""
     cut = axis_of(axis, x.ndim, "softmax")
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         raise LabkitError(f"softmax needs floats, but {x.name} is {x.dtype}. Convert it with .astype.")
     if same(x.shape[cut], 0):
         return stage("softmax", name, x.shape, lambda *at: x[at])
@@ -174,7 +175,7 @@ def conv2d(
 @checked
 def blur(x: Tensor, radius: Radius = 1, *, name: Name | None = None) -> Tensor:
     """A binomial blur of the last two axes, with edges repeated: the stage <name>_x across, then down."""
-    if x.ndim < 2 or x.dtype.kind != "f":
+    if x.ndim < 2 or not is_float(x.dtype):
         raise LabkitError(
             f"blur needs floats with two axes or more, but {x.name} is {x.dtype} with shape {x.shape}."
         )

@@ -25,6 +25,7 @@ from labkit.frontend.python.objects import routine_at
 from labkit.frontend.python.translate import Unit, call_routine
 from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
@@ -58,7 +59,7 @@ class Translation:
     @cached_property
     def written(self) -> dict[str, bool]:
         """For each array that the body writes, whether it never reads it."""
-        read = st.reads(self.module.everything)
+        read = effects.reads(self.module.everything)
         return {a.buffer.name: a.buffer not in read for a in self.module.arrays if a.role == "inout"}
 
 
@@ -80,7 +81,7 @@ def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any
         )
     call = node_of(value)
     functions = functions_called(call, unit.functions)
-    written = st.writes(tuple(stmt for function in functions for stmt in function.body))
+    written = effects.writes(tuple(stmt for function in functions for stmt in function.body))
     buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
     scalars = [
         *captures.parts.values(),
@@ -89,11 +90,11 @@ def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any
     ]
     name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
     module = st.Module(
-        tuple(st.Argument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
-        tuple(param for param in scalars if isinstance(param, Param)),
+        tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
+        tuple(st.ScalarArgument(param, param.dtype) for param in scalars if isinstance(param, Param)),
         (),
         functions,
-        captures.record(name if name[0].isupper() else f"{name.capitalize()}Closure"),
+        captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure"),
         requirements=tuple(itertools.starmap(st.Requirement, unit.requirements.items())),
     )
     return Translation(
@@ -124,14 +125,14 @@ def _compile(
     block = Var(Symbol("group"), alg.ceildiv(last.extent, group * per_item))
     turn, item = Var(Symbol("turn"), alg.index(per_item)), Var(Symbol("item"), alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
-    call = st.Jump("", alg.substitute(made.call, {last.name: at}))
+    call = st.Evaluate(alg.substitute(made.call, {last.name: at}))
     grid = [
         *(st.GridLoop(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)),
         st.GridLoop(block, "group.x"),
     ]
     body = (st.For(turn, st.when(alg.less(at, last.extent), (call,))),)
     comment = f"Each item calls {made.name} {'once' if per_item == 1 else f'{per_item} times'}."
-    kernel = st.Kernel(
+    kernel = st.KernelFunction(
         f"run_{made.name}", (*grid, st.GridLoop(item, "local.x")), body, ((last.name, at),), comment
     )
     return compile_module(replace(made.module, kernels=(kernel,), route=route, wide=wide), target)

@@ -18,7 +18,8 @@ _CPU_BYTES_A_GROUP = 1 << 16
 
 def _straighten(steps: Steps) -> None:
     """Splits each loop where an index divides it, which leaves the indices linear."""
-    for _ in range(12):
+    axis_of: dict[str, str] = {}
+    for letter in "abcdefghijkl":
         divisions = [
             (node.args[0], divisor)
             for at in steps.accesses()
@@ -29,7 +30,8 @@ def _straighten(steps: Steps) -> None:
         if not divisions:
             return
         var, divisor = max(divisions, key=lambda found: found[1])
-        steps.split(var.name, divisor, f"{var.name}o", f"{var.name}i")
+        axis = axis_of.get(var.name, var.name)  # its parts are j_a, j_b, ..., and j_rest
+        axis_of |= dict.fromkeys(steps.split(var.name, divisor, f"{axis}_{letter}", f"{axis}_rest"), axis)
 
 
 def _tested(steps: Steps) -> set[str]:
@@ -167,7 +169,7 @@ def _on_gpu(steps: Steps, target: Target, near: list[str], width: int) -> Patter
         _tidy(steps).reorder(*loops, *near)
         if repeating:
             cut = loops.index(repeating)
-            outer, turn = steps.split(repeating, unroll, f"{repeating}o", "turn")
+            outer, turn = steps.split(repeating, unroll, "strip", "turn")
             piece, lane = steps.split(steps.fuse(loops[cut + 1 :], "flat"), vector, "piece", "lane")
             rest, item = steps.split(piece, min(items, power_above(steps.extent(piece))), "rest", "item")
             steps.reorder(rest, item, turn)

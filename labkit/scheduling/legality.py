@@ -223,6 +223,10 @@ def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str]) -
         raise ScheduleError(
             f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
         )
+    if cache.scope == "global" and cache.tensor in plan.attached:
+        raise ScheduleError(
+            f"{cache.tensor} is never stored whole, so it cannot be packed. Keep one of the two steps."
+        )
     if cache.at and stage.loops[cache.at].mode in ("vector", "tensor_core"):
         raise ScheduleError(
             f"nothing can be placed at {cache.at}, whose passes all run at once. Choose a loop outside it."

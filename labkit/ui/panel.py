@@ -407,7 +407,7 @@ class Panel:
         with self._lock:
             if state is not self._state or self._closed:
                 return
-            notes = [*(state.program.notes if state.program else ()), *filter(None, [store().trouble])]
+            notes = list(filter(None, [store().trouble]))
             waiting = "Measuring…" if state.session else "Source only: choose a device to run it"
             self._verdict.value = markup.verdict(
                 state.measurement, waiting, notes, state.numpy_seconds, state.error_map

@@ -240,6 +240,4 @@ class OtherTarget(View):
         other = next(backend for backend in BACKENDS if backend.language != state.target.language)
         target = NAMED.get(self.other.value) or other.adapt(state.target)
         program = state.problem.retargeted(state.setting, state.target, target).program
-        return "".join(markup.paragraph(note, muted=True) for note in program.notes) + markup.code(
-            program.source, program.language.lexer
-        )
+        return markup.code(program.source, program.language.lexer)

@@ -31,12 +31,8 @@ def brute_force(module):
         if e not in code:
             names = {n.name: f"v{k}" for k, n in enumerate(n for n in walk(e) if n.vars and not n.args)}
 
-            plain = alg.replace(
-                e,
-                {n: Name(names[n.name], n.dtype, 1) for n in walk(e) if n.vars and not n.args},
-                simplify=False,
-            )
-            code[e] = compile(show(plain, lambda param: "0"), "<index>", "eval"), names
+            plain = {n: Name(names[n.name], n.dtype) for n in walk(e) if n.vars and not n.args}
+            code[e] = compile(show(alg.replace(e, plain, simplify=False)), "<index>", "eval"), names
         return eval(code[e][0], {new: loops[old] for old, new in code[e][1].items()})
 
     def reads(e, loops):

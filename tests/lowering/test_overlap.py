@@ -10,7 +10,7 @@ import labkit as lk
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Var, const, load
-from labkit.lowering.passes.split_barriers import verify
+from labkit.ir.verifier import barrier_fault
 
 
 def pipelined(depth, stages, barrier, fetch="auto", vector=4):
@@ -80,7 +80,7 @@ def test_intel_split_barriers_become_the_spirv_instructions(program, tmp_path):
 
 
 ITEM = Var("item", const(8))
-TOUCH = st.Store(load(Buffer("tile", (const(8),), "int32", "local", 1), ZERO), const(1, "int32"))
+TOUCH = st.Store(load(Buffer("tile", (const(8),), "int32", "local"), ZERO), const(1, "int32"))
 ARRIVE, WAIT = st.Barrier("arrive"), st.Barrier("wait")
 
 
@@ -96,8 +96,7 @@ ARRIVE, WAIT = st.Barrier("arrive"), st.Barrier("wait")
     ],
 )
 def test_the_verifier_refuses_unsafe_split_barriers(body, rule):
-    with pytest.raises(lk.ScheduleError, match=rule):
-        verify(st.Kernel("k", (st.GridLoop(ITEM, "local.x"),), body), frozenset(["tile"]))
+    assert rule in barrier_fault(st.KernelFunction("k", (st.GridLoop(ITEM, "local.x"),), body))
 
 
 def test_a_pipeline_needs_a_cache_in_its_loop():

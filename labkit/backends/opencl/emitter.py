@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from labkit.backends.emitter import Emitter, call
+from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.names import Symbols
-from labkit.backends.opencl import ptx
+from labkit.backends.opencl.helpers import HELPERS
+from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
-from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, is_op, walk
-from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, show, wrap
-from labkit.ir.program import STATUS
+from labkit.ir.effects import STATUS
+from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param
+from labkit.ir.operations import WRAPPING
+from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
 from labkit.ir.target import Target
 
 # float16 is held as its bits, which needs no extension; 16-byte elements are only ever moved.
@@ -28,30 +32,42 @@ TYPES = {
     },
 }
 _SUFFIXES = {"uint32": "u", "int64": "L", "uint64": "UL"}
-_SPLIT_BARRIERS = "cl_intel_split_work_group_barrier"
+_IDS = {
+    **{axis: f"get_group_id({n})" for n, axis in enumerate(st.GROUP_AXES)},
+    **{axis: f"get_local_id({n})" for n, axis in enumerate(st.LOCAL_AXES)},
+}
 
 
 class OpenCLEmitter(Emitter):
-    def __init__(self, module: st.Module, target: Target, used: set[str]) -> None:
-        super().__init__(module, target, used)
-        self.index = "long" if module.wide else "int"
-        self.fields: dict[tuple[str, str], str] = {}  # how a function reaches an argument through `self`
-        self.in_function = False
-        if "float64" in used:
-            self.prelude["fp64"] = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
-        self.unfused = {"multiply"} <= used and self._may_contract()
-        if self.unfused:
-            self.prelude["contract"] = (
-                "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL "
-                "FP_CONTRACT OFF"
-            )
+    helpers = HELPERS
 
-    def _may_contract(self) -> bool:
-        values = (e for e in st.exprs(self.module.everything) if e.dtype != INDEX)
-        ops = {node.op for e in values for node in walk(e) if isinstance(node, Op) and is_float(node.dtype)}
-        return "multiply" in ops and bool(ops & {"add", "subtract"})
+    def __init__(self, module: st.Module, target: Target) -> None:
+        super().__init__(module, target)
+        self.index = "long" if module.wide else "int"
+        self.fields: dict[Buffer | Param, str] = {}  # how a function reaches an argument through `self`
+        self.in_function = False
+        self.extensions: dict[str, str] = {}  # those in use, each with what it needs declared
+
+    def options(self) -> tuple[str, ...]:
+        exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
+        capped = bool(self.target.ptx and self.module.registers)
+        return (
+            *["-cl-fp32-correctly-rounded-divide-sqrt"] * exact,
+            *[f"-cl-nv-maxrregcount={self.module.registers}"] * capped,
+        )
+
+    def directives(self) -> list[str]:
+        unfused = (
+            "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL FP_CONTRACT OFF"
+        )
+        extensions = (
+            f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()
+        )
+        return [*extensions, *[unfused] * ("rounded_multiply" in self.operations)]
 
     def type(self, dtype: str, lanes: int = 1) -> str:
+        if dtype == "float64":
+            self.extensions["cl_khr_fp64"] = ""
         return (self.index if dtype == INDEX else TYPES[dtype]) + (str(lanes) if lanes > 1 else "")
 
     def literal(self, node: Const) -> Text:
@@ -64,7 +80,7 @@ class OpenCLEmitter(Emitter):
             return f"(ushort)0x{value.view('uint16'):04x}", UNARY
         if is_float(dtype) and not np.isfinite(value):
             name = "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
-            return (name if dtype == "float32" else f"(double){name}"), UNARY
+            return (name if dtype == "float32" else f"({self.type(dtype)}){name}"), UNARY
         if is_float(dtype):
             text = str(value) + ("f" if dtype == "float32" else "")
         elif dtype != INDEX and itemsize(dtype) < 4:
@@ -77,114 +93,67 @@ class OpenCLEmitter(Emitter):
 
     def param(self, node: Param) -> str:
         if self.in_function:
-            return self.fields["param", node.name]
-        return ("args->" if self.layout.route == "buffer" else "") + self.symbols("param", node.name)
+            return self.fields[node]
+        return ("args->" if self.module.route == "buffer" else "") + self.symbols("param", node.name)
 
     def buffer_name(self, buffer: Buffer) -> str:
         through_self = self.in_function and buffer.scope == "global"
-        return self.fields["buffer", buffer.name] if through_self else super().buffer_name(buffer)
+        return self.fields[buffer] if through_self else self.symbols("buffer", buffer.name)
 
     def address(self, at: Load, indices: list[Text]) -> str:
         name = self.buffer_name(at.buffer)
         if at.buffer.scope != "global":
-            return f"&{self.element(name, indices)}"
-        text = wrap(indices[0], ADD)
-        return (
-            name
-            if text == "0"
-            else f"{name} + ({text})"
-            if " - " in text or text[0] == "-"
-            else f"{name} + {text}"
-        )
+            return f"&{element(name, indices)}"
+        terms, offset = alg.terms_of(at.args[0])
+        subtracts = min([offset, *terms.values()]) < 0  # a pointer must not pass the array's end on the way
+        return name if at.args[0] is ZERO else f"{name} + {wrap(indices[0], ATOM if subtracts else ADD)}"
 
-    def is_place(self, at: Load) -> bool:
-        # NVIDIA splits every vload into scalars, and PoCL those of narrow types.
-        narrow_on_cpu = not self.target.gpu and itemsize(at.dtype) < 4
-        as_vector = narrow_on_cpu or (
-            self.target.gpu and at in self.module.aligned and at.buffer.scope != "private"
-        )
-        return at.buffer.scope != "texture" and (super().is_place(at) or as_vector)
+    def carrier(self, at: Load) -> str:
+        """The type that a vector is moved as."""
+        own = self.type(at.dtype, at.lanes)
+        if at.moved_as == "unaligned vector":
+            return f"{self.helper('unaligned', vector=own)}_{own}"
+        return self.type("uint32", at.lanes * itemsize(at.dtype) // 4) if at.moved_as == "words" else own
 
-    def moved_as(self, at: Load) -> str:
-        """Narrow lanes travel as whole words, or NVIDIA's compiler takes them apart and packs them again."""
-        if not self.target.gpu:
-            own = self.type(at.dtype, at.lanes)
-            self.prelude[own] = f"typedef {own} __attribute__((aligned(1))) unaligned_{own};"
-            return f"unaligned_{own}"
-        words = at.lanes * itemsize(at.dtype) // 4
-        return (
-            self.type("uint32", words)
-            if 0 < words < at.lanes > at.buffer.lanes
-            else self.type(at.dtype, at.lanes)
-        )
+    def pointed_at(self, at: Load, indices: list[Text], qualifier: str = "") -> Text:
+        pointer = self.address(at, indices)
+        pointer = f"({pointer})" if at.buffer.scope == "global" and at.args[0] is not ZERO else pointer
+        return f"*(__{at.buffer.scope} {qualifier}{self.carrier(at)} *){pointer}", UNARY
 
-    def read(self, at: Load, indices: list[Text], qualifier: str = "const ") -> Text:
-        buffer, name = at.buffer, self.buffer_name(at.buffer)
-        if buffer.scope == "texture":
-            return call("read_imagef", name, call("(int2)", indices[1], indices[0]))
-        if at.lanes < buffer.lanes:
-            return self.lane((self.element(name, indices[:-1]), ATOM), at.args[-1], indices[-1], at.dtype)
-        if at.lanes == buffer.lanes:
-            return self.element(name, indices), ATOM
-        if self.is_place(at):
-            text = f"*(__{buffer.scope} {qualifier}{self.moved_as(at)} *)({self.address(at, indices)})"
-            own = self.type(at.dtype, at.lanes)
-            return (
-                call(f"as_{own}", text)
-                if qualifier and self.target.gpu and own != self.moved_as(at)
-                else (text, UNARY)
-            )
-        return call(f"vload{at.lanes}", "0", self.address(at, indices))
+    def place(self, at: Load, indices: list[Text]) -> Text | None:
+        name = self.buffer_name(at.buffer)
+        if at.lanes < at.buffer.lanes:
+            return self.lane((element(name, indices[:-1]), ATOM), at.args[-1], indices[-1], at.dtype)
+        return (element(name, indices), ATOM) if at.lanes == at.buffer.lanes else None
+
+    def read(self, at: Load, indices: list[Text]) -> Text:
+        if at.buffer.scope == "texture":
+            return call("read_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]))
+        if at.moved_as == "elements":
+            return call(f"vload{at.lanes}", "0", self.address(at, indices))
+        moved = self.pointed_at(at, indices, "const ")
+        return call(f"as_{self.type(at.dtype, at.lanes)}", moved) if at.moved_as == "words" else moved
+
+    def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]:
+        text = self.expr(value)
+        if at.buffer.scope == "texture":
+            return [
+                call(
+                    "write_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]), text
+                )[0]
+            ]
+        if at.moved_as == "elements":
+            return [call(f"vstore{at.lanes}", text, "0", self.address(at, indices))[0]]
+        if at.moved_as == "words" and isinstance(value, Load) and value.moved_as == "words":
+            text = self.pointed_at(value, [self.expr(index) for index in value.args], "const ")
+        elif at.moved_as == "words":
+            text = call(f"as_{self.carrier(at)}", text)
+        return [f"{self.pointed_at(at, indices)[0]} = {text[0]}"]
 
     def lane(self, vector: Text, number: Expr, text: Text, dtype: str) -> Text:
         if isinstance(number, Const):
             return f"{wrap(vector, ATOM)}.s{number.value:x}", ATOM
         return f"(({TYPES[dtype]} *)&{vector[0]})[{text[0]}]", ATOM
-
-    def write(self, at: Load, indices: list[Text], value: Text) -> list[str]:
-        if at.buffer.scope == "texture":
-            return [
-                call(
-                    "write_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]), value
-                )[0]
-                + ";"
-            ]
-        if self.is_place(at):
-            own, text = self.type(at.dtype, at.lanes), value[0]
-            if self.target.gpu and own != self.moved_as(at):
-                is_copy = value[1] == ATOM and text.startswith(f"as_{own}(")
-                text = text.removeprefix(f"as_{own}(")[:-1] if is_copy else f"as_{self.moved_as(at)}({text})"
-            return [f"{self.read(at, indices, '')[0]} = {text};"]
-        return [call(f"vstore{at.lanes}", value, "0", self.address(at, indices))[0] + ";"]
-
-    def store(self, stmt: st.Store) -> None:
-        value = stmt.value
-        if not (self.unfused and is_op(value, "accumulate") and is_op(value.args[1], "multiply")):
-            super().store(stmt)
-        elif self.target.gpu:
-            super().store(
-                st.Store(stmt.to, Op("fma", (*value.args[1].args, value.args[0]), value.dtype, value.lanes))
-            )
-        else:  # PoCL's fma() is a slow library call
-            with self.nested(""):
-                self.line("#pragma OPENCL FP_CONTRACT ON")
-                super().store(stmt)
-
-    def half(self, node: Op, value: Text) -> Text:
-        n = str(node.lanes) if node.lanes > 1 else ""
-        if node.op == "from_half":
-            name, text = (
-                f"from_half{n}",
-                f"float{n} from_half{n}(ushort{n} bits) {{ return vload_half{n}(0, (const half *)&bits); }}",
-            )
-        else:
-            name, text = (
-                f"to_half{n}",
-                f"ushort{n} to_half{n}(float{n} x) "
-                f"{{ ushort{n} bits; vstore_half{n}(x, 0, (half *)&bits); return bits; }}",
-            )
-        self.prelude[name] = text
-        return call(name, value)
 
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
@@ -196,184 +165,148 @@ class OpenCLEmitter(Emitter):
             ):
                 # NVIDIA's driver extends the sign when it shifts what convert_long makes of a uint.
                 return call(f"convert_{kind}", call(f"convert_u{kind}", args[0]))
+            case "cast" if node.lanes > 1:
+                return call(f"convert_{kind}", args[0])
+            case "cast" if kind == self.type(node.args[0].dtype) == "int":
+                return args[0]
             case "cast":
-                return (
-                    call(f"convert_{kind}", args[0])
-                    if node.lanes > 1
-                    else (f"({kind}){wrap(args[0], UNARY)}", UNARY)
-                )
+                return f"({kind}){wrap(args[0], UNARY)}", UNARY
             case "broadcast" | "pack":
                 return call(f"({kind})", *args)[0], UNARY
             case "lane" if isinstance(node.args[1], Const):
                 return self.lane(args[0], node.args[1], args[1], node.dtype)
             case "lane":
-                self.prelude["lane"] = (
-                    "float lane_of(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : "
-                    "v.w; }"
-                )
-                return call("lane_of", *args)
+                return call(self.helper("lane_of"), *args)
             case "from_half" | "to_half" | "exactly_half":
-                return self.half(node, args[0])
+                key = "from_half" if node.op == "from_half" else "to_half"
+                return call(self.helper(key, lanes=node.lanes, n=node.lanes if node.lanes > 1 else ""), *args)
+            case "contracted":
+                return call(self.helper("add_product", node.dtype, node.lanes), *args)
+            case op if op in WRAPPING:
+                return call(self.helper(op, node.dtype, node.lanes), *args)
             case "absolute":
                 return call("fabs", *args)
             case "minimum" | "maximum" if node.dtype == INDEX and self.module.wide:
                 return call(node.op[:3], *(f"(long){wrap(arg, UNARY)}" for arg in args))
             case "checked":
-                self.prelude["checked"] = f"""
-// An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
-{self.index} checked(long at, long extent, __global int *status) {{
-    if (at >= -extent && at < extent)
-        return at < 0 ? at + extent : at;
-    status[0] = 1;
-    status[1] = at;
-    status[2] = extent;
-    return 0;
-}}"""
-                return call("checked", *args, self.buffer_name(self.buffers[STATUS]))
+                return call(
+                    self.helper("checked_index", index=self.index), *args, self.buffer_name(STATUS.buffer)
+                )
         return None
 
     def call_function(self, node: Call, args: list[Text]) -> Text:
-        if self.functions[node.function].takes_object:
+        if any(function.takes_object for function in self.module.functions if function.name == node.function):
             args = [("self" if self.in_function else "&self", ATOM), *args]
         return super().call_function(node, args)
 
-    def constant(self, name: str, node: Expr, value: str) -> str:
-        return f"const {self.type(node.dtype, node.lanes)} {name} = {value};"
+    def constant(self, name: str, node: Expr) -> str:
+        return f"const {self.type(node.dtype, node.lanes)} {name}"
 
-    def variable(self, name: str, buffer: Buffer, value: str | None) -> str:
-        shape = "".join(f"[{max(int(show(extent)), 1)}]" for extent in buffer.shape)
-        return f"{self.type(buffer.dtype, buffer.lanes)} {name}{shape}{f' = {value}' if value else ''};"
+    def variable(self, name: str, buffer: Buffer) -> str:
+        shape = "".join(f"[{max(int(extent.hi), 1)}]" for extent in buffer.shape)
+        return f"{self.type(buffer.dtype, buffer.lanes)} {name}{shape}"
 
-    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]:
-        pragma = (
-            ["#pragma unroll"]
-            if loop.mode == "unroll"
-            else [f"#pragma unroll {loop.copies}"] * (loop.copies > 1)
+    def counter(self, name: str) -> str:
+        return f"{self.index} {name}"
+
+    def pragma(self, loop: st.For) -> str:
+        return (
+            "#pragma unroll" if loop.mode == "unroll" else f"#pragma unroll {loop.copies}" * (loop.copies > 1)
         )
-        return [
-            *pragma,
-            f"for ({self.index} {name} = 0; {name} < {stop}; {name}++)",
-        ]
 
-    def barrier(self, kind: str) -> str:
-        if kind == "full":
-            return "barrier(CLK_LOCAL_MEM_FENCE);"
-        self.prelude["split"] = f"#pragma OPENCL EXTENSION {_SPLIT_BARRIERS} : enable\n" + "".join(
-            "void __attribute__((overloadable, convergent)) "
-            f"intel_work_group_barrier_{half}(cl_mem_fence_flags);\n"
+    def barrier(self, stmt: st.Barrier) -> str:
+        if stmt.kind == "full":
+            return "barrier(CLK_LOCAL_MEM_FENCE)"
+        self.extensions["cl_intel_split_work_group_barrier"] = "".join(
+            f"\nvoid __attribute__((overloadable, convergent)) intel_work_group_barrier_{half}(cl_mem_fence_flags);"
             for half in ("arrive", "wait")
         )
-        return f"intel_work_group_barrier_{kind}(CLK_LOCAL_MEM_FENCE);"
+        return f"intel_work_group_barrier_{stmt.kind}(CLK_LOCAL_MEM_FENCE)"
 
     def intrinsic(self, stmt: st.Intrinsic) -> str:
-        self.prelude[stmt.name] = ptx.WRAPPERS[stmt.name]
-        places = [self.address(at, [self.expr(index) for index in at.args]) for at in stmt.places]
-        return call(stmt.name, *places, *map(self.expr, stmt.values))[0] + ";"
+        places = [at for _, at in stmt.places]
+        size = f"_{places[0].lanes * itemsize(places[0].dtype)}" if stmt.name == "copy_async" else ""
+        addresses = [self.address(at, [self.expr(index) for index in at.args]) for at in places]
+        return call(self.helper(stmt.name + size), *addresses, *map(self.expr, stmt.values))[0]
 
-    def pointer(self, name: str, symbol: str, written: bool, restrict: str = "") -> str:
-        buffer = self.buffers[name]
+    def pointer(self, buffer: Buffer, symbol: str, written: bool, restrict: str = "") -> str:
         if buffer.scope == "texture":
             return f"__{'write' if written else 'read'}_only image2d_t {symbol}"
-        return f"__global {'' if written else 'const '}{TYPES[buffer.dtype]} *{restrict}{symbol}"
+        return f"__global {'' if written else 'const '}{self.type(buffer.dtype)} *{restrict}{symbol}"
 
-    def record(self, record: st.Record, path: str, written: dict[str, bool]) -> tuple[str, str]:
-        """Declares the struct of a function object. Gives its type, and the initializer that rebuilds it."""
-        members, values, names = [], [], Symbols()
-        status = (
-            [("status", self.buffers[STATUS])]
-            if record is self.module.record and STATUS in self.buffers
-            else []
-        )
-        for field, part in (*record.fields, *status):
-            member = names.declare("field", field)
-            if isinstance(part, st.Record):
-                kind, value = self.record(part, f"{path}{member}.", written)
-                members.append(f"{kind} {member}")
-            elif isinstance(part, Buffer):
-                self.fields.setdefault(("buffer", part.name), path + member)
-                members.append(self.pointer(part.name, member, written[part.name]))
-                value = self.symbols("buffer", part.name)
-            else:
-                self.fields.setdefault(("param", part.name), path + member)
-                members.append(f"{self.type('uint8' if part.dtype == 'bool' else part.dtype)} {member}")
-                value = self.param(part)
-            values.append(f".{member} = {value}")
-        kind = self.symbols.declare("type", path, record.name)
-        with self.nested("typedef struct", end=f"}} {kind};"):
-            for member in members or ["char unused"]:
+    def typedef(self, name: str, members: Iterable[str]) -> None:
+        with self.nested("typedef struct", end=f"}} {name};"):
+            for member in members:
                 self.line(f"{member};")
         self.line()
+
+    def struct(self, struct: st.Struct, path: str, written: dict[Buffer, bool]) -> tuple[str, str]:
+        """Declares the struct of a function object. Gives its type, and the initializer that rebuilds it."""
+        members, values, names = [], [], Symbols()
+        status = [("status", STATUS.buffer)] * (struct is self.module.struct and STATUS.buffer in written)
+        # Lowering may have changed the type of an argument, but not its name.
+        lowered: dict[str, Buffer | Param] = {buffer.name: buffer for buffer in written}
+        lowered |= {param.name: param for param in self.module.params}
+        for field, part in (*struct.fields, *status):
+            member = names.declare("field", field)
+            if isinstance(part, st.Struct):
+                kind, value = self.struct(part, f"{path}{member}.", written)
+                members.append(f"{kind} {member}")
+            elif isinstance(part := lowered[part.name], Buffer):
+                self.fields.setdefault(part, path + member)
+                members.append(self.pointer(part, member, written[part]))
+                value = self.buffer_name(part)
+            else:
+                self.fields.setdefault(part, path + member)
+                members.append(f"{self.type(part.dtype)} {member}")
+                value = self.param(part)
+            values.append(f".{member} = {value}")
+        self.typedef(kind := self.symbols.declare("type", path, struct.name), members or ["char unused"])
         return kind, f"{{{', '.join(values) or '0'}}}"
 
     def function(self, function: st.Function, object_type: str) -> None:
         self.comment(function.comment)
         with self.symbols.scope():
             params = [f"const {object_type} *self"] if function.takes_object else []
-            for p in function.params:
-                params.append(
-                    f"{self.type(p.dtype)} "
-                    f"{self.symbols.declare('name' if isinstance(p, Name) else 'loop', p.name)}"
-                )
+            params += [
+                f"{self.type(p.dtype)} {self.symbols.declare('value', p.name)}" for p in function.params
+            ]
             returns = self.type(function.returns) if function.returns else "void"
-            self.in_function = True
             with self.nested(
                 f"{returns} {self.symbols('function', function.name)}({', '.join(params) or 'void'})"
             ):
                 self.block(function.body)
-            self.in_function = False
         self.line()
 
-    def kernel(self, kernel: st.Kernel, rebuild: str) -> None:
-        arrays = self.kernel_buffers[kernel.name].items()
-        params = [
-            self.pointer(name, self.symbols("buffer", name), written, "restrict ") for name, written in arrays
-        ]
-        if self.layout.route == "buffer":
-            params.append("__constant Arguments *args")
-        else:
-            params += [f"{self.type(p.dtype)} {self.symbols('param', p.name)}" for p in self.layout.params]
-        by_address = {
-            at.buffer for s in st.statements(kernel.body) if isinstance(s, st.Intrinsic) for at in s.places
-        }
+    def kernel(self, kernel: st.KernelFunction, scalars: list[str], rebuild: str) -> None:
+        params = [self.pointer(b, self.buffer_name(b), written, "restrict ") for b, written in kernel.arrays]
         self.describe(kernel)
         if not (self.module.registers and self.target.ptx):  # NVIDIA ignores a register cap beside this
             self.line(f"__attribute__((reqd_work_group_size({', '.join(map(str, kernel.group_shape))})))")
-        with self.nested(
-            f"__kernel void {self.symbols('function', kernel.name)}({', '.join(params) or 'void'})"
-        ):
-            for stmt in self.local_buffers(kernel):
-                name = self.symbols.declare("buffer", stmt.buffer.name)
-                lanes = max((at.lanes for at in self.module.aligned if at.buffer is stmt.buffer), default=1)
-                # cp.async fills a whole 128-byte line at once only if the tile starts on one.
-                align = max(
-                    lanes * itemsize(stmt.buffer.dtype),
-                    128 if self.target.ampere and stmt.buffer.name in self.module.pipelined else 16,
-                )
-                attribute = (
-                    f" __attribute__((aligned({align})))"
-                    if lanes > 1 or stmt.buffer in by_address or align > 16
-                    else ""
-                )
-                self.line(f"__local {self.variable(name, stmt.buffer, None)[:-1]}{attribute};", stmt.steps)
+        name = self.symbols("function", kernel.name)
+        with self.nested(f"__kernel void {name}({', '.join(params + scalars) or 'void'})"):
+            for stmt in st.declarations(kernel.body, "local"):
+                array = self.variable(self.symbols.declare("buffer", stmt.buffer.name), stmt.buffer)
+                aligned = f" __attribute__((aligned({stmt.align})))" if stmt.align else ""
+                self.line(f"__local {array}{aligned};", stmt.steps)
             if rebuild:
                 self.line(rebuild)
-            self.grid(kernel, "get_group_id({number})", "get_local_id({number})")
+            self.grid(kernel, _IDS)
             self.block(kernel.body)
         self.line()
 
     def definitions(self) -> None:
-        if self.layout.route == "buffer":
-            with self.nested("typedef struct", end="} Arguments;"):
-                for param in self.layout.params:
-                    self.line(f"{self.type(param.dtype)} {self.symbols('param', param.name)};")
-            self.line()
+        scalars = [f"{self.type(p.dtype)} {self.symbols('param', p.name)}" for p in self.module.params]
+        if self.module.route == "buffer":
+            self.typedef("Arguments", scalars)
+            scalars = ["__constant Arguments *args"]
         kind = rebuild = ""
-        if self.module.record:
-            kind, value = self.record(
-                self.module.record, "self->", self.kernel_buffers[self.module.kernels[0].name]
-            )
+        if self.module.struct:
+            kind, value = self.struct(self.module.struct, "self->", dict(self.module.kernels[0].arrays))
             rebuild = f"const {kind} self = {value};"
+        self.in_function = True
         for function in self.module.functions:
             self.function(function, kind)
+        self.in_function = False
         for kernel in self.module.kernels:
-            self.kernel(kernel, rebuild)
+            self.kernel(kernel, scalars, rebuild)

@@ -13,6 +13,7 @@ import numpy as np
 
 from labkit.backends.opencl.declarations import Parameter
 from labkit.errors import LabkitError
+from labkit.ir.dtypes import is_float
 
 DType = np.dtype[Any]
 
@@ -67,7 +68,7 @@ def _reads(want: DType, have: DType) -> bool:
                 continue
             found_at, found = covering[offset]
             as_integer = number.kind in "iub" and found.kind in "iub"
-            as_bits = number.kind == "u" and found.kind == "f" and not _is_struct(want)
+            as_bits = number.kind == "u" and is_float(found) and not _is_struct(want)
             in_place = (found_at, found.itemsize) == (offset, number.itemsize)
             if not (in_place and (found.kind == number.kind or as_integer or as_bits)):
                 return False

@@ -33,7 +33,6 @@ NAMED = {
     "nvidia": Target(
         "nvidia",
         OPENCL_C,
-        max_buffers=544,
         compute_units=108,
         local_bytes=48 * KIB,
         direct_bytes=4352,
@@ -64,7 +63,7 @@ def with_opencl(target: Target) -> Target:
     """Much the same hardware, reached through OpenCL."""
     if takes_opencl(target):
         return target
-    return replace(target, language=OPENCL_C, direct_bytes=KIB, max_buffers=128, max_loop_passes=None)
+    return replace(target, language=OPENCL_C, direct_bytes=KIB, max_loop_passes=None)
 
 
 def _vector_bytes(cpu: Any) -> int:
@@ -93,7 +92,6 @@ def _target(device: Any, name: str, kind: DeviceKind) -> Target:
         local_bytes=device.local_mem_size,
         private_bytes=64 * KIB if gpu else 512 * KIB,
         max_buffer_bytes=device.max_mem_alloc_size,
-        max_buffers=device.max_parameter_size // 8,
         direct_bytes=device.max_parameter_size,
         constant_bytes=device.max_constant_buffer_size,
         max_image=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),

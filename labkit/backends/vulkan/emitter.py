@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from labkit.backends.emitter import Emitter, call
-from labkit.errors import ScheduleError
-from labkit.frontend.values import MATH
+from labkit.backends.emitter import Emitter, call, element
+from labkit.backends.vulkan.helpers import HELPERS
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
-from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, Param, is_op, walk
-from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, show, wrap
-from labkit.ir.program import STATUS
+from labkit.ir.effects import STATUS
+from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
+from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, wrap
 from labkit.ir.symbol import Symbol
 
 TYPES = {
@@ -27,7 +26,10 @@ TYPES = {
 }
 TYPES |= {f"{u}int{bits}": f"{u or 'i'}{max(bits, 32)}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}
-_NOT_FOR_FLOAT64 = (set(MATH) | {"power"}) - {"sqrt", "floor", "ceil", "trunc"}
+_IDS = {
+    **{axis: f"i32(group_id.{letter})" for axis, letter in zip(st.GROUP_AXES, "xyz", strict=True)},
+    **{axis: f"i32(local_id.{letter})" for axis, letter in zip(st.LOCAL_AXES, "xyz", strict=True)},
+}
 
 
 def binding(position: int, writes_image: bool = False) -> int:
@@ -36,6 +38,7 @@ def binding(position: int, writes_image: bool = False) -> int:
 
 
 class WgslEmitter(Emitter):
+    helpers = HELPERS
     forever = "loop"
     always_braces = True
 
@@ -51,7 +54,8 @@ class WgslEmitter(Emitter):
         if dtype == "float16":
             return f"0x{value.view('uint16'):04x}u", ATOM
         if is_float(dtype) and not np.isfinite(value):
-            return self.not_finite(int(np.float32(value).view("uint32")), dtype)
+            made = call(self.helper("from_bits"), f"0x{np.float32(value).view('uint32'):08x}u")
+            return made if dtype == "float32" else call("f64", made)
         suffix = "" if dtype == INDEX else _SUFFIXES[TYPES[dtype]]
         if not is_float(dtype) and value in (-(2**31), -(2**63)):
             return f"({value + 1}{suffix} - 1{suffix})", ATOM
@@ -64,59 +68,61 @@ class WgslEmitter(Emitter):
     def is_packed(self, buffer: Buffer) -> bool:
         return buffer.scope == "global" and itemsize(buffer.dtype) < 4
 
-    def is_place(self, at: Load) -> bool:
-        return super().is_place(at) and at.buffer.scope != "texture" and not self.is_packed(at.buffer)
+    def place(self, at: Load, indices: list[Text]) -> Text | None:
+        if at.lanes > at.buffer.lanes or self.is_packed(at.buffer):
+            return None
+        return element(self.symbols("buffer", at.buffer.name), indices), ATOM
 
-    def one(self, indices: list[Text], lane: int) -> list[Text]:
-        return [*indices[:-1], (f"{wrap(indices[-1], ADD)} + {lane}", ADD)] if lane else indices
+    def lanes(self, at: Load, indices: list[Text]) -> list[tuple[Load, list[Text]]]:
+        """A vector in an array of scalars is reached one lane at a time."""
+        later = ([*indices[:-1], (f"{wrap(indices[-1], ADD)} + {n}", ADD)] for n in range(1, at.lanes))
+        return [(Load(at.buffer, at.args), own) for own in (indices, *later)]
 
     def read(self, at: Load, indices: list[Text]) -> Text:
-        buffer, name = at.buffer, self.buffer_name(at.buffer)
-        if buffer.scope == "texture":
-            return call("textureLoad", name, call("vec2", indices[1], indices[0]), "0")
-        if at.lanes > buffer.lanes:
-            single = Load(buffer, at.args, 1)
-            return call(f"vec{at.lanes}", *(self.read(single, self.one(indices, n)) for n in range(at.lanes)))
-        if self.is_packed(buffer):
-            return call(self.symbols("load", buffer.name), indices[0])
-        return self.element(name, indices), ATOM
+        if at.buffer.scope == "texture":
+            return call(
+                "textureLoad",
+                self.symbols("buffer", at.buffer.name),
+                call("vec2", indices[1], indices[0]),
+                "0",
+            )
+        if at.lanes > 1:
+            return call(
+                f"vec{at.lanes}", *(self.place(*one) or self.read(*one) for one in self.lanes(at, indices))
+            )
+        return call(self.symbols("load", at.buffer.name), indices[0])
 
-    def write(self, at: Load, indices: list[Text], value: Text) -> list[str]:
-        buffer = at.buffer
-        if buffer.scope == "texture":
-            return [
-                call(
-                    "textureStore",
-                    self.symbols("store", buffer.name),
-                    call("vec2", indices[1], indices[0]),
-                    value,
-                )[0]
-                + ";"
-            ]
-        if at.lanes > buffer.lanes:
-            name, single = self.symbols.declare("name", Symbol("stored")), Load(buffer, at.args, 1)
-            lanes = [
-                self.write(single, self.one(indices, n), (f"{name}.{'xyzw'[n]}", ATOM))
-                for n in range(at.lanes)
-            ]
-            return [f"let {name} = {value[0]};", *(text for (text,) in lanes)]
-        if self.is_packed(buffer):
-            return [call(self.symbols("store", buffer.name), indices[0], value)[0] + ";"]
-        return [f"{self.read(at, indices)[0]} = {value[0]};"]
+    def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]:
+        def scalar(to: Load, own: list[Text], text: str) -> str:
+            place = self.place(to, own)
+            return (
+                f"{place[0]} = {text}"
+                if place
+                else call(self.symbols("store", to.buffer.name), own[0], text)[0]
+            )
 
-    def each_lane(self, node: Op, value: Text, name: str, body: str) -> Text:
-        """Calls a helper that applies `body`, a scalar expression with {} in it, to every lane."""
-        name += str(node.lanes) if node.lanes > 1 else ""
-        lanes = [body.format(f"x.{letter}") for letter in "xyzw"[: node.lanes]]
-        result = call(f"vec{node.lanes}", *lanes)[0] if node.lanes > 1 else body.format("x")
-        source = self.type(node.args[0].dtype, node.lanes)
-        self.prelude[name] = (
-            f"fn {name}(x: {source}) -> {self.type(node.dtype, node.lanes)} {{ return {result}; }}"
-        )
-        return call(name, value)
+        text = self.expr(value)[0]
+        if at.buffer.scope == "texture":
+            texel = call("vec2", indices[1], indices[0])
+            return [call("textureStore", self.symbols("store", at.buffer.name), texel, text)[0]]
+        if at.lanes == 1:
+            return [scalar(at, indices, text)]
+        name = self.symbols.declare("value", Symbol("stored"))
+        lanes = zip(self.lanes(at, indices), "xyzw", strict=False)
+        return [f"let {name} = {text}", *(scalar(*one, f"{name}.{letter}") for one, letter in lanes)]
+
+    def half(self, key: str, form: str, lanes: int, value: Text) -> Text:
+        each = ",\n        ".join(form.format(f"x.{letter}") for letter in "xyzw"[:lanes])
+        result = f"vec{lanes}({each})" if lanes > 1 else form.format("x")
+        return call(self.helper(key, lanes=lanes, bits=self.type("uint32", lanes), lanes_of_x=result), value)
+
+    def reporting(self, key: str, dtype: str = "float32") -> str:
+        """A helper that may report a fault."""
+        status = self.symbols("buffer", STATUS.buffer.name)
+        self.helper("report_fault", status=status)
+        return self.helper(key, dtype, status=status)
 
     def operands(self, node: Op, args: list[Text]) -> list[Text]:
-        """WGSL works out an operation on constants itself, and rejects one that wraps or is not finite."""
         first = node.args[0]
         if (
             node.reads
@@ -129,53 +135,22 @@ class WgslEmitter(Emitter):
             return args
         if first.dtype == INDEX and 0 <= first.lo and first.hi < 128:
             return args
-        kind = self.type(first.dtype, first.lanes)
-        name = f"at_run_time_{TYPES[first.dtype]}" + (f"x{first.lanes}" if first.lanes > 1 else "")
-        self.prelude[name] = f"fn {name}(x: {kind}) -> {kind} {{ return x; }}"
-        return [call(name, args[0]), *args[1:]]
+        return [call(self.helper("at_run_time", first.dtype, first.lanes), args[0]), *args[1:]]
 
     def intrinsic(self, stmt: st.Intrinsic) -> str:
-        status = self.symbols("buffer", STATUS)
-        self.prelude[stmt.name] = f"""
-// Once lavapipe has cut one loop short, it leaves every loop after one pass. This one should make two.
-fn {stmt.name}(code: i32) {{
-    var passes = 0;
-    loop {{
-        passes++;
-        if (passes * passes > 1 + {status}[3]) {{ break; }}
-    }}
-    if (passes < 2) {{
-        {status}[0] = 1;
-        {status}[2] = code;
-    }}
-}}"""
-        return call(stmt.name, *map(self.expr, stmt.values))[0] + ";"
+        return call(self.reporting(stmt.name), *map(self.expr, stmt.values))[0]
 
-    def not_finite(self, bits: int, dtype: str) -> Text:
-        self.prelude["bits"] = (
-            "// WGSL has no literal for infinity or NaN.\nfn from_bits(bits: u32) -> f32 { return "
-            "bitcast<f32>(bits); }"
+    def less_in_64_bits(self, lanes: int, a: Text, b: Text) -> Text:
+        return call(
+            self.helper(
+                "less", "int64", lanes, mask=self.type("bool", lanes), unsigned=self.type("uint64", lanes)
+            ),
+            a,
+            b,
         )
-        made = call("from_bits", f"0x{bits:08x}u")
-        return made if dtype == "float32" else call("f64", made)
-
-    def less_in_64_bits(self, lanes: int) -> str:
-        name = "less_i64" + (f"x{lanes}" if lanes > 1 else "")
-        signed, unsigned = self.type("int64", lanes), self.type("uint64", lanes)
-        self.prelude[name] = f"""
-// a < b. Mesa 22 gets the signed test wrong between a constant and a widened i32.
-fn {name}(a: {signed}, b: {signed}) -> {self.type("bool", lanes)} {{
-    let sign = {unsigned}(1lu << 63u);
-    return ({unsigned}(a) ^ sign) < ({unsigned}(b) ^ sign);
-}}"""
-        return name
 
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
-        if node.dtype == "float64" and node.op in _NOT_FOR_FLOAT64:
-            raise ScheduleError(
-                f"Vulkan has no float64 {node.op}. Convert with .astype('float32'), or use OpenCL."
-            )
         match node.op:
             case "where":
                 return call("select", args[2], args[1], args[0])
@@ -187,50 +162,30 @@ fn {name}(a: {signed}, b: {signed}) -> {self.type("bool", lanes)} {{
                     kind, call(self.type("uint64" if is_signed(node.dtype) else "int64", node.lanes), *args)
                 )
             case "less" if node.args[0].dtype == "int64":
-                return call(self.less_in_64_bits(node.lanes), *args)
+                return self.less_in_64_bits(node.lanes, *args)
             case "less_equal" if node.args[0].dtype == "int64":
-                return "!" + call(self.less_in_64_bits(node.lanes), *args[::-1])[0], UNARY
+                return "!" + self.less_in_64_bits(node.lanes, *args[::-1])[0], UNARY
             case "cast" | "broadcast" | "pack":
                 return call(kind, *args)
             case "lane":
                 return f"{wrap(args[0], ATOM)}[{args[1][0]}]", ATOM
             case "from_half":
-                return self.each_lane(node, args[0], "from_half", "unpack2x16float({}).x")
+                return self.half("from_half", "unpack2x16float({}).x", node.lanes, args[0])
             case "to_half" | "exactly_half":
-                return self.each_lane(node, args[0], "to_half", "pack2x16float(vec2({}, 0.0))")
+                return self.half("to_half", "pack2x16float(vec2({}, 0.0))", node.lanes, args[0])
             case "absolute":
                 return call("abs", *args)
             case "log10":
                 return f"log({args[0][0]}) * {1 / np.log(10)}", MUL
             case "fmod":
-                nan = self.not_finite(0x7FC00000, node.dtype)[0]
-                largest = self.literal(Const(np.finfo(node.dtype).max, node.dtype))[0]
-                self.prelude[f"fmod_{kind}"] = f"""
-// WGSL's % rounds a quotient. In long division by doubles of b, every step is exact.
-fn fmod_{kind}(a: {kind}, b: {kind}) -> {kind} {{
-    var rest = abs(a);
-    var part = abs(b);
-    if (rest < part) {{ return a; }}
-    if (!(part > 0 && rest <= {largest})) {{ return {nan}; }}
-    while (part <= rest * 0.5) {{ part *= 2; }}
-    while (part >= abs(b)) {{
-        if (rest >= part) {{ rest -= part; }}
-        part *= 0.5;
-    }}
-    return select(rest, -rest, a < 0);
-}}"""
-                return call(f"fmod_{kind}", *args)
+                nan, largest = (
+                    self.literal(const(x, node.dtype))[0] for x in (np.nan, np.finfo(node.dtype).max)
+                )
+                return call(self.helper("exact_fmod", node.dtype, nan=nan, largest=largest), *args)
             case "copysign":  # only ever of zero
                 return call("select", args[0], f"-{args[0][0]}", f"({wrap(args[1], ADD)} < 0)")
             case "power":
-                name = f"power_of{node.lanes if node.lanes > 1 else ''}"
-                self.prelude[name] = f"""
-// WGSL's pow is undefined for a base that is not positive.
-fn {name}(x: {kind}, y: {kind}) -> {kind} {{
-    let size = select(pow(abs(x), y), {kind}(1), y == {kind}(0));
-    return select(size, -size, (x < {kind}(0)) & (abs(y % 2) == {kind}(1)));
-}}"""
-                return call(name, *args)
+                return call(self.helper("power_of", lanes=node.lanes), *args)
             case "left_shift" | "right_shift":
                 symbol = "<<" if node.op == "left_shift" else ">>"
                 plain = node.args[1].args[0] if is_op(node.args[1], "broadcast") else node.args[1]
@@ -246,68 +201,50 @@ fn {name}(x: {kind}, y: {kind}) -> {kind} {{
                     BITS,
                 )
             case "checked":
-                wide = "i64" if itemsize(node.args[0].dtype) == 8 and node.args[0].dtype != INDEX else "i32"
-                status = self.symbols("buffer", STATUS)
-                inside = "at >= -extent && at < extent"
-                if wide == "i64":  # tested in 32 bits, for the same fault as in less_in_64_bits
-                    inside = "at == i64(i32(at)) && i32(at) >= -extent && i32(at) < extent"
-                self.prelude[f"checked_{wide}"] = f"""
-// An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
-fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
-    if ({inside}) {{
-        return i32(at) + select(0, extent, at < 0);
-    }}
-    {status}[0] = 1;
-    {status}[1] = i32(at);
-    {status}[2] = extent;
-    return 0;
-}}"""
-                most = {"uint32": "0x7fffffffu", "uint64": "0x7ffffffflu"}.get(node.args[0].dtype)
+                dtype = node.args[0].dtype
+                wide = "int64" if itemsize(dtype) == 8 and dtype != INDEX else "int32"
+                most = {"uint32": "0x7fffffffu", "uint64": "0x7ffffffflu"}.get(dtype)
                 at = call("min", args[0], most) if most else args[0]
-                return call(f"checked_{wide}", call(wide, at), args[1])
+                at = at if TYPES[dtype] == TYPES[wide] else call(TYPES[wide], at)
+                return call(self.reporting("checked_index", wide), at, args[1])
         return None
 
-    def constant(self, name: str, node: Expr, value: str) -> str:
-        return f"let {name} = {value};"
+    def constant(self, name: str, node: Expr) -> str:
+        return f"let {name}"
 
-    def variable(self, name: str, buffer: Buffer, value: str | None) -> str:
+    def variable(self, name: str, buffer: Buffer) -> str:
         kind = self.type(buffer.dtype, buffer.lanes)
         for extent in reversed(buffer.shape):
-            kind = f"array<{kind}, {max(int(show(extent)), 1)}>"
-        return f"var {name}: {kind}{f' = {value}' if value else ''};"
+            kind = f"array<{kind}, {max(int(extent.hi), 1)}>"
+        return f"var{'<workgroup>' * (buffer.scope == 'local')} {name}: {kind}"
 
-    def loop_header(self, name: str, stop: str, loop: st.For) -> list[str]:
-        return [f"for (var {name} = 0; {name} < {stop}; {name}++)"]
+    def counter(self, name: str) -> str:
+        return f"var {name}"
 
-    def barrier(self, kind: str) -> str:
-        return "workgroupBarrier();"
+    def barrier(self, stmt: st.Barrier) -> str:
+        return "workgroupBarrier()"
 
     def discard(self, value: Expr) -> str:
         return ("" if value.dtype == "void" else "_ = ") + super().discard(value)
 
-    def image(self, position: int, array: st.Argument) -> None:
+    def bound(self, number: int, declaration: str) -> None:
+        self.line(f"@group(0) @binding({number}) {declaration};")
+
+    def image(self, position: int, array: st.ArrayArgument, is_read: bool) -> None:
         name = array.buffer.name
-        if any(buffers.get(name) is False for buffers in self.kernel_buffers.values()):
-            self.line(
-                f"@group(0) @binding({binding(position)}) var {self.symbols('buffer', name)}: "
-                "texture_2d<f32>;"
-            )
+        if is_read:
+            self.bound(binding(position), f"var {self.symbols('buffer', name)}: texture_2d<f32>")
         if array.role != "input":
-            symbol, texel = (
-                self.symbols.declare("store", name, f"{name}_out"),
-                f"rgba{8 * itemsize(array.dtype)}float",
-            )
-            self.line(
-                f"@group(0) @binding({binding(position, True)}) var {symbol}: texture_storage_2d<{texel}, "
-                "write>;"
+            kind = f"texture_storage_2d<rgba{8 * itemsize(array.dtype)}float, write>"
+            self.bound(
+                binding(position, True), f"var {self.symbols.declare('store', name, f'{name}_out')}: {kind}"
             )
 
     def storage(self, position: int, buffer: Buffer, written: bool) -> None:
         name, packed = self.symbols("buffer", buffer.name), self.is_packed(buffer)
         kind = ("atomic<u32>" if written else "u32") if packed else self.type(buffer.dtype, buffer.lanes)
-        self.line(
-            f"@group(0) @binding({binding(position)}) var<storage, {'read_write' if written else 'read'}> "
-            f"{name}: array<{kind}>;"
+        self.bound(
+            binding(position), f"var<storage, {'read_write' if written else 'read'}> {name}: array<{kind}>"
         )
         if not packed:
             return
@@ -318,61 +255,47 @@ fn checked_{wide}(at: {wide}, extent: i32) -> i32 {{
         load = self.symbols.declare("load", buffer.name, f"load_{buffer.name}")
         self.line(f"fn {load}(at_: i32) -> {own} {{ return extractBits({value}, {shift}, {bits}u); }}")
         if written:
-            with self.nested(
-                f"fn {self.symbols.declare('store', buffer.name, f'store_{buffer.name}')}(at_: i32, x_: "
-                f"{own})"
-            ):
+            store = self.symbols.declare("store", buffer.name, f"store_{buffer.name}")
+            with self.nested(f"fn {store}(at_: i32, x_: {own})"):
                 self.line(f"atomicAnd(&{word}, ~({2**bits - 1}u << ({shift})));")
                 self.line(f"atomicOr(&{word}, (u32(x_) & {2**bits - 1}u) << ({shift}));")
 
     def definitions(self) -> None:
-        if self.module.wide:
-            raise ScheduleError(
-                "Vulkan kernels index with 32 bits, and this one needs more. Use an OpenCL device."
-            )
-        if self.layout.params:
+        module = self.module
+        if module.scalars:
             with self.nested("struct Arguments"):
-                for param in self.layout.params:
+                for param in module.params:
                     self.line(f"{self.symbols('param', param.name)}: {self.type(param.dtype)},")
-            direct = self.layout.route == "direct"
-            self.line(
-                "var<immediate> args: Arguments;"
-                if direct
-                else "@group(0) @binding(0) var<uniform> args: Arguments;"
-            )
-        for position, (name, buffer) in enumerate(self.buffers.items()):
-            if buffer.scope == "texture":
-                self.image(position, self.module.arrays[position])
+            space = "var<immediate>" if module.route == "direct" else "@group(0) @binding(0) var<uniform>"
+            self.line(f"{space} args: Arguments;")
+        uses = {use for kernel in module.kernels for use in kernel.arrays}
+        for position, array in enumerate(module.arrays):
+            if array.packing:
+                self.image(position, array, (array.buffer, False) in uses)
             else:
-                self.storage(
-                    position, buffer, any(buffers.get(name) for buffers in self.kernel_buffers.values())
-                )
-        for stmt in (stmt for kernel in self.module.kernels for stmt in self.local_buffers(kernel)):
-            text = self.variable(self.symbols.declare("buffer", stmt.buffer.name), stmt.buffer, None)
-            self.line("var<workgroup>" + text.removeprefix("var"), stmt.steps)
+                self.storage(position, array.buffer, (array.buffer, True) in uses)
+        for stmt in st.declarations(module.everything, "local"):
+            self.line(
+                f"{self.variable(self.symbols.declare('buffer', stmt.buffer.name), stmt.buffer)};", stmt.steps
+            )
         self.line()
-        for function in self.module.functions:
+        for function in module.functions:
             self.comment(function.comment)
             with self.symbols.scope():
-                names = [
-                    self.symbols.declare("name" if isinstance(p, Name) else "loop", p.name)
-                    for p in function.params
-                ]
-                params = ", ".join(
-                    f"{name}: {self.type(p.dtype)}" for name, p in zip(names, function.params, strict=True)
+                params = (
+                    f"{self.symbols.declare('value', p.name)}: {self.type(p.dtype)}" for p in function.params
                 )
                 returns = f" -> {self.type(function.returns)}" if function.returns else ""
-                with self.nested(f"fn {self.symbols('function', function.name)}({params}){returns}"):
+                with self.nested(
+                    f"fn {self.symbols('function', function.name)}({', '.join(params)}){returns}"
+                ):
                     self.block(function.body)
             self.line()
-        for kernel in self.module.kernels:
+        ids = "@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_id) local_id: vec3<u32>"
+        for kernel in module.kernels:
             self.describe(kernel)
             self.line(f"@compute @workgroup_size({', '.join(map(str, kernel.group_shape))})")
-            ids = (
-                "@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_id) local_id: "
-                "vec3<u32>"
-            )
             with self.nested(f"fn {self.symbols('function', kernel.name)}({ids})"):
-                self.grid(kernel, "i32(group_id.{letter})", "i32(local_id.{letter})")
+                self.grid(kernel, _IDS)
                 self.block(kernel.body)
             self.line()

@@ -93,7 +93,7 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         free = (name for name in spare[tensor.name] if name not in taken)
         names[tensor] = next(free) if tensor._renamable else tensor.name
         taken.add(names[tensor])
-    buffers = {t: Buffer(names[t], t._extents, t._dtype, "global", 1) for t in tensors}
+    buffers = {t: Buffer(names[t], t._extents, t._dtype, "global") for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
     scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
     declared = {t.name: t._declared for t in inputs} | {scalar.name: scalar.moment for scalar in scalars}
@@ -151,8 +151,8 @@ def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr
         if isinstance(node, Read):
             for position, extent in enumerate(node.tensor._extents):
                 if (node, position) in doubtful:
-                    args[position] = Op("checked", (args[position], extent), INDEX, 1)
-            done[node] = Load(buffers[node.tensor], tuple(alg.cast(arg, INDEX) for arg in args), 1)
+                    args[position] = Op("checked", (args[position], extent), INDEX)
+            done[node] = Load(buffers[node.tensor], tuple(alg.cast(arg, INDEX) for arg in args))
         else:
             done[node] = node.with_args(tuple(args))
     return done[body]

@@ -16,7 +16,7 @@ from labkit.frontend.expressions.bounds import check_access
 from labkit.frontend.values import Value, convert, node_of, strong, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import dtypes, proofs
-from labkit.ir.dtypes import INDEX
+from labkit.ir.dtypes import INDEX, is_complex
 from labkit.ir.expr import ZERO, Const, Expr, Param, Reduce, Var, const, find, walk
 from labkit.ir.printer import show
 
@@ -242,7 +242,7 @@ def _reduce(op: str, body: Expr, axes: tuple[Axes, ...]) -> Value:
             "a reduction needs one or more distinct axes made by lk.axis, as in lk.sum(A[i, k], k). "
             "For the larger or smaller of two values, use lk.maximum or lk.minimum."
         )
-    if "complex" in body.dtype:
+    if is_complex(body.dtype):
         raise LabkitError("complex elements can be moved but not reduced. Use two real tensors.")
     if op != "add" and any(loop.extent is ZERO for loop in loops):
         raise LabkitError(f"the {op} of no elements has no value. Give the axis an extent of 1 or more.")

@@ -30,6 +30,7 @@ from labkit.frontend.values import Value, convert, is_weak, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX, is_float, is_integer
 from labkit.ir.expr import Const, Expr, Op, Var, const, walk
+from labkit.ir.operations import BITWISE, COMPARISONS, WRAPPING
 
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv,
@@ -38,8 +39,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "bitwise_or": operator.or_, "bitwise_xor": operator.xor, "negative": operator.neg,
     "invert": operator.invert, "absolute": abs,
 }  # fmt: skip
-_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
-_COMPARISONS = (*values.COMPARISONS, "greater", "greater_equal")
+_COMPARISONS = (*COMPARISONS, "greater", "greater_equal")
 _LONGEST_CONSTANT = 1024  # bits, as for the largest float
 
 
@@ -108,12 +108,12 @@ class Arithmetic:
         if is_weak(x) and x.dtype.kind == "i":
             return x
         node, room = node_of(x), ints.limits(self.python_int)
-        if x.dtype.kind != "f" and ints.inside(span_of(x), room):
+        if not is_float(x.dtype) and ints.inside(span_of(x), room):
             return Bounded(converted(x, self.python_int), span_of(x))
         if isinstance(node, Const) and abs(node.value) < float("inf"):
             return value_of(int(node.value))
         node = convert(x, "float32") if node.dtype == "float16" else node
-        return Bounded(ints.guarded(Op("cast", (node,), self.python_int, 1), self.line), room)
+        return Bounded(ints.guarded(Op("cast", (node,), self.python_int), self.line), room)
 
     def to_float(self, x: Value) -> Value:
         return Value(converted(x, "float64" if x.dtype == "float64" else self.python_float), weak=True)
@@ -141,7 +141,7 @@ class Arithmetic:
             if len(xs) == 2 and op not in ("divide", *_COMPARISONS):
                 xs = (_beside(xs[0], xs[1]), _beside(xs[1], xs[0]))
             return values.operate(op, *map(for_numpy, xs))
-        if all(x.dtype == bool for x in xs) and op in _BITWISE:
+        if all(x.dtype == bool for x in xs) and op in BITWISE:
             return Value(node_of(values.operate(op, *map(for_numpy, xs))), weak=True)
         xs = tuple(self._bool_as_int(x) for x in xs)
         nodes = [node_of(x) for x in xs]
@@ -149,12 +149,10 @@ class Arithmetic:
             return xs[0]
         if op in _IN_PYTHON and all(isinstance(n, Const) and n.dtype == INDEX for n in nodes):
             return self._folded(op, [span_of(x)[0] for x in xs])
-        if any(x.dtype.kind == "f" for x in xs) or op == "divide":
-            first = xs[0] if any(x.dtype.kind == "f" for x in xs) else self.to_float(xs[0])
-            kind = max(x.dtype.name for x in (first, *xs) if x.dtype.kind == "f")
-            xs = tuple(
-                x if x.dtype.kind == "f" else Value(converted(x, kind), True) for x in (first, *xs[1:])
-            )
+        if any(is_float(x.dtype) for x in xs) or op == "divide":
+            first = xs[0] if any(is_float(x.dtype) for x in xs) else self.to_float(xs[0])
+            kind = max(x.dtype.name for x in (first, *xs) if is_float(x.dtype))
+            xs = tuple(x if is_float(x.dtype) else Value(converted(x, kind), True) for x in (first, *xs[1:]))
             return Value(node_of(values.operate(op, *xs)), weak=True)
         if op in _COMPARISONS:
             return Value(node_of(values.operate(op, *self._in_one_width(xs))), weak=True)
@@ -204,7 +202,9 @@ class Arithmetic:
             return Bounded(node, span)
         if op in ("bitwise_and", "remainder"):
             return Bounded(_masked(node, xs), span)
-        if ints.inside(span, room) or op in ("floor_divide", "right_shift", "invert", *_BITWISE):
+        if op in WRAPPING.values() and ints.inside(span, room):
+            return Bounded(Op("in_range", (node,), node.dtype), span)
+        if ints.inside(span, room) or op in ("floor_divide", "right_shift", "invert", *BITWISE):
             return Bounded(node, span if ints.inside(span, room) else room)
         return Bounded(ints.guarded(node, self.line), (max(span[0], room[0]), min(span[1], room[1])))
 
@@ -227,7 +227,7 @@ def _as_one_float(x: Number) -> Number:
     strong = [value.dtype.name for _, value in cases if not is_weak(value)]
     if len(cases) == 1 or strong not in (["float32"], ["float64"]):
         return x
-    exact = [v for _, v in cases if v.dtype.kind != "f" or span_of(v) != ints.NEAR_FLOAT32]
+    exact = [v for _, v in cases if not is_float(v.dtype) or span_of(v) != ints.NEAR_FLOAT32]
     if not all(holds(strong[0], kind_of(value), span_of(value)) for value in exact):
         return x
     return Value(select((test, converted(value, strong[0])) for test, value in cases))

@@ -12,8 +12,10 @@ import numpy as np
 from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic, for_numpy
 from labkit.frontend.python.kinds import Number, choose, converted, each
-from labkit.frontend.values import MATH, UFUNCS, Value, is_weak, node_of, operate, strong, where
+from labkit.frontend.values import UFUNCS, Value, is_weak, node_of, operate, strong, where
 from labkit.ir import dtypes
+from labkit.ir.dtypes import is_float
+from labkit.ir.operations import MATH
 
 _FROM_MATH: dict[Any, str] = {getattr(math, op.replace("arc", "a")): op for op in MATH}
 _FROM_MATH |= {math.fabs: "absolute", math.pow: "power", math.isnan: "isnan"}
@@ -32,7 +34,7 @@ def _ufunc(name: str, args: Sequence[Value], python: Arithmetic) -> Value:
     """The result is numpy's scalar, even of Python's numbers."""
     args = [for_numpy(x) for x in args]
     if all(map(is_weak, args)):
-        gives_float = operate(name, *args).dtype.kind == "f"
+        gives_float = is_float(operate(name, *args).dtype)
         args = [Value(node_of(python.to_float(x)) if gives_float else strong(x)) for x in args]
     return operate(name, *args)
 
@@ -44,7 +46,7 @@ def _call(function: Any, args: Sequence[Value], python: Arithmetic) -> Value:
         return _ufunc(name, args, python)
     if function in (math.floor, math.ceil, math.trunc) and len(args) == 1:
         (x,) = args
-        return python.to_int(operate(name, x) if x.dtype.kind == "f" else x)
+        return python.to_int(operate(name, x) if is_float(x.dtype) else x)
     if function is math.log and len(args) == 2:
         return Value(node_of(operate("divide", *(operate("log", as_float(x)) for x in args))), weak=True)
     if function is math.fmod and len(args) == 2:

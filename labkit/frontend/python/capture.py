@@ -16,7 +16,7 @@ from labkit.errors import LabkitError
 from labkit.frontend.python.ints import SMALL
 from labkit.ir import dtypes
 from labkit.ir.expr import Buffer, Param
-from labkit.ir.stmt import Record
+from labkit.ir.stmt import Struct
 from labkit.ir.symbol import fresh
 
 # Each step is ("attr", name), ("item", key), ("default", name) for a function's parameter, or
@@ -159,14 +159,14 @@ class Captures:
             if is_array(x):
                 sizes = [f"{name}_size"] if x.ndim == 1 else [f"{name}_size{n}" for n in range(x.ndim)]
                 shape = tuple(Param(self.unique(size), dtypes.INDEX) for size in sizes)
-                self.parts[path] = Buffer(name, shape, dtypes.named(x.dtype), "global", 1)
+                self.parts[path] = Buffer(name, shape, dtypes.named(x.dtype), "global")
             elif isinstance(x, np.generic | bool):
                 self.parts[path] = Param(name, dtypes.named(type(x)))
             else:
                 self.parts[path] = Param(name, self.python_int if isinstance(x, int) else self.python_float)
         return self.parts[path]
 
-    def record(self, name: str) -> Record:
+    def struct(self, name: str) -> Struct:
         tree: dict[str, Any] = {}
         kinds: dict[int, str] = {}
         for path, part in self.parts.items():
@@ -186,8 +186,8 @@ class Captures:
             for n, size in enumerate(part.shape if isinstance(part, Buffer) else ()):
                 node[fresh(f"{field}_size{n if self.values[path].ndim > 1 else ''}", node)] = size
 
-        def build(name: str, node: dict[str, Any]) -> Record:
-            return Record(
+        def build(name: str, node: dict[str, Any]) -> Struct:
+            return Struct(
                 name,
                 tuple((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items()),
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,10 @@ from labkit.frontend.values import Value, is_weak, node_of, operate
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
+from labkit.ir.effects import STATUS
 from labkit.ir.expr import Call, Const, Expr, Name, Op, const, is_op
+from labkit.ir.program import RAISES, TOO_LARGE
+from labkit.ir.symbol import Symbol
 
 Span = tuple[int, int]  # the least and the greatest value
 SMALL = 2**28  # a captured int up to this size needs no guard in a product of two
@@ -18,9 +22,6 @@ SMALL = 2**28  # a captured int up to this size needs no guard in a product of t
 _STEP, _COUNTER = 2**16, 2**48
 _SIZES: tuple[Span, ...] = ((0, 127), (0, 255), *((-n, n) for n in (2**24, SMALL, 2**31, _COUNTER)))
 NEAR_FLOAT32: Span = (-(2**25), 2**25)  # stands for constants such as 0.1, which float32 only rounds
-# What a kernel reports in place of an axis's length, beside a line of the body in place of an index.
-TOO_LARGE, RAISES = -1, -2
-_GUARD = "#exact_"
 _KEEP_LOW_BITS = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 
@@ -30,6 +31,16 @@ class Bounded(Value):
     def __init__(self, node: Expr, span: Span) -> None:
         super().__init__(node, weak=True)
         self.span = span
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Call):
+    """Stops the run, naming the line in its last argument, if `op` overflows. With no `op`, it always does."""
+
+    op: str | None
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Guard(self.function, args, self.dtype, self.op)
 
 
 @cache
@@ -111,31 +122,25 @@ def guarded(node: Op, line: int) -> Expr:
     """`node`, which stops the run and names `line` if Python's result would not fit."""
     op, args = node.op, node.args
     if op in ("negative", "absolute"):
-        negated = guarded(Op("subtract", (const(0, node.dtype), *args), node.dtype, 1), line)
-        below = Op("less", (*args, const(0, node.dtype)), "bool", 1)
+        negated = guarded(Op("subtract", (const(0, node.dtype), *args), node.dtype), line)
+        below = Op("less", (*args, const(0, node.dtype)), "bool")
         return negated if op == "negative" else alg.where(below, negated, args[0])
-    return Call(f"{_GUARD}{op}_{args[0].dtype}", (*args, const(line)), node.dtype)
+    return Guard(Symbol(f"exact_{op}_{args[0].dtype}"), (*args, const(line)), node.dtype, op)
 
 
 def failure(line: int, dtype: str) -> Expr:
     """Stops the run, at a line where Python would raise."""
-    return Call(f"{_GUARD}error_{dtype}", (const(line),), dtype)
-
-
-def _guarded_op(node: Expr) -> str:
-    is_guard = isinstance(node, Call) and node.function.startswith(_GUARD)
-    return (
-        node.function.removeprefix(_GUARD).rpartition("_")[0] if isinstance(node, Call) and is_guard else ""
-    )
+    return Guard(Symbol(f"python_error_{dtype}"), (const(line),), dtype, None)
 
 
 def unguarded(node: Expr) -> Expr:
-    op = _guarded_op(node)
-    return Op(op, node.args[:-1], node.dtype, 1) if op and op != "error" else node
+    return Op(node.op, node.args[:-1], node.dtype) if isinstance(node, Guard) and node.op else node
 
 
 def low_bits(node: Expr) -> Expr:
     """`node` without the guards that its low 64 bits do not need."""
+    if is_op(node, "in_range"):  # it is so only behind the guards
+        return node if (bits := low_bits(node.args[0])) is node.args[0] else bits
     plain = unguarded(node)
     if is_op(plain, *_KEEP_LOW_BITS):
         return plain.with_args(tuple(map(low_bits, plain.args)))
@@ -147,7 +152,7 @@ def low_bits(node: Expr) -> Expr:
 def _overflows(op: str, result: Value, a: Value, b: Value) -> Value:
     bits = 8 * itemsize(node_of(result).dtype)
     if op == "cast":
-        return ~(abs(a) < 2.0 ** (bits - 1)) if a.dtype.kind == "f" else a > 2 ** (bits - 1) - 1
+        return ~(abs(a) < 2.0 ** (bits - 1)) if is_float(a.dtype) else a > 2 ** (bits - 1) - 1
     rough_a, rough_b = a.astype("float32"), b.astype("float32")
     match op:
         case "add":
@@ -162,18 +167,18 @@ def _overflows(op: str, result: Value, a: Value, b: Value) -> Value:
     return (length > bits - 0.5) | ((result < 0) != ((a < 0) & (b & 1 == 1)))
 
 
-def guard_function(call: Call) -> st.Function:
+def guard_function(call: Guard) -> st.Function:
     """The function behind a call that `guarded` or `failure` made."""
-    op, line = _guarded_op(call), Name("line", INDEX, 1)
-    operands = tuple(Name(name, arg.dtype, 1) for name, arg in zip("ab", call.args[:-1], strict=False))
-    report = st.Jump("", Op("checked", (line, const(TOO_LARGE if operands else RAISES)), INDEX, 1))
+    op, line = call.op, Name("line", INDEX)
+    operands = tuple(Name(name, arg.dtype) for name, arg in zip("ab", call.args[:-1], strict=False))
+    report = st.Intrinsic("report_fault", (("write", STATUS),), (line, const(TOO_LARGE if op else RAISES)))
     body: st.Block = (report, st.Jump("return", const(0, call.dtype)))
     comment = "Reports a line where Python would raise an error."
-    if operands:
-        result = Name("result", call.dtype, 1)
+    if op:
+        result = Name("result", call.dtype)
         test = node_of(_overflows(op, Value(result), Value(operands[0]), Value(operands[-1])))
         body = (
-            st.Let(result, Op(op, operands, call.dtype, 1)),
+            st.Let(result, Op(op, operands, call.dtype)),
             st.If(test, (report,)),
             st.Jump("return", result),
         )

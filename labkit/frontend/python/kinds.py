@@ -22,7 +22,6 @@ from labkit.ir.expr import FALSE, TRUE, Const, Expr, Op, const, is_op
 Kind = tuple[str, bool]  # a dtype, and whether the value is one of Python's own numbers
 Case = tuple[Expr, Value]
 TAG = "kind"  # the slot that says which kind the others hold
-TAG_SUFFIX = f"_{TAG}_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +61,7 @@ def as_kind(node: Expr, kind: Kind, span: Span) -> Value:
 
 
 def _narrowed(node: Expr, dtype: str) -> Expr:
-    return Op("exact_cast", (node,), dtype, 1)
+    return Op("exact_cast", (node,), dtype)
 
 
 def converted(x: Value, dtype: str) -> Expr:
@@ -176,7 +175,7 @@ class Slots:
 
     def suffix(self, slot: str) -> str:
         """What a slot adds to the name of the value."""
-        return TAG_SUFFIX if slot == TAG else "" if slot == next(iter(self.slots)) else f"_{slot}"
+        return "" if slot == next(iter(self.slots)) else f"_{slot}"
 
     def tag(self, kind: Kind) -> Expr:
         return const([own for own, _ in self.kinds].index(kind), "int32")
@@ -202,4 +201,4 @@ class Slots:
         }
         if len(values) == 1:
             return next(iter(values.values()))
-        return mix((Op("equal", (read(TAG), self.tag(kind)), "bool", 1), x) for kind, x in values.items())
+        return mix((Op("equal", (read(TAG), self.tag(kind)), "bool"), x) for kind, x in values.items())

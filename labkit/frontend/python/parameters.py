@@ -37,20 +37,18 @@ def as_parameter(name: str, x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(as_parameter(f"{name}{n}", member) for n, member in enumerate(x))
     if isinstance(x, View):
-        return View(x.buffer, tuple(Name(f"{name}_at{n}", INDEX, 1) for n in range(len(x.indices))))
+        return View(x.buffer, tuple(Name(f"{name}_at{n}", INDEX) for n in range(len(x.indices))))
     if not isinstance(x, Number):
         return x
     if is_void(x):
         raise LabkitError("a helper that returns nothing cannot give an argument")
     slots = Slots().including(x)
     if isinstance(x, Mixed):
-        return _Packed(
-            slots, tuple(Name(name + slots.suffix(s), dtype, 1) for s, dtype in slots.slots.items())
-        )
+        return _Packed(slots, tuple(Name(name + slots.suffix(s), dtype) for s, dtype in slots.slots.items()))
     node = node_of(x)
     if isinstance(node, Var) and not node.extent.vars and not node.extent.reads:
         return Value(Var(name, node.extent))  # its range comes along, and with it the proofs about it
-    return as_kind(Name(name, node.dtype, 1), *slots.kinds[0])
+    return as_kind(Name(name, node.dtype), *slots.kinds[0])
 
 
 def as_local(parameter: Any) -> Any:

@@ -138,7 +138,7 @@ class _Function:
                     f"beyond {show(extent)}. Shorten the range, or test the index with `if`."
                 )
                 return at
-        return Op("checked", (at, extent), INDEX, 1)
+        return Op("checked", (at, extent), INDEX)
 
     def subscript(self, node: ast.Subscript) -> Any:
         base = self.expr(node.value)
@@ -341,7 +341,7 @@ class _Function:
         """A range whose limits, or the distance between them, may pass 32 bits."""
         dtype = self.captures.python_int
         start, stop, step = (Value(self.python.to(self.python.to_int(x), dtype)) for x in limits)
-        counter = load(Buffer(Symbol(f"next_{name}", key=next(self.locals.serial)), (), dtype, "private", 1))
+        counter = load(Buffer(Symbol(f"next_{name}", key=next(self.locals.serial)), (), dtype, "private"))
         at, (least, most) = Value(counter), span_of(limits[2])
         up, down = at < stop, at > stop
         goes_on = up if least > 0 else down if most < 0 else (step > 0) & up | (step < 0) & down
@@ -353,7 +353,7 @@ class _Function:
                 after = Value(alg.where(node_of((after < at) == (step < 0)), node_of(after), node_of(stop)))
             body.append(st.Store(counter, node_of(after)))
             self.block(node.body)
-        self.out += [st.Declare(counter.buffer), st.Store(counter, node_of(start)), st.Loop(tuple(body))]
+        self.out += [st.Declare(counter.buffer), st.Store(counter, node_of(start)), st.Repeat(tuple(body))]
 
     def count_passes(self, node: ast.For, name: str, constant: bool, limits: Sequence[Value]) -> None:
         start, stop, step = (alg.cast(node_of(x), INDEX) for x in limits)
@@ -377,7 +377,7 @@ class _Function:
 
     def give(self, x: Any) -> None:
         if is_void(x):
-            self.out.append(st.Jump("", node_of(x)))
+            self.out.append(st.Evaluate(node_of(x)))
             x = None
         is_tuple = isinstance(x, tuple) and x and all(isinstance(member, Number) for member in x)
         if x is not None and self.returned and self.members != (len(x) if is_tuple else 0):
@@ -439,18 +439,18 @@ class _Function:
                     test = self.test(node.test)
                     body += st.when(alg.negate(test), (st.Jump("break"),))
                     self.block(node.body)
-                self.out.append(st.Loop(tuple(body)))
+                self.out.append(st.Repeat(tuple(body)))
             case ast.Return():
                 nothing = node.value is None or (
                     isinstance(node.value, ast.Constant) and node.value.value is None
                 )
                 self.give(None if nothing or node.value is None else self.expr(node.value))
             case ast.Break() | ast.Continue():
-                self.out.append(st.Jump(type(node).__name__.lower()))
+                self.out.append(st.Jump("break" if isinstance(node, ast.Break) else "continue"))
             case ast.Expr(value=ast.Call() as call):
                 result = self.expr(call)
                 nodes = [plain(node_of(x)) for _, x in cases_of(result)] if isinstance(result, Number) else []
-                self.out += [st.Jump("", e) for e in nodes if isinstance(e, Call)][:1]
+                self.out += [st.Evaluate(e) for e in nodes if isinstance(e, Call)][:1]
             case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
             case _:
@@ -480,7 +480,7 @@ class _Function:
             [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
         )
         body = self.locals.declared_in(self.out)
-        if RESULT in self.locals.slots and not (body and isinstance(body[-1], st.Jump) and body[-1].kind):
+        if RESULT in self.locals.slots and not (body and isinstance(body[-1], st.Jump)):
             return (*body, st.Jump("return", self.result({})))
         return body
 

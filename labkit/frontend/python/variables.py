@@ -13,10 +13,11 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.ints import Bounded, span_of
-from labkit.frontend.python.kinds import Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
-from labkit.frontend.python.leftovers import without_unread_tags
+from labkit.frontend.python.kinds import TAG, Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
+from labkit.frontend.python.leftovers import without_unread
 from labkit.frontend.python.objects import View, is_void
 from labkit.frontend.values import Value, is_weak, node_of
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, const, load
@@ -47,6 +48,7 @@ class Locals:
         self._python = python
         self._emit = emit
         self._set_in_loop = learned.set_in_loop
+        self._tags: set[str] = set()
         self._loops: list[ast.AST] = []
         self._uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         self._handed: dict[str, Value] = {}
@@ -105,14 +107,21 @@ class Locals:
     def start_statement(self) -> None:
         self._handed, self._to_hand = self._to_hand, {}
 
+    def _symbol(self, name: str, slot: str, key: object) -> str:
+        made = Symbol(name, key=(key, slot))
+        self._tags |= {made} if slot == TAG else set()
+        return made
+
     def _variable(self, name: str, slot: str) -> Load:
         slots = self.slots[name]
         return load(
-            Buffer(Symbol(name + slots.suffix(slot), key=self._label), (), slots.slots[slot], "private", 1)
+            Buffer(
+                self._symbol(name + slots.suffix(slot), slot, self._label), (), slots.slots[slot], "private"
+            )
         )
 
-    def _named(self, value: Expr, name: str) -> Name:
-        held = Name(Symbol(name, key=next(self.serial)), value.dtype, 1)
+    def _named(self, value: Expr, name: str, slot: str = "") -> Name:
+        held = Name(self._symbol(name, slot, next(self.serial)), value.dtype)
         self._emit(st.Let(held, value))
         return held
 
@@ -130,7 +139,7 @@ class Locals:
             return View(x.buffer, tuple(node_of(self.pinned(Value(at), f"{name}_at")) for at in x.indices))
         if isinstance(x, Mixed):
             slots = Slots().including(x)
-            names = {s: self._named(lowered(e), name + slots.suffix(s)) for s, e in slots.pack(x).items()}
+            names = {s: self._named(lowered(e), name + slots.suffix(s), s) for s, e in slots.pack(x).items()}
             return slots.unpack(names.__getitem__)
         if not isinstance(x, Value):
             return x
@@ -150,7 +159,7 @@ class Locals:
         parts = {s: e for s, e in self.packed(name, x).items() if e is not self._variable(name, s)}
         # Any slot's new value may depend on the old value of another.
         for slot in [slot for slot in parts if not isinstance(parts[slot], Const)][1:]:
-            parts[slot] = self._named(parts[slot], f"new_{name}{self.slots[name].suffix(slot)}")
+            parts[slot] = self._named(parts[slot], f"new_{name}{self.slots[name].suffix(slot)}", slot)
         for slot in sorted(parts, key=lambda slot: isinstance(parts[slot], Const | Name)):
             self._emit(st.Store(self._variable(name, slot), parts[slot]))
         kinds = {kind_of(value) for _, value in cases_of(self._python.storable(x))}
@@ -164,11 +173,11 @@ class Locals:
         ]
         body: list[st.Stmt] = []
         for stmt in block:
-            touched = set(st.accesses((stmt,)))
+            touched = set(effects.accesses((stmt,)))
             first = [at for at in variables if at in touched]
             variables = [at for at in variables if at not in touched]
             sets = stmt.to if isinstance(stmt, st.Store) else None
             for at in sorted(first, key=lambda at: at is sets):
                 body += [st.Declare(at.buffer), *[st.Store(at, const(0, at.dtype))] * (at is not sets)]
             body.append(stmt)
-        return without_unread_tags(tuple(body))
+        return without_unread(tuple(body), self._tags)

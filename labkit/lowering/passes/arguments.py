@@ -1,4 +1,4 @@
-"""Decides how scalars and sizes reach a kernel, for every front end and both languages.
+"""Decides which arrays each kernel takes, and how scalars and sizes reach it.
 
 They are packed at their natural size, widest first so that nothing needs padding. They go directly
 while they fit the device's limit, and all in one buffer beyond it.
@@ -6,78 +6,81 @@ while they fit the device's limit, and all in one buffer beyond it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from labkit.backends.names import Symbols
 from labkit.errors import ScheduleError
-from labkit.ir.dtypes import INDEX, itemsize
-from labkit.ir.expr import Param
+from labkit.ir import effects
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX, describe, is_float, itemsize
 from labkit.ir.program import Scalar
-from labkit.ir.stmt import Module
 from labkit.ir.target import Target
 
-POINTER_BYTES = 8
-# WGSL has nothing under 32 bits. float16 travels as its bits in both languages.
-_WIDENED = {"int8": "int32", "int16": "int32", "uint8": "uint32", "uint16": "uint32", "float16": "uint32"}
+_POINTER_BYTES = 8
 
 
-@dataclass(frozen=True)
-class Layout:
-    params: tuple[Param, ...]
-    scalars: tuple[Scalar, ...]
-    route: str
-    nbytes: int
+def _stored(dtype: str, module: st.Module, target: Target) -> str:
+    if dtype == INDEX:
+        return "int64" if module.wide else "int32"
+    if itemsize(dtype) >= target.language.narrowest_bytes:
+        return dtype
+    return "uint32" if is_float(dtype) else describe(dtype).compute  # float16 travels as its bits
 
 
-def lay_out(module: Module, target: Target, symbols: Symbols, buffers: int) -> Layout:
-    """`buffers` is the most arrays that any one kernel takes."""
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
-    def stored(param: Param) -> str:
-        dtype = ("int64" if module.wide else "int32") if param.dtype == INDEX else param.dtype
-        return _WIDENED.get(dtype, dtype) if target.language.narrowest_bytes > 1 else dtype
 
-    params = sorted(module.params, key=lambda param: -itemsize(stored(param)))
+def packed(module: st.Module, target: Target) -> tuple[tuple[Scalar, ...], int]:
+    """The place of each scalar, and the bytes of them all. A struct's size is a multiple of its alignment."""
     scalars, offset = [], 0
-    for param in params:
-        dtype, bits = stored(param), module.constants.get(param.name)
-        given = module.param_types.get(param.name, "int64" if param.dtype == INDEX else param.dtype)
-        symbols.declare("param", param.name)
-        scalars.append(
-            Scalar(
-                param.name,
-                given,
-                dtype,
-                offset,
-                itemsize(dtype),
-                param.dtype == INDEX,
-                bits.hex() if bits else None,
-            )
+    for scalar in module.scalars:
+        stored, is_size = _stored(scalar.param.dtype, module, target), scalar.dtype == INDEX
+        given, bits = "int64" if is_size else scalar.dtype, scalar.bits.hex() if scalar.bits else None
+        scalars.append(Scalar(scalar.param.name, given, stored, offset, itemsize(stored), is_size, bits))
+        offset += itemsize(stored)
+    return tuple(scalars), _rounded_up(
+        offset, 16 if module.route == "buffer" else scalars[0].size if scalars else 1
+    )
+
+
+def _with_arrays(kernel: st.KernelFunction, module: st.Module) -> st.KernelFunction:
+    """A function object's struct holds every array, touched or not."""
+    body = module.everything if module.struct else kernel.body
+    written, touched = effects.writes(body), {at.buffer for at in effects.accesses(body)}
+    taken = (array.buffer for array in module.arrays if module.struct or array.buffer in touched)
+    return replace(kernel, arrays=tuple((buffer, buffer in written) for buffer in taken))
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    if (status := effects.STATUS.buffer) in effects.writes(module.everything):
+        module = replace(module, arrays=(*module.arrays, st.ArrayArgument(status, "status", status.dtype)))
+    ordered = sorted(
+        module.scalars, key=lambda scalar: -itemsize(_stored(scalar.param.dtype, module, target))
+    )
+    asked, module = module.route, replace(module, scalars=tuple(ordered), route="direct")
+    module = module.map_kernels(lambda kernel: _with_arrays(kernel, module))
+    arrays = max((len(kernel.arrays) for kernel in module.kernels), default=0)
+    scalars, direct = packed(module, target)
+    most = target.max_buffers
+    if target.language.pointers:
+        most = target.direct_bytes // _POINTER_BYTES - bool(scalars)
+        direct = _rounded_up(arrays * _POINTER_BYTES, scalars[0].size if scalars else 1) + sum(
+            s.size for s in scalars
         )
-        offset += itemsize(dtype)
-    widest = scalars[0].size if scalars else 1
-    if not target.language.pointers:
-        direct = -(-offset // widest) * widest  # a struct's size is a multiple of its alignment
-        too_many = buffers > target.max_buffers
-    else:
-        direct = -(-buffers * POINTER_BYTES // widest) * widest + offset
-        too_many = (buffers + bool(scalars)) * POINTER_BYTES > target.direct_bytes
-    if too_many:
+    if arrays > most:
         raise ScheduleError(
-            f"one kernel takes {buffers} arrays, too many for {target.name}. Compute it in stages."
+            f"one kernel takes {arrays} arrays, too many for {target.name}. Compute it in stages."
         )
-    fits = direct <= target.direct_bytes
-    route = "direct" if not scalars or (fits and module.route != "buffer") else "buffer"
-    if module.route == "direct" and not fits:
+    if asked == "direct" and direct > target.direct_bytes:
         raise ScheduleError(
-            f"the arguments take {direct} B, and {target.name} passes at most {target.direct_bytes} B "
-            "directly. "
+            f"the arguments take {direct} B, and {target.name} passes at most {target.direct_bytes} B directly. "
             "Use the route 'buffer' or 'auto'."
         )
-    nbytes = -(-offset // 16) * 16 if route == "buffer" else -(-offset // widest) * widest
-    if route == "buffer" and nbytes > target.constant_bytes:
-        raise ScheduleError(
-            f"the scalars take {nbytes} B, and a constant buffer on {target.name} holds "
-            f"{target.constant_bytes} B. "
-            "Put them in an array."
-        )
-    return Layout(tuple(params), tuple(scalars), route, nbytes)
+    if scalars and (asked == "buffer" or direct > target.direct_bytes):
+        module = replace(module, route="buffer")
+        if (nbytes := packed(module, target)[1]) > target.constant_bytes:
+            raise ScheduleError(
+                f"the scalars take {nbytes} B, and a constant buffer on {target.name} holds "
+                f"{target.constant_bytes} B. Put them in an array."
+            )
+    return module

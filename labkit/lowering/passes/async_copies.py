@@ -8,7 +8,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, is_op
 from labkit.ir.target import Target
-from labkit.lowering.passes.vector_storage import is_aligned
+from labkit.lowering.passes.alignment import is_aligned
 
 
 def _lower(stmt: st.Stmt) -> st.Block:
@@ -21,12 +21,9 @@ def _lower(stmt: st.Stmt) -> st.Block:
     size = to.lanes * itemsize(to.dtype)
     if isinstance(value, Load) and value.buffer.scope == "global" and size in (4, 8, 16):
         if is_aligned(to) and is_aligned(value):
-            return (st.Intrinsic(f"copy_async_{size}", (to, value)),)
+            return (st.Intrinsic("copy_async", (("write", to), ("read", value))),)
     return (st.Store(to, value),)
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    if not any(isinstance(stmt, st.Store) and stmt.asynchronous for stmt in st.statements(module.everything)):
-        return module
-    module = module.map_bodies(lambda body: st.transform(body, _lower))
-    return replace(module, notes=(*module.notes, "The pipeline fetches with cp.async."))
+    return module.transform(_lower)

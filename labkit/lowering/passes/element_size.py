@@ -58,7 +58,7 @@ def _moved(module: st.Module) -> set[Holder]:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    moved = set() if module.record else _moved(module)
+    moved = set() if module.struct else _moved(module)
     if not moved:
         return module
     buffers = {b: b.but(dtype=CARRIERS[itemsize(b.dtype)]) for b in moved if isinstance(b, Buffer)}
@@ -79,9 +79,9 @@ def run(module: st.Module, target: Target) -> st.Module:
                 params[node] = Param(fresh("value", taken | constants.keys()), carrier)
                 constants[params[node].name] = node.value.tobytes()
             if isinstance(node, Load):
-                done[node] = Load(buffers[node.buffer], node.args, 1)
+                done[node] = Load(buffers[node.buffer], node.args)
             elif isinstance(node, Op):
-                done[node] = Op("where", (node.args[0], done[node.args[1]], done[node.args[2]]), carrier, 1)
+                done[node] = Op("where", (node.args[0], done[node.args[1]], done[node.args[2]]), carrier)
             else:
                 done[node] = params[node]
         return done[value]
@@ -91,19 +91,17 @@ def run(module: st.Module, target: Target) -> st.Module:
             return (replace(stmt, buffer=buffers[stmt.buffer]),)
         if not isinstance(stmt, st.Store) or stmt.to.buffer not in buffers:
             return (stmt,)
-        to, value = Load(buffers[stmt.to.buffer], stmt.to.args, 1), stmt.value
+        to, value = Load(buffers[stmt.to.buffer], stmt.to.args), stmt.value
         if to.buffer.scope != "global" and is_op(value, "where") and value.args[2] is const(0, value.dtype):
             carried = alg.where(value.args[0], carry(value.args[1], to.dtype), const(0, to.dtype))
         else:
             carried = carry(value, to.dtype)
         return (replace(stmt, to=to, value=carried),)
 
-    module = module.map_bodies(lambda body: st.transform(body, visit))
-    added = [param for param in params.values() if param.name in constants]
+    module = module.transform(visit)
+    added = [st.ScalarArgument(p, p.dtype, constants[p.name]) for p in params.values() if p.name in constants]
     return replace(
         module,
         arrays=tuple(replace(a, buffer=buffers.get(a.buffer, a.buffer)) for a in module.arrays),
-        params=(*(params.get(param, param) for param in module.params), *added),
-        constants=constants,
-        param_types={param.name: param.dtype for param in module.params if param in params},
+        scalars=(*(replace(s, param=params.get(s.param, s.param)) for s in module.scalars), *added),
     )

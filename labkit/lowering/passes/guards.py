@@ -1,7 +1,8 @@
 """Makes the guards of ragged edges cost nothing in the interior.
 
 A guard moves out of the loops that it does not depend on, and shortens a serial loop that it does.
-One that depends on unrolled or vector loops is tested once for the whole tile.
+One that depends on unrolled or vector loops is tested once for the whole tile, unless every group has an
+edge: some of its work-items would then take the slow copy anyway.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
-from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Expr, Var, is_op, walk
+from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Expr, Param, Var, find, is_op, walk
 from labkit.ir.stmt import Block, For, If
 from labkit.ir.target import Target
 
@@ -86,28 +88,49 @@ def _strongest(tests: list[Expr]) -> Expr:
     return alg.all_of(alg.less(left, limit) for left, limit in limits.items())
 
 
-def _specialize(block: Block, failed: frozenset[Expr]) -> Block:
+def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) -> Block:
     out: Block = ()
     for stmt in block:
         interior: dict[Expr, Expr] = {}
-        if isinstance(stmt, For) and not st.synchronizes(stmt.body):
-            loops = [inner for inner in st.statements((stmt,)) if isinstance(inner, For)]
+        if isinstance(stmt, For) and not effects.synchronizes(stmt.body):
+            loops = st.loops_in((stmt,))
+            lanes = {loop.var.name for loop in loops if loop.mode == "vector"}
             serial = {loop.var.name for loop in loops if loop.mode == "serial"}
             if tile := {loop.var.name for loop in loops} - serial:
                 found = {g: _for_whole_tile(g, tile, serial) for g in _guards(stmt.body) if g not in failed}
-                interior = {guard: test for guard, test in found.items() if test is not FALSE}
+                for guard, test in found.items():
+                    in_every_group = test.vars and test.vars <= items and not any(find(test, Param))
+                    if test is not FALSE and (guard.vars & lanes or not in_every_group):
+                        interior[guard] = test
         if interior:
-            fast = _specialize(_assume((stmt,), dict.fromkeys(interior, TRUE)), failed)
+            fast = _specialize(_assume((stmt,), dict.fromkeys(interior, TRUE)), failed, items)
             out += st.when(
-                _strongest(list(interior.values())), fast, _specialize((stmt,), failed | interior.keys())
+                _strongest(list(interior.values())),
+                fast,
+                _specialize((stmt,), failed | interior.keys(), items),
             )
         else:
-            out += (st.map_children(stmt, lambda inner: _specialize(inner, failed)),)
+            out += (st.map_children(stmt, lambda inner: _specialize(inner, failed, items)),)
     return out
 
 
-def run(module: st.Module, target: Target) -> st.Module:
-    def visit(body: Block) -> Block:
-        return _specialize(st.transform(body, _hoist), frozenset()) if _guards(body) else body
+def _join(block: Block) -> Block:
+    """Neighbours under one guard share it."""
+    out: list[st.Stmt] = []
+    for stmt in block:
+        match out[-1:], stmt:
+            case [If(test, first, ())], If(other, second, ()) if test is other and not test.reads:
+                out[-1] = If(test, first + second)
+            case _:
+                out.append(stmt)
+    return tuple(st.map_children(stmt, _join) for stmt in out)
 
-    return module.map_kernels(lambda kernel: replace(kernel, body=visit(kernel.body)))
+
+def run(module: st.Module, target: Target) -> st.Module:
+    def visit(kernel: st.KernelFunction) -> st.KernelFunction:
+        hoisted = st.transform(kernel.body, _hoist)
+        return replace(
+            kernel, body=_join(_specialize(hoisted, frozenset(), st.item_number(kernel.grid).vars))
+        )
+
+    return module.map_kernels(lambda kernel: visit(kernel) if _guards(kernel.body) else kernel)

@@ -1,132 +1,163 @@
-"""Names shared index terms, and hoists each to the outermost place where it is known."""
+"""Names indices after the axes that they are, and defines each name just before it is needed."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Sum, is_op, walk
-from labkit.ir.stmt import Block, For, Let
-from labkit.ir.symbol import Symbol, label_of
+from labkit.ir.expr import ZERO, Const, Expr, Name, Op, Sum, Var, is_op, walk
+from labkit.ir.symbol import Symbol, label_of, owner_of
 from labkit.ir.target import Target
-from labkit.lowering.passes.vector_storage import is_aligned
+from labkit.lowering.passes.index_width import INT_MAX
 
-_WORDS = {"floor_divide": "row", "remainder": "column", "bitwise_xor": "piece"}
-
-
-def _variants(kernel: st.Kernel) -> dict[Expr, str]:
-    """The indices that have a good name: an axis at its first lane, and the part that the grid fixes."""
-    grid = {bound.var.name for bound in kernel.grid}
-    live = grid | {s.var.name for s in st.statements(kernel.body) if isinstance(s, For)}
-    names: dict[Expr, str] = {}
-    for name, value in kernel.hints:
-        name = label_of(name)
-        whole = alg.substitute(value, dict.fromkeys(value.vars - live, ZERO))
-        start = alg.linear(item for item in alg.terms_of(whole)[0].items() if item[0].vars <= grid)
-        for e, label in ((whole, name), (start, f"{name}0")):
-            if isinstance(e, Op) or (isinstance(e, Sum) and len(e.args) > 1 and not e.offset):
-                names.setdefault(e, label)
-    return names
+Part = TypeVar("Part", st.KernelFunction, st.Function)
+# For an index that has no hint, but is too long to print twice.
+_WORDS = {"floor_divide": "quotient", "remainder": "rest", "bitwise_xor": "swizzled"}
+_WORDS |= {"minimum": "clamped", "maximum": "clamped"}
 
 
-class _Namer:
-    def __init__(self, kernel: st.Kernel) -> None:
-        self.kernel, self.labels = kernel.name, _variants(kernel)
-        self.sums = sorted((e for e in self.labels if isinstance(e, Sum)), key=lambda e: -len(e.args))
-        self.uses = Counter(
-            node for e in st.exprs(kernel.body) for node in walk(e, _is_compound) if is_op(node, *_WORDS)
-        )
-        self.done: dict[Expr, Expr] = {}
-        self.lets: dict[Expr, tuple[Let, frozenset[str]]] = {}
-        self.aligned: set[Load] = set()
+def _is_piece(e: Expr, whole: Expr) -> bool:
+    return isinstance(e, Sum) and alg.terms_of(e)[0].items() <= alg.terms_of(whole)[0].items()
 
-    def named(self, original: Expr, value: Expr, label: str) -> Name:
-        name = Name(Symbol(label, key=("index", len(self.lets))), INDEX, 1)
-        self.lets[name] = Let(name, value), original.vars
-        return name
 
-    def sum(self, node: Sum) -> Expr:
-        terms = alg.terms_of(node)[0]
-        parts: dict[Expr, int] = {}
-        for hint in self.sums:
-            scale, rest = divmod(terms.get(hint.args[0], 0), hint.factors[0])
-            pairs = zip(hint.args, hint.factors, strict=True)
-            if hint is not node and scale and not rest and all(terms.get(t) == f * scale for t, f in pairs):
-                parts[self.expr(hint)] = scale
-                for term in hint.args:
-                    del terms[term]
-        parts |= {self.done.get(term, term): factor for term, factor in terms.items()}
-        order = sorted(parts, key=lambda part: (parts[part] < 0, -abs(parts[part])))
-        return Sum(tuple(order), tuple(parts[part] for part in order), node.offset)
-
-    def expr(self, root: Expr) -> Expr:
-        for node in walk(root, lambda node: node not in self.done and _is_compound(node)):
-            if node in self.done:  # met on the way, inside a larger sum
-                continue
-            new = (
-                self.sum(node)
-                if isinstance(node, Sum)
-                else node.with_args(tuple(self.done.get(a, a) for a in node.args))
-            )
-            if (
-                isinstance(node, Load)
-                and isinstance(new, Load)
-                and node.lanes > node.buffer.lanes
-                and is_aligned(node)
-            ):
-                self.aligned.add(new)
-            if node.dtype == INDEX and node.vars and not node.reads:
-                if node in self.labels:
-                    new = self.named(node, new, self.labels[node])
-                elif self.uses[node] > 1 and isinstance(node, Op):
-                    new = self.named(node, new, _WORDS[node.op])
-            self.done[node] = new
-        return self.done.get(root, root)
-
-    def needs(self, e: Expr) -> set[Expr]:
-        found: set[Expr] = {node for node in walk(e, lambda node: node.reads) if node in self.lets}
-        return found.union(*(self.needs(self.lets[name][0].value) for name in found))
-
-    def place(self, block: Block, local: str | None) -> tuple[Block, set[Expr]]:
-        """Defines, at the head of a loop's body, the names that depend on the loop. Gives the rest."""
-        wanted: set[Expr] = set()
-
-        def visit(inner: Block) -> Block:
-            out: list[st.Stmt] = []
-            for stmt in inner:
-                wanted.update(*(self.needs(e) for e in st.own_exprs(stmt)))
-                if isinstance(stmt, For):
-                    body, outer = self.place(stmt.body, stmt.var.name)
-                    wanted.update(outer)
-                    out.append(replace(stmt, body=body))
-                else:
-                    out.append(st.map_children(stmt, visit))
-            return tuple(out)
-
-        block = visit(block)
-        here = [
-            name
-            for name, (_, loops) in self.lets.items()
-            if name in wanted and (local is None or local in loops)
-        ]
-        return (*(self.lets[name][0] for name in here), *block), wanted - set(here)
+def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
+    """An axis is named at its first lane. A tile's index says whose it is, if the stage has one of that name."""
+    live = outer | {loop.var.name for loop in st.loops_in(part.body)}
+    own = {name for name, _ in part.hints if not owner_of(name)}
+    found: dict[Expr, Symbol] = {}
+    for name, value in part.hints:
+        e = alg.substitute(value, dict.fromkeys(value.vars - live, ZERO))
+        if not (isinstance(e, Op) or (isinstance(e, Sum) and (e.args[1:] or isinstance(part, st.Function)))):
+            continue
+        label, owner = label_of(name), owner_of(name)
+        # A tile's name for `lane % 4`, or for a piece of the stage's axis, would mislead outside the tile.
+        axes = (other for other, known in found.items() if not known.owner)
+        if not owner or not (e.depth == 1 and isinstance(e, Op) or any(_is_piece(e, axis) for axis in axes)):
+            found.setdefault(e, Symbol(f"{owner}_{label}" if owner and label in own else label, owner))
+    return found
 
 
 def _is_compound(node: Expr) -> bool:
     return bool(node.args)
 
 
+class _Namer:
+    def __init__(self, labels: dict[Expr, Symbol], body: st.Block) -> None:
+        self.labels = labels
+        self.sums = [e for e in labels if isinstance(e, Sum)]
+        nodes = [node for e in st.exprs(body) for node in walk(e, _is_compound)]
+        self.uses = Counter(arg for node in set(nodes) for arg in node.args) | Counter(nodes)
+        self.divided = Counter(
+            node.args[0] for node in set(nodes) if is_op(node, "floor_divide", "remainder")
+        )
+        self.done: dict[Expr, Expr] = {}
+        self.lets: dict[Expr, tuple[st.Let, frozenset[str]]] = {}  # each with the loops that it depends on
+        self.needed: dict[Expr, frozenset[Expr]] = {}
+
+    def linear(self, terms: alg.Terms, offset: int, whole: Expr | None = None) -> Expr:
+        """With names for the parts that make it shortest. `whole` is the one being defined."""
+        parts: alg.Terms = {}
+        while True:
+            fits = []
+            for hint in self.sums:
+                scale = terms.get(hint.args[0], 0) // hint.factors[0]
+                pairs = zip(hint.args, hint.factors, strict=True)
+                if hint is not whole and scale and all(terms.get(t) == f * scale for t, f in pairs):
+                    fits.append(
+                        (2 * len(hint.args) - 2 + bool(offset) - (offset != scale * hint.offset), hint, scale)
+                    )
+            if all(saved <= 0 for saved, _, _ in fits):
+                break
+            _, hint, scale = max(fits, key=lambda fit: fit[0])
+            parts[self.expr(hint)] = scale
+            terms, offset = (
+                {t: f for t, f in terms.items() if t not in hint.args},
+                offset - scale * hint.offset,
+            )
+        parts |= {self.expr(term): factor for term, factor in terms.items()}
+        order = sorted(parts, key=lambda part: (parts[part] < 0, -abs(parts[part]), isinstance(part, Name)))
+        return Sum(tuple(order), tuple(parts[part] for part in order), offset)
+
+    def comparison(self, left: Expr, limit: int) -> Expr:
+        """A test of whole vectors, `turn * 64 + item < 375`, reads better as one of their axis, `k < 1500`."""
+        for hint in self.sums if isinstance(left, Sum) and left.args[1:] and left not in self.labels else ():
+            scale = hint.factors[0] // alg.terms_of(left)[0].get(hint.args[0], INT_MAX)
+            if scale > 1 and alg.mul(left, scale) is hint and max(hint.hi, abs(limit) * scale) <= INT_MAX:
+                left, limit = hint, limit * scale
+                break
+        return Op("less", (self.linear(*alg.terms_of(alg.sub(left, limit))), ZERO), "bool")
+
+    def expr(self, root: Expr) -> Expr:
+        stack = [root]
+        while stack:
+            node = stack.pop()
+            is_test = alg.compares_indices(node) and isinstance(node.args[1], Const)
+            operands = alg.terms_of(node.args[0])[0] if is_test else node.args
+            if node in self.done or not node.args:
+                continue
+            if waiting := [arg for arg in operands if arg.args and arg not in self.done]:
+                stack += [node, *waiting]
+                continue
+            if is_test:
+                new = self.comparison(node.args[0], int(node.args[1].hi))
+            elif isinstance(node, Sum):
+                new = self.linear(*alg.terms_of(node), node)
+            else:
+                new = node.with_args(tuple(self.done.get(arg, arg) for arg in node.args))
+            self.done[node] = self.named(node, new) if node.dtype == INDEX and not node.reads else new
+        return self.done.get(root, root)
+
+    def named(self, node: Expr, new: Expr) -> Expr:
+        label = self.labels.get(node)
+        if not label and isinstance(node, Op) and node.op in _WORDS and self.uses[node] > 1 and new.depth > 2:
+            label = Symbol(_WORDS[node.op])
+        if not label and self.divided[node] > 1 and len(new.args) > 2:
+            label = Symbol("position")
+        if not label:
+            return new
+        name = Name(Symbol(label.label, label.owner, ("index", len(self.lets))), INDEX)
+        self.lets[name] = st.Let(name, new), node.vars
+        return name
+
+    def needs(self, exprs: Iterable[Expr]) -> set[Expr]:
+        found: set[Expr] = set()
+        for e in exprs:
+            if e not in self.needed:
+                names = [node for node in walk(e, lambda node: node.reads) if node in self.lets]
+                self.needed[e] = frozenset([*names, *self.needs(self.lets[name][0].value for name in names)])
+            found |= self.needed[e]
+        return found
+
+    def place(self, block: st.Block, loops: set[str], defined: set[Expr]) -> st.Block:
+        """A name stays outside the loops that it does not depend on, and inside the only branch that needs it."""
+        needs = [self.needs(st.exprs((stmt,))) for stmt in block]
+        users = Counter(name for names in needs for name in names)
+        out: list[st.Stmt] = []
+        for stmt, names in zip(block, needs, strict=True):
+            if isinstance(stmt, st.Section) or (isinstance(stmt, st.If) and not stmt.otherwise):
+                names = self.needs([*st.own_exprs(stmt), *(name for name in names if users[name] > 1)])
+            here = [
+                n for n, (_, own) in self.lets.items() if n in names and n not in defined and own <= loops
+            ]
+            defined = defined | set(here)
+            inner = loops | {stmt.var.name} if isinstance(stmt, st.For) else loops
+            out += [self.lets[name][0] for name in here]
+            out.append(st.map_children(stmt, partial(self.place, loops=inner, defined=defined)))
+        return tuple(out)
+
+
+def _name(part: Part, outer: set[str]) -> Part:
+    namer = _Namer(_labels(part, outer), part.body)
+    return replace(part, body=namer.place(st.map_exprs(part.body, namer.expr), outer, set()))
+
+
 def run(module: st.Module, target: Target) -> st.Module:
-    aligned: set[Load] = set()
-
-    def visit(kernel: st.Kernel) -> st.Kernel:
-        namer = _Namer(kernel)
-        body = namer.place(st.map_exprs(kernel.body, namer.expr), None)[0]
-        aligned.update(namer.aligned)
-        return replace(kernel, body=body)
-
-    module = module.map_kernels(visit)
-    return replace(module, aligned=frozenset(aligned))
+    functions = (_name(f, {p.name for p in f.params if isinstance(p, Var)}) for f in module.functions)
+    module = module.map_kernels(lambda kernel: _name(kernel, {loop.var.name for loop in kernel.grid}))
+    return replace(module, functions=tuple(functions))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.expr import Var
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, GridLoop
-from labkit.ir.symbol import Symbol
+from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
 
-def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
+def _fold(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     limits = dict(zip(GROUP_AXES, target.max_groups, strict=True))
     groups = sorted(
         (bound for bound in kernel.grid if bound.axis in limits), key=lambda b: b.axis, reverse=True
@@ -24,10 +25,11 @@ def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
     total = alg.product(extents)
     if limits["group.x"] >= 2**31 - 1:
         grid = [GridLoop(Var(Symbol("group", key="folded"), total), "group.x")]
-        number = alg.add(grid[0].var)
+        number, counts = alg.add(grid[0].var), []
     else:
         rows = alg.maximum(alg.ceildiv(total, limits["group.x"]), 1)
         y, x = Var(Symbol("group_y"), rows), Var(Symbol("group_x"), alg.ceildiv(total, rows))
+        counts = [("grid_height", rows), ("grid_width", x.extent)]
         grid, number = [GridLoop(y, "group.y"), GridLoop(x, "group.x")], alg.add(alg.mul(y, x.extent), x)
     values = {bound.var.name: at for bound, at in zip(groups, alg.unflat(number, extents), strict=True)}
     body = (
@@ -38,6 +40,8 @@ def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
     hints = [
         ("group", number),
         *values.items(),
+        *counts,
+        *((f"{label_of(bound.var.name)}_count", bound.var.extent) for bound in groups),
         *((name, alg.substitute(e, values)) for name, e in kernel.hints),
     ]
     return replace(
@@ -45,9 +49,9 @@ def _fold(kernel: st.Kernel, target: Target) -> st.Kernel:
     )
 
 
-def _start_at_x(kernel: st.Kernel, target: Target) -> st.Kernel:
+def _start_at_x(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     """PoCL 3.0 may run the first work-item twice between two barriers if a group is 1 wide and several high."""
-    if target.gpu or kernel.group_shape[0] > 1 or not st.synchronizes(kernel.body):
+    if target.gpu or kernel.group_shape[0] > 1 or not effects.synchronizes(kernel.body):
         return kernel
     items = sorted((b for b in kernel.grid if b.axis in LOCAL_AXES), key=lambda b: (not b.var.hi, b.axis))
     moved = [replace(bound, axis=axis) for bound, axis in zip(items, LOCAL_AXES, strict=False)]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
@@ -42,6 +40,6 @@ def run(module: st.Module, target: Target) -> st.Module:
             return load(buffer, alg.flat(at.args, buffer.shape))
         if buffer.scope == "texture" and (packing := packings[buffer.name]):
             return load(buffer, *packing.locate(at.args, buffer.shape))
-        return _swizzled(at) if buffer.name in module.swizzled else at
+        return _swizzled(at) if buffer.swizzled else at
 
-    return replace(module.map_bodies(lambda body: st.map_accesses(body, place)), swizzled=frozenset())
+    return module.map_bodies(lambda body: st.map_accesses(body, place))

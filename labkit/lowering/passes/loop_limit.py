@@ -13,8 +13,9 @@ from dataclasses import replace
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
+from labkit.ir.effects import STATUS
 from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Call, Expr, is_op, walk
-from labkit.ir.program import LOOPS_CUT, MOST_PASSES, TOO_MANY_PASSES
+from labkit.ir.program import LOOPS_CUT, status_message
 from labkit.ir.target import Target
 
 _UNROLLED_BY_DRIVER = 32  # a loop this short may not be counted
@@ -46,32 +47,31 @@ def _most(block: st.Block, functions: Mapping[str, float]) -> float:
         total += INF if own else 0  # a call that loops may be printed more than once
         if isinstance(stmt, st.For):
             total += (max(st.own_exprs(stmt)[0].hi, 0) + 1) * (1 + _most(stmt.body, functions))
-        elif isinstance(stmt, st.If):
-            total += _most(stmt.body + stmt.otherwise, functions)
-        elif isinstance(stmt, st.Section):
-            total += _most(stmt.body, functions)
-        elif isinstance(stmt, st.Loop):
-            total = INF
+        else:
+            total += INF if isinstance(stmt, st.Repeat) else _most(st.children(stmt), functions)
     return total
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    if not target.max_loop_passes:
+    if not (most := target.max_loop_passes):
         return module
+    too_many = status_message(most, LOOPS_CUT)
     functions: dict[str, float] = {}
     for function in module.functions:
         functions[function.name] = _most(function.body, functions)
     requirements = list(module.requirements)
 
-    def visit(kernel: st.Kernel) -> st.Kernel:
-        if _most(kernel.body, functions) < MOST_PASSES:
+    def visit(kernel: st.KernelFunction) -> st.KernelFunction:
+        if _most(kernel.body, functions) < most:
             return kernel
-        fits = alg.less(_fewest(kernel.body), MOST_PASSES)
+        fits = alg.less(_fewest(kernel.body), most)
         if fits is FALSE:
-            raise ScheduleError(TOO_MANY_PASSES)
+            raise ScheduleError(too_many)
         if fits is not TRUE:
-            requirements.append(st.Requirement(fits, TOO_MANY_PASSES))
-        probe = st.Intrinsic("report_cut_loops", values=(alg.index(LOOPS_CUT),))
+            requirements.append(st.Requirement(fits, too_many))
+        probe = st.Intrinsic(
+            "report_cut_loops", (("update", STATUS),), (alg.index(most), alg.index(LOOPS_CUT))
+        )
         return replace(kernel, body=(*kernel.body, probe))
 
     return replace(module.map_kernels(visit), requirements=tuple(requirements))

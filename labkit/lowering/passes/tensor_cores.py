@@ -74,10 +74,9 @@ def _fragments(name: str, source: Load, own: For, k: For, lane: Var, is_a: bool)
         _refuse(
             f"rows of {source.buffer.name} must start on 16 bytes. Pad it by a multiple of 8, or swizzle it."
         )
-    held = Buffer(name, (block.extent, alg.index(4)), "uint32", "private", 1)
-    call = Intrinsic(
-        "load_matrices" if along_k else "load_matrices_transposed", (load(held, block, ZERO), at)
-    )
+    held = Buffer(name, (block.extent, alg.index(4)), "uint32", "private")
+    places: tuple[tuple[st.Use, Load], ...] = (("write", load(held, block, ZERO)), ("read", at))
+    call = Intrinsic("load_matrices" if along_k else "load_matrices_transposed", places)
     return held, (Declare(held), *_unrolled([block], (call,)))
 
 
@@ -91,21 +90,20 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
     rows, columns = _blocks(i, 16), _blocks(j, 8)
     total = load(to.buffer, *to.args[:-2], alg.mul(rows, 16), alg.mul(columns, 8))
     b_half = load(b_held, alg.floordiv(columns, 2), alg.mul(alg.mod(columns, 2), 2))
-    product = _unrolled(
-        [rows, columns], (Intrinsic("multiply_add", (total, load(a_held, rows, ZERO), b_half)),)
+    call = Intrinsic(
+        "multiply_add", (("update", total), ("read", load(a_held, rows, ZERO)), ("read", b_half))
     )
+    product = _unrolled([rows, columns], (call,))
     body = _unrolled([_blocks(k, 16)], (*a_loads, *b_loads, *product))
     return (Section("tensor_core: the warp multiplies blocks of 16 x 16 by 16 x 8", body, k.steps),)
 
 
-def _own_elements(i: For, j: For, lane: Var) -> Block:
-    """The loops over a tile, cut down to the elements that one lane holds."""
+def _own_elements(i: For, j: For, lane: Var, values: dict[str, Expr]) -> Block:
+    """The loops over a tile, cut down to the elements that one lane holds. `values` learns what i and j become."""
     rows, columns = _blocks(i, 16), _blocks(j, 8)
     half, pair = Var(Symbol("lower"), alg.index(2)), Var(Symbol("pair"), alg.index(2))
-    values = {
-        i.var.name: alg.add(alg.mul(rows, 16), alg.mul(half, 8), alg.floordiv(lane, 4)),
-        j.var.name: alg.add(alg.mul(columns, 8), alg.mul(alg.mod(lane, 4), 2), pair),
-    }
+    values[i.var.name] = alg.add(alg.mul(rows, 16), alg.mul(half, 8), alg.floordiv(lane, 4))
+    values[j.var.name] = alg.add(alg.mul(columns, 8), alg.mul(alg.mod(lane, 4), 2), pair)
     return _unrolled([rows, columns, half], (For(pair, st.assign(j.body, values), "vector"),))
 
 
@@ -114,7 +112,7 @@ def _marked(block: Block) -> For | None:
     return only if isinstance(only, For) and only.mode == "tensor_core" else None
 
 
-def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
+def _lower(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     if not any(_marked((stmt,)) for stmt in st.statements(kernel.body)):
         return kernel
     if not target.ampere:
@@ -124,6 +122,7 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
         )
     lane = next(bound.var for bound in kernel.grid if bound.axis == "local.x")
     held: dict[Buffer, Buffer] = {}
+    values: dict[str, Expr] = {}
 
     def visit(block: Block) -> Block:
         out: Block = ()
@@ -140,7 +139,7 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
                 shape = (*old.shape[:-2], _blocks(i, 16).extent, _blocks(j, 8).extent, alg.index(4))
                 held[old] = old.but(shape=shape)
             else:
-                out += _own_elements(i, j, lane)
+                out += _own_elements(i, j, lane, values)
         return out
 
     def slot(at: Load) -> Expr:
@@ -149,7 +148,8 @@ def _lower(kernel: st.Kernel, target: Target) -> st.Kernel:
         return load(held[at.buffer], *at.args[:-2], alg.floordiv(i, 16), alg.floordiv(j, 8), inner)
 
     body = visit(kernel.body)
-    return replace(kernel, body=st.map_buffers(body, held, slot))
+    hints = tuple((name, alg.substitute(e, values)) for name, e in kernel.hints)
+    return replace(kernel, body=st.map_buffers(body, held, slot), hints=hints)
 
 
 def run(module: st.Module, target: Target) -> st.Module:

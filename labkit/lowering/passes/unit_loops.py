@@ -15,4 +15,4 @@ def run(module: st.Module, target: Target) -> st.Module:
             return (stmt,)
         return st.assign(stmt.body, {stmt.var.name: ZERO}) if stmt.var.extent is ONE else ()
 
-    return module.map_bodies(lambda body: st.transform(body, visit))
+    return module.transform(visit)

@@ -22,9 +22,8 @@ def _index_tests(block: st.Block) -> float:
         total += sum(
             is_op(node, "checked") for e in st.own_exprs(stmt) for node in walk(e, lambda n: n.reads)
         )
-        if isinstance(stmt, st.For | st.If | st.Section | st.Loop):
-            copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
-            total += copies * _index_tests(stmt.body + (stmt.otherwise if isinstance(stmt, st.If) else ()))
+        copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
+        total += copies * _index_tests(st.children(stmt))
     return total
 
 
@@ -43,9 +42,5 @@ def _expand(stmt: st.Stmt) -> st.Block:
 
 def run(module: st.Module, target: Target) -> st.Module:
     if _index_tests(module.everything) > _MOST_INDEX_TESTS:
-        module = module.map_bodies(lambda body: st.transform(body, _roll_up))
-    return (
-        module
-        if target.language.unroll_pragma
-        else module.map_bodies(lambda body: st.transform(body, _expand))
-    )
+        module = module.transform(_roll_up)
+    return module if target.language.unroll_pragma else module.transform(_expand)

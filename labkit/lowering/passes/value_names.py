@@ -9,12 +9,15 @@ from dataclasses import replace
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.operations import WRAPPING
 from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import Block, Let, Store
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
 _DEEPEST = 16
+_NOUNS = {"add": "sum", "multiply": "product", "subtract": "difference", "divide": "ratio", "where": "chosen"}
+_NOUNS |= {"checked": "at", **{op: _NOUNS[plain] for op, plain in WRAPPING.items()}}
 
 
 def _eager_args(node: Expr) -> tuple[Expr, ...]:
@@ -39,8 +42,9 @@ def _is_lazy(choice: Expr) -> bool:
 
 
 class _Namer:
-    def __init__(self, aligned: frozenset[Load], eager_choices: bool) -> None:
-        self.count, self.aligned, self.eager_choices = itertools.count(), set(aligned), eager_choices
+    def __init__(self, eager_choices: bool) -> None:
+        self.count = itertools.count()
+        self.eager_choices = eager_choices
 
     def needs_branch(self, choice: Expr, weight: dict[Expr, int]) -> bool:
         sides = choice.args[1:]
@@ -59,17 +63,12 @@ class _Namer:
 
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
-        kind = "texel" if isinstance(source, Load) and source.buffer.scope == "texture" else "value"
-        word = (
-            f"{label_of(source.buffer.name)}_{kind}"
-            if isinstance(source, Load)
-            else node.op
-            if isinstance(node, Op)
-            else "t"
-        )
-        return Symbol(
-            _NOUNS.get(word, word if isinstance(source, Load) else "t"), key=("value", next(self.count))
-        )
+        label = _NOUNS.get(node.op, "value") if isinstance(node, Op) else "value"
+        if isinstance(source, Load):
+            label = (
+                f"{label_of(source.buffer.name)}_{'texel' if source.buffer.scope == 'texture' else 'value'}"
+            )
+        return Symbol(label, key=("value", next(self.count)))
 
     def name(self, root: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
         nodes = walk(root, lambda node: node not in known)
@@ -82,14 +81,12 @@ class _Namer:
         weight: dict[Expr, int] = {}
         for node in nodes:
             new = node.with_args(tuple(done[arg] for arg in node.args))
-            if node in self.aligned and isinstance(new, Load):
-                self.aligned.add(new)
             if node in eager and is_op(node, "where") and self.needs_branch(node, weight):
                 new = self.branch(node, done[node.args[0]], known, out)
             elif node in eager and self.hides_choice(node):
                 a, b = node.args
                 sides = (b, FALSE) if is_op(node, "bitwise_and") else (TRUE, b)
-                new = self.branch(Op("where", (a, *sides), "bool", 1), done[a], known, out)
+                new = self.branch(Op("where", (a, *sides), "bool"), done[a], known, out)
             cheap = (
                 not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
             )
@@ -133,11 +130,9 @@ class _Namer:
             test = self.name(stmt.test, {}, before)
             return (*before, replace(stmt, test=test))
         if isinstance(stmt, Store) and self.has_unsafe_choice(stmt.to):
-            place = Load(
-                stmt.to.buffer, tuple(self.name(at, {}, before) for at in stmt.to.args), stmt.to.lanes
-            )
-            stmt = replace(stmt, to=place)
-        if not isinstance(stmt, Store | Let | st.Jump) or stmt.value is None:
+            indices = tuple(self.name(at, {}, before) for at in stmt.to.args)
+            stmt = replace(stmt, to=Load(stmt.to.buffer, indices, stmt.to.lanes, stmt.to.moved_as))
+        if not isinstance(stmt, Store | Let | st.Evaluate | st.Jump) or stmt.value is None:
             return (stmt,)
         if stmt.value.depth < 2:
             return (*before, stmt)
@@ -145,10 +140,5 @@ class _Namer:
         return (*before, replace(stmt, value=value))
 
 
-_NOUNS = {"add": "sum", "multiply": "product", "subtract": "difference", "divide": "ratio", "where": "chosen"}
-
-
 def run(module: st.Module, target: Target) -> st.Module:
-    namer = _Namer(module.aligned, not target.language.lazy_choice)
-    module = module.map_bodies(lambda body: st.transform(body, namer.statement))
-    return replace(module, aligned=frozenset(namer.aligned))
+    return module.transform(_Namer(not target.language.lazy_choice).statement)

@@ -6,30 +6,19 @@ from collections import defaultdict
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import ONE, Buffer, Expr, Load
 from labkit.ir.target import Target
 
 
-def is_aligned(at: Load) -> bool:
-    """Whether a vector starts on a multiple of its own size."""
-    if at.buffer.scope == "texture":
-        return False
-    if at.buffer.lanes > 1:
-        return True
-    position = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, at.buffer.shape)
-    return alg.multiple_of(position, at.lanes)
-
-
 def run(module: st.Module, target: Target) -> st.Module:
     everything = module.everything
     places: dict[Buffer, set[Load]] = defaultdict(set)
-    for at in st.accesses(everything):
+    for at in effects.accesses(everything):
         places[at.buffer].add(at)
-    by_address = {
-        at.buffer for s in st.statements(everything) if isinstance(s, st.Intrinsic) for at in s.places
-    }
+    by_address = {at.buffer for at in effects.by_address(everything)}
     new: dict[Buffer, Buffer] = {}
     for buffer, found in places.items():
         lanes = max(at.lanes for at in found)

@@ -5,25 +5,20 @@ What has no vector form (a strided read, a division) is done lane by lane and pa
 
 from __future__ import annotations
 
-from labkit.frontend.values import COMPARISONS, MATH
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, itemsize
 from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Var, const, is_op, walk
+from labkit.ir.operations import COMPARISONS, LANEWISE
 from labkit.ir.stmt import Block, For, Store
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
-_LANEWISE = {
-    *("add", "accumulate", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift", "power", "cast"),
-    *("truncated_divide", "truncated_remainder", "from_half", "to_half", "exactly_half", *MATH),
-}
 _MOST_UNROLLED = 16
 
 
 def lane_of(vector: Expr, lane: Expr) -> Expr:
-    return Op("lane", (vector, lane), vector.dtype, 1)
+    return Op("lane", (vector, lane), vector.dtype)
 
 
 class _Widener:
@@ -84,7 +79,7 @@ class _Widener:
                 self.mask_bytes[node] = size
             else:
                 return None
-        elif node.op not in _LANEWISE or kinds & {"bool", INDEX}:
+        elif node.op not in LANEWISE or kinds & {"bool", INDEX}:
             return None
         return Op(node.op, tuple(map(self.vector, node.args)), node.dtype, self.lanes)
 
@@ -124,7 +119,7 @@ class _Widener:
         if by_lane or is_op(value, "broadcast"):
             return None
         held = Name(Symbol(f"{label_of(stmt.to.buffer.name)}_lanes"), value.dtype, self.lanes)
-        places = [Load(stmt.to.buffer, self.at(stmt.to, n).args, 1) for n in range(self.lanes)]
+        places = [Load(stmt.to.buffer, self.at(stmt.to, n).args) for n in range(self.lanes)]
         return (st.Let(held, value), *(Store(at, lane_of(held, const(n))) for n, at in enumerate(places)))
 
 
@@ -172,7 +167,7 @@ def run(module: st.Module, target: Target) -> st.Module:
     def visit(stmt: st.Stmt) -> Block:
         return _lower(stmt, target) if isinstance(stmt, For) and stmt.mode == "vector" else (stmt,)
 
-    module = module.map_bodies(lambda body: st.transform(body, visit))
+    module = module.transform(visit)
     if any(array.packing for array in module.arrays):
         module = module.map_bodies(lambda body: st.map_accesses(body, _whole_texels))
     return module

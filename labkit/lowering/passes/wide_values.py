@@ -37,7 +37,7 @@ def _in_int64(root: Expr) -> Expr:
                 term = arg if factor == 1 else alg.apply("multiply", arg, const(factor, "int64"))
                 done[node] = term if done[node] is const(0, "int64") else alg.apply("add", done[node], term)
         elif isinstance(node, Op):
-            done[node] = Op(node.op, tuple(args), "int64", 1)
+            done[node] = Op(node.op, tuple(args), "int64")
     return wide(root)
 
 
@@ -62,7 +62,7 @@ def run(module: st.Module, target: Target) -> st.Module:
         args = tuple(map(_in_int64, node.args))
         if node.op == "cast":
             return alg.cast(args[0], node.dtype)
-        return alg.cast(Op(node.op, args, "int64" if small else node.dtype, 1), node.dtype)
+        return alg.cast(Op(node.op, args, "int64" if small else node.dtype), node.dtype)
 
     new = module.map_bodies(lambda body: st.map_exprs(body, lambda e: alg.rewrite(e, visit, simplify=False)))
     return new if new == module else replace(new, wide=False)

@@ -1,4 +1,4 @@
-// Work-group 251. Each item computes 4 elements of y.
+// Work-group 251. Each item computes up to 4 elements of y.
 __attribute__((reqd_work_group_size(251, 1, 1)))
 __kernel void compute_y(__global const float *restrict x, __global float *restrict y) {
     const int item = get_local_id(0);

@@ -10,24 +10,22 @@ fn compute_C(@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocati
     let jo = i32(group_id.x);
     let ii = i32(local_id.y);
     let ji = i32(local_id.x);
-    let ti = ii / 2;
-    let column = ii % 2;
-    let tk = column * 8 + ji;
-    let i = io * 8 + ti;
-    let i_2 = io * 8 + ii;
     var C_private: vec4<f32> = vec4<f32>(0.0f);
+    let tk = ii % 2 * 8 + ji;
+    let A_i = io * 8 + ii / 2;
     for (var ko = 0; ko < 24; ko++) {
-        let k = ko * 16 + tk;
         workgroupBarrier();
         // cache_read(A): the group loads a tile of 8 x 16
-        A_local[ti][tk] = A[i * 384 + k];
-        A_local[ti + 4][tk] = A[i * 384 + k + 1536];
+        let A_k = ko * 16 + tk;
+        A_local[ii / 2][tk] = A[A_i * 384 + A_k];
+        A_local[ii / 2 + 4][tk] = A[A_i * 384 + A_k + 1536];
         workgroupBarrier();
         for (var ki = 0; ki < 16; ki++) {
-            let k_2 = ko * 16 + ki;
-            C_private += A_local[ii][ki] * B[k_2 * 160 + jo * 8 + ji];
+            let k = ko * 16 + ki;
+            C_private += A_local[ii][ki] * B[k * 160 + jo * 8 + ji];
         }
     }
     // cache_write(C): write the result out
-    C[i_2 * 160 + jo * 8 + ji] = C_private;
+    let i = io * 8 + ii;
+    C[i * 160 + jo * 8 + ji] = C_private;
 }

@@ -4,22 +4,21 @@ __kernel void compute_y(__global const uint *restrict x, __global uint *restrict
     __local uint x_local[32][33];
     const int io = get_group_id(1);
     const int jo = get_group_id(0);
-    const int y_2 = get_local_id(1);
+    const int y_index = get_local_id(1);
     const int ji = get_local_id(0);
-    const int i = io * 32 + ji;
-    const int i0 = io * 32 + y_2;
-    const int j = jo * 32 + ji;
     // cache_read(x): the group loads a tile of 32 x 32
+    const int x_i = io * 32 + ji;
     #pragma unroll
     for (int turn = 0; turn < 4; turn++) {
-        const int tj = turn * 8 + y_2;
-        const int j_2 = jo * 32 + tj;
-        x_local[tj][ji] = x[j_2 * 512 + i];
+        const int tj = turn * 8 + y_index;
+        const int x_j = jo * 32 + tj;
+        x_local[tj][ji] = x[x_j * 512 + x_i];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
+    const int j = jo * 32 + ji;
     #pragma unroll
     for (int turn = 0; turn < 4; turn++) {
-        const int i_2 = turn * 8 + i0;
-        y[i_2 * 1024 + j] = x_local[ji][turn * 8 + y_2];
+        const int i = io * 32 + turn * 8 + y_index;
+        y[i * 1024 + j] = x_local[ji][turn * 8 + y_index];
     }
 }

@@ -1,0 +1,58 @@
+"""What each statement reads and writes. Barriers, pipelines and a kernel's parameters follow from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import assert_never
+
+from labkit.ir import stmt as st
+from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, find, load
+
+# Where a kernel reports a fault. Its name is part of the format of an export.
+STATUS = load(Buffer("#status", (const(4),), "int32", "global"), ZERO)
+
+
+def of(stmt: st.Stmt) -> list[tuple[st.Use, Load]]:
+    """The places that a statement touches, leaving out those of the statements inside it."""
+    places: tuple[tuple[st.Use, Load], ...] = ()
+    match stmt:
+        case st.Store():
+            places, values = (("write", stmt.to),), [stmt.value]
+        case st.Intrinsic():
+            places, values = stmt.places, list(stmt.values)
+        case st.Declare(value=Expr() as value):
+            places, values = (("write", Load(stmt.buffer, (), value.lanes)),), [value]
+        case st.For() | st.If() | st.Let() | st.Evaluate() | st.Jump():
+            values = list(st.own_exprs(stmt))
+        case st.Declare() | st.Repeat() | st.Section() | st.Barrier():
+            values = []
+        case _:
+            assert_never(stmt)
+    values += [index for _, at in places for index in at.args]
+    if any(e.checks for e in values):
+        places += (("write", STATUS),)
+    return [*(("read", at) for e in values for at in find(e, Load)), *places]
+
+
+def touches(block: st.Block) -> Iterator[tuple[st.Use, Load]]:
+    return (touch for stmt in st.statements(block) for touch in of(stmt))
+
+
+def accesses(block: st.Block) -> Iterator[Load]:
+    return (at for _, at in touches(block))
+
+
+def reads(block: st.Block) -> set[Buffer]:
+    return {at.buffer for use, at in touches(block) if use != "write"}
+
+
+def writes(block: st.Block) -> set[Buffer]:
+    return {at.buffer for use, at in touches(block) if use != "read"}
+
+
+def by_address(block: st.Block) -> set[Load]:
+    return {at for stmt in st.statements(block) if isinstance(stmt, st.Intrinsic) for _, at in stmt.places}
+
+
+def synchronizes(block: st.Block) -> bool:
+    return any(isinstance(stmt, st.Barrier) for stmt in st.statements(block))

@@ -1,0 +1,83 @@
+"""Lowering, as one list of passes. Each takes a module and a target, and gives a module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from labkit.ir.stmt import Module
+from labkit.ir.target import Target
+from labkit.ir.verifier import verify
+from labkit.lowering import limits
+from labkit.lowering.passes import (
+    alignment,
+    arguments,
+    arithmetic,
+    async_copies,
+    barriers,
+    declarations,
+    divisions,
+    element_size,
+    fused_products,
+    guards,
+    index_names,
+    index_width,
+    launch,
+    layout,
+    loop_limit,
+    split_barriers,
+    tensor_cores,
+    unit_loops,
+    unroll,
+    value_names,
+    vector_storage,
+    vectorize,
+    wide_values,
+)  # fmt: skip
+
+
+class Pass(NamedTuple):
+    run: Callable[[Module, Target], Module]
+    needs: str  # why it comes no earlier, or no later
+
+
+PASSES = {
+    "unit loops": Pass(unit_loops.run, "first, so that no other pass meets one"),
+    "element size": Pass(element_size.run, "while a plain copy still looks like one"),
+    "tensor cores": Pass(tensor_cores.run, "while its three loops are whole, and accesses have their axes"),
+    "barriers": Pass(
+        barriers.run, "after tensor cores, whose loads read local memory; analysis reads this IR"
+    ),
+    "guards": Pass(guards.run, "after barriers, since it must not copy a loop that holds one"),
+    "split barriers": Pass(split_barriers.run, "after guards, which cannot tell an mbarrier for a barrier"),
+    "wide values": Pass(wide_values.run, "before arithmetic, which spells out its int64 operations"),
+    "arithmetic": Pass(arithmetic.run, "while every value is a scalar"),
+    "layout": Pass(layout.run, "after every proof that an index stays on its axis"),
+    "vectorize": Pass(vectorize.run, "after layout, which shows the lanes that are adjacent"),
+    "resources": Pass(limits.check_resources, "before unroll writes out what may be too much"),
+    "async copies": Pass(async_copies.run, "after vectorize, which sets the size of a copy"),
+    "vector storage": Pass(vector_storage.run, "after every pass that takes an array's address"),
+    "unroll": Pass(unroll.run, "late, since it multiplies the work of every later pass"),
+    "launch": Pass(launch.run, "before index width, since a folded grid makes larger indices"),
+    "alignment": Pass(alignment.run, "once addresses are final, and before names hide their factors"),
+    "index width": Pass(index_width.run, "once every index exists, and before divisions hide their ranges"),
+    "divisions": Pass(divisions.run, "after the last simplification, which a call would stop"),
+    "loop limit": Pass(loop_limit.run, "once every loop and call exists"),
+    "types": Pass(limits.check_types, "after index width, which may ask for 64 bits"),
+    "arguments": Pass(arguments.run, "after the last pass that reports through the status array"),
+    "index names": Pass(index_names.run, "after all the algebra, since a name has no range"),
+    "value names": Pass(value_names.run, "after index names, so that it counts what will be printed"),
+    "fused products": Pass(fused_products.run, "after value names, which may part a product from its sum"),
+    "declarations": Pass(declarations.run, "last: no other pass expects a declaration to have a value"),
+}
+
+
+def lower(module: Module, target: Target) -> dict[str, Module]:
+    """The IR as it came ("nest"), and after each pass. With LABKIT_VERIFY set, as in the tests, each is verified."""
+    trace = {}
+    for name, step in {"nest": None, **PASSES}.items():
+        module = trace[name] = step.run(module, target) if step else module
+        if os.environ.get("LABKIT_VERIFY"):
+            verify(module, name)
+    return trace

@@ -1,0 +1,53 @@
+"""Decides how each vector reaches memory, and so how each local array must be aligned."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from labkit.ir import algebra as alg
+from labkit.ir import effects
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import itemsize
+from labkit.ir.expr import Buffer, Load, MovedAs
+from labkit.ir.target import Target
+
+_LINE_BYTES = 128  # cp.async fills a whole line at once only if the tile starts on one
+
+
+def is_aligned(at: Load) -> bool:
+    """Whether a vector in an array of scalars starts on a multiple of its own size."""
+    position = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, at.buffer.shape)
+    return alg.multiple_of(position, at.lanes)
+
+
+def _moved_as(at: Load, target: Target) -> MovedAs:
+    """NVIDIA splits every vload into scalars, and PoCL those of narrow types."""
+    size = itemsize(at.dtype)
+    if at.lanes <= at.buffer.lanes or at.buffer.scope == "texture":
+        return "elements"
+    if not target.gpu:
+        return "unaligned vector" if size < 4 else "elements"
+    if at.buffer.scope == "private" or not is_aligned(at):
+        return "elements"
+    # Narrow lanes travel as whole words, or NVIDIA's compiler takes them apart and packs them again.
+    return "words" if size < 4 <= size * at.lanes else "vector"
+
+
+def _align(body: st.Block, target: Target) -> st.Block:
+    body = st.map_accesses(body, lambda at: Load(at.buffer, at.args, at.lanes, _moved_as(at, target)), False)
+    needs: dict[Buffer, int] = {}
+    for stmt in st.statements(body):
+        for _, at in effects.of(stmt):
+            if isinstance(stmt, st.Intrinsic):
+                need = _LINE_BYTES if stmt.name == "copy_async" else 16
+            else:
+                need = max(at.lanes * itemsize(at.dtype), 16) if at.lanes > 1 else 0
+            if at.buffer.scope == "local" and need:
+                needs[at.buffer] = max(need, needs.get(at.buffer, 0))
+    return st.transform(
+        body, lambda s: (replace(s, align=needs.get(s.buffer)) if isinstance(s, st.Declare) else s,)
+    )
+
+
+def run(module: st.Module, target: Target) -> st.Module:
+    return module.map_bodies(lambda body: _align(body, target)) if target.language.pointers else module
