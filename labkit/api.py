@@ -48,7 +48,6 @@ from labkit.scheduling.knobs import (
     Setting,
     knob,
     settle,
-    strict,
     with_rule,
 )
 from labkit.study import Study
@@ -114,8 +113,6 @@ def setting_of(
 ) -> Setting:
     """The chosen knobs; else a kernel's own, the best stored for `device`, or the defaults."""
     offered = problem.knobs(target)
-    if isinstance(problem, FunctionObject):
-        offered = {name: strict(own) for name, own in offered.items()}
     start = x.knobs if isinstance(x, Kernel) and x.knobs.keys() == offered.keys() else None
     if start is None and knobs is None and device is not None:
         start = best_stored(problem, device)

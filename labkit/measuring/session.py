@@ -61,7 +61,9 @@ class Session:
     def job(self, setting: Setting) -> Job:
         """Raises if the setting is impossible, or the inputs do not fit."""
         program = self.problem.program(setting, self.target)
-        case = self.problem.case(setting, self.target, self.trying)
+        revision, case = self.problem.revision, self.problem.case(setting, self.target, self.trying)
+        if self.problem.revision is not revision:
+            program = self.problem.program(setting, self.target)
         try:
             bind(program, case.values, self.target)
         except NeedsWideIndices:

@@ -64,14 +64,14 @@ class Edited(Editable):
 
         def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
             values = original(args, named)
-            has_changed = self.original.revision is not self._revision
-            if (
-                has_changed
-                and self.original.program(self.setting, self.target).arrays != self.generated.arrays
-            ):
+            if self.original.revision is self._revision:
+                return values
+            # A kernel that tests its indices serves arguments that need no test, but not the reverse.
+            arrays, had = self.original.program(self.setting, self.target).arrays, self.generated.arrays
+            if arrays not in (had, tuple(array for array in had if array.role != "status")):
                 raise LabkitError(
-                    "these arrays need another kernel than the one that was edited, as when two fields no "
-                    "longer hold one array. Call the original with them, and edit it again."
+                    "these arguments need another kernel than the one that was edited: two fields no longer "
+                    "hold one array, or an index needs a test. Call the original with them, and edit it again."
                 )
             return values
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, get_args
 
@@ -18,102 +16,21 @@ from labkit.checking.python_meaning import PythonMeaning
 from labkit.compiler import Compiled, compile_module
 from labkit.errors import LabkitError, choices, listed, whole
 from labkit.frontend.python import capture
-from labkit.frontend.python.capture import Captures, Path
-from labkit.frontend.python.ints import unguarded
-from labkit.frontend.python.leftovers import functions_called
-from labkit.frontend.python.objects import routine_at
-from labkit.frontend.python.translate import Unit, call_routine
-from labkit.frontend.values import Value, node_of
+from labkit.frontend.python.capture import Path
+from labkit.frontend.python.translation import Fields, PythonTypes, Translation, TranslationCache
 from labkit.ir import algebra as alg
-from labkit.ir import effects
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, is_float
-from labkit.ir.expr import Buffer, Expr, Param, Var, is_op, walk
-from labkit.ir.printer import show_module
+from labkit.ir.dtypes import is_float
+from labkit.ir.expr import Var, is_op, walk
 from labkit.ir.program import Program
 from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, Problem, Trying
 from labkit.problems.originals import Originals
+from labkit.runtime import aliases
 from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
-from labkit.scheduling.knobs import Knob, Setting, knob
-
-_TRANSLATIONS: list[Translation] = []
-
-
-@dataclass(frozen=True, eq=False)
-class Translation:
-    """The IR of one kind of function object. It holds none of the object's values."""
-
-    key: tuple[int, str, str]
-    name: str
-    kinds: dict[Path, object]
-    parts: dict[Path, Buffer | Param]
-    fields: dict[str, Path]
-    ranges: tuple[Var, ...]
-    range_names: tuple[str, ...]
-    call: Expr
-    module: st.Module
-
-    @cached_property
-    def written(self) -> dict[str, bool]:
-        """For each array that the body writes, whether it never reads it."""
-        read = effects.reads(self.module.everything)
-        return {a.buffer.name: a.buffer not in read for a in self.module.arrays if a.role == "inout"}
-
-
-def _translate(body: Any, key: tuple[int, str, str], replaced: Mapping[Path, Any]) -> Translation:
-    rank, captures = key[0], Captures(body, *key[1:], replaced)
-    entry = routine_at(captures, ())
-    if entry is None:
-        raise LabkitError(f"the body must be a Python function or an object with __call__, not {body!r}.")
-    names = list(inspect.signature(captures.values[entry]).parameters)[:rank]
-    if len(names) < rank:
-        raise LabkitError(f"the range has {rank} dimensions, so the body must take {rank} indices.")
-    sizes = tuple(captures.unique(f"{name}_range") for name in names)
-    ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
-    unit = Unit(captures, ranges)
-    made, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True)
-    if not made.writes:
-        raise LabkitError(
-            "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
-        )
-    call = node_of(value)
-    functions = functions_called(call, unit.functions)
-    written = effects.writes(tuple(stmt for function in functions for stmt in function.body))
-    buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
-    scalars = [
-        *captures.parts.values(),
-        *(size for b in buffers for size in b.shape),
-        *(var.extent for var in ranges),
-    ]
-    name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
-    module = st.Module(
-        tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
-        tuple(st.ScalarArgument(param, param.dtype) for param in scalars if isinstance(param, Param)),
-        (),
-        functions,
-        captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure"),
-        requirements=tuple(itertools.starmap(st.Requirement, unit.requirements.items())),
-    )
-    return Translation(
-        key, name, captures.kinds, captures.parts, captures.names(), ranges, sizes, call, module
-    )
-
-
-def _look_up(
-    body: Any, rank: int, target: Target, replaced: Mapping[Path, Any]
-) -> tuple[Translation, dict[Path, Any]]:
-    python_float = "float64" if target.float64 and target.language.float64_math else "float32"
-    key = (rank, "int64" if target.int64 else "int32", python_float)
-    for position, known in enumerate(_TRANSLATIONS):
-        if known.key == key and (found := capture.read_fields(body, known.kinds, replaced)):
-            if position:
-                _TRANSLATIONS[:] = [known, *(other for other in _TRANSLATIONS if other is not known)]
-            return known, found
-    _TRANSLATIONS[:] = [made := _translate(body, key, replaced), *_TRANSLATIONS[:63]]
-    return made, capture.read_fields(body, made.kinds, replaced) or {}
+from labkit.scheduling.knobs import Knob, Setting, knob, strict
 
 
 @lru_cache(maxsize=128)
@@ -121,7 +38,6 @@ def _compile(
     made: Translation, group: int, per_item: int, route: st.Route, target: Target, wide: bool
 ) -> Compiled:
     *outer, last = made.ranges
-    group, per_item = whole(group, "group", 1), whole(per_item, "per_item", 1)
     block = Var(Symbol("group"), alg.ceildiv(last.extent, group * per_item))
     turn, item = Var(Symbol("turn"), alg.index(per_item)), Var(Symbol("item"), alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
@@ -139,6 +55,8 @@ def _compile(
 
 
 class FunctionObject(Problem):
+    translations = TranslationCache()  # `parallel_for` makes a new problem at each call
+
     def __init__(self, shape: Any, body: Any, originals: Originals | None = None) -> None:
         extents = listed(shape)
         if not 1 <= len(extents) <= 3:
@@ -150,12 +68,17 @@ class FunctionObject(Problem):
         self._of_call: Translation | None = None  # if the last call's replaced fields made another kernel
         self._case: tuple[Trying, Translation, Case] | None = None
 
+    def _look_up(self, target: Target, replaced: Fields) -> tuple[Translation, Fields]:
+        wide_floats = target.float64 and target.language.float64_math
+        types = PythonTypes("int64" if target.int64 else "int32", "float64" if wide_floats else "float32")
+        return self.translations.look_up(self.body, self.shape, types, replaced)
+
     def _translation(self, target: Target) -> Translation:
-        return _look_up(self.body, len(self.shape), target, {})[0]
+        return self._look_up(target, {})[0]
 
     def _with_replaced(self, target: Target, named: Mapping[str, Any]) -> tuple[Translation, dict[Path, Any]]:
         """The object as it would be with these fields replaced, which may part or join its arrays."""
-        made, found = _look_up(self.body, len(self.shape), target, {})
+        made, found = self._look_up(target, {})
         if not named:
             return made, found
         for name in named.keys() - made.fields.keys():
@@ -171,21 +94,20 @@ class FunctionObject(Problem):
                 raise LabkitError(
                     f"{name} must be a {old.dtype} array of {old.ndim} dimension(s), as it is now."
                 )
-        # The size of a Python int decides whether its arithmetic is guarded.
-        ints = {p: int(x) for p, x in replaced.items() if type(found[p]) is int and isinstance(x, Integral)}
-        made, found = _look_up(self.body, len(self.shape), target, arrays | ints)
+        # An int decides whether its arithmetic is guarded, and whether an index is tested.
+        ints = {
+            path: int(x) if type(found[path]) is int else np.asarray(x).astype(found[path].dtype)[()]
+            for path, x in replaced.items()
+            if isinstance(x, Integral) and isinstance(found[path], Integral) and type(found[path]) is not bool
+        }
+        made, found = self._look_up(target, arrays | ints)
         return made, found | replaced
 
     def knobs(self, target: Target) -> dict[str, Knob]:
         return _knobs(target)
 
     def identity(self, target: Target) -> str:
-        # Guards are left out: they hold line numbers, which change when a cell is edited elsewhere.
-        made = self._translation(target)
-        module = made.module.map_bodies(lambda body: st.map_exprs(body, lambda e: alg.rewrite(e, unguarded)))
-        own = {function.name: function for function in module.functions}
-        module = replace(module, functions=functions_called(made.call, own))
-        return hashlib.sha256(show_module(module).encode()).hexdigest()
+        return self._translation(target).identity
 
     def _compiled(self, setting: Setting, target: Target, wide: bool) -> Compiled:
         self.revision = made = self._of_call or self._translation(target)
@@ -201,8 +123,7 @@ class FunctionObject(Problem):
         values = {part.name: found[path] for path, part in made.parts.items()}
         hosted = [array for array in made.module.arrays if isinstance(values[array.buffer.name], np.ndarray)]
         for a, b in itertools.combinations(hosted, 2):
-            x, y = values[a.buffer.name], values[b.buffer.name]
-            if "inout" in (a.role, b.role) and np.may_share_memory(x, y) and np.shares_memory(x, y):
+            if "inout" in (a.role, b.role) and aliases.overlap(values[a.buffer.name], values[b.buffer.name]):
                 raise LabkitError(
                     f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one "
                     "is written. "
@@ -238,16 +159,19 @@ class FunctionObject(Problem):
 
     def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
         made, found = self._with_replaced(target, trying.inputs)
-        if made is not self._translation(target):
+        if made.kinds != (own := self._translation(target)).kinds:
             raise LabkitError(
                 "inputs= changes which fields hold one array, and that makes another kernel. Set the fields instead."
             )
+        self.revision, self._of_call = made, None if made is own else made
         if self._case is None or self._case[:2] != (trying, made):
             values = {name: self._originals.of(value) for name, value in self._values(made, found).items()}
             # An array that is only written may still hold an earlier run's results, which would pass for these.
             for name in filter(made.written.get, made.written):
                 values[name] = poison(values[name].shape, values[name].dtype, 1).copy()
-            coarse = made.key[2] == "float32" or any(part.dtype == "float32" for part in made.parts.values())
+            coarse = made.types.float == "float32" or any(
+                part.dtype == "float32" for part in made.parts.values()
+            )
             exprs = () if target.language.strict_floats else st.exprs(made.module.everything)
             in_wgsl = [node for e in exprs for node in walk(e)]
             rough = any(is_op(node, *ROUGH_IN_WGSL) for node in in_wgsl)
@@ -278,7 +202,7 @@ class FunctionObject(Problem):
 def _knobs(target: Target) -> dict[str, Knob]:
     groups = [n for n in (1, 16, 32, 64, 128, 256, 512, 1024) if n <= target.max_items]
     return {
-        "group": knob(groups, default=min(256, groups[-1]) if target.gpu else 1),
-        "per_item": knob(1, 2, 4, 8, 16, 64, 256, 1024, default=1 if target.gpu else 256),
-        "route": knob(get_args(st.Route)),
+        "group": strict(knob(groups, default=min(256, groups[-1]) if target.gpu else 1)),
+        "per_item": strict(knob(1, 2, 4, 8, 16, 64, 256, 1024, default=1 if target.gpu else 256)),
+        "route": strict(knob(get_args(st.Route))),
     }

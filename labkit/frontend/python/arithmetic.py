@@ -10,7 +10,7 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.frontend import values
 from labkit.frontend.python import ints
-from labkit.frontend.python.ints import Bounded, Span, span_of
+from labkit.frontend.python.ints import Ranged, Span, span_of
 from labkit.frontend.python.kinds import (
     Kind,
     Mixed,
@@ -83,14 +83,14 @@ class Arithmetic:
     def storable(self, x: Number) -> Number:
         """`x` with each index widened to Python's int."""
         return mix(
-            (test, Bounded(node_of(self._wide(v)), span_of(v)) if node_of(v).dtype == INDEX else v)
+            (test, Ranged(node_of(self._wide(v)), span_of(v)) if node_of(v).dtype == INDEX else v)
             for test, v in cases_of(x)
         )
 
     def nameable(self, x: Value) -> Value:
         """An index that may pass 32 bits is held in a name, or passed to a helper, as Python's int."""
         is_large = node_of(x).dtype == INDEX and not ints.inside(span_of(x), (-(2**32), 2**32))
-        return Bounded(node_of(self._wide(x)), span_of(x)) if is_large else x
+        return Ranged(node_of(self._wide(x)), span_of(x)) if is_large else x
 
     def integer(self, x: Number, need: str) -> Value:
         """An index, or a limit of a range."""
@@ -109,11 +109,11 @@ class Arithmetic:
             return x
         node, room = node_of(x), ints.limits(self.python_int)
         if not is_float(x.dtype) and ints.inside(span_of(x), room):
-            return Bounded(converted(x, self.python_int), span_of(x))
+            return Ranged(converted(x, self.python_int), span_of(x))
         if isinstance(node, Const) and abs(node.value) < float("inf"):
             return value_of(int(node.value))
         node = convert(x, "float32") if node.dtype == "float16" else node
-        return Bounded(ints.guarded(Op("cast", (node,), self.python_int), self.line), room)
+        return Ranged(ints.guarded(Op("cast", (node,), self.python_int), self.line), room)
 
     def to_float(self, x: Value) -> Value:
         return Value(converted(x, "float64" if x.dtype == "float64" else self.python_float), weak=True)
@@ -174,7 +174,7 @@ class Arithmetic:
         try:
             return self.literal(_IN_PYTHON[op](*numbers))
         except (ArithmeticError, ValueError):  # the line may never be reached
-            return Bounded(ints.failure(self.line, self.python_int), (0, 0))
+            return Ranged(ints.failure(self.line, self.python_int), (0, 0))
 
     def _in_one_width(self, xs: tuple[Value, ...]) -> tuple[Value, ...]:
         """Indices stay indices, with the proofs about them, while the host can bound them."""
@@ -199,14 +199,14 @@ class Arithmetic:
         node = node_of(values.operate(op, *(self._in_one_width(xs) if narrow else map(self._wide, xs))))
         assert isinstance(node, Op)
         if node.dtype == INDEX:
-            return Bounded(node, span)
+            return Ranged(node, span)
         if op in ("bitwise_and", "remainder"):
-            return Bounded(_masked(node, xs), span)
+            return Ranged(_masked(node, xs), span)
         if op in WRAPPING.values() and ints.inside(span, room):
-            return Bounded(Op("in_range", (node,), node.dtype), span)
+            return Ranged(Op("in_range", (node,), node.dtype), span)
         if ints.inside(span, room) or op in ("floor_divide", "right_shift", "invert", *BITWISE):
-            return Bounded(node, span if ints.inside(span, room) else room)
-        return Bounded(ints.guarded(node, self.line), (max(span[0], room[0]), min(span[1], room[1])))
+            return Ranged(node, span if ints.inside(span, room) else room)
+        return Ranged(ints.guarded(node, self.line), (max(span[0], room[0]), min(span[1], room[1])))
 
 
 def _beside(x: Value, other: Value) -> Value:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from labkit.errors import LabkitError
-from labkit.frontend.python.arithmetic import Arithmetic, for_numpy
+from labkit.frontend.python.arithmetic import Arithmetic, for_numpy, is_known_at_launch
+from labkit.frontend.python.ints import Ranged, joined, span_of
 from labkit.frontend.python.kinds import Number, choose, converted, each
 from labkit.frontend.values import UFUNCS, Value, is_weak, node_of, operate, strong, where
 from labkit.ir import dtypes
-from labkit.ir.dtypes import is_float
+from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.operations import MATH
 
 _FROM_MATH: dict[Any, str] = {getattr(math, op.replace("arc", "a")): op for op in MATH}
@@ -23,6 +24,10 @@ _FROM_MATH |= {math.fabs: "absolute", math.pow: "power", math.isnan: "isnan"}
 
 def call_known(function: Any, args: Sequence[Number], python: Arithmetic) -> Number:
     if function in (min, max) and len(args) > 1:
+        indices = [x for x in args if isinstance(x, Value) and node_of(x).dtype == INDEX]
+        if len(indices) == len(args) and all(map(is_known_at_launch, map(node_of, indices))):
+            node = node_of(reduce(partial(operate, "minimum" if function is min else "maximum"), indices))
+            return Ranged(node, joined(*map(span_of, indices)))
         beats = "less" if function is min else "greater"
         return reduce(lambda a, b: choose(python.to(python.operate(beats, b, a), "bool"), b, a), args)
     if function is abs and len(args) == 1:

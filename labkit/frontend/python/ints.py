@@ -25,7 +25,7 @@ NEAR_FLOAT32: Span = (-(2**25), 2**25)  # stands for constants such as 0.1, whic
 _KEEP_LOW_BITS = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 
-class Bounded(Value):
+class Ranged(Value):
     """A Python number that is known to lie in `span`."""
 
     def __init__(self, node: Expr, span: Span) -> None:
@@ -70,7 +70,7 @@ def span_of(x: Value) -> Span:
     node = node_of(x)
     if isinstance(node, Const) and not is_float(node.dtype):
         return int(node.value), int(node.value)
-    if isinstance(x, Bounded):
+    if isinstance(x, Ranged):
         return x.span
     if node.dtype == INDEX:
         return int(max(node.lo, -(2**31))), int(min(node.hi, 2**31 - 1))

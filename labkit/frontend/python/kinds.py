@@ -13,7 +13,7 @@ from functools import reduce
 
 from labkit.errors import LabkitError
 from labkit.frontend.python import ints
-from labkit.frontend.python.ints import Bounded, Span, span_of
+from labkit.frontend.python.ints import Ranged, Span, span_of
 from labkit.frontend.values import Value, convert, is_weak, node_of
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX, is_float, is_integer, itemsize
@@ -57,7 +57,7 @@ def as_kind(node: Expr, kind: Kind, span: Span) -> Value:
     )
     if not same and node.dtype != dtype:
         node = convert(Value(node), dtype) if isinstance(node, Const) else _narrowed(node, dtype)
-    return Bounded(node, span) if weak else Value(node)
+    return Ranged(node, span) if weak else Value(node)
 
 
 def _narrowed(node: Expr, dtype: str) -> Expr:
@@ -114,7 +114,7 @@ def mix(cases: Iterable[Case]) -> Number:
         if group[1:]:
             small = all(node_of(x).dtype == INDEX and abs(max(span_of(x), key=abs)) < 2**63 for _, x in group)
             node = select((test, converted(x, INDEX if small else dtype)) for test, x in group)
-            value = Bounded(node, ints.joined(*(span_of(x) for _, x in group))) if weak else Value(node)
+            value = Ranged(node, ints.joined(*(span_of(x) for _, x in group))) if weak else Value(node)
         found.append((reduce(_either, (test for test, _ in group)), value))
     return Mixed(tuple(found)) if found[1:] else found[0][1]
 

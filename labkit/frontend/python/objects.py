@@ -10,20 +10,20 @@ from labkit.errors import LabkitError
 from labkit.frontend.python import capture
 from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.capture import Captures, Path
-from labkit.frontend.python.ints import SMALL, Bounded
+from labkit.frontend.python.ints import SMALL, Ranged
 from labkit.frontend.values import Value, node_of
 from labkit.ir.expr import Buffer, Const, Expr
 
 
 @dataclass(frozen=True)
-class Held:
+class Captured:
     """A captured object, tuple, list, dict, string, function or module."""
 
     path: Path
 
 
 @dataclass(frozen=True)
-class View:
+class Subarray:
     """A captured array, with its leading indices if some are given."""
 
     buffer: Buffer
@@ -35,44 +35,44 @@ def is_void(x: Any) -> bool:
     return isinstance(x, Value) and node_of(x).dtype == "void"
 
 
-def held(captures: Captures, path: Path) -> Any:
+def captured(captures: Captures, path: Path) -> Any:
     """What a captured value is to the body."""
     x = captures.values[path]
     if not capture.is_array(x) and not isinstance(x, capture.NUMBERS):
-        return Held(path)
+        return Captured(path)
     if getattr(getattr(x, "dtype", None), "kind", "") == "c":
         raise LabkitError("complex numbers have no arithmetic here. Use two real arrays")
     if captures.is_constant(path):
         return Arithmetic(captures.python_int, captures.python_float).literal(x)
     part = captures.part(path)
     if isinstance(part, Buffer):
-        return View(part)
+        return Subarray(part)
     if type(x) is int and abs(x) <= SMALL:
-        return Bounded(part, (-SMALL, SMALL))
+        return Ranged(part, (-SMALL, SMALL))
     return Value(part, type(x) in (bool, int, float))
 
 
 def members_of(captures: Captures, x: Any) -> tuple[Any, ...]:
     if isinstance(x, tuple):
         return x
-    if isinstance(x, Held) and isinstance(items := captures.values[x.path], tuple | list):
-        return tuple(held(captures, captures.follow(x.path, "item", n)) for n in range(len(items)))
+    if isinstance(x, Captured) and isinstance(items := captures.values[x.path], tuple | list):
+        return tuple(captured(captures, captures.follow(x.path, "item", n)) for n in range(len(items)))
     raise LabkitError("only a tuple or a list can be unpacked or indexed here. Use an array")
 
 
 def item_of(captures: Captures, x: Any, key: Any) -> Any:
     """`x[key]`, for a tuple, a list or a dict. The key is a string, or a number that must be constant."""
-    if isinstance(key, Held) and isinstance(text := captures.values[key.path], str):
+    if isinstance(key, Captured) and isinstance(text := captures.values[key.path], str):
         key = text
     elif isinstance(key, Value) and isinstance(node := node_of(key), Const) and key.dtype.kind in "biu":
         key = int(node.value)
-    if isinstance(x, Held) and isinstance(entries := captures.values[x.path], dict):
+    if isinstance(x, Captured) and isinstance(entries := captures.values[x.path], dict):
         if not isinstance(key, str | int) or key not in entries:
             raise LabkitError(
                 f"this dict takes a constant key, such as {', '.join(map(repr, list(entries)[:4]))}. "
                 "For a computed one, use an array"
             )
-        return held(captures, captures.follow(x.path, "item", key))
+        return captured(captures, captures.follow(x.path, "item", key))
     members = members_of(captures, x)
     if not isinstance(key, int) or not -len(members) <= key < len(members):
         raise LabkitError(

@@ -10,7 +10,7 @@ from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.ints import span_of
 from labkit.frontend.python.kinds import Mixed, Number, Slots, as_kind
-from labkit.frontend.python.objects import View, is_void
+from labkit.frontend.python.objects import Subarray, is_void
 from labkit.frontend.values import Value, is_weak, node_of
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Expr, Name, Var
@@ -36,8 +36,8 @@ def as_parameter(name: str, x: Any) -> Any:
     """What an argument looks like from inside the helper."""
     if isinstance(x, tuple):
         return tuple(as_parameter(f"{name}{n}", member) for n, member in enumerate(x))
-    if isinstance(x, View):
-        return View(x.buffer, tuple(Name(f"{name}_at{n}", INDEX) for n in range(len(x.indices))))
+    if isinstance(x, Subarray):
+        return Subarray(x.buffer, tuple(Name(f"{name}_at{n}", INDEX) for n in range(len(x.indices))))
     if not isinstance(x, Number):
         return x
     if is_void(x):
@@ -61,7 +61,7 @@ def as_local(parameter: Any) -> Any:
 def passed(values: Iterable[Any]) -> Iterator[Expr]:
     """The parts of arguments, or of parameters, that are passed at run time."""
     for x in values:
-        if isinstance(x, View):
+        if isinstance(x, Subarray):
             yield from x.indices
         elif isinstance(x, tuple):
             yield from passed(x)

@@ -12,22 +12,24 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic
-from labkit.frontend.python.ints import Bounded, span_of
+from labkit.frontend.python.ints import Ranged, span_of, unguarded
 from labkit.frontend.python.kinds import TAG, Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
 from labkit.frontend.python.leftovers import without_unread
-from labkit.frontend.python.objects import View, is_void
+from labkit.frontend.python.objects import Subarray, is_void
 from labkit.frontend.values import Value, is_weak, node_of
+from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, const, load
 from labkit.ir.symbol import Symbol
 
+_DEEPEST_DEFINITION = 12
 RESULT = "return"  # is kept like a local, under a name that none can have
 
 
 @dataclass
-class Learned:
+class LocalTypes:
     """What one pass over a function tells the next."""
 
     slots: dict[str, Slots] = field(default_factory=dict)
@@ -42,13 +44,20 @@ class Locals:
     """`emit` adds a statement to the block that is being translated."""
 
     def __init__(
-        self, tree: ast.AST, label: str, python: Arithmetic, learned: Learned, emit: Callable[[st.Stmt], None]
+        self,
+        tree: ast.AST,
+        label: str,
+        python: Arithmetic,
+        learned: LocalTypes,
+        emit: Callable[[st.Stmt], None],
     ) -> None:
         self._label = label
         self._python = python
         self._emit = emit
         self._set_in_loop = learned.set_in_loop
         self._tags: set[str] = set()
+        self._definitions: dict[Expr, Expr] = {}
+        self.hints: list[st.Hint] = []
         self._loops: list[ast.AST] = []
         self._uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         self._handed: dict[str, Value] = {}
@@ -123,7 +132,17 @@ class Locals:
     def _named(self, value: Expr, name: str, slot: str = "") -> Name:
         held = Name(self._symbol(name, slot, next(self.serial)), value.dtype)
         self._emit(st.Let(held, value))
+        if not (definition := self.spelled_out(value)).reads and definition.depth < _DEEPEST_DEFINITION:
+            self._definitions[held] = definition
         return held
+
+    def spelled_out(self, e: Expr) -> Expr:
+        """For proofs: without guards, and with each constant's value in place of its name."""
+
+        def plain(node: Expr) -> Expr:
+            return self._definitions.get(node) or unguarded(node)
+
+        return alg.rewrite(e, plain, lambda node: node.reads, simplify=False)
 
     def packed(self, name: str, x: Number) -> dict[str, Expr]:
         """`x` in the slots of a local, which grow to hold everything that is assigned to it."""
@@ -135,8 +154,10 @@ class Locals:
         """`x` as it is now, whatever is stored later."""
         if isinstance(x, tuple):
             return tuple(self.pinned(member, f"{name}{n}") for n, member in enumerate(x))
-        if isinstance(x, View):
-            return View(x.buffer, tuple(node_of(self.pinned(Value(at), f"{name}_at")) for at in x.indices))
+        if isinstance(x, Subarray):
+            return Subarray(
+                x.buffer, tuple(node_of(self.pinned(Value(at), f"{name}_at")) for at in x.indices)
+            )
         if isinstance(x, Mixed):
             slots = Slots().including(x)
             names = {s: self._named(lowered(e), name + slots.suffix(s), s) for s, e in slots.pack(x).items()}
@@ -148,11 +169,12 @@ class Locals:
         value = lowered(node_of(x))
         if not isinstance(value, Const | Name | Param) and (value.dtype != INDEX or value.reads):
             value = self._named(lowered(node_of(self._python.nameable(x))), name)
-        return Bounded(value, span_of(x)) if is_weak(x) else Value(value)
+        return Ranged(value, span_of(x)) if is_weak(x) else Value(value)
 
     def bind(self, name: str, x: Any, constant: bool) -> None:
         if constant:
-            self.constants[name] = self.pinned(x, name)
+            self.constants[name] = x = self.pinned(x, name)
+            self.hints += [(name, node_of(x))] if isinstance(x, Value) and node_of(x).dtype == INDEX else []
             return
         if not isinstance(x, Number) or is_void(x):
             raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")

@@ -1,0 +1,94 @@
+"""Proves that an index stays in its array, for the sizes and the ints that a function object has now.
+
+`if i < n: y[i] = x[i - 1]` is safe or not by how `n` compares with the arrays. A translation notes each answer, and
+serves any object that gives the same ones. So a run-time test is left only where it may be needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from labkit.frontend.python import ints
+from labkit.ir import algebra as alg
+from labkit.ir import proofs
+from labkit.ir.dtypes import INDEX, is_integer, numpy_type
+from labkit.ir.expr import FALSE, Const, Expr, Param, Sum, Var, const, is_op, walk
+
+Sizes = Callable[[Param], int]
+_MOST_FACTS = 8  # that one proof combines
+_ON_BOOLS = ("bitwise_and", "bitwise_or", "invert")
+
+
+class Claim(NamedTuple):
+    """That 0 <= at < extent, wherever the facts hold."""
+
+    at: Expr
+    extent: Expr
+    facts: tuple[Expr, ...]
+
+
+def _as_index(root: Expr, sizes: Sizes) -> Expr | None:
+    """With numbers for the parameters. None if it reads memory, or its arithmetic may wrap."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        args = tuple(done[arg] for arg in node.args if arg in done)
+        if len(args) < len(node.args) or not (node.dtype == "bool" or is_integer(node.dtype)):
+            continue
+        on_bools = any(arg.dtype == "bool" for arg in args)
+        if isinstance(node, Const | Param) and node.dtype != "bool":
+            new: Expr = const(node.value if isinstance(node, Const) else sizes(node))
+        elif isinstance(node, Var):
+            new = Var(node.name, _as_index(node.extent, sizes) or node.extent)
+        elif is_op(node, "cast", "in_range") and args[0].dtype == INDEX and node.dtype != "bool":
+            new = args[0]
+        elif isinstance(node, Sum) or is_op(node, "where", *(_ON_BOOLS if on_bools else alg.INDEX_OPS)):
+            new = alg.rebuild(node, args)
+        else:
+            continue
+        if node.dtype == "bool" or ints.inside((new.lo, new.hi), ints.limits(numpy_type(node.dtype).name)):  # type: ignore[arg-type]
+            done[node] = new
+    return done.get(root)
+
+
+def _never_negative(e: Expr, facts: Sequence[Expr]) -> bool:
+    """It may take a multiple of each fact, as `row * width + column` does of a test of each."""
+    if proofs.never_negative(e, facts):
+        return True
+    terms = alg.terms_of(e)[0]
+    for n, fact in enumerate(facts, 1):
+        slack = alg.sub(alg.sub(fact.args[1], 1), fact.args[0])
+        scale = min(
+            (terms.get(term, 0) // factor for term, factor in alg.terms_of(slack)[0].items()), default=0
+        )
+        if scale > 0 and _never_negative(alg.sub(e, alg.mul(slack, scale)), facts[n:]):
+            return True
+    return False
+
+
+def holds(claim: Claim, sizes: Sizes) -> bool:
+    at, extent = _as_index(claim.at, sizes), _as_index(claim.extent, sizes)
+    if at is None or extent is None:
+        return False
+    known = (_as_index(fact, sizes) for fact in claim.facts)
+    parts = alg.conjuncts(alg.all_of(fact for fact in known if fact))
+    if parts == [FALSE]:
+        return True  # the line is never reached
+    facts = [fact for fact in parts if alg.compares_indices(fact) and fact.vars & at.vars][-_MOST_FACTS:]
+    return _never_negative(at, facts) and _never_negative(alg.sub(alg.sub(extent, 1), at), facts)
+
+
+class Claims:
+    """The answers for one object. `params` are those that they went by."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self.answers: dict[Claim, bool] = {}
+        self.params: dict[Param, int] = {}
+
+    def decide(self, claim: Claim) -> bool:
+        if claim not in self.answers:
+            self.answers[claim] = holds(
+                claim, lambda param: self.params.setdefault(param, self._sizes(param))
+            )
+        return self.answers[claim]

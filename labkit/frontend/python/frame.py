@@ -1,0 +1,92 @@
+"""The state of a translation: of one kernel, and of the function in hand."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.frontend.python import capture
+from labkit.frontend.python.arithmetic import Arithmetic
+from labkit.frontend.python.capture import Captures, Path
+from labkit.frontend.python.claims import Claims
+from labkit.frontend.python.kinds import Slots
+from labkit.frontend.python.variables import Locals, LocalTypes
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import Expr, Var
+
+
+class LocatedError(LabkitError):
+    """An error that already names its line."""
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A translated function. One that returns a tuple is made once for each member, and each slot of that."""
+
+    name: str
+    returns: Slots | None
+    writes: bool
+    members: int = 0
+
+
+@dataclass
+class Unit:
+    """What the functions of one kernel share."""
+
+    captures: Captures
+    ranges: tuple[Var, ...]
+    claims: Claims
+    call: Callable[..., tuple[Routine, Any]]  # translates a helper that an expression calls
+    functions: dict[str, st.Function] = field(default_factory=dict)
+    made: dict[tuple[Any, ...], Routine | None] = field(default_factory=dict)  # None while in progress
+    requirements: dict[Expr, str] = field(default_factory=dict)
+
+
+class Frame:
+    """One pass over a function. Passes repeat until the types of its locals settle."""
+
+    def __init__(
+        self, unit: Unit, path: Path, learned: LocalTypes, always: bool, member: int, slot: str
+    ) -> None:
+        self.unit = unit
+        self.captures = unit.captures
+        self.path = path
+        self.member = member
+        self.slot = slot  # of the result; "" for the first
+        self.python = Arithmetic(self.captures.python_int, self.captures.python_float)
+        self.code = self.captures.values[path].__code__
+        self.tree = capture.syntax_of(self.code, self.code.co_filename)
+        self.locals = Locals(self.tree, self.code.co_name, self.python, learned, lambda s: self.out.append(s))
+        self.out: list[st.Stmt] = []
+        self.facts: list[Expr] = []
+        self.always = always  # whether every pass of the enclosing loops gets here
+        self.loops: list[Var] = []
+        self.writes = False
+        self.members = 0
+        self.returned = False
+        self.requirements: dict[Expr, str] = {}
+        self.siblings: Sequence[ast.stmt] = ()
+        self.statement: ast.AST = self.tree
+
+    def where(self, node: Any) -> str:
+        line = linecache.getline(self.code.co_filename, node.lineno).strip()
+        return f"{self.code.co_qualname.rpartition('<locals>.')[2]}, line {node.lineno}: `{line}`"
+
+    def assume(self, test: Expr) -> None:
+        known = (part for part in alg.conjuncts(self.locals.spelled_out(test)) if not part.reads)
+        self.facts = [*self.facts, *known]
+
+    @contextmanager
+    def branch(self, test: Expr | None = None, always: bool = False) -> Iterator[list[st.Stmt]]:
+        saved = self.out, self.facts, self.always
+        self.out, self.always = [], self.always and always
+        if test:
+            self.assume(test)
+        yield self.out
+        self.out, self.facts, self.always = saved

@@ -1,0 +1,123 @@
+"""Translates a function, and each helper that it calls, once for each kind of argument."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.frontend.python.arithmetic import Arithmetic
+from labkit.frontend.python.capture import Path
+from labkit.frontend.python.frame import Frame, LocatedError, Routine, Unit
+from labkit.frontend.python.kinds import TAG, Number, lowered
+from labkit.frontend.python.objects import (
+    Captured,
+    captured,
+)
+from labkit.frontend.python.parameters import as_argument, as_parameter, passed, signature_of
+from labkit.frontend.python.statements import body_of, result_of
+from labkit.frontend.python.variables import RESULT, LocalTypes
+from labkit.frontend.values import Value
+from labkit.ir import stmt as st
+from labkit.ir.expr import Call, Expr, Name, Var
+
+_MOST_PASSES = 200
+
+
+def _translate(
+    unit: Unit, path: Path, params: dict[str, Any], always: bool, member: int, slot: str
+) -> Routine:
+    learned = LocalTypes()
+    for _ in range(_MOST_PASSES):
+        before = LocalTypes(dict(learned.slots), set(learned.set_in_loop))
+        function = Frame(unit, path, learned, always, member, slot)
+        body = body_of(function, params)
+        if learned == before:
+            break
+    else:
+        raise LocatedError(
+            f"{function.where(function.tree)}: the types of its locals do not settle. Use fewer."
+        )
+    unit.requirements |= function.requirements
+    parts = function.code.co_qualname.rpartition("<locals>.")[2].split(".")
+    label = "_".join(part.strip("_<>") for part in parts) + (f"_{member}" if function.members else "")
+    name, returns = unit.captures.unique(f"{label}_{slot}" if slot else label), learned.slots.get(RESULT)
+    names = tuple(node for node in passed(params.values()) if isinstance(node, Name | Var))
+    dtype = result_of(function, {}).dtype if returns else None
+    unit.functions[name] = st.Function(
+        name, names, dtype, body, takes_object=True, hints=tuple(function.locals.hints)
+    )
+    return Routine(name, returns, function.writes, function.members)
+
+
+def call_routine(
+    unit: Unit,
+    path: Path,
+    args: Sequence[Any],
+    keywords: dict[str, Any],
+    always: bool,
+) -> tuple[Routine, Any]:
+    """Translates a function for these kinds of argument, if that is new. Gives it, and the call's value."""
+    routine = unit.captures.values[path]
+    if isinstance(routine, types.MethodType):
+        by_name = bool(path) and unit.captures.values[path[:-1]] is routine.__self__
+        args = [Captured(path[:-1] if by_name else unit.captures.follow(path, "attr", "__self__")), *args]
+    function = getattr(routine, "__func__", routine)
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+        given = signature.bind(*args, **keywords).arguments
+    except TypeError as error:
+        raise LabkitError(f"{function.__qualname__} cannot take these arguments: {error}") from None
+    python = Arithmetic(unit.captures.python_int, unit.captures.python_float)
+    for name, p in signature.parameters.items():
+        if name not in given and p.default is not p.empty:
+            given[name] = captured(unit.captures, unit.captures.follow(path, "default", name))
+    given = {name: as_argument(python, given.get(name, ())) for name in signature.parameters}
+    params = {name: as_parameter(name, x) for name, x in given.items()}
+    values = tuple(lowered(node) for node in passed(given.values()))
+
+    def translated(number: int, slot: str = "") -> Routine:
+        key = (path, signature_of(tuple(params.values())), always, number, slot)
+        if any(
+            made is None and unit.captures.values[other[0]] == routine for other, made in unit.made.items()
+        ):
+            raise LabkitError(f"{function.__qualname__} calls itself, which a kernel cannot. Use a loop")
+        if key not in unit.made:
+            unit.made[key] = None
+            unit.made[key] = _translate(unit, path, params, always, number, slot)
+        made = unit.made[key]
+        assert made
+        return made
+
+    def member(number: int) -> Number:
+        first = translated(number)
+        if not first.returns:
+            return Value(Call(first.name, values, "void"))
+        returns = first.returns
+        if first.writes and TAG in returns.slots:
+            return _result_of_writer(first, values)
+        return returns.unpack(
+            lambda slot: Call(
+                translated(number, slot if returns.suffix(slot) else "").name, values, returns.slots[slot]
+            )
+        )
+
+    made = translated(0)
+    if made.members and made.writes:
+        raise LabkitError(
+            f"{function.__qualname__} writes an array, so it may return one number, not a tuple"
+        )
+    return made, tuple(map(member, range(made.members))) if made.members else member(0)
+
+
+def _result_of_writer(made: Routine, args: tuple[Expr, ...]) -> Value:
+    """A helper that writes may be called only once, so the caller cannot ask which kind it returned."""
+    assert made.returns
+    dtype, *others = (slot for slot in made.returns.slots if slot != TAG)
+    if others:
+        raise LabkitError(
+            f"{made.name} writes an array, and returns both {dtype} and {others[0]}. Convert each result to one type"
+        )
+    return Value(Call(made.name, args, dtype), all(weak for (_, weak), _ in made.returns.kinds))

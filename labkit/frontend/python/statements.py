@@ -1,0 +1,190 @@
+"""Translates the statements of a function object."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from labkit.errors import LabkitError
+from labkit.frontend.python import ints
+from labkit.frontend.python.frame import Frame, LocatedError
+from labkit.frontend.python.kinds import Number, cases_of, plain
+from labkit.frontend.python.loops import for_range
+from labkit.frontend.python.objects import (
+    is_void,
+    members_of,
+    routine_at,
+)
+from labkit.frontend.python.operands import binary, condition, evaluated, number
+from labkit.frontend.python.parameters import as_local
+from labkit.frontend.python.variables import RESULT
+from labkit.frontend.values import Value, node_of
+from labkit.ir import algebra as alg
+from labkit.ir import stmt as st
+from labkit.ir.expr import Call, Expr, Load, const
+
+
+def _may_be_masked_next(frame: Frame, target: ast.Name, x: Any) -> bool:
+    """In `h *= k; h &= mask` the product may pass 64 bits, so the two lines are translated as one."""
+    alone = getattr(frame.statement, "targets", None) == [target] or isinstance(
+        frame.statement, ast.AugAssign
+    )
+    return (
+        alone
+        and isinstance(x, Value)
+        and ints.low_bits(node_of(x)) is not node_of(x)
+        and any(frame.locals.is_used_up_by(target.id, following) for following in frame.siblings[1:2])
+    )
+
+
+def _assign(frame: Frame, target: ast.expr, x: Any) -> None:
+    if isinstance(target, ast.Name) and _may_be_masked_next(frame, target, x):
+        return frame.locals.hand_on(target.id, x)
+    if isinstance(target, ast.Name):
+        return frame.locals.bind(target.id, x, frame.locals.is_constant(target.id, frame.siblings))
+    if isinstance(target, ast.Tuple):
+        members = members_of(frame.captures, x)
+        if len(members) != len(target.elts):
+            raise LabkitError(f"{len(members)} values cannot be unpacked into {len(target.elts)}")
+        direct = all(
+            isinstance(t, ast.Name) and frame.locals.is_constant(t.id, frame.siblings) for t in target.elts
+        )
+        labels = [f"new_{t.id}" if isinstance(t, ast.Name) else "new" for t in target.elts]
+        members = members if direct else tuple(map(frame.locals.pinned, members, labels))
+        for part, member in zip(target.elts, members, strict=True):
+            _assign(frame, part, member)
+        return None
+    place = evaluated(frame, target) if isinstance(target, ast.Subscript) else None
+    if (
+        not isinstance(place, Value)
+        or not isinstance(to := node_of(place), Load)
+        or not isinstance(x, Number)
+        or is_void(x)
+    ):
+        raise LabkitError("only a local name or one element of an array can be assigned to")
+    own = [var for var in frame.unit.ranges if not any(var.name in at.vars for at in to.args)]
+    if (
+        frame.always
+        and own
+        and frame.path == routine_at(frame.captures, ())
+        and not any(at.reads for at in to.args)
+    ):
+        frame.requirements[alg.less(own[0].extent, 2)] = (
+            f"{frame.where(target)} would race: every value of {own[0].name} writes the same element of "
+            f"{to.buffer.name}. Give each its own element, or use lk.sum for a total."
+        )
+    frame.writes = True
+    return frame.out.append(st.Store(to, alg.canonical(frame.python.to(x, to.dtype))))
+
+
+def _give(frame: Frame, x: Any) -> None:
+    if is_void(x):
+        frame.out.append(st.Evaluate(node_of(x)))
+        x = None
+    is_tuple = isinstance(x, tuple) and x and all(isinstance(member, Number) for member in x)
+    if x is not None and frame.returned and frame.members != (len(x) if is_tuple else 0):
+        raise LabkitError("every `return` of a helper must give the same number of values")
+    if is_tuple:
+        frame.members, x = len(x), x[frame.member]
+    if x is None:
+        return frame.out.append(
+            st.Jump("return", result_of(frame, {}) if RESULT in frame.locals.slots else None)
+        )
+    if not isinstance(x, Number):
+        raise LabkitError("a helper may return a number, a tuple of numbers, or nothing")
+    frame.returned = True
+    return frame.out.append(st.Jump("return", result_of(frame, frame.locals.packed(RESULT, x))))
+
+
+def result_of(frame: Frame, parts: dict[str, Expr]) -> Expr:
+    """The slot of the result that this translation returns."""
+    slots = frame.locals.slots[RESULT].slots
+    slot = frame.slot if frame.slot in slots else next(iter(slots))
+    return parts.get(slot, const(0, slots[slot]))
+
+
+def _statement(frame: Frame, node: ast.stmt) -> None:
+    if getattr(node, "orelse", None) and not isinstance(node, ast.If):
+        raise LabkitError("`else` on a loop cannot be compiled")
+    match node:
+        case ast.Assign(targets=targets):
+            value = evaluated(frame, node.value)
+            value = frame.locals.pinned(value, "value") if targets[1:] else value
+            for target in targets:
+                _assign(frame, target, value)
+        case ast.AnnAssign() if node.value:
+            _assign(frame, node.target, evaluated(frame, node.value))
+        case ast.AugAssign():
+            left = number(frame, node.target)
+            with frame.branch(always=True) as effects:
+                right = number(frame, node.value)
+            left = frame.locals.pinned(left, "before") if effects else left
+            frame.out += effects
+            _assign(frame, node.target, binary(frame, node.op, left, right))
+        case ast.If():
+            test = condition(frame, node.test)
+            before = set(frame.locals.possible)
+            with frame.branch(test) as body:
+                _block(frame, node.body)
+            after_body, frame.locals.possible = frame.locals.possible, before
+            with frame.branch(alg.negate(test)) as otherwise:
+                _block(frame, node.orelse)
+            frame.locals.possible |= after_body
+            frame.out += st.when(test, tuple(body), tuple(otherwise))
+            if isinstance(node.body[-1], ast.Return | ast.Continue | ast.Break):
+                frame.assume(alg.negate(test))
+        case ast.For():
+            for_range(frame, node, partial(_block, frame, node.body))
+        case ast.While():
+            with frame.locals.repeated(node), frame.branch() as body:
+                test = condition(frame, node.test)
+                body += st.when(alg.negate(test), (st.Jump("break"),))
+                _block(frame, node.body)
+            frame.out.append(st.Repeat(tuple(body)))
+        case ast.Return():
+            nothing = node.value is None or (
+                isinstance(node.value, ast.Constant) and node.value.value is None
+            )
+            _give(frame, None if nothing or node.value is None else evaluated(frame, node.value))
+        case ast.Break() | ast.Continue():
+            frame.out.append(st.Jump("break" if isinstance(node, ast.Break) else "continue"))
+        case ast.Expr(value=ast.Call() as call):
+            result = evaluated(frame, call)
+            nodes = [plain(node_of(x)) for _, x in cases_of(result)] if isinstance(result, Number) else []
+            frame.out += [st.Evaluate(e) for e in nodes if isinstance(e, Call)][:1]
+        case ast.Pass() | ast.Expr(value=ast.Constant()):
+            pass
+        case _:
+            raise LabkitError(f"a `{type(node).__name__.lower()}` statement cannot be compiled")
+
+
+def _block(frame: Frame, body: Sequence[ast.stmt]) -> None:
+    for n, node in enumerate(body):
+        frame.siblings, frame.statement = body[n:], node
+        frame.python.line = node.lineno
+        frame.locals.start_statement()
+        try:
+            _statement(frame, node)
+        except LocatedError:
+            raise
+        except LabkitError as error:
+            raise LocatedError(f"{frame.where(node)}: {str(error).rstrip('.')}.") from None
+        if isinstance(node, ast.Return | ast.Break | ast.Continue):
+            break
+        frame.always &= not any(isinstance(inner, ast.Return) for inner in ast.walk(node))
+
+
+def body_of(frame: Frame, params: dict[str, Any]) -> st.Block:
+    for name, x in params.items():
+        frame.locals.stores[name] += 1
+        frame.locals.bind(name, as_local(x), frame.locals.stores[name] == 1)
+    tree = frame.tree
+    _block(
+        frame, [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
+    )
+    body = frame.locals.declared_in(frame.out)
+    if RESULT in frame.locals.slots and not (body and isinstance(body[-1], st.Jump)):
+        return (*body, st.Jump("return", result_of(frame, {})))
+    return body

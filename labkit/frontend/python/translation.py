@@ -1,0 +1,160 @@
+"""The IR of a function object, and the cache that finds it again for another object of the same kind."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import inspect
+import itertools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from labkit.errors import LabkitError
+from labkit.frontend.python import capture
+from labkit.frontend.python.capture import Captures, Path
+from labkit.frontend.python.claims import Claim, Claims
+from labkit.frontend.python.frame import Unit
+from labkit.frontend.python.leftovers import functions_called
+from labkit.frontend.python.objects import routine_at
+from labkit.frontend.python.routines import call_routine
+from labkit.frontend.values import Value, node_of
+from labkit.ir import effects
+from labkit.ir import stmt as st
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import Buffer, Expr, Param, Var
+
+_KEPT = 64
+Fields = dict[Path, Any]
+
+
+class PythonTypes(NamedTuple):
+    """What stands for Python's int and float on a target."""
+
+    int: str
+    float: str
+
+
+def _size_of(
+    param: Param,
+    parts: Mapping[Path, Buffer | Param],
+    found: Fields,
+    ranges: tuple[Var, ...],
+    shape: tuple[int, ...],
+) -> int:
+    for path, part in parts.items():
+        if part is param:
+            return int(found[path])
+        if isinstance(part, Buffer) and param in part.shape:
+            return int(found[path].shape[part.shape.index(param)])
+    return shape[[var.extent for var in ranges].index(param)]
+
+
+@dataclass(frozen=True, eq=False)
+class Translation:
+    """It holds none of the object's values. `identity` covers what the user wrote, and nothing that we make of it."""
+
+    types: PythonTypes
+    name: str
+    identity: str
+    kinds: dict[Path, object]
+    parts: dict[Path, Buffer | Param]
+    fields: dict[str, Path]
+    ranges: tuple[Var, ...]
+    range_names: tuple[str, ...]
+    answers: Mapping[Claim, bool]
+    call: Expr
+    module: st.Module
+    _proved_for: dict[Param, int] = field(repr=False)  # the last sizes that gave these answers
+
+    @cached_property
+    def written(self) -> dict[str, bool]:
+        """For each array that the body writes, whether it never reads it."""
+        read = effects.reads(self.module.everything)
+        return {a.buffer.name: a.buffer not in read for a in self.module.arrays if a.role == "inout"}
+
+    def serves(self, found: Fields, shape: tuple[int, ...]) -> bool:
+        """Whether the same indices need a test at run time."""
+        size = partial(_size_of, parts=self.parts, found=found, ranges=self.ranges, shape=shape)
+        if all(size(param) == value for param, value in self._proved_for.items()):
+            return True
+        claims = Claims(size)
+        if any(claims.decide(claim) != answer for claim, answer in self.answers.items()):
+            return False
+        self._proved_for.clear()
+        self._proved_for.update(claims.params)
+        return True
+
+
+def _identity(unit: Unit) -> str:
+    codes = {unit.captures.values[path].__code__ for path, *_ in unit.made}
+    texts = [ast.unparse(capture.syntax_of(code, code.co_filename)) for code in codes]
+    parts = [
+        (part.name, part.dtype, len(getattr(part, "shape", ()))) for part in unit.captures.parts.values()
+    ]
+    return hashlib.sha256(repr((sorted(texts), sorted(parts))).encode()).hexdigest()
+
+
+def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields) -> Translation:
+    rank, captures = len(shape), Captures(body, *types, replaced)
+    entry = routine_at(captures, ())
+    if entry is None:
+        raise LabkitError(f"the body must be a Python function or an object with __call__, not {body!r}.")
+    names = list(inspect.signature(captures.values[entry]).parameters)[:rank]
+    if len(names) < rank:
+        raise LabkitError(f"the range has {rank} dimensions, so the body must take {rank} indices.")
+    sizes = tuple(captures.unique(f"{name}_range") for name in names)
+    ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
+    claims = Claims(lambda param: _size_of(param, captures.parts, captures.values, ranges, shape))
+    unit = Unit(captures, ranges, claims, call_routine)
+    routine, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True)
+    if not routine.writes:
+        raise LabkitError(
+            "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
+        )
+    call = node_of(value)
+    functions = functions_called(call, unit.functions)
+    written = effects.writes(tuple(stmt for function in functions for stmt in function.body))
+    buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
+    scalars = [
+        *captures.parts.values(),
+        *(n for b in buffers for n in b.shape),
+        *(var.extent for var in ranges),
+    ]
+    name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
+    module = st.Module(
+        tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
+        tuple(st.ScalarArgument(param, param.dtype) for param in scalars if isinstance(param, Param)),
+        (),
+        functions,
+        captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure"),
+        tuple(itertools.starmap(st.Requirement, unit.requirements.items())),
+    )
+    return Translation(
+        types, name, _identity(unit), captures.kinds, captures.parts, captures.names(),
+        ranges, sizes, claims.answers, call, module, claims.params,
+    )  # fmt: skip
+
+
+class TranslationCache:
+    """Most recently used first. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._known: list[Translation] = []
+        self._lock = threading.RLock()
+
+    def look_up(
+        self, body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields
+    ) -> tuple[Translation, Fields]:
+        """The translation of `body` with some fields replaced, and the value of each field."""
+        with self._lock:
+            for position, known in enumerate(self._known):
+                if known.types == types and len(known.ranges) == len(shape):
+                    found = capture.read_fields(body, known.kinds, replaced)
+                    if found and known.serves(found, shape):
+                        self._known.insert(0, self._known.pop(position))
+                        return known, found
+            self._known = [made := _translate(body, shape, types, replaced), *self._known[: _KEPT - 1]]
+        return made, capture.read_fields(body, made.kinds, replaced) or {}
