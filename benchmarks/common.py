@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import labkit as lk
-from labkit.runtime.bench import Bench, DeviceData
+from labkit.runtime.bench import DeviceData, LoadedProgram
 from labkit.runtime.cases import Check, Expected, InputSet
 from labkit.runtime.direct import driver_for
 from labkit.runtime.trial import Trial
@@ -65,7 +65,7 @@ def checked_timer(
     This is the worker's own procedure, run here so that large arrays need no second reference.
     """
     name = kernel._program.results[0].name
-    bench = Bench(DeviceData(driver_for(kernel.device), values), kernel._program)
+    bench = LoadedProgram(DeviceData(driver_for(kernel.device), values), kernel._program)
     trial = Trial(bench, Check((InputSet("", {name: Expected(expected, atol)}),)))
     verdict = trial.judge()
     if not verdict.ok:

@@ -22,7 +22,7 @@ from labkit.analysis.explanation import Explanation
 from labkit.backends.opencl.target import opencl_devices
 from labkit.compiler import compile_schedule
 from labkit.measuring.store import store
-from labkit.runtime.worker import SHARED
+from labkit.runtime.worker import SHARED_WORKER
 
 os.environ |= {
     "POCL_CACHE_DIR": scratch_folder(),
@@ -115,21 +115,21 @@ def to_timing(device: Any) -> None:
         pairs.append((first, median_seconds(bare, [setting[:1]])))
     mine, peer = (statistics.median(times) for times in zip(*pairs, strict=True))
     row("New knob value to checked timing, ms; pyopencl", mine * 1e3, peer * 1e3, f"{mine / peer:.2f} x")
-    builds = SHARED._process.builds
+    builds = SHARED_WORKER._process.builds
     again = median_seconds(ours, SETTINGS)
     panel.wait()
-    row("A setting already seen, ms", again * 1e3, "", f"{SHARED._process.builds - builds} builds")
+    row("A setting already seen, ms", again * 1e3, "", f"{SHARED_WORKER._process.builds - builds} builds")
 
 
 def worker_memory() -> None:
     import psutil
 
-    SHARED.close()
+    SHARED_WORKER.close()
     x, sizes = lk.tensor("x", 1 << 18), []
     y = lk.schedule(lk.compute("y", x.shape, lambda i: x[i] + 1))
     for n in range(300):
         lk.build(y.split("i", n + 2)).measure(repeats=1)
-        sizes.append(psutil.Process(SHARED.pid).memory_info().rss / 2**20)
+        sizes.append(psutil.Process(SHARED_WORKER.pid).memory_info().rss / 2**20)
     row(
         "Worker memory, MiB: the most in 300 settings; after 30",
         max(sizes),

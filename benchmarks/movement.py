@@ -126,6 +126,7 @@ def copy_bandwidth(mebibytes: int) -> float:
     """The driver's own copy, or ours if that is faster."""
     import pyopencl as cl
 
+    from labkit.backends.driver import Run
     from labkit.runtime.direct import driver_for
 
     x = lk.tensor("x", mebibytes << 18)
@@ -133,8 +134,8 @@ def copy_bandwidth(mebibytes: int) -> float:
     driver = driver_for(kernel.device)
     buffers = [driver.buffer(data.nbytes) for _ in range(2)]
     driver.write(buffers[1], data)
-    driver = np.median([driver.seconds([cl.enqueue_copy(driver.queue, *buffers)]) for _ in range(15)])
-    return float(2e-9 * data.nbytes / min(driver, checked_timer(kernel, {"x": data}, data)()))
+    own = np.median([driver.seconds(Run([cl.enqueue_copy(driver.queue, *buffers)], 0)) for _ in range(15)])
+    return float(2e-9 * data.nbytes / min(own, checked_timer(kernel, {"x": data}, data)()))
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.target import Target
 from labkit.kernel import Inputs, Kernel
 from labkit.measuring.best_setting import best_stored
-from labkit.problems.base import Problem, Trying
+from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
@@ -100,8 +100,8 @@ DaskClient = Annotated[
 
 def problem_of(x: Buildable) -> Problem:
     if isinstance(x, Kernel):
-        return x._problem.afresh()
-    return x.afresh() if isinstance(x, Problem) else Expression(x)
+        return x._problem.reloaded()
+    return x.reloaded() if isinstance(x, Problem) else Expression(x)
 
 
 def device_of(x: Any, device: Device | str | None) -> Device:
@@ -216,7 +216,9 @@ def sanitize(
 ) -> sanitizer.Report:
     """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
     problem, chosen = problem_of(x), _target_for(x, target)
-    return problem.sanitize(setting_of(x, problem, chosen, knobs), chosen, Trying.of(inputs, None, None))
+    return problem.sanitize(
+        setting_of(x, problem, chosen, knobs), chosen, CheckOptions.of(inputs, None, None)
+    )
 
 
 @checked
@@ -239,7 +241,7 @@ def tune(
     With a Dask `client`, trials run on its workers, and each model of device gets its own search.
     """
     problem = problem_of(x)
-    trying = Trying.of(inputs, rtol, atol)
+    options = CheckOptions.of(inputs, rtol, atol)
     budget = Budget(seconds, trials, timeout, repeats, random.getrandbits(32) if seed is None else seed)
     models = cluster_devices(client, device).values() if client else [{"": device_of(x, device)}]
-    return Study(run_studies(problem, models, trying, budget, client))
+    return Study(run_studies(problem, models, options, budget, client))

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import difflib
 import operator
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any
 
 MOST_ITEMS = 100_000  # in a list that the user gives
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "numpy",
+    "pyopencl",
+    "wgpu",
+    "clang",
+}  # they fail for whoever called them
 
 
 class LabkitError(Exception):
@@ -20,6 +30,24 @@ class ScheduleError(LabkitError):
 
 class BuildError(LabkitError):
     """The driver's compiler rejected the source. The message holds its log."""
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether it is labkit's own refusal, or came from the user's code. Anything else is a fault in labkit."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)
+    )
+    callers = [package for package in packages if package not in _LIBRARIES]
+    return isinstance(error, LabkitError | MemoryError) or callers[-1:] != ["labkit"]
+
+
+@contextmanager
+def ignoring_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_refusal(error):
+            raise
 
 
 def choices(wrong: object, known: Iterable[str]) -> str:

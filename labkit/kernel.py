@@ -15,7 +15,7 @@ from labkit.errors import ScheduleError
 from labkit.export.folder import export
 from labkit.frontend.expressions.tensors import Named
 from labkit.measuring.session import Session
-from labkit.problems.base import Problem, Trying
+from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
 from labkit.runtime.direct import queue_of, runner_for
@@ -90,7 +90,7 @@ class Kernel:
         cold: bool = False,
     ) -> Measurement:
         """Checks and times the kernel in a worker process. `cold` empties the caches before each run."""
-        session = Session(self._problem.afresh(), self.device, Trying.of(inputs, rtol, atol))
+        session = Session(self._problem.reloaded(), self.device, CheckOptions.of(inputs, rtol, atol))
         return session.measure(session.job(self._setting), timeout, cold, repeats=repeats)
 
     @checked
@@ -112,5 +112,7 @@ class Kernel:
         atol: Tolerance | None = None,
     ) -> Path:
         """Writes the source, its launch, test data, and a script that runs and checks it without labkit."""
-        job = Session(self._problem.afresh(), self.device, Trying.of(inputs, rtol, atol)).job(self._setting)
+        job = Session(self._problem.reloaded(), self.device, CheckOptions.of(inputs, rtol, atol)).job(
+            self._setting
+        )
         return export(Path(folder), job, self.device, self.schedule)

@@ -22,7 +22,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import labkit as lk
-from labkit.problems.base import Trying
+from labkit.problems.base import CheckOptions
 from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import Worker
@@ -217,8 +217,8 @@ def outcomes_of(subject, x, inputs, count):
         kernel = lk.build(x, knobs={})
     except lk.ScheduleError:  # tensor cores, on another device
         return []
-    device, worker, trying = kernel.device, Worker(), Trying.of(inputs, None, None)
-    case = kernel._problem.case(kernel.knobs, device._target, trying)
+    device, worker, options = kernel.device, Worker(), CheckOptions.of(inputs, None, None)
+    case = kernel._problem.case(kernel.knobs, device._target, options)
     source = getattr(kernel._problem, "text", kernel.source)
 
     def program(text):

@@ -28,7 +28,7 @@ SECTOR_BYTES, BANKS = 32, 32
 
 
 @dataclass(frozen=True)
-class Site:
+class AccessSite:
     """A read or write in the IR, with the loops and conditions around it."""
 
     at: Load
@@ -42,20 +42,20 @@ def sites(
     functions: dict[str, st.Function],
     loops: tuple[For, ...] = (),
     tests: tuple[Expr, ...] = (),
-) -> Iterator[Site]:
+) -> Iterator[AccessSite]:
     for stmt in block:
         written = stmt.to if isinstance(stmt, st.Store) else None
         for e in (*stmt.to.args, stmt.value) if isinstance(stmt, st.Store) else st.own_exprs(stmt):
             for node, facts in proofs.guarded(e, lambda node: isinstance(node, Load | Call)):
                 if isinstance(node, Load):
-                    yield Site(node, "read", loops, tests + facts)
+                    yield AccessSite(node, "read", loops, tests + facts)
                 elif isinstance(node, Call):
                     function = functions[node.function]
                     table: dict[Expr, Expr] = dict(zip(function.params, node.args, strict=True))
                     body = st.map_exprs(function.body, lambda e, table=table: alg.replace(e, table))  # type: ignore[misc]
                     yield from sites(body, functions, loops, tests + facts)
         if written:
-            yield Site(written, "write", loops, tests)
+            yield AccessSite(written, "write", loops, tests)
         match stmt:
             case For():
                 yield from sites(stmt.body, functions, (*loops, stmt), tests)
@@ -131,7 +131,7 @@ def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
 
 
 def _describe(
-    site: Site, kernel: KernelFunction, warp: dict[str, Any], target: Target, is_row: bool
+    site: AccessSite, kernel: KernelFunction, warp: dict[str, Any], target: Target, is_row: bool
 ) -> Access:
     at, size = site.at, itemsize(site.at.dtype)
     shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]

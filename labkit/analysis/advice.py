@@ -38,7 +38,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Facts:
+class KernelFacts:
     """What the rules know about one kernel. `feedback` is the driver's own report, if it has been built."""
 
     kernel: KernelFunction
@@ -92,7 +92,7 @@ class Facts:
         return max(memory, local, self.multiply_adds / _ARITHMETIC_RATE, 1)
 
 
-def _few_groups(facts: Facts) -> Iterator[Finding]:
+def _few_groups(facts: KernelFacts) -> Iterator[Finding]:
     target, groups, items = facts.target, facts.groups, facts.kernel.items
     wanted = target.compute_units * (_ITEMS_TO_HIDE_LATENCY if target.gpu else 1)
     slowdown = max(
@@ -110,7 +110,7 @@ def _few_groups(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _wasted_transactions(facts: Facts) -> Iterator[Finding]:
+def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
     base = facts.least_cycles
     for scope in ("global", "local"):
         own = [
@@ -147,7 +147,7 @@ def _wasted_transactions(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def _spills(facts: Facts) -> Iterator[Finding]:
+def _spills(facts: KernelFacts) -> Iterator[Finding]:
     cap, arrays = (
         facts.registers or _MOST_REGISTERS,
         [b for b in declared(facts.kernel, "private") if b.shape],
@@ -172,7 +172,7 @@ def _spills(facts: Facts) -> Iterator[Finding]:
         yield Finding("spills", evidence, advice, 1.2 + 8 * (need - cap) / need)
 
 
-def _narrow_on_gpu(facts: Facts) -> Iterator[Finding]:
+def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
     streamed = [a for a in facts.far if a.reuse <= 2 and a.waste <= 1.3]
     share = sum(facts.cycles(a, a.ideal) for a in streamed) / facts.least_cycles
     in_flight = sum(a.in_flight for a in streamed if a.kind == "read") or sum(a.in_flight for a in streamed)
@@ -197,7 +197,7 @@ def _narrow_on_gpu(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _rereads(facts: Facts) -> Iterator[Finding]:
+def _rereads(facts: KernelFacts) -> Iterator[Finding]:
     reads = [a for a in facts.far if a.kind == "read" and a.reuse >= 8]
     for_each_sum = sum(a.instructions for a in reads) / max(facts.multiply_adds, 1)
     if reads and facts.multiply_adds and for_each_sum > 0.2:
@@ -215,7 +215,7 @@ def _rereads(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _on_cpu(facts: Facts) -> Iterator[Finding]:
+def _on_cpu(facts: KernelFacts) -> Iterator[Finding]:
     target, total = facts.target, sum(a.instructions for a in facts.accesses) or 1
     jumping = [
         a
@@ -281,7 +281,7 @@ def _on_cpu(facts: Facts) -> Iterator[Finding]:
         yield Finding("barriers", evidence, "Use groups of one work-item, with private caches.", 1.5)
 
 
-def findings(kernels: Sequence[Facts]) -> list[Finding]:
+def findings(kernels: Sequence[KernelFacts]) -> list[Finding]:
     """The worst few, each cause once. A small kernel's faults count for less than a large one's."""
     best: dict[str, Finding] = {}
     total = sum(facts.least_cycles for facts in kernels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from labkit.analysis.accesses import accesses_of
-from labkit.analysis.advice import Facts, findings
+from labkit.analysis.advice import KernelFacts, findings
 from labkit.compiler import Compiled
 
 
@@ -22,7 +22,7 @@ class Explanation:
         said = [(feedback or {}).get(launch.kernel, {}) for launch in compiled.program.launches]
         self.findings = findings(
             [
-                Facts(
+                KernelFacts(
                     kernel,
                     [a for a in self.accesses if a.kernel == kernel.name],
                     self._target,

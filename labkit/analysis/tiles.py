@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.analysis.accesses import SIZE, Site, extent_of, sites
+from labkit.analysis.accesses import SIZE, AccessSite, extent_of, sites
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
@@ -39,7 +39,7 @@ def group_counts(kernel: KernelFunction) -> dict[str, int]:
     return {bound.var.name: extent_of(bound.var) for bound in kernel.grid if bound.axis in GROUP_AXES}
 
 
-def _touched(site: Site, kernel: KernelFunction, group: dict[str, int], level: int) -> tuple[Any, Any]:
+def _touched(site: AccessSite, kernel: KernelFunction, group: dict[str, int], level: int) -> tuple[Any, Any]:
     tests = alg.all_of(test for test in site.tests if not test.reads)
     free = [loop.var for loop in site.loops if level < VECTOR or loop.mode == "vector"]
     free += [bound.var for bound in kernel.grid if bound.axis not in GROUP_AXES and level == GROUP]

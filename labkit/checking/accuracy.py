@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.ir.dtypes import describe
+from labkit.ir.dtypes import dtype_info
 from labkit.ir.target import Language
 
 # OpenCL's full profile, in ulps. WGSL allows at least as much, and `_wgsl` adds the rest.
@@ -18,7 +18,7 @@ ULPS = {
 }  # fmt: skip
 ROUGH_IN_WGSL = ("sin", "cos", "tan", "sinh", "tanh", "arcsin", "arccos", "arctan", "arctan2")
 _NUMPY_ULPS = 4  # the reference is not exact either
-_EPS = describe("float32").eps
+_EPS = dtype_info("float32").eps
 
 
 def wide(values: Any) -> Any:

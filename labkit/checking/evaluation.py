@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from labkit.checking.arithmetic import Bounded, Piece, Plain, or_zero
-from labkit.checking.plan import Plan, factors_of, nodes_of, shrunk
+from labkit.checking.plan import ReferencePlan, factors_of, nodes_of, shrunk
 from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var
@@ -114,7 +114,9 @@ def _uses(root: Expr) -> Counter[Expr]:
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, values: Mapping[str, Any], arithmetic: Plain, piece: int = _PIECE) -> None:
+    def __init__(
+        self, plan: ReferencePlan, values: Mapping[str, Any], arithmetic: Plain, piece: int = _PIECE
+    ) -> None:
         self._plan = plan
         self._values = values
         self._arithmetic = arithmetic

@@ -10,13 +10,13 @@ import numpy as np
 from labkit.checking import reruns, untraced
 from labkit.checking.doubts import users_tolerance, with_doubt
 from labkit.checking.fitting import by_field
-from labkit.checking.stated import Stated
-from labkit.checking.verifying import Verifier, fingerprint
+from labkit.checking.stated import StatedResults
+from labkit.checking.verifying import VerifyReview, function_digest
 from labkit.runtime.cases import Case, Check, Expected, InputSet, digest
 from labkit.runtime.comparison import is_uniform, poison
 
 
-def _own_tolerances(stated: Stated) -> dict[str, Any]:
+def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
     inputs, sums = list(stated.inputs.values()), stated.long_sums()
     floats = {name: wanted for name, wanted in stated.wanted.items() if wanted.dtype.kind in "fc"}
     probed = floats if stated.repeatable else {}
@@ -42,7 +42,9 @@ def _own_tolerances(stated: Stated) -> dict[str, Any]:
     return found
 
 
-def _sets(stated: Stated, outputs: Sequence[str], rtol: float | None, atol: float | None) -> list[InputSet]:
+def _sets(
+    stated: StatedResults, outputs: Sequence[str], rtol: float | None, atol: float | None
+) -> list[InputSet]:
     """A tolerance of the user's own is taken as it is, and is for their inputs alone."""
 
     def timed(tolerances: Mapping[str, Any]) -> InputSet:
@@ -73,7 +75,7 @@ def case_for(
     atol: float | None,
 ) -> Case:
     """`values` are the arguments at this setting, as copies on the host."""
-    stated = Stated(values, setting, expect, outputs)
+    stated = StatedResults(values, setting, expect, outputs)
 
     def check() -> Check:
         with np.errstate(all="ignore"):
@@ -87,13 +89,13 @@ def case_for(
             tuple(outputs),
             inputs=others if outputs else (),
             unjudged=others if stated.wanted and not verify else (),
-            review=Verifier(verify, values, start, setting) if verify else None,
+            review=VerifyReview(verify, values, start, setting) if verify else None,
         )
 
     salt = f"{rtol} {atol}{digest(stated.wanted)}"
     if outputs or verify or stated.ignored:
-        salt += f"{sorted(outputs)} {stated.ignored} {fingerprint(verify)}"
+        salt += f"{sorted(outputs)} {stated.ignored} {function_digest(verify)}"
     case = Case(values, check, salt, nbytes=sum(values[name].nbytes for name in stated.arrays))
     if stated.repeatable:  # it is called on other inputs too, which the key need not tell
-        case.variant = f"{case.key} {fingerprint(expect)}"
+        case.variant = f"{case.key} {function_digest(expect)}"
     return case

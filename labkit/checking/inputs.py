@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from labkit.analysis.work import flops
-from labkit.checking.plan import Plan
+from labkit.checking.plan import ReferencePlan
 from labkit.errors import LabkitError, choices
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.ir.dtypes import INDEX, itemsize
@@ -48,7 +48,7 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
 
     @cache
     def burden(size: int) -> float:
-        plan = Plan(algorithm, with_free(size), fuse=False)
+        plan = ReferencePlan(algorithm, with_free(size), fuse=False)
         nbytes = max(map(plan.nbytes, algorithm.names))
         return max(
             nbytes / _DEFAULT_BYTES,

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from labkit.checking.inputs import index_limits, index_makers
-from labkit.checking.patterns import NEGATIVE, PATTERNS, POSITIVE, Data, Feature
-from labkit.checking.plan import SHORT_SUM, Plan
+from labkit.checking.patterns import NEGATIVE, PATTERNS, POSITIVE, Feature, PatternArray
+from labkit.checking.plan import SHORT_SUM, ReferencePlan
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Const, Reduce, is_op
 
 _FEW_RESULTS, _FEW_BYTES, _EXTRA_SETS = 64, (64 << 10, 8 << 20), 10
 
 
-def _terms(plan: Plan, *ops: str) -> int:
+def _terms(plan: ReferencePlan, *ops: str) -> int:
     """The length of the longest such reduction; 0 without one."""
     reductions = (node for node in plan.nodes if isinstance(node, Reduce) and node.op in ops)
     return max((math.prod(plan.extent(axis.extent) for axis in node.axes) for node in reductions), default=0)
 
 
-def _patterns(plan: Plan) -> list[str]:
+def _patterns(plan: ReferencePlan) -> list[str]:
     divides = any(is_op(node, "divide", "log", "power") and is_float(node.dtype) for node in plan.nodes)
     picks = _terms(plan, "maximum", "minimum") > 0
     has: dict[Feature | None, bool] = {
@@ -52,7 +52,7 @@ def _edge_indices(shape: tuple[int, ...], dtype: str, below: int) -> Any:
 
 
 def other_inputs(
-    plan: Plan, values: Mapping[str, Any], given: Collection[str], computes: bool
+    plan: ReferencePlan, values: Mapping[str, Any], given: Collection[str], computes: bool
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each label, and the arguments that it replaces. Indices stay in range, and the user's scalars stay."""
     algorithm = plan.algorithm
@@ -68,13 +68,13 @@ def other_inputs(
     scalars = [p for p in algorithm.params if p.dtype != INDEX and p.name not in {*given, *makers}]
     for seed, pattern in enumerate(_patterns(plan) if computes else ["a wide range", "zeros and ties"]):
         changes: dict[str, Any] = {
-            name: Data(pattern, name, *shapes[name], terms, constants, seed) for name in arrays
+            name: PatternArray(pattern, name, *shapes[name], terms, constants, seed) for name in arrays
         }
         # Large scalars would only make everything overflow.
         if not (PATTERNS[pattern].edges or PATTERNS[pattern].needs):
             mild = "small values" if pattern == "a wide range" and len(scalars) > 2 else pattern
             changes |= {
-                p.name: Data(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars
+                p.name: PatternArray(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars
             }
         for name in indices & shapes.keys() - set(given) if pattern == "zeros and ties" else ():
             changes[name] = _edge_indices(*shapes[name], limits[name])
@@ -84,5 +84,5 @@ def other_inputs(
         signs = {name: POSITIVE if number else NEGATIVE for number, name in enumerate(arrays)}
         yield (
             "one negative array beside positive ones",
-            {name: Data(pattern, name, *shapes[name]) for name, pattern in signs.items()},
+            {name: PatternArray(pattern, name, *shapes[name]) for name, pattern in signs.items()},
         )

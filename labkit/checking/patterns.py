@@ -18,7 +18,7 @@ _PERIOD = 1_048_573  # a larger array repeats; the number is prime, so no tile o
 
 
 @dataclass(frozen=True)
-class Data:
+class PatternArray:
     """One array of a pattern, as a recipe. A worker makes it again, so it is neither kept nor sent.
 
     `terms` is the length of the longest sum, and `constants` are the numbers that the expression mentions.
@@ -60,21 +60,21 @@ def _signs(rng: np.random.Generator, count: int) -> Any:
     return 2 * rng.integers(0, 2, count, np.int8) - 1
 
 
-def _whole_numbers(data: Data, rng: np.random.Generator, count: int) -> Any:
+def _whole_numbers(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
     """Small enough that sums of them, and of their products, are exact in any order. None is zero if that can be."""
     most = min(max(math.isqrt(2**23 // max(data.terms, 1)), 1), 7)
     values = rng.integers(1, most + 1, count, np.int8) * _signs(rng, count)
     return values * (rng.random(count) * data.terms <= 2**24) if data.terms > 2**24 else values
 
 
-def _ties(data: Data, rng: np.random.Generator, count: int) -> Any:
+def _ties(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
     """Few values, so that comparisons meet equal operands."""
     near = (-1, 0, 1) if is_integer(data.dtype) else (0,)
     mentioned = [sign * c + step for c in data.constants for sign in (1, -1) for step in near]
     return rng.choice([0, 0, 0.5, -0.5, 1, -1, 2, -2, 3, *mentioned], count)
 
 
-def _wide_range(data: Data, rng: np.random.Generator, count: int) -> Any:
+def _wide_range(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
     kind = np.dtype(data.dtype)
     if kind.kind in "iu":
         limits = np.iinfo(kind)
@@ -91,24 +91,24 @@ def _wide_range(data: Data, rng: np.random.Generator, count: int) -> Any:
     return sizes * _signs(rng, count)
 
 
-def _small(data: Data, rng: np.random.Generator, count: int) -> Any:
+def _small(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
     """A layer of weights like these neither shrinks nor magnifies what goes through it."""
     if np.dtype(data.dtype).kind in "biu":
         return rng.integers(0, 4, count) * (rng.random(count) < 0.25)
     return rng.uniform(-1, 1, count) * min(math.sqrt(3 / max(data.terms, 1)), 1 / 8)
 
 
-def _one_sign(sign: int) -> Callable[[Data, np.random.Generator, int], Any]:
-    def draw(data: Data, rng: np.random.Generator, count: int) -> Any:
+def _one_sign(sign: int) -> Callable[[PatternArray, np.random.Generator, int], Any]:
+    def draw(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
         return sign * rng.uniform(*_ranges(np.dtype(data.dtype))[1], count)
 
     return draw
 
 
-def _large(sign: int) -> Callable[[Data, np.random.Generator, int], Any]:
+def _large(sign: int) -> Callable[[PatternArray, np.random.Generator, int], Any]:
     """Beyond the numbers that people start a maximum from, but for those such as -1e9 that stand for infinity."""
 
-    def draw(data: Data, rng: np.random.Generator, count: int) -> Any:
+    def draw(data: PatternArray, rng: np.random.Generator, count: int) -> Any:
         least = {1: 2**6, 2: 2**14}.get(np.dtype(data.dtype).itemsize, 2**22)
         return sign * least * rng.uniform(1, 1.9, count)
 
@@ -137,13 +137,13 @@ def _mark_edges(array: Any, rng: np.random.Generator, sign: int) -> None:
 
 
 @dataclass(frozen=True)
-class Pattern:
+class InputPattern:
     """`exact` data is made for arithmetic to round nothing. `edges` is the sign of the extremes there.
 
     A pattern that `needs` a feature is used only for expressions that have it.
     """
 
-    draw: Callable[[Data, np.random.Generator, int], Any]
+    draw: Callable[[PatternArray, np.random.Generator, int], Any]
     exact: bool = False
     edges: int = 0
     needs: Feature | None = None
@@ -151,14 +151,14 @@ class Pattern:
 
 # The most telling come first, since a large problem may not get them all.
 PATTERNS = {
-    "whole numbers": Pattern(_whole_numbers, exact=True),
-    "a wide range": Pattern(_wide_range),
-    POSITIVE: Pattern(_one_sign(1), edges=1),
-    NEGATIVE: Pattern(_one_sign(-1), edges=-1),
-    "small values": Pattern(_small),
-    "zeros and ties": Pattern(_ties, exact=True),
-    "negative values with positive edges": Pattern(_one_sign(-1), edges=1, needs="long sum"),
-    "large negative values": Pattern(_large(-1), needs="extreme"),
-    "large positive values": Pattern(_large(1), needs="extreme"),
-    "zeros": Pattern(lambda data, rng, count: np.zeros(count), exact=True, needs="pole"),
+    "whole numbers": InputPattern(_whole_numbers, exact=True),
+    "a wide range": InputPattern(_wide_range),
+    POSITIVE: InputPattern(_one_sign(1), edges=1),
+    NEGATIVE: InputPattern(_one_sign(-1), edges=-1),
+    "small values": InputPattern(_small),
+    "zeros and ties": InputPattern(_ties, exact=True),
+    "negative values with positive edges": InputPattern(_one_sign(-1), edges=1, needs="long sum"),
+    "large negative values": InputPattern(_large(-1), needs="extreme"),
+    "large positive values": InputPattern(_large(1), needs="extreme"),
+    "zeros": InputPattern(lambda data, rng, count: np.zeros(count), exact=True, needs="pole"),
 }

@@ -67,7 +67,7 @@ def shrunk(
         steps[longest] = -(-steps[longest] // 2)
 
 
-class Plan:
+class ReferencePlan:
     """A stage is `inlined`, and computed where it is read, if it is too large to store.
 
     With `fuse`, so is one that is read once, element for element. A sample of its reader then needs only a

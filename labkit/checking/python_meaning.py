@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from labkit.checking.doubts import doubt_of, magnitudes, users_tolerance
-from labkit.checking.twin import NOBODY, MakeTwin, Twin
+from labkit.checking.twin import NOBODY, MakeTwin, PythonTwin
 from labkit.checking.untraced import near
 from labkit.errors import LabkitError
 from labkit.ir import dtypes
@@ -47,7 +47,7 @@ class PythonMeaning:
 
     def check(self) -> Check:
         """Python runs a sample; and then the rest, if that will not take long."""
-        twin = self._twin = Twin(self.name, self.shape, self.make, self.values, self.written)
+        twin = self._twin = PythonTwin(self.name, self.shape, self.make, self.values, self.written)
         total, started = twin.total, time.monotonic()
         runs = -(-total // _RUN)
         firsts = np.random.default_rng(0).choice(runs, min(runs, _SAMPLE // _RUN), replace=False) * _RUN
@@ -102,7 +102,7 @@ class PythonMeaning:
     def _nudged(self, seed: int) -> dict[str, Any]:
         rng, step = (
             np.random.default_rng(seed),
-            self.slack * dtypes.describe(self.precision).eps * 2 ** (seed % 4),
+            self.slack * dtypes.dtype_info(self.precision).eps * 2 ** (seed % 4),
         )
 
         def moved(value: Any) -> Any:
@@ -123,7 +123,7 @@ class PythonMeaning:
         tried = bad & np.isin(self._twin.arrays[name].writers, calls)
         wanted, moves = expected.values[tried].astype(np.float64), 0.0
         for seed in range(_NUDGES):
-            twin = Twin(self.name, self.shape, self.make, self._nudged(seed), self.written)
+            twin = PythonTwin(self.name, self.shape, self.make, self._nudged(seed), self.written)
             try:
                 twin.run(calls.tolist(), _SAMPLE_SECONDS)
             except LabkitError:

@@ -29,7 +29,7 @@ from labkit.checking.evaluation import Evaluator, Samples
 from labkit.checking.inputs import awkward_sizes, inputs_for
 from labkit.checking.other_inputs import other_inputs
 from labkit.checking.patterns import PATTERNS
-from labkit.checking.plan import Plan
+from labkit.checking.plan import ReferencePlan
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import is_float
@@ -37,7 +37,7 @@ from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
 from labkit.ir.target import Target
 from labkit.runtime.cases import STOP, Check, Expected, InputSet, Stopped
 
-# Budgets, in `Plan.seconds`. The time that passes is up to about four times that.
+# Budgets, in `ReferencePlan.seconds`. The time that passes is up to about four times that.
 _IN_FULL = 1.2  # the timed inputs are compared in full up to here, and sampled beyond
 _TIMED_SAMPLE, _OTHER_SAMPLE = 0.1, 0.02
 _PERTURBED = 4.0  # for evaluating a deep graph again, where nothing else can tell
@@ -50,7 +50,7 @@ _COMPOUNDED = 2.0**-8  # a bound looser than this is set against what errors rea
 _PERTURBATIONS = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
 
-def _moved_only(plan: Plan) -> set[Tensor]:
+def _moved_only(plan: ReferencePlan) -> set[Tensor]:
     """The tensors whose elements are copies of inputs and constants."""
     moved = set(plan.algorithm.names) - plan.bodies.keys()
     for stage, body in plan.bodies.items():
@@ -67,7 +67,7 @@ def _moved_only(plan: Plan) -> set[Tensor]:
     return moved
 
 
-def _samples(plan: Plan, seconds: float, seed: int, most: float = math.inf) -> Samples:
+def _samples(plan: ReferencePlan, seconds: float, seed: int, most: float = math.inf) -> Samples:
     """Along each axis, a quarter of the sample is at each end, where tiles are ragged."""
     rng = np.random.default_rng(seed)
 
@@ -85,7 +85,7 @@ def _samples(plan: Plan, seconds: float, seed: int, most: float = math.inf) -> S
 class _Reference:
     def __init__(self, algorithm: Algorithm, values: Mapping[str, Any]) -> None:
         self.algorithm = algorithm
-        self.plan = Plan(algorithm, values, fuse=True)
+        self.plan = ReferencePlan(algorithm, values, fuse=True)
         self.moved = _moved_only(self.plan)
         self.computes = not self.moved >= set(algorithm.outputs) or any(
             isinstance(node, Op | Reduce) and node.reads and not is_op(node, "where")
@@ -295,7 +295,7 @@ def with_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> list[Any]:
 
     It goes in pieces only where numpy's temporaries would be larger than any input or output.
     """
-    plan = Plan(algorithm, values, fuse=False)
+    plan = ReferencePlan(algorithm, values, fuse=False)
     evaluator = Evaluator(plan, values, Plain(), max(1 << 22, plan.most_elements))
     with np.errstate(all="ignore"):
         return [made.value for made in evaluator.outputs({}, threads=False, routines=True).values()]
@@ -303,7 +303,7 @@ def with_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> list[Any]:
 
 def run_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> bool:
     """Runs `with_numpy`, for its time. False if that would take, or has taken, more than a few seconds."""
-    if Plan(algorithm, values, fuse=False).seconds({}, plain=True) > _NUMPY_SECONDS:
+    if ReferencePlan(algorithm, values, fuse=False).seconds({}, plain=True) > _NUMPY_SECONDS:
         return False
     deadline = time.monotonic() + 2 * _NUMPY_SECONDS
     token = STOP.set(lambda: time.monotonic() > deadline)

@@ -13,7 +13,7 @@ import numpy as np
 from labkit.checking import untraced
 from labkit.checking.doubts import magnitudes, typical, with_doubt
 from labkit.checking.patterns import ends
-from labkit.checking.stated import Stated
+from labkit.checking.stated import StatedResults
 from labkit.ir.dtypes import is_float
 from labkit.runtime.cases import Expected, InputSet
 from labkit.runtime.comparison import is_uniform, poison, wrong_elements
@@ -73,7 +73,7 @@ def _sharpened(expected: Expected, inputs: Iterable[Any], dtype: Any) -> Expecte
     return None if share == 1 else Expected(values, np.fmax(share * tolerance, rounding))
 
 
-def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> list[InputSet]:
+def against_smooth(timed: InputSet, stated: StatedResults, outputs: Iterable[str]) -> list[InputSet]:
     """The timed run, doubted where a neighbour's value would pass or the answer is there; then runs to clear that."""
     inputs, values = stated.inputs.values(), stated.values
     sharp = {n: _sharpened(e, inputs, values[n].dtype) for n, e in timed.expected.items() if not e.doubt}
@@ -104,7 +104,7 @@ def against_smooth(timed: InputSet, stated: Stated, outputs: Iterable[str]) -> l
     return [replace(first, expected={**first.expected, **doubted}), *again]
 
 
-def on_exact_inputs(stated: Stated) -> Iterator[InputSet]:
+def on_exact_inputs(stated: StatedResults) -> Iterator[InputSet]:
     """A long sum hides a lost term in its rounding, but not on a few round values.
 
     Rounding keeps zeros, signs, order and symmetry, on which a kernel may rely.
@@ -129,7 +129,7 @@ def _has_structure(array: Any) -> bool:
     return not is_uniform(array) and bool(ordered or mirrored or np.count_nonzero(array) < 0.99 * array.size)
 
 
-def _hides_an_end(timed: InputSet, stated: Stated, name: str) -> bool:
+def _hides_an_end(timed: InputSet, stated: StatedResults, name: str) -> bool:
     """Whether the first or last elements along some axis of an input could be lost unnoticed."""
     array = stated.inputs[name]
     for place in (*ends(array, 0), *ends(array, -1)):
@@ -150,7 +150,7 @@ def _ends_only(array: Any, scale: int, larger: int) -> Any:
     return made
 
 
-def on_ends_alone(timed: InputSet, stated: Stated) -> Iterator[InputSet]:
+def on_ends_alone(timed: InputSet, stated: StatedResults) -> Iterator[InputSet]:
     """Shows a reduction that starts late or stops short, where the user's inputs would not."""
     sums = stated.long_sums()
     terms = {n: array for n, array in stated.inputs.items() if n not in stated.wanted and array.size > 1}

@@ -21,7 +21,7 @@ from labkit.runtime.comparison import is_uniform
 _QUICK_SECONDS = 1.0  # a slower function is called only once
 
 
-class Stated:
+class StatedResults:
     """`wanted` is what arrays should hold after a run.
 
     `inputs` are the float arrays that go into it, and `inexact` has the complex ones too.

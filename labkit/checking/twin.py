@@ -24,7 +24,7 @@ class Recording:
     """An array that notes the call that wrote each element, and the call that read it."""
 
     def __init__(
-        self, twin: Twin, name: str, values: Any, writers: Any, readers: Any, at: tuple[int, ...] = ()
+        self, twin: PythonTwin, name: str, values: Any, writers: Any, readers: Any, at: tuple[int, ...] = ()
     ) -> None:
         self._twin = twin
         self._name = name
@@ -70,7 +70,7 @@ class Recording:
         self.writers[key] = call
 
 
-class Twin:
+class PythonTwin:
     """Calls are numbered in row-major order. `race` describes the first one found, which ends the run."""
 
     def __init__(

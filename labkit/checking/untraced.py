@@ -11,7 +11,7 @@ import numpy as np
 
 from labkit.checking.accuracy import grid, is_exact
 from labkit.checking.doubts import finite_magnitudes, magnitudes, typical
-from labkit.ir.dtypes import describe, is_float
+from labkit.ir.dtypes import dtype_info, is_float
 
 _ULPS, _HALF_ULPS = 512, 4
 _LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
@@ -101,7 +101,7 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
     """What adding the inputs up may lose, measured by doing so. `spread` is from `sensitivity`, or None."""
     count = terms_of(inputs, wanted)
     working = np.promote_types(np.finfo(dtype).dtype, np.float32)
-    eps, sizes = describe(working).eps, finite_magnitudes(wanted)
+    eps, sizes = dtype_info(working).eps, finite_magnitudes(wanted)
     share, lost, total = 0.0, 0.0, wanted.sum(dtype=np.complex128)
     usual = typical(wanted)
     for terms in _plain_sums([array for array in inputs if array.size >= count]):

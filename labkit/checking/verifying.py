@@ -15,7 +15,7 @@ import numpy as np
 
 from labkit.errors import LabkitError, choices
 from labkit.runtime.cases import digest
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, failure
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "builtins")  # whose functions stay as they are
 _READING = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "loadmat", "read"}
@@ -38,7 +38,7 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def fingerprint(x: Any, seen: tuple[Any, ...] = ()) -> str:
+def function_digest(x: Any, seen: tuple[Any, ...] = ()) -> str:
     """Changes whenever a function might give another answer: with its code, or anything that it reads."""
     parts: list[Any]
     if any(x is earlier for earlier in seen):
@@ -64,11 +64,11 @@ def fingerprint(x: Any, seen: tuple[Any, ...] = ()) -> str:
         return x.co_name
     else:  # nothing is known of other objects or of files, so a verdict that depends on one is never used again
         return repr(x) if isinstance(x, int | float | complex | str | bytes | None) else uuid.uuid4().hex
-    return hashlib.sha256(repr([fingerprint(part, (*seen, x)) for part in parts]).encode()).hexdigest()
+    return hashlib.sha256(repr([function_digest(part, (*seen, x)) for part in parts]).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class Verifier:
+class VerifyReview:
     """`start` is what the arrays that the kernel may write hold before it runs."""
 
     verify: Callable[..., Any]
@@ -108,13 +108,13 @@ class Verifier:
     def __call__(self, verdict: Measurement, written: dict[str, Any]) -> Measurement:
         try:
             objection = self._objection(written)
-        except Exception as error:  # it is the user's code, and may fail in any way
-            said = (
-                str(error)
+        except Exception as error:
+            failed = failure(error, {})
+            return (
+                failed
                 if isinstance(error, LabkitError)
-                else f"verify raised {type(error).__name__}: {error}"
+                else replace(failed, error=f"verify raised {failed.error}")
             )
-            return Measurement("refused", error=said)
         if objection:
             return Measurement("wrong", error=objection, feedback=verdict.feedback)
         verdict = replace(verdict, compared=f"{verdict.compared} verify accepted the results.".strip())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from labkit.ir.program import SCALARS
 from labkit.measuring.session import Job
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.cases import Expected
-from labkit.runtime.comparison import poison
+from labkit.runtime.comparison import RULES, poison
 from labkit.runtime.direct import driver_for
 from labkit.schedules import Schedule
 
@@ -29,9 +30,9 @@ _FILES = ("launch.json", "kernel.cl", "schedule.txt", "run.py", "data.npz")
 
 def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """The values and the tolerance of every element. Outside a sample, anything goes."""
-    tolerance = np.float32(0) if expected.tolerance is None else expected.tolerance
     if expected.at is None:
-        return expected.values, tolerance
+        return expected.values, expected.tolerance
+    tolerance = np.float32(0) if expected.tolerance is None else expected.tolerance
     values, allowed = np.zeros(shape, expected.values.dtype), np.full(shape, np.inf, tolerance.dtype)
     values[np.ix_(*expected.at)] = expected.values
     allowed[np.ix_(*expected.at)] = tolerance
@@ -39,9 +40,14 @@ def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
 
 
 def _script() -> str:
-    """`standalone`, with the function that it takes from labkit in place of the import."""
-    line = f"from {name_processor.__module__} import {name_processor.__name__}\n"
-    return inspect.getsource(standalone).replace(line, f"\n{inspect.getsource(name_processor)}")
+    """`standalone`, with the source of the functions that it takes from labkit in place of their imports."""
+    before, *_, after = re.split(r"from labkit.*\n", inspect.getsource(standalone))
+    return (
+        before
+        + "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, *RULES)).rstrip()
+        + "\n"
+        + after
+    )
 
 
 def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) -> Path:
@@ -71,7 +77,7 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         if (expected := wanted.get(array.name)) and expected.values.size:
             values, tolerance = _in_full(expected, shape)
             data[f"expected_{number}"] = laid_out(values)
-            data[f"tolerance_{number}"] = laid_out(tolerance)
+            data |= {} if tolerance is None else {f"tolerance_{number}": laid_out(tolerance)}
         image = binding.images.get(array.name)
         arrays.append(
             {

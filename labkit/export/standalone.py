@@ -3,7 +3,8 @@
     python run.py [part of a device's name]
 
 launch.json describes the arguments and launches. data.npz holds inputs and expected results by the
-array's position there; for an image they are already packed as texels.
+array's position there; for an image they are already packed as texels. A result with no tolerance must match in
+every bit.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import numpy as np
 import pyopencl as cl
 
 from labkit.backends.opencl.old_pocl import name_processor
+from labkit.runtime.comparison import differences
 
 
 def allocate(context: Any, array: dict[str, Any]) -> Any:
@@ -40,20 +42,6 @@ def allocate(context: Any, array: dict[str, Any]) -> Any:
 def copy(queue: Any, to: Any, source: Any) -> None:
     images: list[Any] = [side for side in (to, source) if isinstance(side, cl.Image)]
     cl.enqueue_copy(queue, to, source, **({"origin": (0, 0), "region": images[0].shape} if images else {}))
-
-
-def count_wrong(actual: Any, expected: Any, tolerance: Any) -> int:
-    if expected.dtype.names:
-        fields = actual.view(expected.dtype)
-        return sum(
-            count_wrong(fields[name], expected[name], tolerance[name]) for name in expected.dtype.names
-        )
-    right = (actual == expected) | ((actual != actual) & (expected != expected)) | np.isinf(tolerance)
-    if expected.dtype.kind != "b":
-        with np.errstate(all="ignore"):
-            gap = np.abs(actual.astype(np.complex128) - expected)
-        right |= (tolerance > 0) & (gap <= tolerance)
-    return int(np.size(right) - np.count_nonzero(right))
 
 
 def main() -> int:
@@ -92,14 +80,14 @@ def main() -> int:
         ]
         queue.finish()
 
-    verdict = "unchecked"
+    verdict, through_image = "unchecked", any(array["image"] for array in plan["arrays"])
     for number, array in enumerate(plan["arrays"]):
         if f"expected_{number}" in data:
             expected, verdict = data[f"expected_{number}"], "inconclusive" if plan["doubt"] else "correct"
             actual = np.empty(expected.shape, array["dtype"])
             if actual.size:
                 copy(queue, actual, values[array["name"]])
-            if wrong := count_wrong(actual, expected, data[f"tolerance_{number}"]):
+            if wrong := differences(actual, expected, data.get(f"tolerance_{number}"), through_image).sum():
                 print(f"wrong: {wrong} of {actual.size} elements of {array['name']!r}")
                 return 1
     print(f"{verdict}: {sum(e.profile.end - e.profile.start for e in events) * 1e-6:.4g} ms on {device.name}")

@@ -41,7 +41,7 @@ class DType:
 
 
 @cache
-def describe(dtype: str | np.dtype[Any]) -> DType:
+def dtype_info(dtype: str | np.dtype[Any]) -> DType:
     """All that is known of a type. Its name stands for it in the IR, and in what is stored."""
     storage = np.dtype("int64" if dtype == INDEX else dtype)
     compute = f"{storage.kind}4" if storage.kind in "iuf" and storage.itemsize < 4 else storage
@@ -49,24 +49,24 @@ def describe(dtype: str | np.dtype[Any]) -> DType:
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return describe(dtype).storage
+    return dtype_info(dtype).storage
 
 
 def itemsize(dtype: str) -> int:
-    return describe(dtype).storage.itemsize
+    return dtype_info(dtype).storage.itemsize
 
 
 def is_float(dtype: str | np.dtype[Any]) -> bool:
-    return describe(dtype).storage.kind == "f"
+    return dtype_info(dtype).storage.kind == "f"
 
 
 def is_complex(dtype: str) -> bool:
-    return describe(dtype).storage.kind == "c"
+    return dtype_info(dtype).storage.kind == "c"
 
 
 def is_integer(dtype: str) -> bool:
-    return describe(dtype).storage.kind in "iu"
+    return dtype_info(dtype).storage.kind in "iu"
 
 
 def is_signed(dtype: str) -> bool:
-    return describe(dtype).storage.kind == "i"
+    return dtype_info(dtype).storage.kind == "i"

@@ -79,9 +79,9 @@ def status_message(at: int, extent: int) -> str:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
-    """`route` says how scalars travel: "direct", or in one "buffer" of `scalar_bytes`."""
+    """Scalars travel directly, or in one buffer of `scalar_bytes`. Programs compare by identity, which is quick."""
 
     language: Language
     source: str

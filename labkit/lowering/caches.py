@@ -14,7 +14,7 @@ from labkit.ir.printer import show
 from labkit.ir.stmt import Block, Declare, Section
 from labkit.ir.symbol import Symbol, fresh, label_of
 from labkit.lowering import regions
-from labkit.lowering.realize import Context, realize
+from labkit.lowering.realize import KernelContext, realize
 from labkit.lowering.regions import Region
 from labkit.scheduling.loops import Loops
 from labkit.scheduling.plan import Cache, Stage, main_reductions
@@ -28,7 +28,7 @@ def reads_of(block: Block, name: str) -> list[Load]:
 
 
 def _choose_region(
-    context: Context, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool
+    context: KernelContext, reads: list[Load], inner: list[Var], producer: Stage | None, exact: bool
 ) -> Region:
     labels = [axis.name for axis in producer.definition.axes] if producer else range(len(reads[0].args))
     if producer and producer.loops.history:  # its steps name its own axes, so the tile must have them
@@ -40,7 +40,9 @@ def _choose_region(
     return by_loops if exact or by_loops.size <= whole.size else whole
 
 
-def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: Block) -> tuple[Load, Block]:
+def lay_out(
+    context: KernelContext, cache: Cache, region: Region, dtype: str, block: Block
+) -> tuple[Load, Block]:
     """Makes the cache's buffer. Gives its element at the region's axes, and `block` reading from it."""
     kept = [n for n, axis in enumerate(region.axes) if axis.extent is not ONE]
     if cache.order is not None:
@@ -65,7 +67,7 @@ def lay_out(context: Context, cache: Cache, region: Region, dtype: str, block: B
     return load(buffer, *(region.axes[n] for n in kept)), rewritten
 
 
-def _share_out(context: Context, loops: Loops) -> Loops:
+def _deal_to_items(context: KernelContext, loops: Loops) -> Loops:
     """Deals the passes of a fill to the work-items of the group."""
     spatial = tuple(loop.name for loop in loops if not loop.reduces and loop.mode != "vector")
     plain = [replace(loop, mode="serial") if loop.name in spatial else loop for loop in loops]
@@ -79,7 +81,7 @@ def _share_out(context: Context, loops: Loops) -> Loops:
 
 
 def _fill_loops(
-    context: Context, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
+    context: KernelContext, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
 ) -> Loops:
     found = main_reductions(body)
     loops = Loops.over(axes, found[0].axes if found else (), owner=cache.name)
@@ -94,7 +96,7 @@ def _fill_loops(
             outer = next(bound.var for bound in context.grid if bound.axis == loop.axis)
             loops = loops.swap([loop], [replace(loop, var=outer)], [outer])
     if cache.scope == "local" and context.items > 1:
-        return _share_out(context, loops)
+        return _deal_to_items(context, loops)
     if alg.product(axis.extent for axis in axes).hi <= _MOST_UNROLLED_FILL * cache.vector:
         for loop in loops:
             if loop.is_plain and not loop.reduces:
@@ -103,7 +105,7 @@ def _fill_loops(
 
 
 def insert(
-    context: Context, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool
+    context: KernelContext, cache: Cache, source: str, block: Block, producer: Stage | None, exact: bool
 ) -> Block:
     """`block`, the body of the cache's loop, with the cache in front of it."""
     reads = reads_of(block, source)
@@ -162,20 +164,20 @@ def insert(
     )
 
 
-def _comment(context: Context, cache: Cache, region: Region, together: bool) -> str:
+def _comment(context: KernelContext, cache: Cache, region: Region, together: bool) -> str:
     tile = " x ".join(show(axis.extent) for axis in region.axes if axis.extent is not ONE)
     who = "the group" if (cache.scope == "local" or together) and context.items > 1 else "each item"
     step, verb = ("compute_at", "computes") if cache.kind == "compute" else ("cache_read", "loads")
     return f"{step}({cache.tensor}): {who} {verb} {f'a tile of {tile}' if tile else 'one element'}"
 
 
-def _is_zero_outside(context: Context, term: Expr, guard: Expr) -> bool:
+def _is_zero_outside(context: KernelContext, term: Expr, guard: Expr) -> bool:
     if is_op(term, "multiply", "cast"):
         return all(_is_zero_outside(context, arg, guard) for arg in term.args)
     return isinstance(term, Load) and guard in context.zero_unless.get(term, ())
 
 
-def relax_guards(context: Context, block: Block) -> Block:
+def relax_guards(context: KernelContext, block: Block) -> Block:
     """Drops the guards that caches have made idle, so that an edge tile runs the interior's inner loop.
 
     Caches hold zeros past a tensor's edge. An accumulator's spare elements are never written out, and

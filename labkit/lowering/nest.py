@@ -16,7 +16,7 @@ from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
 from labkit.lowering.pipeline import overlap
-from labkit.lowering.realize import Context, outside, realize
+from labkit.lowering.realize import KernelContext, loops_around, realize
 from labkit.scheduling import legality
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Cache, Pipeline, Plan, Stage
@@ -77,13 +77,13 @@ class _Builder:
     def is_image(self, at: Load) -> bool:
         return at.buffer.scope == "global" and at.buffer.name in self.plan.textures
 
-    def add_kernel(self, name: str, context: Context, body: Block, comment: str) -> None:
+    def add_kernel(self, name: str, context: KernelContext, body: Block, comment: str) -> None:
         self.temporaries += context.temporaries
         self.kernels.append(
             KernelFunction(name, context.grid, self.to_storage(body), tuple(context.hints), comment)
         )
 
-    def pack(self, context: Context, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
+    def pack(self, context: KernelContext, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
         """Adds the kernel that fills a global cache. Gives `body` reading from it, and its name."""
         reads = caches.reads_of(body, cache.tensor)
         if not reads:
@@ -101,7 +101,7 @@ class _Builder:
         # The copy is written in the order in which it is stored.
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
         loops = _packing_loops(axes, cache.vector, self.target)
-        own = Context(_grid(loops), self.taken)
+        own = KernelContext(_grid(loops), self.taken)
         fill = realize(
             own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape)
         )
@@ -115,10 +115,10 @@ class _Builder:
         self.temporaries.append(to.buffer)
         return body, to.buffer.name
 
-    def place(self, context: Context, cache: Cache, stage: Stage, source: str, body: Block) -> Block:
+    def place(self, context: KernelContext, cache: Cache, stage: Stage, source: str, body: Block) -> Block:
         producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
         exact = stage.loops.on_tensor_cores
-        around = outside(stage.loops, str(cache.at))
+        around = loops_around(stage.loops, str(cache.at))
 
         def fill(block: Block) -> Block:
             return caches.insert(context, cache, source, block, producer, exact)
@@ -127,7 +127,7 @@ class _Builder:
             return fill(body)
         return _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),))
 
-    def pipeline(self, context: Context, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
+    def pipeline(self, context: KernelContext, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
         async_copies = bool(self.target and self.target.ampere)
         overlapped = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
         if overlapped == body:
@@ -140,7 +140,7 @@ class _Builder:
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
         legality.whole_stage(self.plan, stage)
-        context = Context(_grid(loops), self.taken)
+        context = KernelContext(_grid(loops), self.taken)
         wanted = [replace(c, scope=self.plan.scope_of(c)) for c in self.plan.caches_in(stage.name)]
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
@@ -155,7 +155,7 @@ class _Builder:
             key=lambda c: (
                 self.plan.position[c.tensor],
                 c.kind == "read",
-                len(outside(loops, str(c.at))),
+                len(loops_around(loops, str(c.at))),
                 c.scope == "private",
             )
         )

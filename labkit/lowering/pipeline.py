@@ -10,7 +10,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Buffer, Expr, Load, is_op, load
 from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section, Store
-from labkit.lowering.realize import Context
+from labkit.lowering.realize import KernelContext
 from labkit.scheduling.plan import Pipeline
 
 
@@ -49,7 +49,7 @@ def _runs_early(fill: Section, loop: For) -> bool:
     return not read & made and all(buffer.scope != "local" for buffer in read)
 
 
-def overlap(context: Context, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
+def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
     """The statements that replace the loop. They hold every barrier that its caches need."""
     var, depth, steps = loop.var, pipeline.stages, pipeline.steps
     declared = {stmt.buffer: stmt for stmt in loop.body if isinstance(stmt, Declare)}

@@ -33,7 +33,7 @@ from labkit.scheduling.stages import rename_reductions
 
 
 @dataclass
-class Context:
+class KernelContext:
     """What the parts of one kernel share while it is built."""
 
     grid: tuple[GridLoop, ...]
@@ -69,7 +69,7 @@ def in_order(loops: Loops) -> list[Loop]:
     return sorted((loop for loop in loops if not loop.axis), key=lambda loop: loop.mode == "vector")
 
 
-def outside(loops: Loops, at: str) -> list[Loop]:
+def loops_around(loops: Loops, at: str) -> list[Loop]:
     """The work-item's loops that enclose whatever is placed at the loop `at`."""
     before = loops.loops[: loops.names.index(at) + 1]
     return [loop for loop in before if not loop.axis and loop.mode != "vector"]
@@ -79,7 +79,7 @@ def combine(op: str, total: Expr, term: Expr) -> Expr:
     return alg.apply("accumulate" if op == "add" else op, total, term)
 
 
-def store(context: Context, to: Load, value: Expr) -> Block:
+def store(context: KernelContext, to: Load, value: Expr) -> Block:
     """A store, after a serial loop for each reduction that is left in its value."""
     before: Block = ()
     while value.reduces:
@@ -118,7 +118,7 @@ def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, 
 
 class _Realizer:
     def __init__(
-        self, context: Context, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
+        self, context: KernelContext, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
     ) -> None:
         self.context, self.cache = context, cache
         self.scope: Scope = cache.scope if cache and cache.scope else "private"
@@ -146,7 +146,7 @@ class _Realizer:
             self.in_range = alg.substitute(self.in_range, {lane: ZERO})
         if self.across and to.buffer.scope != "private":
             self.in_range = alg.all_of([self.in_range, alg.less(self.across.value, 1)])
-        self.depth = len(outside(loops, cache.at)) if cache and cache.at else None
+        self.depth = len(loops_around(loops, cache.at)) if cache and cache.at else None
 
     def finish(self, totals: Sequence[Expr]) -> Block:
         value = alg.replace(self.result, dict(zip(self.marks, totals, strict=True)))
@@ -155,7 +155,7 @@ class _Realizer:
     def spatial(self, loops: Sequence[Loop], body: Block) -> Block:
         return nest([loop for loop in loops if not loop.reduces], when(self.in_range, body))
 
-    def holder(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: Scope = "private") -> Load:
+    def accumulator(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: Scope = "private") -> Load:
         """Storage with an element for each pass of `loops`."""
         kept = [loop.var for loop in loops if loop.value is not ZERO or loop.mode == "tensor_core"]
         shape, at = [var.extent for var in kept], list[Expr](kept)
@@ -170,7 +170,7 @@ class _Realizer:
         if self.cache is None or self.depth is None:
             return self.spatial(self.order, self.finish([]))
         inner, scope, steps = self.order[self.depth :], self.scope, self.cache.steps
-        held = self.holder(scope, self.result.dtype, inner, scope)
+        held = self.accumulator(scope, self.result.dtype, inner, scope)
         write = Section(
             f"cache_write({self.cache.tensor}): write the tile out",
             self.spatial(inner, (Store(self.to, held),)),
@@ -222,7 +222,7 @@ class _Realizer:
         spatial = [loop for loop in inner if not loop.reduces]
         lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector"]
         held = [
-            self.holder(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
+            self.accumulator(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
             for term in self.terms
         ]
         self.context.accumulators |= {at.buffer: self.reducing for at in held}
@@ -252,7 +252,7 @@ class _Realizer:
     def fold(self, op: str, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
         """Combines the lanes of an accumulator. Gives the statements, and the total."""
         lane = Var(Symbol(lanes.name, key="folded"), lanes.var.extent)
-        total = self.holder("total", held.dtype, spatial)
+        total = self.accumulator("total", held.dtype, spatial)
         if lane.hi < 4:
             parts = (alg.substitute(held, {lanes.var.name: const(n)}) for n in range(int(lane.hi) + 1))
             body: Block = (Store(total, reduce(partial(combine, op), parts)),)
@@ -266,7 +266,7 @@ class _Realizer:
 
     def tree(self, op: str, own: Expr, spatial: list[Loop], across: Loop) -> tuple[Block, Expr]:
         """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
-        mine, count = self.holder("shared", own.dtype, spatial, "local"), int(across.var.extent.hi)
+        mine, count = self.accumulator("shared", own.dtype, spatial, "local"), int(across.var.extent.hi)
         rounds = Var(Symbol("round", key=mine.buffer.name), const((count - 1).bit_length()))
         stride = alg.apply("right_shift", const(2 ** int(rounds.hi)), rounds) if rounds.hi else ONE
         self.context.hints.append(("stride", stride))
@@ -285,7 +285,7 @@ class _Realizer:
 
 
 def realize(
-    context: Context,
+    context: KernelContext,
     loops: Loops,
     to: Load,
     body: Expr,

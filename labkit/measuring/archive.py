@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from labkit.backends.driver import Device
+from labkit.errors import ignoring_refusals
 from labkit.ir.program import Program
 from labkit.measuring.store import Record, program_key, store
 from labkit.measuring.verdicts import CHECK, is_decisive, is_fault
 from labkit.problems.base import Problem
 from labkit.problems.edited import Editable
 from labkit.problems.expression import Expression, fingerprint
+from labkit.problems.function_object import FunctionObject
 from labkit.runtime.measurement import rank
 from labkit.scheduling.knobs import Setting
 
@@ -30,7 +32,7 @@ def standing_fault(checks: Sequence[Record]) -> Record | None:
     return next(filter(is_fault, newest.values()), None)
 
 
-class Archive:
+class ProblemRecords:
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem = problem
         self.device = device
@@ -56,10 +58,9 @@ class Archive:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _program_key(self, setting: Setting) -> str | None:
-        try:
+        with ignoring_refusals():
             return program_key(self.problem.program(setting, self.target))
-        except Exception:  # the recipe is the user's code, and may fail in any way
-            return None
+        return None
 
     def can_compile(self, setting: Setting) -> bool:
         return self._program_key(setting) is not None
@@ -73,10 +74,9 @@ class Archive:
             return False
         if not record.key.recipe:  # the first check's rows have only a name and a program to go by
             return record.name == self.problem.name or record.key.program == self._program_key(setting)
-        try:
+        with ignoring_refusals():
             return record.key.recipe == self.recipe_key(setting)
-        except Exception:  # the recipe is the user's code, and may fail in any way
-            return False
+        return False
 
     def is_current(self, record: Record) -> bool:
         """Whether its time and verdict are those of today's program and check."""
@@ -102,12 +102,12 @@ class Archive:
         failures = (x for x in self._failures if x.knobs == setting)
         return {x.status for x in failures if self.is_own(x) and not self.is_current(x)}
 
-    def _ranked(self, inputs: str, winner: Record | None) -> Iterator[Record]:
+    def _ranked(self, problem: str, inputs: str, winner: Record | None) -> Iterator[Record]:
         """A winner yields only to a time on the same inputs that can be compared with its own.
 
         That setting must have been checked since the study: otherwise the study has already passed it over.
         """
-        rows = store().fastest(self.identity, self.device._model, inputs, _MOST_ROWS)
+        rows = store().fastest(problem, self.device._model, inputs, _MOST_ROWS)
         # The first check's studies left no note of their winners.
         winner = winner or next((x for x in rows if not x.key.recipe and self.is_own(x)), None)
         if winner:
@@ -128,11 +128,16 @@ class Archive:
         winner = next(filter(self.is_own, store().winners(self.identity, self.device._model)), None)
 
         def others() -> Iterator[Record]:
-            for inputs in store().inputs(self.identity, self.device._model):
-                yield from self._ranked(inputs, None)
+            # Release 6aa8892 knew a function object by its translation, which only that compiler can make.
+            by_name = isinstance(self.problem, FunctionObject)
+            earlier = store().problems_called(self.problem.name, self.device._model) if by_name else []
+            for problem in (self.identity, *earlier):
+                for inputs in store().inputs(problem, self.device._model):
+                    yield from self._ranked(problem, inputs, None)
 
         seen = set()
-        for found in itertools.chain(self._ranked(winner.key.inputs, winner) if winner else (), others()):
+        first = self._ranked(self.identity, winner.key.inputs, winner) if winner else ()
+        for found in itertools.chain(first, others()):
             if (setting := frozenset(found.knobs.items())) not in seen:
                 seen.add(setting)
                 yield found

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Iterable
 
 from labkit.backends.driver import Device
-from labkit.errors import LabkitError
-from labkit.measuring.archive import Archive, standing_fault
+from labkit.errors import LabkitError, ignoring_refusals
+from labkit.measuring.archive import ProblemRecords, standing_fault
 from labkit.measuring.session import Session
 from labkit.measuring.store import Record
 from labkit.measuring.verdicts import CHECK, is_remembered, is_verdict
-from labkit.problems.base import DEFAULTS, Problem, Trying
+from labkit.problems.base import DEFAULT_CHECK, CheckOptions, Problem
 from labkit.problems.handwritten import Handwritten
 from labkit.scheduling.knobs import Setting, describe, settle
 
 _MOST_DOUBTFUL = 3  # after this many settings that the check cannot judge, no more are measured
 
 
-def _checks_of(archive: Archive, setting: Setting, earlier: Record | None) -> list[Record]:
+def _checks_of(archive: ProblemRecords, setting: Setting, earlier: Record | None) -> list[Record]:
     """The checks of a setting, newest first, after one more if none of them speaks for today's kernel."""
     problem, checks = archive.problem, archive.checks(setting)
     # The check of a hand-written kernel is the user's, and it or the arguments may have changed since.
@@ -27,16 +26,20 @@ def _checks_of(archive: Archive, setting: Setting, earlier: Record | None) -> li
     if any(map(is_verdict, checks)) and not user_checks:
         return checks
     last = checks[0] if checks else earlier
-    session = Session(problem, archive.device, Trying.of(None, last.rtol, last.atol) if last else DEFAULTS)
+    session = Session(
+        problem, archive.device, CheckOptions.of(None, last.rtol, last.atol) if last else DEFAULT_CHECK
+    )
     # With no inputs of its own, or a failing `expect`, it stays unchecked.
-    with contextlib.suppress(Exception):
+    with ignoring_refusals():
         job = session.job(setting)
         if not any(found.key.inputs == job.key.inputs and is_remembered(found) for found in checks):
-            session.measure(job.apart("checked"))
+            session.measure(job.unranked("checked"))
     return archive.checks(setting)
 
 
-def _best_not_wrong(archive: Archive, candidates: Iterable[tuple[Setting, Record | None]]) -> Setting | None:
+def _best_not_wrong(
+    archive: ProblemRecords, candidates: Iterable[tuple[Setting, Record | None]]
+) -> Setting | None:
     """The first that is known to be right; else the first that is not known to be wrong."""
     doubtful: list[Setting] = []
     for setting, earlier in candidates:
@@ -57,7 +60,7 @@ def _best_not_wrong(archive: Archive, candidates: Iterable[tuple[Setting, Record
 
 def best_stored(problem: Problem, device: Device) -> Setting | None:
     """The best setting that is known to be right, and never a wrong one. None leaves it to the defaults."""
-    archive = Archive(problem, device)
+    archive = ProblemRecords(problem, device)
     if all(len(knob.values) == 1 for knob in archive.knobs.values()):
         return None
     if best := _best_not_wrong(archive, ((found.knobs, found) for found in archive.contenders())):
@@ -65,9 +68,9 @@ def best_stored(problem: Problem, device: Device) -> Setting | None:
     default = settle(archive.knobs)
     if standing_fault(archive.checks(default)) or archive.old_faults(default):
         # The fault may have been that of a tolerance or an `expect` which is no longer asked for.
-        with contextlib.suppress(Exception):
-            session = Session(problem, device, DEFAULTS)
-            session.recall_or_measure(session.job(default).apart("checked"))
+        with ignoring_refusals():
+            session = Session(problem, device, DEFAULT_CHECK)
+            session.recall_or_measure(session.job(default).unranked("checked"))
     checks = archive.checks(default)
     fault = standing_fault(checks)
     suspect = "wrong" in archive.old_faults(default) and not any(found.status == "ok" for found in checks)

@@ -16,14 +16,14 @@ from labkit.ir.expr import Buffer, Var, const, load
 from labkit.ir.program import Program
 from labkit.problems.expression import Expression
 from labkit.runtime.cases import Case
-from labkit.runtime.worker import SHARED
+from labkit.runtime.worker import SHARED_WORKER
 from labkit.scheduling.knobs import settle
 
 _CHAINS = 12  # enough independent sums to hide the latency of each
 
 
 def _seconds(device: Device, program: Program, shape: int | tuple[int, ...]) -> float:
-    result = SHARED.measure(device, Case({"x": np.full(shape, 0.5, np.float32)}), program)
+    result = SHARED_WORKER.measure(device, Case({"x": np.full(shape, 0.5, np.float32)}), program)
     if not result.seconds:
         raise LabkitError(f"the device could not be measured: {result.error}")
     return result.seconds

@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.backends.driver import Device
-from labkit.errors import LabkitError
 from labkit.ir.program import Program
-from labkit.measuring.archive import Archive
+from labkit.measuring.archive import ProblemRecords
 from labkit.measuring.store import Key, Record, program_key, store
 from labkit.measuring.verdicts import CHECK, is_decisive, is_verdict
-from labkit.problems.base import Problem, Trying
+from labkit.problems.base import CheckOptions, Problem
 from labkit.runtime.binding import NeedsWideIndices, bind
 from labkit.runtime.cases import Case, digest
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED, TIMEOUT, Abandoned, device_lock
+from labkit.runtime.worker import SHARED_WORKER, TIMEOUT, Abandoned, device_lock
 from labkit.scheduling.knobs import Setting
 
 
@@ -33,35 +32,30 @@ class Job:
         """Tells the data apart. The settings of a hand-written kernel share a key, but maybe not their data."""
         return self.case.key, self.case.variant
 
-    def apart(self, why: str) -> Job:
+    def unranked(self, why: str) -> Job:
         """The same work, stored where its time is not ranked with the problem's. Its verdict still counts."""
         return replace(self, key=replace(self.key, problem=f"{self.key.problem} {why}"))
 
     def with_cold_caches(self) -> Job:
-        job = self.apart("cold")
+        job = self.unranked("cold")
         return replace(job, key=replace(job.key, inputs=f"{job.key.inputs} cold"))
 
 
-def refusal(setting: Setting, error: Exception) -> Measurement:
-    text = str(error) if isinstance(error, LabkitError) else f"{type(error).__name__}: {error}"
-    return Measurement("refused", error=text, knobs=setting)
-
-
 class Session:
-    def __init__(self, problem: Problem, device: Device, trying: Trying) -> None:
+    def __init__(self, problem: Problem, device: Device, options: CheckOptions) -> None:
         self.problem = problem
         self.device = device
-        self.trying = trying
+        self.options = options
         self.target = device._target
         self.knobs = problem.knobs(self.target)
-        self.archive = Archive(problem, device)
+        self.archive = ProblemRecords(problem, device)
         self._digests: dict[tuple[str, str], str] = {}
         self._numpy_seconds: dict[tuple[str, str], float | None] = {}
 
     def job(self, setting: Setting) -> Job:
         """Raises if the setting is impossible, or the inputs do not fit."""
         program = self.problem.program(setting, self.target)
-        revision, case = self.problem.revision, self.problem.case(setting, self.target, self.trying)
+        revision, case = self.problem.revision, self.problem.case(setting, self.target, self.options)
         if self.problem.revision is not revision:
             program = self.problem.program(setting, self.target)
         try:
@@ -90,7 +84,7 @@ class Session:
 
     def record(self, job: Job, result: Measurement, timeout: float = TIMEOUT) -> Record:
         case = job.case
-        rtol, atol = (None if x is None else float(x) for x in (self.trying.rtol, self.trying.atol))
+        rtol, atol = (None if x is None else float(x) for x in (self.options.rtol, self.options.atol))
         return store().add(
             job.key,
             self.problem.name,
@@ -106,7 +100,7 @@ class Session:
 
     def prepare(self, job: Job, stopped: Callable[[], bool]) -> None:
         """Works out the reference, while the worker starts."""
-        SHARED.warm_up()
+        SHARED_WORKER.warm_up()
         job.case.prepare(stopped)
 
     def measure(
@@ -121,7 +115,7 @@ class Session:
         self.prepare(job, stopped)  # before the device's lock is taken
         if stopped():
             raise Abandoned
-        result = SHARED.measure(self.device, job.case, job.program, timeout, cold=cold, **timing)
+        result = SHARED_WORKER.measure(self.device, job.case, job.program, timeout, cold=cold, **timing)
         return self.record(job.with_cold_caches() if cold else job, result, timeout)
 
     def recall_or_measure(

@@ -113,7 +113,7 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return db
 
 
-class Store:
+class ResultStore:
     """If the file cannot be used, `trouble` says why, and results are kept in memory instead."""
 
     def __init__(self, path: Path) -> None:
@@ -269,6 +269,11 @@ class Store:
         )
         return self._select("trials", tail, problem, device, columns="inputs", read=itemgetter(0))
 
+    def problems_called(self, name: str, device: str) -> list[str]:
+        """Those that the first check stored under this name."""
+        tail = "WHERE name = ? AND device = ? AND entry(measurement, 'recipe') IS NULL"
+        return self._select("trials", tail, name, device, columns="DISTINCT problem", read=itemgetter(0))
+
     def everything(self) -> list[Record]:
         return self._select("trials", "ORDER BY id")
 
@@ -281,9 +286,9 @@ def _default_home() -> Path:
 
 
 @cache
-def _store_in(home: str) -> Store:
-    return Store((Path(home).expanduser().absolute() if home else _default_home()) / "results.sqlite")
+def _store_in(home: str) -> ResultStore:
+    return ResultStore((Path(home).expanduser().absolute() if home else _default_home()) / "results.sqlite")
 
 
-def store() -> Store:
+def store() -> ResultStore:
     return _store_in(os.environ.get("LABKIT_HOME", ""))

@@ -9,7 +9,7 @@ from typing import Any
 
 from labkit.checking import sanitizer
 from labkit.compiler import Compiled
-from labkit.errors import LabkitError, ScheduleError, choices
+from labkit.errors import LabkitError, ScheduleError, choices, ignoring_refusals
 from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems.originals import host_copy
@@ -21,7 +21,7 @@ _MOST_SUGGESTIONS_TRIED = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Trying:
+class CheckOptions:
     """The `inputs=`, `rtol=` and `atol=` of one measurement, panel or study."""
 
     inputs: Mapping[str, Any]
@@ -29,17 +29,17 @@ class Trying:
     atol: float | None
 
     @staticmethod
-    def of(inputs: Mapping[str, Any] | None, rtol: float | None, atol: float | None) -> Trying:
+    def of(inputs: Mapping[str, Any] | None, rtol: float | None, atol: float | None) -> CheckOptions:
         if inputs is None and rtol is None and atol is None:
-            return DEFAULTS
-        return Trying({name: host_copy(value) for name, value in (inputs or {}).items()}, rtol, atol)
+            return DEFAULT_CHECK
+        return CheckOptions({name: host_copy(value) for name, value in (inputs or {}).items()}, rtol, atol)
 
     @property
     def salt(self) -> str:
         return f"{self.rtol} {self.atol}"
 
 
-DEFAULTS = Trying({}, None, None)
+DEFAULT_CHECK = CheckOptions({}, None, None)
 
 
 def by_position(order: Sequence[str], known: set[str]) -> Binder:
@@ -77,13 +77,13 @@ class Problem(ABC):
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program: ...
 
     @abstractmethod
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case: ...
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case: ...
 
     @abstractmethod
     def binder(self, setting: Setting, target: Target) -> Binder:
         """The function that names the arguments of a direct call."""
 
-    def afresh(self) -> Problem:
+    def reloaded(self) -> Problem:
         """The problem with its arrays as they are now, not as they were when it was last measured."""
         return self
 
@@ -101,9 +101,9 @@ class Problem(ABC):
         """What this setting means on `own`, compiled for another target."""
         return self.compiled(setting, other)
 
-    def sanitize(self, setting: Setting, target: Target, trying: Trying) -> sanitizer.Report:
+    def sanitize(self, setting: Setting, target: Target, options: CheckOptions) -> sanitizer.Report:
         program = self._program_on(setting, target, sanitizer.portable(target))
-        return sanitizer.sanitize(program, self.case(setting, target, trying).values, target)
+        return sanitizer.sanitize(program, self.case(setting, target, options).values, target)
 
     def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
         return self.program(setting, other)
@@ -125,9 +125,7 @@ class Problem(ABC):
     def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
         """The refusal, ending with a nearby setting that is accepted, if there is one."""
         for change in self.nearby(setting, target):
-            try:
+            with ignoring_refusals():
                 self.program(setting | change, target)
-            except Exception:  # the recipe is the user's code, and may fail in any way
-                continue
-            return ScheduleError(f"{error} Try {describe(change)}.")
+                return ScheduleError(f"{error} Try {describe(change)}.")
         return error

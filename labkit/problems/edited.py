@@ -12,7 +12,7 @@ from labkit.errors import LabkitError
 from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems import sources
-from labkit.problems.base import Binder, Problem, Trying
+from labkit.problems.base import Binder, CheckOptions, Problem
 from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting
 
@@ -56,8 +56,8 @@ class Edited(Editable):
         text = f"{sources.line_marker(1, self.filename)}\n{self.text}"
         return replace(self.generated, source=text, line_steps=(), handwritten=True)
 
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        return self.original.case(self.setting, self.target, trying)
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
+        return self.original.case(self.setting, self.target, options)
 
     def binder(self, setting: Setting, target: Target) -> Binder:
         original = self.original.binder(self.setting, self.target)

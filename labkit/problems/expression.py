@@ -11,17 +11,17 @@ from labkit.analysis.work import flops, traffic
 from labkit.checking.inputs import inputs_for
 from labkit.checking.reference import check_for, run_numpy
 from labkit.compiler import Compiled, compile_schedule
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, ignoring_refusals
 from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.program import Program
 from labkit.ir.target import Language, Target
-from labkit.problems.base import Binder, Problem, Trying, by_position
+from labkit.problems.base import Binder, CheckOptions, Problem, by_position
 from labkit.recipes.library import recipe_for
 from labkit.runtime.cases import Case
 from labkit.schedules import Schedule, schedule
-from labkit.scheduling.knobs import Knob, Setting, knobs_of
+from labkit.scheduling.knobs import Knob, Setting, knobs_of, settle
 
 
 def _label(node: Expr, hashed: Callable[[Expr], str]) -> object:
@@ -62,9 +62,9 @@ class Expression(Problem):
         self._given = x
         self._listed = isinstance(x, list | tuple)
         self._recipes: dict[Target, Callable[..., Any]] = {}
-        self._cases: dict[tuple[str, Trying, Language], Case] = {}
-        self._compile = lru_cache(maxsize=64)(self._compile_afresh)
-        self._schedule = lru_cache(maxsize=64)(self._schedule_afresh)
+        self._cases: dict[tuple[str, CheckOptions, Language], Case] = {}
+        self._compile = lru_cache(maxsize=64)(self._compile_uncached)
+        self._schedule = lru_cache(maxsize=64)(self._schedule_uncached)
         if callable(x):
             self.name = getattr(x, "__name__", "recipe")
         else:
@@ -83,7 +83,7 @@ class Expression(Problem):
     def knobs(self, target: Target) -> dict[str, Knob]:
         return knobs_of(self._recipe(target))
 
-    def _schedule_afresh(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
+    def _schedule_uncached(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
         made = self._recipe(target)(**dict(setting))
         if isinstance(
             made, Tensor | list | tuple
@@ -104,14 +104,11 @@ class Expression(Problem):
         return (schedule(self._given) if fixed else self.schedule(setting, target)).plan.algorithm
 
     def identity(self, target: Target) -> str:
-        try:
-            return fingerprint(
-                self.algorithm({name: k.default for name, k in self.knobs(target).items()}, target)
-            )
-        except Exception:  # the default setting may be an impossible one
-            return f"recipe {self.name}"
+        with ignoring_refusals():  # the default setting may be an impossible one
+            return fingerprint(self.algorithm(settle(self.knobs(target)), target))
+        return f"recipe {self.name}"
 
-    def _compile_afresh(self, setting: tuple[tuple[str, Any], ...], target: Target, wide: bool) -> Compiled:
+    def _compile_uncached(self, setting: tuple[tuple[str, Any], ...], target: Target, wide: bool) -> Compiled:
         return compile_schedule(self._schedule(setting, target), target, wide)
 
     def compiled(self, setting: Setting, target: Target) -> Compiled:
@@ -130,16 +127,16 @@ class Expression(Problem):
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self._compile(tuple(setting.items()), target, wide).program
 
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
         algorithm = self.algorithm(setting, target)
-        key = fingerprint(algorithm), trying, target.language
+        key = fingerprint(algorithm), options, target.language
         if key not in self._cases:
-            values = inputs_for(algorithm, trying.inputs, target)
+            values = inputs_for(algorithm, options.inputs, target)
             self._cases = dict(list(self._cases.items())[-1:])
             self._cases[key] = Case(
                 values,
-                partial(check_for, algorithm, values, trying.inputs, target, trying.rtol, trying.atol),
-                f"{key[0]} {trying.salt}",
+                partial(check_for, algorithm, values, options.inputs, target, options.rtol, options.atol),
+                f"{key[0]} {options.salt}",
                 partial(run_numpy, algorithm, values),
                 flops(algorithm, values),
                 traffic(algorithm, values),

@@ -25,8 +25,8 @@ from labkit.ir.expr import Var, is_op, walk
 from labkit.ir.program import Program
 from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
-from labkit.problems.base import Binder, Problem, Trying
-from labkit.problems.originals import Originals
+from labkit.problems.base import Binder, CheckOptions, Problem
+from labkit.problems.originals import OriginalArrays
 from labkit.runtime import aliases
 from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
@@ -57,16 +57,16 @@ def _compile(
 class FunctionObject(Problem):
     translations = TranslationCache()  # `parallel_for` makes a new problem at each call
 
-    def __init__(self, shape: Any, body: Any, originals: Originals | None = None) -> None:
+    def __init__(self, shape: Any, body: Any, originals: OriginalArrays | None = None) -> None:
         extents = listed(shape)
         if not 1 <= len(extents) <= 3:
             raise LabkitError(f"a range has 1 to 3 dimensions, not {len(extents)}.")
         self.shape = tuple(whole(extent, "the range", 0) for extent in extents)
         self.body = body
-        self._originals = originals or Originals()
+        self._originals = originals or OriginalArrays()
         self.name = getattr(body, "__name__", type(body).__name__)
         self._of_call: Translation | None = None  # if the last call's replaced fields made another kernel
-        self._case: tuple[Trying, Translation, Case] | None = None
+        self._case: tuple[CheckOptions, Translation, Case] | None = None
 
     def _look_up(self, target: Target, replaced: Fields) -> tuple[Translation, Fields]:
         wide_floats = target.float64 and target.language.float64_math
@@ -154,17 +154,17 @@ class FunctionObject(Problem):
         self._originals.after_call()
         return super().result(written)
 
-    def afresh(self) -> Problem:
+    def reloaded(self) -> Problem:
         return FunctionObject(self.shape, self.body, self._originals)
 
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        made, found = self._with_replaced(target, trying.inputs)
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
+        made, found = self._with_replaced(target, options.inputs)
         if made.kinds != (own := self._translation(target)).kinds:
             raise LabkitError(
                 "inputs= changes which fields hold one array, and that makes another kernel. Set the fields instead."
             )
         self.revision, self._of_call = made, None if made is own else made
-        if self._case is None or self._case[:2] != (trying, made):
+        if self._case is None or self._case[:2] != (options, made):
             values = {name: self._originals.of(value) for name, value in self._values(made, found).items()}
             # An array that is only written may still hold an earlier run's results, which would pass for these.
             for name in filter(made.written.get, made.written):
@@ -186,14 +186,14 @@ class FunctionObject(Problem):
                 "float32" if coarse else "float64",
                 32 if rough else 1,
                 any(is_op(node, "multiply", "divide") and is_float(node.dtype) for node in in_wgsl),
-                trying.rtol,
-                trying.atol,
+                options.rtol,
+                options.atol,
             )
             nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
             self._case = (
-                trying,
+                options,
                 made,
-                Case(values, meaning.check, self.identity(target) + trying.salt, nbytes=nbytes),
+                Case(values, meaning.check, self.identity(target) + options.salt, nbytes=nbytes),
             )
         return self._case[2]
 

@@ -21,17 +21,17 @@ from labkit.backends.opencl import declarations, signature
 from labkit.backends.storage import is_native
 from labkit.checking.expectation import case_for
 from labkit.checking.verifying import call_by_name
-from labkit.errors import LabkitError, ScheduleError, byte_size, choices, listed, whole
+from labkit.errors import LabkitError, ScheduleError, byte_size, choices, ignoring_refusals, listed, whole
 from labkit.frontend.python.capture import is_array
 from labkit.ir import dtypes
 from labkit.ir.program import Array, Launch, Program, Scalar
 from labkit.ir.target import Target
 from labkit.lowering import limits
 from labkit.problems import sources
-from labkit.problems.base import Binder, Problem, Trying, by_position
+from labkit.problems.base import Binder, CheckOptions, Problem, by_position
 from labkit.problems.edited import Editable
 from labkit.problems.options import read_options
-from labkit.problems.originals import Originals, host_copy
+from labkit.problems.originals import OriginalArrays, host_copy
 from labkit.runtime import aliases
 from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting, describe
@@ -128,7 +128,7 @@ class Handwritten(Editable):
         self._knobs_of = {key: _named(value, knobs) for key, value in self.args.items()}
         judges = [expect, verify, *(expect.values() if isinstance(expect, Mapping) else ())]
         self._knobs_judged = set[str]().union(*(_named(judge, knobs) for judge in judges))
-        self._originals = Originals()  # shared with every copy of this problem
+        self._originals = OriginalArrays()  # shared with every copy of this problem
         self._forget()
 
     def _forget(self) -> None:
@@ -139,7 +139,7 @@ class Handwritten(Editable):
         }
         self._cases: _Cases | None = None
 
-    def afresh(self) -> Problem:
+    def reloaded(self) -> Problem:
         fresh = copy.copy(self)
         fresh._forget()
         return fresh
@@ -263,9 +263,9 @@ class Handwritten(Editable):
 
     # The check
 
-    def case(self, setting: Setting, target: Target, trying: Trying) -> Case:
-        if self._cases is None or self._cases.trying is not trying:
-            self._cases = _Cases(trying)
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
+        if self._cases is None or self._cases.options is not options:
+            self._cases = _Cases(options)
         cases = self._cases
         case = self._case(cases, setting, target)
         if cases.key is None:
@@ -274,7 +274,7 @@ class Handwritten(Editable):
         return case
 
     def _case(self, cases: _Cases, setting: Setting, target: Target) -> Case:
-        values, given = self._values(setting, target), cases.trying.inputs
+        values, given = self._values(setting, target), cases.options.inputs
         for name in given.keys() - values.keys():
             raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
         # A knob that only sizes local memory changes nothing in the check.
@@ -290,7 +290,7 @@ class Handwritten(Editable):
                     if key not in cases.fixed:
                         cases.fixed[key] = self._originals.of(value)
                     values[key] = cases.fixed[key]
-            rtol, atol = cases.trying.rtol, cases.trying.atol
+            rtol, atol = cases.options.rtol, cases.options.atol
             case = case_for(values, setting, self.expect, self.outputs, self.verify, rtol, atol)
         cases.by_knobs = dict([*cases.by_knobs.items(), (chosen, case)][-_KEPT_SETTINGS:])
         return case
@@ -301,19 +301,17 @@ class Handwritten(Editable):
         tried = 0
         for values in itertools.islice(itertools.product(*ranges), _MOST_SETTINGS_TRIED):
             setting = dict(zip(self._knobs, values, strict=True))
-            try:
+            with ignoring_refusals():
                 if tried < _MOST_CASES_TRIED and self.allows(setting):
                     tried += 1
                     yield self._case(cases, setting, target)
-            except Exception:  # the functions are the user's code, and may fail at a setting in any way
-                continue
 
 
 class _Cases:
-    """The cases of one `Trying`. They share their key, and the copies of what does not depend on knobs."""
+    """The cases of one `CheckOptions`. They share their key, and the copies of what does not depend on knobs."""
 
-    def __init__(self, trying: Trying) -> None:
-        self.trying = trying
+    def __init__(self, options: CheckOptions) -> None:
+        self.options = options
         self.key: str | None = None
         self.fixed: dict[str, Any] = {}
         self.by_knobs: dict[_Chosen, Case] = {}

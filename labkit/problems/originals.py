@@ -41,7 +41,7 @@ class _History:
     looks: int = 0
 
 
-class Originals:
+class OriginalArrays:
     """An array that differs from what the last call left in it was changed by the user, and counts as it is."""
 
     def __init__(self) -> None:

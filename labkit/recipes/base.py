@@ -21,13 +21,13 @@ _TYPICAL_SIZE = 1021
 
 @dataclass(frozen=True)
 class Pattern:
-    """The knobs for one stage, and the function that applies them to its `Steps`."""
+    """The knobs for one stage, and the function that applies them to its `StageSteps`."""
 
     knobs: dict[str, Knob]
     apply: Callable[..., None]
 
 
-def choose(default: Any, *values: Any) -> Any:
+def knob_around(default: Any, *values: Any) -> Any:
     """A knob over `values` that starts at `default`, which need not be among them."""
     return knob(sorted({default, *values}), default=default)
 
@@ -40,11 +40,11 @@ def power_above(n: float) -> int:
     return 1 << max(int(n) - 1, 0).bit_length()
 
 
-def typical(extent: Expr) -> int:
+def typical_extent(extent: Expr) -> int:
     return max(int(evaluate(extent, {}, _TYPICAL_SIZE)), 1)
 
 
-class Steps:
+class StageSteps:
     """Applies steps to one stage, by the short names of its loops."""
 
     def __init__(self, s: Schedule, name: str) -> None:
@@ -67,7 +67,7 @@ class Steps:
         return [loop.name for loop in self.loops if loop.reduces]
 
     def extent(self, *loops: str) -> int:
-        return typical(alg.product(self.stage.loops[name].var.extent for name in loops))
+        return typical_extent(alg.product(self.stage.loops[name].var.extent for name in loops))
 
     def is_fixed(self, *loops: str) -> bool:
         return all(self.stage.loops[name].var.extent.hi < INF for name in loops)
@@ -80,7 +80,7 @@ class Steps:
 
     def stride(self, at: Load, loop: str) -> int | None:
         """Elements between two passes of a loop, or None if that varies."""
-        address = alg.flat(at.args, [alg.index(typical(n)) for n in at.buffer.shape])
+        address = alg.flat(at.args, [alg.index(typical_extent(n)) for n in at.buffer.shape])
         return alg.slope(address, self.stage.loops[loop].var.name)
 
     def full(self, loop: str) -> str:
@@ -133,13 +133,13 @@ class Steps:
     def accumulate(self, at: str) -> None:
         self.s = self.s.cache_write(self.name, "private", at=self.full(at))
 
-    def spread(self, loops: Sequence[str], items: int) -> tuple[str, str]:
+    def item_per_pass(self, loops: Sequence[str], items: int) -> tuple[str, str]:
         """Fuses loops, and runs them as groups of `items` work-items."""
         group, item = self.split(self.fuse(loops, "flat"), items, "group", "item")
         self.bind({group: "group.x", item: "local.x"})
         return group, item
 
-    def deal(self, loops: Sequence[str], passes: int) -> str:
+    def chunk_per_group(self, loops: Sequence[str], passes: int) -> str:
         """Fuses loops, and gives `passes` of them to each group of one work-item. Gives the serial loop."""
         group, turn = self.split(self.fuse(loops, "flat"), max(passes, 1), "group", "turn")
         self.bind({group: "group.x"})

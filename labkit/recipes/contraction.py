@@ -9,7 +9,7 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find, is_op
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, Steps, choose, power_below, typical
+from labkit.recipes.base import Pattern, StageSteps, knob_around, power_below, typical_extent
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 from labkit.scheduling.plan import BarrierKind, Fetch, Stage, main_reductions
@@ -40,20 +40,20 @@ def recognise(stage: Stage) -> Contraction | None:
     own = [loop for loop in spatial if (loop in a.vars) != (loop in b.vars)]
     a, b = (b, a) if own and own[-1] in a.vars else (a, b)
     rows, columns = ([loop for loop in own if loop in operand.vars] for operand in (a, b))
-    sides = (typical(alg.product(spatial[loop] for loop in side)) for side in (rows, columns))
+    sides = (typical_extent(alg.product(spatial[loop] for loop in side)) for side in (rows, columns))
     if min(sides) < 4 or product.dtype == "bool":
         return None
     return Contraction(a, b, [loop for loop in spatial if loop not in own], rows, columns, found[0].dtype)
 
 
-def _as_matrices(steps: Steps, c: Contraction) -> tuple[list[str], str, str, str]:
+def _as_matrices(steps: StageSteps, c: Contraction) -> tuple[list[str], str, str, str]:
     reducing = steps.reducing
     steps.reorder(*c.batch, *c.rows, *c.columns, *reducing)
     batch = [steps.fuse(c.batch, "batch")] if c.batch else []
     return batch, steps.fuse(c.rows, "row"), steps.fuse(c.columns, "column"), steps.fuse(reducing, "k")
 
 
-def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]:
+def _lanes(steps: StageSteps, at: Load, most: int, aligned: bool) -> tuple[int, bool]:
     """How many elements of an operand can be read at once, and whether they lie along the reduction."""
     for loop in reversed(steps.stage.loops.names):
         if steps.stride(at, loop) == 1 and (steps.extent(loop) > 4 or loop in steps.spatial):
@@ -71,7 +71,7 @@ def _lanes(steps: Steps, at: Load, most: int, aligned: bool) -> tuple[int, bool]
 
 
 def _cache(
-    steps: Steps,
+    steps: StageSteps,
     c: Contraction,
     at: Load,
     scope: Literal["local", "private"],
@@ -85,7 +85,7 @@ def _cache(
     return True
 
 
-def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+def _on_cpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     """A panel of `b` is packed once, and stays in the L2 cache while blocks of registers pass down it."""
     lanes = min(max(target.vector_bytes // itemsize(c.dtype), 2), 16)
     columns = min(4 if target.vector_bytes >= 64 else 2, -(-steps.extent(*c.columns) // lanes))
@@ -94,7 +94,7 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     fill = _lanes(steps, c.b, 16, aligned=False)[0]
     height = steps.extent(*c.rows)
 
-    def apply(steps: Steps, rows: int, vectors: int, vector: int, depth: int, unroll: int) -> None:
+    def apply(steps: StageSteps, rows: int, vectors: int, vector: int, depth: int, unroll: int) -> None:
         batch, i, j, k = _as_matrices(steps, c)
         jo, ji = steps.split(j, vectors * vector, "jo", "ji")
         ji, jv = steps.split(ji, vector, "ji", "jv")
@@ -121,16 +121,16 @@ def _on_cpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
         _cache(steps, c, c.b, "private", packed_at, min(fill, vector), fused)
 
     knobs = {
-        "rows": choose(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
-        "vectors": choose(columns, 1, 2, 3, 4),
-        "vector": choose(lanes, 4, 8, 16),
-        "depth": choose(deepest, 128, 256, 512, 1024),
-        "unroll": choose(2, 1, 4),
+        "rows": knob_around(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
+        "vectors": knob_around(columns, 1, 2, 3, 4),
+        "vector": knob_around(lanes, 4, 8, 16),
+        "depth": knob_around(deepest, 128, 256, 512, 1024),
+        "unroll": knob_around(2, 1, 4),
     }
     return Pattern(knobs, apply)
 
 
-def _tile(steps: Steps, c: Contraction, target: Target, sizes: list[tuple[int, int]]) -> tuple[int, int]:
+def _tile(steps: StageSteps, c: Contraction, target: Target, sizes: list[tuple[int, int]]) -> tuple[int, int]:
     """The largest of `sizes` that still gives nearly every compute unit a group."""
     m, n = steps.extent(*c.rows), steps.extent(*c.columns)
     for rows, columns in sizes:
@@ -144,7 +144,7 @@ def _tile(steps: Steps, c: Contraction, target: Target, sizes: list[tuple[int, i
     return sizes[-1]
 
 
-def _pack(steps: Steps, at: Load, order: list[str], vector: int) -> None:
+def _pack(steps: StageSteps, at: Load, order: list[str], vector: int) -> None:
     """An earlier kernel lays an operand out tile by tile, with zeros past its edges."""
     read = next(own for own in steps.accesses()[1:] if own.buffer is at.buffer)
     axes = [loop.name for loop in steps.loops if loop.var.name in read.vars and loop.var.extent.hi != 1]
@@ -152,7 +152,7 @@ def _pack(steps: Steps, at: Load, order: list[str], vector: int) -> None:
     steps.s = steps.s.transpose_cache(at.buffer.name, [axes.index(loop) for loop in order if loop in axes])
 
 
-def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
+def _bind_tiles(steps: StageSteps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
     """Groups that run together cover a band of rows, so they share operands in the L2 cache. Gives the row
     loops.
     """
@@ -165,7 +165,7 @@ def _bind_tiles(steps: Steps, batch: list[str], io: str, jo: str, band: int) -> 
 
 
 def _overlap(
-    steps: Steps,
+    steps: StageSteps,
     ko: str,
     stages: int,
     barrier: BarrierKind,
@@ -187,7 +187,7 @@ def _packable(c: Contraction, fused: set[str]) -> bool:
     )
 
 
-def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     """Tiles of both operands pass through local memory, and each item holds blocks of 4 x 4 results."""
     wide = itemsize(c.dtype) > 4 or target.max_items < 256
     sizes = [(64, 128), (128, 64), (64, 64), (32, 32)][2 * wide :]
@@ -196,7 +196,7 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     b_lanes, b_along_k = _lanes(steps, c.b, 4, aligned=True)
 
     def apply(
-        steps: Steps,
+        steps: StageSteps,
         rows: int,
         columns: int,
         depth: int,
@@ -238,12 +238,12 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
     step_bytes = 2 * (sum(tile) + 8) * max(itemsize(c.a.dtype), itemsize(c.b.dtype), 4)  # two padded stages
     each = 8 if max(tile) > 64 else 4
     knobs = {
-        "rows": choose(tile[0], 32, 64, 128, 256),
-        "columns": choose(tile[1], 32, 64, 128, 256),
-        "depth": choose(min(16, power_below(target.local_bytes / step_bytes)), 8, 16, 32),
-        "item_rows": choose(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
-        "item_columns": choose(each, 4, 8, 16),
-        "stages": choose(2, 1, 3, 4),
+        "rows": knob_around(tile[0], 32, 64, 128, 256),
+        "columns": knob_around(tile[1], 32, 64, 128, 256),
+        "depth": knob_around(min(16, power_below(target.local_bytes / step_bytes)), 8, 16, 32),
+        "item_rows": knob_around(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
+        "item_columns": knob_around(each, 4, 8, 16),
+        "stages": knob_around(2, 1, 3, 4),
         "unroll": knob(False, True),
         "barrier": knob("full", "split"),
     }
@@ -253,17 +253,18 @@ def _on_gpu(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pa
             "none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none"
         )
     return Pattern(
-        knobs | ({"registers": choose(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}),
+        knobs
+        | ({"registers": knob_around(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}),
         apply,
     )
 
 
-def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
+def _on_tensor_cores(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
     tile = _tile(steps, c, target, [(128, 128), (128, 64), (64, 64)])
     lanes = {at: _lanes(steps, at, 8, aligned=True)[0] for at in (c.a, c.b)}
 
     def apply(
-        steps: Steps,
+        steps: StageSteps,
         rows: int,
         columns: int,
         depth: int,
@@ -301,16 +302,16 @@ def _on_tensor_cores(steps: Steps, c: Contraction, target: Target, fused: set[st
         _overlap(steps, ko, stages, barrier, registers, True, fetch)
 
     knobs = {
-        "rows": choose(tile[0], 64, 128, 256),
-        "columns": choose(tile[1], 64, 128, 256),
-        "depth": choose(32, 16, 64),
-        "warp_rows": choose(tile[0] // 2, 32, 64, 128),
-        "warp_columns": choose(tile[1] // 2, 32, 64, 128),
-        "stages": choose(3, 1, 2, 4, 5),
+        "rows": knob_around(tile[0], 64, 128, 256),
+        "columns": knob_around(tile[1], 64, 128, 256),
+        "depth": knob_around(32, 16, 64),
+        "warp_rows": knob_around(tile[0] // 2, 32, 64, 128),
+        "warp_columns": knob_around(tile[1] // 2, 32, 64, 128),
+        "stages": knob_around(3, 1, 2, 4, 5),
         "barrier": knob("full", "split"),
-        "band": choose(8, 1, 4, 16),
+        "band": knob_around(8, 1, 4, 16),
         "fetch": knob("auto", "registers"),
-        "registers": choose(0, 128, 168, 255),
+        "registers": knob_around(0, 128, 168, 255),
     }
     if _packable(c, fused):
         knobs["pack"] = knob("none", "a", "both", default="both" if min(lanes.values()) < 8 else "none")
@@ -333,7 +334,7 @@ def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
 
 
 def pattern(s: Schedule, name: str, c: Contraction, target: Target) -> Pattern:
-    steps, fused = Steps(s, name), fusable(s, name, c, target)
+    steps, fused = StageSteps(s, name), fusable(s, name, c, target)
     if not target.gpu:
         return _on_cpu(steps, c, target, fused)
     factors = set(main_reductions(steps.stage.definition.body)[0].body.args)

@@ -8,7 +8,7 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, Var, is_op, walk
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
+from labkit.recipes.base import Pattern, StageSteps, knob_around, power_above, power_below
 from labkit.schedules import Schedule
 
 _SHORT = 8  # a loop this short is unrolled rather than tiled
@@ -16,7 +16,7 @@ _LINE_BYTES = 128
 _CPU_BYTES_A_GROUP = 1 << 16
 
 
-def _straighten(steps: Steps) -> None:
+def _straighten(steps: StageSteps) -> None:
     """Splits each loop where an index divides it, which leaves the indices linear."""
     axis_of: dict[str, str] = {}
     for letter in "abcdefghijkl":
@@ -34,13 +34,13 @@ def _straighten(steps: Steps) -> None:
         axis_of |= dict.fromkeys(steps.split(var.name, divisor, f"{axis}_{letter}", f"{axis}_rest"), axis)
 
 
-def _tested(steps: Steps) -> set[str]:
+def _tested(steps: StageSteps) -> set[str]:
     """The loops that a `where` depends on."""
     tests = [node for node in walk(steps.stage.definition.body) if alg.compares_indices(node)]
     return {name for test in tests for name in alg.substitute(test, steps.stage.loops.values).vars}
 
 
-def _merge(steps: Steps) -> None:
+def _merge(steps: StageSteps) -> None:
     """Fuses neighbouring loops that every access walks as one."""
     tested = _tested(steps)
 
@@ -59,18 +59,18 @@ def _merge(steps: Steps) -> None:
         steps.fuse(run, "_".join(run) if len(run) < 4 else run[-1])
 
 
-def _tidy(steps: Steps) -> Steps:
+def _tidy(steps: StageSteps) -> StageSteps:
     _straighten(steps)
     _merge(steps)
     return steps
 
 
-def _main_read(steps: Steps) -> Load | None:
+def _main_read(steps: StageSteps) -> Load | None:
     reads = [at for at in steps.accesses()[1:] if at.vars]
     return max(reads, key=lambda at: (len(at.vars), itemsize(at.dtype)), default=None)
 
 
-def _aligned_lanes(steps: Steps, loop: str, most: int) -> int:
+def _aligned_lanes(steps: StageSteps, loop: str, most: int) -> int:
     """The widest vector along `loop` that starts on a multiple of its size in every array."""
     extent = steps.stage.loops[loop].var.extent
     starts = [
@@ -87,13 +87,13 @@ def _aligned_lanes(steps: Steps, loop: str, most: int) -> int:
 
 
 def _transposing(
-    steps: Steps, target: Target, source: Load, along: str, across: list[str], width: int
+    steps: StageSteps, target: Target, source: Load, along: str, across: list[str], width: int
 ) -> Pattern:
     """The source runs along one loop and the result across others, so a tile is turned in fast memory."""
     name = source.buffer.name
     aligned = steps.extent(along) % 4 == steps.extent(*across) % 4 == 0
 
-    def tiles(steps: Steps, rows: int, columns: int) -> tuple[str, str, str]:
+    def tiles(steps: StageSteps, rows: int, columns: int) -> tuple[str, str, str]:
         last = steps.fuse(across, "across")
         outer = [loop for loop in steps.spatial if loop not in (along, last)]
         row_tile, row = steps.split(along, rows, f"{along}o", f"{along}i")
@@ -111,7 +111,7 @@ def _transposing(
         other = min(power_below(tile * tile / min(rows, columns)), 256)
         return (rows, min(other, columns)) if rows < columns else (min(other, rows), columns)
 
-    def on_gpu(steps: Steps, tile: int, vector: int, items: int, pad: int) -> None:
+    def on_gpu(steps: StageSteps, tile: int, vector: int, items: int, pad: int) -> None:
         at, row, column = tiles(_tidy(steps), *fit(tile))
         x, lane = steps.split(column, min(vector, steps.extent(column)), "x", "lane")
         turn, y = steps.split(row, min(max(items // steps.extent(x), 1), steps.extent(row)), "turn", "y")
@@ -121,7 +121,7 @@ def _transposing(
         steps.cache(name, "local", at, vector)
         steps.s = steps.s.pad_cache(name, pad * max(4 // width, 1) * (fit(tile)[0] % 2 == 0))
 
-    def on_cpu(steps: Steps, tile: int, vector: int, pad: int) -> None:
+    def on_cpu(steps: StageSteps, tile: int, vector: int, pad: int) -> None:
         at, _, column = tiles(_tidy(steps), *fit(tile))
         steps.vectorize(steps.split(column, min(vector, steps.extent(column)), "x", "lane")[1])
         steps.cache(name, "private", at, vector)
@@ -129,22 +129,22 @@ def _transposing(
 
     if not target.gpu:
         knobs = {
-            "tile": choose(128 if width <= 8 else 64, 16, 32, 64, 256),
-            "vector": choose(16, 1, 4, 8),
-            "pad": choose(1, 0, 4),
+            "tile": knob_around(128 if width <= 8 else 64, 16, 32, 64, 256),
+            "vector": knob_around(16, 1, 4, 8),
+            "pad": knob_around(1, 0, 4),
         }
         return Pattern(knobs, on_cpu)
     tile = 64 if 65 * 64 * max(width, 4) <= target.local_bytes else 32
     knobs = {
-        "tile": choose(tile, 16, 32, 64, 128),
-        "vector": choose(max(4 // width, 1) if aligned else 1, 1, 2, 4, 8),
-        "items": choose(min(512 if width >= 4 else 128, target.max_items), 128, 256, 512),
-        "pad": choose(1, 0),
+        "tile": knob_around(tile, 16, 32, 64, 128),
+        "vector": knob_around(max(4 // width, 1) if aligned else 1, 1, 2, 4, 8),
+        "items": knob_around(min(512 if width >= 4 else 128, target.max_items), 128, 256, 512),
+        "pad": knob_around(1, 0),
     }
     return Pattern(knobs, on_gpu)
 
 
-def _repeating_loop(steps: Steps, loops: list[str]) -> str | None:
+def _repeating_loop(steps: StageSteps, loops: list[str]) -> str | None:
     """An outer loop that every access steps through evenly, so that one index serves many of its passes."""
     tested = _tested(steps)
     for n, loop in enumerate(loops[:-1]):
@@ -154,7 +154,7 @@ def _repeating_loop(steps: Steps, loops: list[str]) -> str | None:
     return None
 
 
-def _on_gpu(steps: Steps, target: Target, near: list[str], width: int) -> Pattern:
+def _on_gpu(steps: StageSteps, target: Target, near: list[str], width: int) -> Pattern:
     """Walks the result in order. `near` are short loops that reread the same memory, kept in one work-item."""
     loops = [loop for loop in steps.spatial if loop not in near]
     last, widest = loops[-1], min(max(target.vector_bytes // width, 1), 16)
@@ -165,7 +165,7 @@ def _on_gpu(steps: Steps, target: Target, near: list[str], width: int) -> Patter
     repeating = _repeating_loop(steps, loops) if narrow else None
     by_rows = narrow and not repeating and steps.extent(last) >= 64
 
-    def apply(steps: Steps, vector: int, unroll: int, items: int) -> None:
+    def apply(steps: StageSteps, vector: int, unroll: int, items: int) -> None:
         _tidy(steps).reorder(*loops, *near)
         if repeating:
             cut = loops.index(repeating)
@@ -203,15 +203,15 @@ def _on_gpu(steps: Steps, target: Target, near: list[str], width: int) -> Patter
         if narrow or len(loops) > 3
         else 1
     )
-    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16), "unroll": choose(unroll, 1, 2, 4, 8, 16, 32)}
-    return Pattern(knobs | {"items": choose(min(256, target.max_items), 64, 128, 512)}, apply)
+    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16), "unroll": knob_around(unroll, 1, 2, 4, 8, 16, 32)}
+    return Pattern(knobs | {"items": knob_around(min(256, target.max_items), 64, 128, 512)}, apply)
 
 
-def _on_cpu(steps: Steps, target: Target, near: list[str], width: int) -> Pattern:
+def _on_cpu(steps: StageSteps, target: Target, near: list[str], width: int) -> Pattern:
     """Each group of one item runs plain nested loops over a chunk of the result."""
     last = [loop for loop in steps.spatial if loop not in near][-1]
 
-    def apply(steps: Steps, vector: int, chunk: int) -> None:
+    def apply(steps: StageSteps, vector: int, chunk: int) -> None:
         loops = [loop for loop in _tidy(steps).spatial if loop not in near]
         short: list[str] = []
         while (
@@ -236,7 +236,7 @@ def _on_cpu(steps: Steps, target: Target, near: list[str], width: int) -> Patter
             )
             outer, nested[0] = steps.split(nested[0], length, f"{nested[0]}o", f"{nested[0]}i")
             loops.append(outer)
-        steps.deal(loops, min(chunk // (steps.extent(*nested) * each), steps.extent(*loops)))
+        steps.chunk_per_group(loops, min(chunk // (steps.extent(*nested) * each), steps.extent(*loops)))
         steps.unroll(*near, *short)
         if (
             vector > 1
@@ -257,12 +257,16 @@ def _on_cpu(steps: Steps, target: Target, near: list[str], width: int) -> Patter
         min(max(target.vector_bytes // width, 1), 16, power_below(steps.extent(last))) if contiguous else 1
     )
     return Pattern(
-        {"vector": choose(vector, 1, 2, 4, 8, 16), "chunk": choose(chunk, 1024, 4096, 16384, 65536)}, apply
+        {
+            "vector": knob_around(vector, 1, 2, 4, 8, 16),
+            "chunk": knob_around(chunk, 1024, 4096, 16384, 65536),
+        },
+        apply,
     )
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
-    steps = _tidy(Steps(s, name))
+    steps = _tidy(StageSteps(s, name))
     if not steps.spatial:
         return Pattern({}, lambda steps: None)
     *outer, last = steps.spatial

@@ -8,7 +8,7 @@ from typing import Any
 
 from labkit.ir.target import Target
 from labkit.recipes import contraction, elementwise, reduction
-from labkit.recipes.base import Pattern, Steps
+from labkit.recipes.base import Pattern, StageSteps
 from labkit.recipes.fusion import fused
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, knob, strict
@@ -76,7 +76,7 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
                 s = s.texture(name)
             return s
         for name, pattern in patterns.items():
-            steps = Steps(s, name)
+            steps = StageSteps(s, name)
             pattern.apply(steps, **{own: setting[label] for own, label in labels[name].items()})
             s = steps.s
         return s

@@ -5,7 +5,7 @@ from __future__ import annotations
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, Steps, choose, power_above, power_below
+from labkit.recipes.base import Pattern, StageSteps, knob_around, power_above, power_below
 from labkit.schedules import Schedule
 from labkit.scheduling.plan import main_reductions
 
@@ -14,7 +14,7 @@ _MOST_MEMBERS = 32  # of a fused row: each is placed by a pass over the whole ke
 _MOST_COPIES = 32  # a GPU computes a member again for each column that reads it, and these multiply
 
 
-def _share_row(steps: Steps, target: Target, items: int, vector: int) -> None:
+def _share_row(steps: StageSteps, target: Target, items: int, vector: int) -> None:
     """The lanes of a vector, and on a GPU the items of a group, each take a share of the reduction."""
     piece, lane = steps.split(steps.fuse(steps.reducing, "k"), vector, "piece", "lane")
     if target.gpu and items > 1:
@@ -25,7 +25,7 @@ def _share_row(steps: Steps, target: Target, items: int, vector: int) -> None:
     steps.vectorize(lane)
 
 
-def _finish(steps: Steps, target: Target, along_rows: bool, items: int, vector: int) -> None:
+def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
     spatial = steps.spatial
     if along_rows:
         items = min(items, power_above(steps.extent(*steps.reducing)))
@@ -44,11 +44,11 @@ def _finish(steps: Steps, target: Target, along_rows: bool, items: int, vector: 
     if not spatial:
         return
     if not target.gpu:
-        steps.deal(spatial, power_below(steps.extent(*spatial) // (16 * target.compute_units)))
+        steps.chunk_per_group(spatial, power_below(steps.extent(*spatial) // (16 * target.compute_units)))
     elif along_rows and items > 1:
         steps.bind({steps.fuse(spatial, "row"): "group.x"})
     else:
-        steps.spread(spatial, min(items, power_above(steps.extent(*spatial))))
+        steps.item_per_pass(spatial, min(items, power_above(steps.extent(*spatial))))
 
 
 def _row_knobs(target: Target, length: int, width: int) -> tuple[int, int]:
@@ -61,7 +61,7 @@ def _row_knobs(target: Target, length: int, width: int) -> tuple[int, int]:
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
-    steps = Steps(s, name)
+    steps = StageSteps(s, name)
     length, outputs = steps.extent(*steps.reducing), steps.extent(*steps.spatial)
     found = main_reductions(steps.stage.definition.body)
     reads = [at for at in steps.accesses()[1:] if at.vars & set(steps.reducing)]
@@ -91,7 +91,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         else 1
     )
 
-    def apply(steps: Steps, vector: int, items: int = 1, parts: int = 1) -> None:
+    def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1) -> None:
         if parts > 1:
             each = (
                 -(-length // (parts * items * vector)) * items * vector if along_rows else -(-length // parts)
@@ -99,17 +99,17 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
             part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
             steps.s = steps.s.partial(steps.full(part))
             names = list(steps.s.plan.stages)
-            first = Steps(steps.s, names[names.index(name) - 1])
+            first = StageSteps(steps.s, names[names.index(name) - 1])
             _finish(first, target, along_rows, items, vector)
             steps.s = first.s
             _finish(steps, target, outputs < _LONG, items, 1)
         else:
             _finish(steps, target, along_rows, items, vector)
 
-    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
-    knobs |= {"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}
+    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
+    knobs |= {"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}
     knobs |= (
-        {"parts": choose(parts, 1, 4, 16, 64, 256, 1024)}
+        {"parts": knob_around(parts, 1, 4, 16, 64, 256, 1024)}
         if can_part and steps.is_fixed(*steps.reducing)
         else {}
     )
@@ -166,7 +166,7 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
     # A CPU keeps a row of each stage between. A GPU computes it again, which costs less than the memory.
     keeps = not target.gpu and shape[-1].hi * width * len(between) <= target.private_bytes // 2
 
-    def apply(steps: Steps, vector: int, items: int = 1) -> None:
+    def apply(steps: StageSteps, vector: int, items: int = 1) -> None:
         if between and not keeps:
             steps.s = steps.s.inline(*between)
         *rows, column = steps.spatial
@@ -178,11 +178,11 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
             if steps.extent(turn) <= 16:
                 steps.unroll(turn)
         else:
-            row = steps.deal(rows, power_below(steps.extent(*rows) // (16 * target.compute_units)))
+            row = steps.chunk_per_group(rows, power_below(steps.extent(*rows) // (16 * target.compute_units)))
         steps.vectorize(lane)
         for member in members:
             if member not in between:
-                inner = Steps(steps.s, member)
+                inner = StageSteps(steps.s, member)
                 _share_row(inner, target, items, vector)
                 steps.s = inner.s
             if member not in between or keeps:
@@ -190,5 +190,7 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
                     member, "private", row, min(vector, 16) if member in between else 1, computed=True
                 )
 
-    knobs = {"vector": choose(vector, 1, 2, 4, 8, 16)}
-    return Pattern(knobs | ({"items": choose(items, 32, 64, 128, 256, 512)} if target.gpu else {}), apply)
+    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
+    return Pattern(
+        knobs | ({"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}), apply
+    )

@@ -49,7 +49,7 @@ class DeviceData:
         self.driver.copy(*self._scrub)
 
 
-class Bench:
+class LoadedProgram:
     """A built program with memory for its arrays.
 
     `running` is told when a launch starts and when it ends, and `ran` when the whole program has run.
@@ -78,9 +78,9 @@ class Bench:
         self.arrays = {array.name: data.arrays[key] for array, key in keys.items()}
         self._memory = {name: held.memory for name, held in self.arrays.items()}
 
-    def on(self, values: Mapping[str, Any]) -> Bench:
+    def on(self, values: Mapping[str, Any]) -> LoadedProgram:
         """The same program, with memory for arrays of other shapes."""
-        return Bench(DeviceData(self.driver, values), self.program, self._running, self._ran)
+        return LoadedProgram(DeviceData(self.driver, values), self.program, self._running, self._ran)
 
     def _nbytes(self, array: Array) -> int:
         return max(math.prod(self.binding.shapes[array.name]), 1) * np.dtype(array.dtype).itemsize

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.ir.dtypes import is_float
 from labkit.runtime.cases import Expected
 
 GUARD_BYTES = 16384
@@ -74,11 +75,10 @@ def _outside(actual: Any, values: Any, tolerance: Any) -> Any:
     return bad
 
 
-def wrong_elements(actual: Any, expected: Expected, through_image: bool = False) -> Any:
-    """A mask of the shape of `expected.values`. An image may flush subnormals, and change a NaN's bits."""
-    values, tolerance = expected.values, expected.tolerance
-    if expected.at is not None:
-        actual = actual[np.ix_(*expected.at)]
+def differences(actual: Any, values: Any, tolerance: Any, through_image: bool) -> Any:
+    """Which elements are wrong; with no tolerance, in any bit. An image may flush subnormals, and change a NaN."""
+    if values.dtype.names:
+        actual = actual.view(values.dtype)
     if tolerance is None and through_image and values.dtype.kind == "f":
         tiny = np.finfo(values.dtype).tiny
         tolerance = np.where(np.abs(values) < tiny, tiny, 0)
@@ -86,10 +86,19 @@ def wrong_elements(actual: Any, expected: Expected, through_image: bool = False)
         return ~same_bits(actual, values) if tolerance is None else _outside(actual, values, tolerance)
 
 
+RULES = (same_bits, _outside, differences)  # an export carries their source, so they need only numpy
+
+
+def wrong_elements(actual: Any, expected: Expected, through_image: bool = False) -> Any:
+    """A mask of the shape of `expected.values`."""
+    sample = actual if expected.at is None else actual[np.ix_(*expected.at)]
+    return differences(sample, expected.values, expected.tolerance, through_image)
+
+
 def is_close(actual: Any, expected: Expected) -> bool:
     """Whether floats all agree to a thousandth of the largest, which a long computation might explain."""
     values = expected.values
-    if values.dtype.kind != "f" or expected.tolerance is None:
+    if not is_float(values.dtype) or expected.tolerance is None:
         return False
     largest = np.max(np.abs(values), where=np.isfinite(values), initial=0)
     return not wrong_elements(actual, replace(expected, tolerance=largest / 1000)).any()

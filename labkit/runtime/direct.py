@@ -27,8 +27,6 @@ from labkit.runtime.devices import refuse_if_forked
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
 _LAUNCHING = threading.Lock()
-_KEPT_RUNNERS = 16
-_RUNNERS: dict[tuple[int, int, int], tuple[Runner, Program, Device]] = {}
 
 
 def driver_for(device: Device, queue: Any = None) -> Driver:
@@ -222,15 +220,12 @@ class Runner:
         return given
 
 
+_runner = lru_cache(maxsize=16)(Runner)
+
+
 def runner_for(program: Program, device: Device, queue: Any) -> Runner:
-    """The program's runner for a queue. Programs are told apart by identity, which is quick."""
     refuse_if_forked()
-    key = id(program), id(device), id(queue)
-    if key not in _RUNNERS:
-        for oldest in list(_RUNNERS)[:-_KEPT_RUNNERS]:
-            _RUNNERS.pop(oldest, None)
-        _RUNNERS[key] = Runner(program, device, queue), program, device
-    return _RUNNERS[key][0]
+    return _runner(program, device, queue)
 
 
 def queue_of(values: Mapping[str, Any]) -> Any:

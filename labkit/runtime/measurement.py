@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from traceback import format_exception
 from typing import Any
+
+from labkit.errors import LabkitError, is_refusal
 
 
 @dataclass(frozen=True)
@@ -12,7 +15,7 @@ class Measurement:
     """`status` is "ok", "inconclusive" or "unchecked" (the three that have a time), or says what went wrong:
 
     "wrong", "refused", "build error", "launch error", "crash", "timeout", "out of bounds" or "flood"; or
-    "interrupted", if something outside the kernel stopped its measurement.
+    "interrupted", if something outside the kernel stopped its measurement; or "internal error", if labkit failed.
     """
 
     status: str
@@ -49,6 +52,15 @@ class Measurement:
         )
         doubt = f". {self.error}" if self.ok and self.error else ""
         return f"<{self.status}: {outcome}{knobs}{doubt}>"
+
+
+def failure(error: Exception, knobs: dict[str, Any]) -> Measurement:
+    """For a setting that raised before it could be measured."""
+    text = str(error) if isinstance(error, LabkitError) else f"{type(error).__name__}: {error}"
+    if is_refusal(error):
+        return Measurement("refused", error=text, knobs=knobs)
+    said = f"this is a fault in labkit, not in the kernel. Please report it. {text}"
+    return Measurement("internal error", error=said, knobs=knobs, output="".join(format_exception(error)))
 
 
 def rank(measurement: Measurement) -> tuple[bool, float]:

@@ -18,11 +18,11 @@ from labkit.backends.opencl.target import opencl_devices
 from labkit.backends.registry import backend_of
 from labkit.errors import BuildError, LabkitError
 from labkit.ir.program import Program
-from labkit.runtime.bench import Bench, DeviceData
+from labkit.runtime.bench import DeviceData, LoadedProgram
 from labkit.runtime.cases import Check
 from labkit.runtime.devices import pick
 from labkit.runtime.direct import driver_for
-from labkit.runtime.measurement import Measurement
+from labkit.runtime.measurement import Measurement, failure
 from labkit.runtime.trial import Trial
 from labkit.runtime.worker import END_OF_OUTPUT, KEPT_CASES, Running
 
@@ -59,7 +59,7 @@ class Server:
         data, check = self.cases[key]
         os.dup2(2, 1)
         self.trial = Trial(
-            Bench(data, program, lambda now: self.send(Running(now)), _discard_printing), check
+            LoadedProgram(data, program, lambda now: self.send(Running(now)), _discard_printing), check
         )
 
     def run(self) -> Measurement:
@@ -108,12 +108,12 @@ def main() -> None:
             os._exit(0)
         try:
             reply = getattr(server, method)(*args)
-        except LabkitError as error:
-            reply = Measurement(
-                "build error" if isinstance(error, BuildError) else "refused", error=str(error)
-            )
+        except BuildError as error:
+            reply = Measurement("build error", error=str(error))
         except Exception as error:
-            reply = Measurement("launch error", error=f"{type(error).__name__}: {error}")
+            reply = failure(error, {})
+            if type(error).__module__.startswith(("pyopencl", "wgpu")):  # the driver's own
+                reply = Measurement("launch error", error=f"{type(error).__name__}: {error}")
         _flush_c_streams(None)
         os.write(2, END_OF_OUTPUT)
         send(reply)

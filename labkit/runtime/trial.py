@@ -10,7 +10,7 @@ import numpy as np
 
 from labkit.errors import LabkitError
 from labkit.ir.program import Array
-from labkit.runtime.bench import Bench
+from labkit.runtime.bench import LoadedProgram
 from labkit.runtime.cases import Check, InputSet
 from labkit.runtime.comparison import describe, is_close, mismatch, poison, report, same_bits
 from labkit.runtime.measurement import Measurement
@@ -21,7 +21,7 @@ _ENOUGH_IF_GENERATED, _ENOUGH_IF_HANDWRITTEN = (1, 0.05), (3, 10.0)
 
 
 class Trial:
-    def __init__(self, bench: Bench, check: Check) -> None:
+    def __init__(self, bench: LoadedProgram, check: Check) -> None:
         self.bench = bench
         self.check = check
         self._read: dict[str, Any] = {}  # of the last run: every array that was read back

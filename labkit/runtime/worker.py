@@ -32,6 +32,7 @@ _MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 1 << 19, 1 << 15
 # Drivers keep memory for every program that they have built, so a worker retires after this many.
 _BUILDS_A_LIFE = 100
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT")  # no kernel causes these
+_SPOILING = ("launch error", "out of bounds", "internal error")  # a worker's context, or its memory
 _STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try lk.sanitize."
 
 
@@ -209,8 +210,8 @@ class Worker:
                 :_KEPT_OUTPUT_BYTES
             ]
         if reply and not child.flooded:
-            if isinstance(reply[0], Measurement) and reply[0].status in ("launch error", "out of bounds"):
-                self.close()  # its context, or its memory, can no longer be trusted
+            if isinstance(reply[0], Measurement) and reply[0].status in _SPOILING:
+                self.close()
             return reply[0]
         code = child.process.wait()
         self.close()
@@ -278,6 +279,6 @@ class Worker:
 
 
 # The panels and kernels of one notebook share a worker, so re-running a cell starts no process.
-SHARED = Worker()
+SHARED_WORKER = Worker()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=SHARED.disown)
+    os.register_at_fork(after_in_child=SHARED_WORKER.disown)

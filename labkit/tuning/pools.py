@@ -17,7 +17,7 @@ from labkit.measuring.session import Job
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import pick
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED, Abandoned, Worker, device_lock
+from labkit.runtime.worker import SHARED_WORKER, Abandoned, Worker, device_lock
 
 _MOST_WORKERS = 16
 _RETRIES = 2
@@ -117,7 +117,7 @@ def _measure(
     timeout: float,
     **timing: Any,
 ) -> Measurement:
-    return SHARED.measure(device, case, program, timeout, **timing)
+    return SHARED_WORKER.measure(device, case, program, timeout, **timing)
 
 
 def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[str, Device]]:

@@ -17,6 +17,17 @@ _RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED, _DECAY = 4, 200, 100, 0.15
 _MOST_MISSES = 20_000
 
 
+def _gaussian_process(known: Any, logs: Any, new: Any) -> tuple[Any, Any]:
+    """The mean and the deviation that it predicts at the points `new`. Its length scale is fixed."""
+
+    def likeness(a: Any, b: Any) -> Any:
+        return np.exp(-((a[:, None] - b) ** 2).sum(-1) * _DECAY)
+
+    across = likeness(known, new)
+    weights = np.linalg.solve(likeness(known, known) + 0.01 * np.eye(len(known)), across)
+    return (logs - logs.mean()) @ weights, np.sqrt(np.maximum(1 - (weights * across).sum(0), 0)) * logs.std()
+
+
 class Search:
     """Never repeats a setting, never offers one that `allows` rejects, and never lists a large space."""
 
@@ -99,15 +110,8 @@ class Search:
         )
         logs = np.log(np.clip([self.times[point] for point in ranked], 1e-12, None))
         logs = np.minimum(logs, logs[np.isfinite(logs)].max())  # a failure counts as the slowest time
-
-        def likeness(a: Any, b: Any) -> Any:
-            return np.exp(-((a[:, None] - b) ** 2).sum(-1) * _DECAY)
-
-        # A Gaussian process: its mean, less a little for what it is unsure of.
-        across = likeness(known, new)
-        weights = np.linalg.solve(likeness(known, known) + 0.01 * np.eye(len(known)), across)
-        doubt = np.sqrt(np.maximum(1 - (weights * across).sum(0), 0)) * logs.std()
-        yield from (fresh[n] for n in np.argsort((logs - logs.mean()) @ weights - doubt / 2))
+        mean, deviation = _gaussian_process(known, logs, new)
+        yield from (fresh[n] for n in np.argsort(mean - deviation / 2))
 
     def _candidates(self) -> Iterator[tuple[int, ...]]:
         yield self._point({name: knob.default for name, knob in self.knobs.items()})

@@ -16,7 +16,7 @@ from typing import Any
 from labkit.backends.driver import Device
 from labkit.errors import ScheduleError
 from labkit.measuring.session import Job, Session
-from labkit.problems.base import Problem, Trying
+from labkit.problems.base import CheckOptions, Problem
 from labkit.tuning.pools import DaskPool, LocalPool, Pool
 from labkit.tuning.tuner import Budget, Tuner
 
@@ -59,12 +59,12 @@ def _stopping_on_interrupt(stop: threading.Event) -> Iterator[None]:
 
 
 def run_studies(
-    problem: Problem, models: Iterable[dict[str, Device]], trying: Trying, budget: Budget, client: Any
+    problem: Problem, models: Iterable[dict[str, Device]], options: CheckOptions, budget: Budget, client: Any
 ) -> list[Tuner]:
     """Each of `models` maps the address of a worker to its device."""
     stop, runs, bars = threading.Event(), [], {}
     for workers in models:
-        tuner = Tuner(Session(problem, next(iter(workers.values())), trying), budget, stop=stop)
+        tuner = Tuner(Session(problem, next(iter(workers.values())), options), budget, stop=stop)
         if _in_notebook():
             bars[id(tuner)] = tuner.report = import_module("labkit.ui.progress").shown().update
         pool = partial(_dask_pool, client, workers, stop) if client else partial(local_pool, tuner)
@@ -86,5 +86,7 @@ def run_studies(
         if id(tuner) in bars:
             bars[id(tuner)](tuner, finished=True)
         if not tuner.trials and tuner.dropped and not stop.is_set():
-            raise ScheduleError(f"no setting can run. The first refusal: {tuner.dropped[0].error}")
+            if (first := tuner.dropped[0]).status != "refused":
+                raise RuntimeError(f"{first.error}\n{first.output}")
+            raise ScheduleError(f"no setting can run. The first refusal: {first.error}")
     return [tuner for tuner, _ in runs]

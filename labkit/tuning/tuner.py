@@ -6,14 +6,15 @@ import itertools
 import statistics
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from labkit.measuring.archive import standing_fault
-from labkit.measuring.session import Job, Session, refusal
+from labkit.measuring.session import Job, Session
 from labkit.measuring.store import Record, store
 from labkit.measuring.verdicts import is_fault
-from labkit.runtime.measurement import Measurement, fastest, rank
+from labkit.runtime.measurement import Measurement, failure, fastest, rank
 from labkit.runtime.worker import TIMEOUT, Abandoned
 from labkit.scheduling.knobs import Setting
 from labkit.tuning.pools import Pool
@@ -113,7 +114,9 @@ class Tuner:
         self._publish()
 
     def _drop(self, setting: Setting, error: Exception) -> None:
-        self.dropped.append(refusal(setting, error))
+        self.dropped.append(dropped := failure(error, setting))
+        if dropped.status != "refused":
+            warnings.warn(f"A setting was left out: {dropped.error}", stacklevel=1)
         self.search.tell(setting, None)
 
     def _spent(self, pending: int) -> bool:
@@ -130,7 +133,7 @@ class Tuner:
         self.search.reserve(setting)
         try:
             job = self.session.job(setting)
-        except Exception as error:  # the recipe is the user's code, and may fail in any way
+        except Exception as error:
             self._drop(setting, error)
             return None
         if (work := _work(job)) in self._settings:
@@ -170,7 +173,7 @@ class Tuner:
             if job.case_id not in self._bad_cases:
                 job.case.prepare(self.stop.is_set)
                 return not self.stop.is_set()
-        except Exception as error:  # bad inputs, or a fault in the user's `expect`
+        except Exception as error:
             self._bad_cases[job.case_id] = error
         self._drop(job.setting, self._bad_cases[job.case_id])
         return False

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Hashable
 
-from labkit.runtime.worker import SHARED, Abandoned
+from labkit.runtime.worker import SHARED_WORKER, Abandoned
 
 # Work that has not stopped by then is waiting for another process, where it does no harm.
 _SECONDS_TO_STOP = 10.0
@@ -54,7 +54,7 @@ class Background:
         deadline = time.monotonic() + _SECONDS_TO_STOP
         for thread in filter(None, [self.thread, *self._long_work]):
             while thread.is_alive() and time.monotonic() < deadline:
-                SHARED.abandon(thread)
+                SHARED_WORKER.abandon(thread)
                 thread.join(0.05)
 
     def forget(self, owner: object) -> None:

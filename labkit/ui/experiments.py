@@ -14,8 +14,8 @@ from labkit.analysis.accesses import accesses_of
 from labkit.errors import LabkitError
 from labkit.measuring.ceilings import ceilings
 from labkit.measuring.session import Session
-from labkit.problems.base import Trying
-from labkit.runtime.measurement import Measurement, fastest
+from labkit.problems.base import CheckOptions
+from labkit.runtime.measurement import Measurement, failure, fastest
 from labkit.scheduling.knobs import Setting, describe
 from labkit.tuning.studies import local_pool
 from labkit.tuning.tuner import Budget, Tuner
@@ -130,10 +130,10 @@ class Compare(View):
             )
         points = []
         for size in sorted({max(int(given[sizes[0]] * scale), 1) for scale in (1 / 8, 1 / 4, 1 / 2, 1, 2)}):
-            trying = Trying(dict.fromkeys(sizes, size), session.trying.rtol, session.trying.atol)
-            other = Session(state.problem, session.device, trying)
+            options = CheckOptions(dict.fromkeys(sizes, size), session.options.rtol, session.options.atol)
+            other = Session(state.problem, session.device, options)
             stopped = partial(self.panel._has_left, self.panel._state.session)
-            job = other.job(state.setting).apart("swept")
+            job = other.job(state.setting).unranked("swept")
             result = other.recall_or_measure(job, self.panel._timeout, state.cold, stopped)
             points += [(size, result.seconds)] if result.seconds else []
         return points
@@ -169,7 +169,7 @@ class Compare(View):
 class Sanitize(View):
     def draw(self, state: State) -> str:
         self.pane.value = markup.paragraph("Running under Oclgrind…", muted=True)
-        report = state.problem.sanitize(state.setting, state.target, self.panel._trying)
+        report = state.problem.sanitize(state.setting, state.target, self.panel._options)
         notes = {line: f"{fault.kind}: {fault.message}" for fault in report.faults for line in fault.lines}
         found = [
             markup.finding(f"{f.kind.capitalize()} at line {' and '.join(map(str, f.lines))}", f.message)
@@ -231,7 +231,7 @@ class Tuning(View):
                 self.panel._go_to_best()
             self.draw_now()
         except Exception as error:
-            self.pane.value = markup.paragraph(f"Tuning stopped: {error}")
+            self.pane.value = markup.paragraph(f"Tuning stopped: {failure(error, {}).error}")
         finally:
             self.panel._tune.description = "Tune"
 

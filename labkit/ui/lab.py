@@ -13,8 +13,8 @@ from labkit.backends.driver import Device
 from labkit.backends.opencl.target import NAMED
 from labkit.errors import LabkitError, choices
 from labkit.kernel import Inputs
-from labkit.measuring.session import refusal
-from labkit.problems.base import Trying
+from labkit.problems.base import CheckOptions
+from labkit.runtime.measurement import failure
 from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Knobs
 from labkit.ui import plots
@@ -40,7 +40,7 @@ def _open(
     x: Any,
     device: Device | str | None,
     knobs: Knobs,
-    trying: Trying,
+    options: CheckOptions,
     timeout: float,
     view: str,
     target: str | None,
@@ -57,7 +57,7 @@ def _open(
             raise
         where = str(device or target or "nvidia")  # with no device, the source can still be read
     setting = setting_of(x, problem, NAMED[where] if isinstance(where, str) else where._target, knobs)
-    panel = Panel(problem, where, setting, trying, timeout, view, target or "", alone)
+    panel = Panel(problem, where, setting, options, timeout, view, target or "", alone)
     _replace_earlier_runs(panel)
     return panel
 
@@ -80,7 +80,7 @@ def lab(
     `view` is the one that opens first. `target` names a GPU to explain the schedule for, in place of the
     device.
     """
-    return _open(x, device, knobs, Trying.of(inputs, rtol, atol), timeout, view, target, alone=False)
+    return _open(x, device, knobs, CheckOptions.of(inputs, rtol, atol), timeout, view, target, alone=False)
 
 
 @checked
@@ -94,7 +94,7 @@ def view(
     target: str | None = None,
 ) -> Panel:
     """One of the panel's views alone, with its knobs: "steps", "tiles", "memory", "advice", "roofline", ..."""
-    return _open(x, device, knobs, Trying.of(inputs, None, None), TIMEOUT, name, target, alone=True)
+    return _open(x, device, knobs, CheckOptions.of(inputs, None, None), TIMEOUT, name, target, alone=True)
 
 
 @checked
@@ -106,5 +106,5 @@ def compare(named: Labelled, device: DeviceName = None, *, inputs: Inputs = None
             results[str(label)] = build(x, device).measure(inputs)
         except LabkitError as error:
             print(f"{label}: {error}")
-            results[str(label)] = refusal({}, error)
+            results[str(label)] = failure(error, {})
     return plots.bars(results)

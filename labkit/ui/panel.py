@@ -15,14 +15,14 @@ from labkit.backends.driver import Device
 from labkit.backends.opencl.target import NAMED, opencl_devices, takes_opencl
 from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.kernel import Kernel
-from labkit.measuring.session import Session, refusal
+from labkit.measuring.session import Session
 from labkit.measuring.store import store
 from labkit.measuring.verdicts import is_remembered
-from labkit.problems.base import Problem, Trying
+from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.devices import devices
-from labkit.runtime.measurement import Measurement, fastest
-from labkit.runtime.worker import SHARED, Abandoned
+from labkit.runtime.measurement import Measurement, failure, fastest
+from labkit.runtime.worker import SHARED_WORKER, Abandoned
 from labkit.scheduling.knobs import Knob, Setting, describe, settle
 from labkit.ui import experiments, markup, plots, views
 from labkit.ui.background import BACKGROUND
@@ -68,7 +68,7 @@ class Panel:
         problem: Problem,
         where: Device | str,
         setting: Setting,
-        trying: Trying,
+        options: CheckOptions,
         timeout: float,
         view: str,
         explain_for: str,
@@ -76,9 +76,9 @@ class Panel:
     ) -> None:
         if view not in VIEWS:
             raise LabkitError(f"there is no view {view!r}. {choices(view, VIEWS)}")
-        self._problem, self._trying, self._timeout, self._explain_for, self._alone = (
+        self._problem, self._options, self._timeout, self._explain_for, self._alone = (
             problem,
-            trying,
+            options,
             timeout,
             explain_for,
             alone,
@@ -136,7 +136,7 @@ class Panel:
     def close(self) -> None:
         self._closed = True
         BACKGROUND.forget(self)
-        self._hurry()
+        self._cancel_stale_measurement()
         if isinstance(tuning := self._views.get("tuning"), experiments.Tuning) and tuning.tuner:
             tuning.tuner.stop.set()
         stack = [self._widget, *(view.widget for view in self._views.values())]
@@ -289,7 +289,7 @@ class Panel:
         with self._lock:
             where, problem = self._picker.value, self._problem
             if isinstance(where, Device) and (problem, where) not in self._sessions:
-                self._sessions[problem, where] = Session(problem, where, self._trying)
+                self._sessions[problem, where] = Session(problem, where, self._options)
             session = self._sessions.get((problem, where))
             setting = {name: control.value for name, control in self._controls.items()}
             state = self._state = State(
@@ -297,8 +297,8 @@ class Panel:
             )
             try:
                 state.program = problem.program(setting, state.target)
-            except Exception as error:  # the recipe is the user's code, and may fail in any way
-                state.measurement = refusal(setting, error)
+            except Exception as error:
+                state.measurement = failure(error, setting)
                 if isinstance(error, ScheduleError):
                     BACKGROUND.submit(self, "measure", lambda e=error: self._suggest(state, e), priority=0)  # type: ignore[misc]
             if state.program:
@@ -312,13 +312,13 @@ class Panel:
                     BACKGROUND.submit(
                         self, "measure", lambda: self._measure(state, session, again), priority=0
                     )
-                    self._hurry()
+                    self._cancel_stale_measurement()
             else:
                 self._code.value = ""
             self._show(state)
             self._redraw()
 
-    def _hurry(self) -> None:
+    def _cancel_stale_measurement(self) -> None:
         """Abandons a long measurement of a setting that has been left behind."""
         started = BACKGROUND.started
 
@@ -328,7 +328,7 @@ class Panel:
                 and BACKGROUND.started == started
                 and (self._closed or self._measuring is not self._state)
             ):
-                SHARED.abandon(BACKGROUND.thread)
+                SHARED_WORKER.abandon(BACKGROUND.thread)
 
         if BACKGROUND.running == (self, "measure") and not BACKGROUND.exiting:
             timer = threading.Timer(_PATIENCE, abandon)
@@ -336,8 +336,8 @@ class Panel:
             timer.start()
 
     def _suggest(self, state: State, error: ScheduleError) -> None:
-        state.measurement = refusal(
-            state.setting, state.problem.with_suggestion(error, state.setting, state.target)
+        state.measurement = failure(
+            state.problem.with_suggestion(error, state.setting, state.target), state.setting
         )
         self._show(state)
 
@@ -376,8 +376,8 @@ class Panel:
                 )
         except Abandoned:
             return
-        except Exception as error:  # bad inputs, or a fault in the user's `expect`
-            state.measurement = state.measurement or refusal(state.setting, error)
+        except Exception as error:
+            state.measurement = state.measurement or failure(error, state.setting)
         self._show(state)
         if VIEWS[self._tabs.value].measures:
             self._redraw()
@@ -439,8 +439,8 @@ class Panel:
                     drawn = view.draw(state)
             except LabkitError as error:
                 drawn = markup.paragraph(str(error)[0].upper() + str(error)[1:], muted=True)
-            except Exception as error:  # the recipe is the user's code, and may fail in any way
-                drawn = markup.paragraph(f"This view could not be drawn. {type(error).__name__}: {error}")
+            except Exception as error:
+                drawn = markup.paragraph(f"This view could not be drawn: {failure(error, {}).error}")
             if state is self._state:
                 view.pane.value = drawn
 

@@ -14,7 +14,7 @@ from labkit.analysis.explanation import Explanation
 from labkit.backends.opencl.target import NAMED
 from labkit.backends.registry import BACKENDS
 from labkit.compiler import Compiled
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, ignoring_refusals
 from labkit.ir.printer import show, show_module
 from labkit.ir.symbol import label_of
 from labkit.schedules import history
@@ -74,12 +74,10 @@ class Advice(Explaining):
 
     def _knob_to_try(self, state: State, found: Finding) -> str:
         for change in state.problem.nearby(state.setting, state.target):
-            try:
+            with ignoring_refusals():
                 after = Explanation(self.compiled(state, **change)).findings
-            except Exception:  # the recipe is the user's code, and may fail in any way
-                continue
-            if all(other.slowdown < found.slowdown / 1.2 for other in after):
-                return f" Try {describe(change)}."
+                if all(other.slowdown < found.slowdown / 1.2 for other in after):
+                    return f" Try {describe(change)}."
         return ""
 
     def draw(self, state: State) -> str:

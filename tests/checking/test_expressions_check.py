@@ -10,8 +10,8 @@ from examples import data, doubled, matmul, vectorized
 
 import labkit as lk
 from labkit.api import problem_of
-from labkit.checking.plan import Plan
-from labkit.problems.base import DEFAULTS
+from labkit.checking.plan import ReferencePlan
+from labkit.problems.base import DEFAULT_CHECK
 
 ops = lk.ops
 
@@ -59,7 +59,7 @@ def edited(x, old, new):
 
 def case_of(x):
     kernel = lk.build(x)
-    return problem_of(x).case(kernel.knobs, kernel.device._target, DEFAULTS)
+    return problem_of(x).case(kernel.knobs, kernel.device._target, DEFAULT_CHECK)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ def test_the_reference_and_numpys_time_need_little_memory():
 
 def test_a_sample_says_so_and_still_finds_every_unwritten_element(monkeypatch):
     monkeypatch.setattr(
-        Plan,
+        ReferencePlan,
         "seconds",
         lambda self, counts, plain=False: (
             sum(np.prod(counts.get(o, self.shapes[o])) for o in self.algorithm.outputs) / 1000

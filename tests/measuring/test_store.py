@@ -9,8 +9,8 @@ from examples import doubled, vectorized
 import labkit as lk
 from labkit.api import problem_of
 from labkit.measuring.session import Session
-from labkit.measuring.store import Key, Store, store
-from labkit.problems.base import DEFAULTS
+from labkit.measuring.store import Key, ResultStore, store
+from labkit.problems.base import DEFAULT_CHECK
 from labkit.runtime.measurement import Measurement
 
 KEY, RESULT = (
@@ -21,8 +21,8 @@ WRITER = """
 import sys
 from pathlib import Path
 from labkit.runtime.measurement import Measurement
-from labkit.measuring.store import Key, Store
-store = Store(Path(sys.argv[1]))
+from labkit.measuring.store import Key, ResultStore
+store = ResultStore(Path(sys.argv[1]))
 for n in range(int(sys.argv[2])):
     store.add(Key("p", "i", "d", f"{sys.argv[3]} {n}"), "name", Measurement("ok", 1.0))
     print(n, flush=True)
@@ -44,7 +44,7 @@ INSERT INTO trials VALUES (1, 1798000000.0, 'C', 'problem', 'inputs', 'device', 
 
 def test_format_1_opens_whole(tmp_path):
     sqlite3.connect(tmp_path / "s").executescript(FORMAT_1).connection.close()
-    (found,) = Store(tmp_path / "s").of_program("program", "device")
+    (found,) = ResultStore(tmp_path / "s").of_program("program", "device")
     expected = Measurement(
         "ok", 0.25, 0.01, 5, None, {"tile": 8}, "device", 10, 20, 0.5, {"k": {"registers": 32}}
     )
@@ -54,8 +54,8 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_the_latest_verdict_counts_and_every_measurement_is_kept(tmp_path):
     for result in (replace(RESULT, seconds=0.1), RESULT, Measurement("interrupted"), Measurement("timeout")):
-        Store(tmp_path / "s").add(KEY, "name", result)
-    reopened = Store(tmp_path / "s")
+        ResultStore(tmp_path / "s").add(KEY, "name", result)
+    reopened = ResultStore(tmp_path / "s")
     (found,) = reopened.fastest("problem", "device", "inputs", 9)
     assert (found.key, found.seconds, found.knobs) == (KEY, 0.5, RESULT.knobs)
     assert len(reopened.everything()) == 4
@@ -63,24 +63,24 @@ def test_the_latest_verdict_counts_and_every_measurement_is_kept(tmp_path):
 
 @pytest.mark.parametrize("name", [["f", "g"], None, b"f", "\udcff", "a\0b"], ids=ascii)
 def test_a_name_that_is_not_text_does_no_damage(tmp_path, name):
-    (opened := Store(tmp_path / "s")).add(KEY, name, RESULT)
-    assert opened.trouble is None and len(Store(tmp_path / "s").everything()) == 1
+    (opened := ResultStore(tmp_path / "s")).add(KEY, name, RESULT)
+    assert opened.trouble is None and len(ResultStore(tmp_path / "s").everything()) == 1
 
 
 def test_a_value_that_cannot_be_stored_is_not_blamed_on_the_file(tmp_path):
-    opened = Store(tmp_path / "s")
+    opened = ResultStore(tmp_path / "s")
     for key, result in ((replace(KEY, problem=["f"]), RESULT), (KEY, replace(RESULT, error=object()))):
         with pytest.raises((sqlite3.ProgrammingError, TypeError)):
             opened.add(key, "name", result)
     opened.add(KEY, "name", RESULT)
-    assert opened.trouble is None and len(Store(tmp_path / "s").everything()) == 1
+    assert opened.trouble is None and len(ResultStore(tmp_path / "s").everything()) == 1
 
 
 def test_a_row_that_cannot_be_read_is_reported_as_damage(tmp_path):
-    Store(tmp_path / "s").add(KEY, "name", RESULT)
+    ResultStore(tmp_path / "s").add(KEY, "name", RESULT)
     sqlite3.connect(tmp_path / "s").executescript("UPDATE trials SET measurement = '{'").connection.close()
     with pytest.warns(UserWarning, match="damaged"):
-        assert Store(tmp_path / "s").everything() == []
+        assert ResultStore(tmp_path / "s").everything() == []
 
 
 def test_two_processes_write_at_once(tmp_path):
@@ -90,7 +90,9 @@ def test_two_processes_write_at_once(tmp_path):
         )
         for name in "ab"
     ]
-    assert [writer.wait() for writer in writers] == [0, 0] and len(Store(tmp_path / "s").everything()) == 120
+    assert [writer.wait() for writer in writers] == [0, 0] and len(
+        ResultStore(tmp_path / "s").everything()
+    ) == 120
 
 
 def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
@@ -100,7 +102,7 @@ def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
         reported = [writer.stdout.readline() for _ in range(20)]
         writer.kill()
         reported += writer.stdout.readlines()
-    assert len(Store(tmp_path / "s").everything()) - len(reported) in (0, 1)
+    assert len(ResultStore(tmp_path / "s").everything()) - len(reported) in (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def test_kill_9_loses_at_most_the_trial_in_flight(tmp_path):
     ids=["foreign", "corrupt", "newer"],
 )
 def test_an_unusable_store_is_reported_and_left_as_it_is(tmp_path, spoil, cause):
-    Store(path := tmp_path / "s").add(KEY, "name", RESULT)
+    ResultStore(path := tmp_path / "s").add(KEY, "name", RESULT)
     spoil(path)
-    before, reopened = path.read_bytes(), Store(path)
+    before, reopened = path.read_bytes(), ResultStore(path)
     with pytest.warns(UserWarning, match=cause):
         added = reopened.add(KEY, "name", RESULT)
     assert reopened.of_program("program", "device") == [added] and path.read_bytes() == before
@@ -126,7 +128,7 @@ def test_an_unusable_store_is_reported_and_left_as_it_is(tmp_path, spoil, cause)
 
 @pytest.mark.parametrize("pragma", ["query_only = 1", "max_page_count = 1"], ids=["read-only", "full"])
 def test_a_disk_that_takes_no_writes_loses_nothing_yet(tmp_path, pragma):
-    (opened := Store(tmp_path / "s")).add(KEY, "name", RESULT)
+    (opened := ResultStore(tmp_path / "s")).add(KEY, "name", RESULT)
     opened._file.execute(f"PRAGMA {pragma}")
     with pytest.warns(UserWarning, match="cannot be saved"):
         opened.add(replace(KEY, program="other"), "name", replace(RESULT, output="x" * 9999))
@@ -163,7 +165,7 @@ def test_one_recipes_times_do_not_crowd_out_anothers(home):
 
     kernel = lk.build(recipe, knobs={"width": 4})
     assert kernel.measure().ok
-    library = Session(problem_of(y), kernel.device, DEFAULTS)
+    library = Session(problem_of(y), kernel.device, DEFAULT_CHECK)
     job = library.job(lk.build(y).knobs)
     for n in range(50):
         library.record(replace(job, key=replace(job.key, program=str(n))), Measurement("ok", 1e-12))

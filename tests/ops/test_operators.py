@@ -14,7 +14,7 @@ from examples import bits, data
 import labkit as lk
 from labkit.api import problem_of
 from labkit.checking.reference import with_numpy
-from labkit.problems.base import Trying
+from labkit.problems.base import CheckOptions
 from labkit.runtime.comparison import mismatch
 from labkit.runtime.direct import driver_for
 
@@ -212,7 +212,7 @@ def check(name, seed, device):
     values = {f"x{n}": a for n, a in enumerate(inputs)}
     algorithm = kernel.schedule.plan.algorithm
     reference = (
-        kernel._problem.case(kernel.knobs, kernel.device._target, Trying.of(values, None, None))
+        kernel._problem.case(kernel.knobs, kernel.device._target, CheckOptions.of(values, None, None))
         .check.sets[0]
         .expected[out.name]
     )

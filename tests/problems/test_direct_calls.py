@@ -8,7 +8,7 @@ import pyopencl.array as cla
 import pytest
 
 import labkit as lk
-from labkit.problems.base import DEFAULTS
+from labkit.problems.base import DEFAULT_CHECK
 from labkit.runtime.devices import pick
 from labkit.runtime.direct import driver_for
 
@@ -80,7 +80,7 @@ def test_a_read_only_array_is_refused_only_if_it_is_written():
 
 
 def start_of(problem):
-    return problem.afresh().case({}, pick()._target, DEFAULTS).values["y"].tolist()
+    return problem.reloaded().case({}, pick()._target, DEFAULT_CHECK).values["y"].tolist()
 
 
 def test_measurements_start_from_what_the_arrays_held_before_direct_calls(place):
@@ -160,10 +160,10 @@ def test_settings_share_a_key_and_share_a_case_unless_a_knob_changes_it():
     options = {"knobs": {"GROUP": [32, 8, 16], "OTHER": [1, 2]}, "constraints": lambda GROUP: GROUP < 32}
     problem = partial_sums(**options)
     a, b, c = (
-        problem.case({"GROUP": g, "OTHER": o}, target, DEFAULTS) for g, o in ((16, 1), (16, 2), (8, 1))
+        problem.case({"GROUP": g, "OTHER": o}, target, DEFAULT_CHECK) for g, o in ((16, 1), (16, 2), (8, 1))
     )
     assert a is b and a is not c and a.values["partial"].shape == (4,) and "tile" not in a.values
-    assert a.key == c.key == partial_sums(**options).case({"GROUP": 8, "OTHER": 2}, target, DEFAULTS).key
+    assert a.key == c.key == partial_sums(**options).case({"GROUP": 8, "OTHER": 2}, target, DEFAULT_CHECK).key
 
 
 @pytest.mark.parametrize("name", ["partail", "last", "tile", "x", 3])

@@ -16,7 +16,7 @@ from labkit.backends.opencl.driver import read_feedback, resident_groups
 from labkit.backends.opencl.target import opencl_devices
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import install_advice
-from labkit.runtime.worker import SHARED, Worker, device_lock
+from labkit.runtime.worker import SHARED_WORKER, Worker, device_lock
 
 PRODUCT = lk.build(lk.schedule(matmul(4, 6, 5)))
 A, B = data((4, 5)), data((5, 6), seed=1)
@@ -126,7 +126,7 @@ def test_a_worker_that_is_stopped_from_outside_says_nothing_of_the_kernel(monkey
 
 
 def test_the_stop_button_does_not_reach_the_worker_or_its_compiler():
-    assert PRODUCT.measure().ok and os.getpgid(SHARED.pid) != os.getpgrp()
+    assert PRODUCT.measure().ok and os.getpgid(SHARED_WORKER.pid) != os.getpgrp()
 
 
 def test_compiling_at_the_first_launch_does_not_count_as_running():
@@ -155,15 +155,18 @@ def test_a_failed_launch_on_a_gpu_does_not_poison_the_next(nvidia):
 
 
 def test_many_candidates_hold_no_more_than_a_few():
-    from labkit.runtime.direct import _RUNNERS, driver_for
+    from labkit.runtime.direct import _runner, driver_for
 
     assert PRODUCT.measure().ok
-    pid, open_files = SHARED.pid, len(os.listdir("/dev/fd"))
+    pid, open_files = SHARED_WORKER.pid, len(os.listdir("/dev/fd"))
     for n in range(20):
         kernel = lk.build(lk.schedule(doubled(n + 1)))
         assert kernel.measure(repeats=1).ok and kernel(data(n + 1)).size == n + 1
-    assert len(driver_for(PRODUCT.device)._built) <= 16 and len(_RUNNERS) <= 17
-    assert len(os.listdir("/dev/fd")) <= open_files + 2 and (SHARED.pid == pid or SHARED._process.builds < 20)
+    assert len(driver_for(PRODUCT.device)._built) <= 16
+    assert _runner.cache_info().currsize <= 16
+    assert len(os.listdir("/dev/fd")) <= open_files + 2 and (
+        SHARED_WORKER.pid == pid or SHARED_WORKER._process.builds < 20
+    )
 
 
 def test_a_device_is_timed_by_one_at_a_time():

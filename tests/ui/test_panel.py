@@ -18,7 +18,7 @@ from labkit.backends.registry import BACKENDS
 from labkit.runtime import devices
 from labkit.runtime.cases import Case
 from labkit.runtime.measurement import Measurement, fastest
-from labkit.runtime.worker import SHARED, Worker, device_lock
+from labkit.runtime.worker import SHARED_WORKER, Worker, device_lock
 from labkit.ui import plots
 from labkit.ui.panel import VIEWS
 from labkit.ui.progress import Progress
@@ -55,9 +55,9 @@ def test_a_setting_already_seen_is_not_built_or_run_even_in_a_new_panel(monkeypa
 
 def test_panels_share_one_worker_and_re_measure_measures_again():
     first = lk.lab(widths)
-    before, pid = first.wait(), SHARED.pid
+    before, pid = first.wait(), SHARED_WORKER.pid
     first._again.click()
-    assert first.wait() is not before and lk.lab(doubled(7)).wait().ok and SHARED.pid == pid
+    assert first.wait() is not before and lk.lab(doubled(7)).wait().ok and SHARED_WORKER.pid == pid
 
 
 def test_a_kernel_that_hangs_does_not_hold_up_the_next_setting():
@@ -102,7 +102,7 @@ def test_there_is_no_numpy_time_when_numpy_gave_up():
     assert panel.wait().ok and "numpy takes" in panel._verdict.value
     job = session.job(panel.knobs)
     job.case.baseline = lambda: False
-    assert type(session)(session.problem, session.device, session.trying).numpy_seconds(job) is None
+    assert type(session)(session.problem, session.device, session.options).numpy_seconds(job) is None
 
 
 BUSY_AT_EXIT = """

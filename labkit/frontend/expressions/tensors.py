@@ -56,7 +56,7 @@ class Tensor:
         self._numpy: Callable[[Callable[[Tensor], Any]], Any] | None = None  # numpy's own routine, to time
         self._declared = next(_declarations)
         self._may_reduce_nothing = False  # whether a max of no elements is harmless, since nothing reads it
-        self._scalars = tuple(find(body, Declared)) if body else ()
+        self._scalars = tuple(find(body, DeclaredScalar)) if body else ()
         self._body = _undeclared(body) if body and self._scalars else body
 
     @property
@@ -137,7 +137,7 @@ class Read(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Declared(Param):
+class DeclaredScalar(Param):
     """A scalar with the moment of its declaration, which is its place among positional arguments."""
 
     moment: int
@@ -145,7 +145,7 @@ class Declared(Param):
 
 def _undeclared(root: Expr) -> Expr:
     """With plain parameters, so that two declarations of one scalar are one node."""
-    plain: dict[Expr, Expr] = {node: Param(node.name, node.dtype) for node in find(root, Declared)}
+    plain: dict[Expr, Expr] = {node: Param(node.name, node.dtype) for node in find(root, DeclaredScalar)}
     return alg.replace(root, plain, simplify=False)
 
 
@@ -174,7 +174,7 @@ def tensor(name: Name, shape: Shape, dtype: Any = "float32") -> Tensor:
 @checked
 def scalar(name: Name, dtype: Any = "float32") -> Value:
     """A number that is passed when the kernel is called."""
-    return Value(Declared(name, dtypes.named(dtype), next(_declarations)))
+    return Value(DeclaredScalar(name, dtypes.named(dtype), next(_declarations)))
 
 
 @checked

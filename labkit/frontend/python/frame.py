@@ -36,7 +36,7 @@ class Routine:
 
 
 @dataclass
-class Unit:
+class TranslationUnit:
     """What the functions of one kernel share."""
 
     captures: Captures
@@ -52,7 +52,7 @@ class Frame:
     """One pass over a function. Passes repeat until the types of its locals settle."""
 
     def __init__(
-        self, unit: Unit, path: Path, learned: LocalTypes, always: bool, member: int, slot: str
+        self, unit: TranslationUnit, path: Path, learned: LocalTypes, always: bool, member: int, slot: str
     ) -> None:
         self.unit = unit
         self.captures = unit.captures

@@ -10,7 +10,7 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.capture import Path
-from labkit.frontend.python.frame import Frame, LocatedError, Routine, Unit
+from labkit.frontend.python.frame import Frame, LocatedError, Routine, TranslationUnit
 from labkit.frontend.python.kinds import TAG, Number, lowered
 from labkit.frontend.python.objects import (
     Captured,
@@ -27,7 +27,7 @@ _MOST_PASSES = 200
 
 
 def _translate(
-    unit: Unit, path: Path, params: dict[str, Any], always: bool, member: int, slot: str
+    unit: TranslationUnit, path: Path, params: dict[str, Any], always: bool, member: int, slot: str
 ) -> Routine:
     learned = LocalTypes()
     for _ in range(_MOST_PASSES):
@@ -53,7 +53,7 @@ def _translate(
 
 
 def call_routine(
-    unit: Unit,
+    unit: TranslationUnit,
     path: Path,
     args: Sequence[Any],
     keywords: dict[str, Any],

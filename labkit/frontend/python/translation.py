@@ -16,7 +16,7 @@ from labkit.errors import LabkitError
 from labkit.frontend.python import capture
 from labkit.frontend.python.capture import Captures, Path
 from labkit.frontend.python.claims import Claim, Claims
-from labkit.frontend.python.frame import Unit
+from labkit.frontend.python.frame import TranslationUnit
 from labkit.frontend.python.leftovers import functions_called
 from labkit.frontend.python.objects import routine_at
 from labkit.frontend.python.routines import call_routine
@@ -88,7 +88,7 @@ class Translation:
         return True
 
 
-def _identity(unit: Unit) -> str:
+def _identity(unit: TranslationUnit) -> str:
     codes = {unit.captures.values[path].__code__ for path, *_ in unit.made}
     texts = [ast.unparse(capture.syntax_of(code, code.co_filename)) for code in codes]
     parts = [
@@ -108,7 +108,7 @@ def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: 
     sizes = tuple(captures.unique(f"{name}_range") for name in names)
     ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
     claims = Claims(lambda param: _size_of(param, captures.parts, captures.values, ranges, shape))
-    unit = Unit(captures, ranges, claims, call_routine)
+    unit = TranslationUnit(captures, ranges, claims, call_routine)
     routine, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True)
     if not routine.writes:
         raise LabkitError(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from labkit.errors import ScheduleError
 from labkit.ir import effects
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, describe, is_float, itemsize
+from labkit.ir.dtypes import INDEX, dtype_info, is_float, itemsize
 from labkit.ir.program import Scalar
 from labkit.ir.target import Target
 
@@ -23,7 +23,7 @@ def _stored(dtype: str, module: st.Module, target: Target) -> str:
         return "int64" if module.wide else "int32"
     if itemsize(dtype) >= target.language.narrowest_bytes:
         return dtype
-    return "uint32" if is_float(dtype) else describe(dtype).compute  # float16 travels as its bits
+    return "uint32" if is_float(dtype) else dtype_info(dtype).compute  # float16 travels as its bits
 
 
 def _rounded_up(count: int, unit: int) -> int:

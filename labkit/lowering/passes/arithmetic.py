@@ -12,7 +12,7 @@ import numpy as np
 
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, describe, is_float, is_signed, itemsize, numpy_type
+from labkit.ir.dtypes import INDEX, dtype_info, is_float, is_signed, itemsize, numpy_type
 from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
 from labkit.ir.operations import COMPARISONS, WRAPPING
 from labkit.ir.target import Target
@@ -105,7 +105,7 @@ class _Lowering:
             return alg.apply(op, *args)
         if op in ("negative", "accumulate"):
             return self.on_integers(*(("subtract", (zero, a)) if op == "negative" else ("add", args)))
-        wide = f"uint{max(bits, 32)}" if op in ("left_shift", "power") else describe(dtype).compute
+        wide = f"uint{max(bits, 32)}" if op in ("left_shift", "power") else dtype_info(dtype).compute
         x, y = convert(a, wide), convert(b, wide)
         divisor = int(y.value) if isinstance(y, Const) else 0
         by_bits = divisor > 0 and not divisor & (divisor - 1)
