@@ -1,8 +1,8 @@
-"""The tuner's search beside those of libraries, replayed from spaces that `tuning.py record` has measured.
+"""The tuner's search beside Optuna's samplers alone, replayed from spaces that `tuning.py record` has measured.
 
 searches.py FILE [FILE ...]
 
-It needs scikit-learn, and Optuna with torch.
+Optuna's Gaussian process needs torch.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from common import header, row
 
@@ -65,20 +64,6 @@ def own(replay: Replay, seed: int) -> None:
         chooser.tell(setting := chooser.ask(), replay.measure(setting))
 
 
-def with_scikit_learn(replay: Replay, seed: int) -> None:
-    """The same search, with the library's Gaussian process, which also fits its length scales."""
-    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-
-    def predict(known: Any, logs: Any, new: Any) -> Any:
-        kernel = kernels.RBF([1.8] * known.shape[1]) + kernels.WhiteKernel(0.01)
-        return (
-            GaussianProcessRegressor(kernel, normalize_y=True).fit(known, logs).predict(new, return_std=True)
-        )
-
-    with mock.patch.object(search, "_gaussian_process", predict):
-        own(replay, seed)
-
-
 def with_optuna(sampler: str, replay: Replay, seed: int) -> None:
     import optuna
 
@@ -94,7 +79,6 @@ def with_optuna(sampler: str, replay: Replay, seed: int) -> None:
 
 METHODS = {
     "labkit": own,
-    "labkit, with scikit-learn's Gaussian process": with_scikit_learn,
     "Optuna, TPE": partial(with_optuna, "TPESampler"),
     "Optuna, Gaussian process": partial(with_optuna, "GPSampler"),
 }

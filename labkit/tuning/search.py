@@ -1,4 +1,7 @@
-"""Chooses which settings to try: all of a small space, and Optuna's picks from a large one."""
+"""Chooses which settings to try: all of a small space, and in a large one, those near the best so far.
+
+scikit-learn's Gaussian process ranks them. Every fourth pick is Optuna's TPE sampler's, which looks further afield.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +16,17 @@ import numpy as np
 from labkit.scheduling.knobs import Knob, Setting
 
 MOST_EXHAUSTIVE = 200
-_RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED, _DECAY = 4, 200, 100, 0.15
+_RANDOM_STARTS, _NEIGHBOURS, _MOST_FITTED = 4, 200, 100
+_LENGTH_SCALE = 1.83  # where each knob runs from 0 to 1
 _MOST_MISSES = 20_000
 
 
-def _gaussian_process(known: Any, logs: Any, new: Any) -> tuple[Any, Any]:
-    """The mean and the deviation that it predicts at the points `new`. Its length scale is fixed."""
+def _gaussian_process(known: Any, logs: Any, new: Any) -> Any:
+    """The mean and the deviation that it predicts. Fitting the length scale to so few trials does worse."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-    def likeness(a: Any, b: Any) -> Any:
-        return np.exp(-((a[:, None] - b) ** 2).sum(-1) * _DECAY)
-
-    across = likeness(known, new)
-    weights = np.linalg.solve(likeness(known, known) + 0.01 * np.eye(len(known)), across)
-    return (logs - logs.mean()) @ weights, np.sqrt(np.maximum(1 - (weights * across).sum(0), 0)) * logs.std()
+    model = GaussianProcessRegressor(kernels.RBF(_LENGTH_SCALE), alpha=0.01, optimizer=None, normalize_y=True)
+    return model.fit(known, logs).predict(new, return_std=True)
 
 
 class Search:
@@ -91,7 +92,7 @@ class Search:
             yield tuple(trial.params[name] for name in space)
 
     def _neighbours(self) -> Iterator[tuple[int, ...]]:
-        """Settings a knob or two from the best few, in the order that a smooth fit of log time favours."""
+        """Settings a knob or two from the best few, in the order that a fit of log time favours."""
         ranked = sorted(self.times, key=self.times.__getitem__)[:_MOST_FITTED]
         near = set()
         for _ in range(_NEIGHBOURS):
