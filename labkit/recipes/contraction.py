@@ -14,6 +14,8 @@ from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 from labkit.scheduling.plan import BarrierKind, Fetch, Stage, main_reductions
 
+_REGISTERS_A_GROUP = 65536
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -233,7 +235,8 @@ def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
                 steps.s = steps.s.transpose_cache(at.buffer.name).pad_cache(at.buffer.name, 4)
         for at in (c.a, c.b):
             steps.cache(at.buffer.name, "private", ki, 4)
-        _overlap(steps, ko, stages, barrier, registers, unroll)
+        most = max(_REGISTERS_A_GROUP // steps.extent(z, y, x) // 8 * 8, 16)
+        _overlap(steps, ko, stages, barrier, min(registers, most), unroll)
 
     step_bytes = 2 * (sum(tile) + 8) * max(itemsize(c.a.dtype), itemsize(c.b.dtype), 4)  # two padded stages
     each = 8 if max(tile) > 64 else 4
@@ -252,11 +255,9 @@ def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
         knobs["pack"] = knob(
             "none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none"
         )
-    return Pattern(
-        knobs
-        | ({"registers": knob_around(168 if each == 8 else 0, 0, 96, 128, 168, 255)} if target.ptx else {}),
-        apply,
-    )
+    if target.ptx:  # with no cap, ptxas saves registers by putting off the fetch of the next tile
+        knobs["registers"] = knob_around(168 if max(tile) >= 64 and not wide else 0, 0, 96, 128, 168, 255)
+    return Pattern(knobs, apply)
 
 
 def _on_tensor_cores(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
