@@ -50,6 +50,7 @@ class Target:
     exact_divide: bool = False
     ptx: int = 0  # NVIDIA compute capability, times ten
     intel_split_barrier: bool = False
+    pocl: bool = False
 
     @property
     def ampere(self) -> bool:

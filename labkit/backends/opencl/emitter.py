@@ -13,7 +13,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
 from labkit.ir.effects import STATUS
-from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param
+from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, is_op
 from labkit.ir.operations import WRAPPING
 from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
 from labkit.ir.target import Target
@@ -36,6 +36,10 @@ _IDS = {
     **{axis: f"get_group_id({n})" for n, axis in enumerate(st.GROUP_AXES)},
     **{axis: f"get_local_id({n})" for n, axis in enumerate(st.LOCAL_AXES)},
 }
+
+
+def _choice(*parts: Text) -> Text:
+    return "{} ? {} : {}".format(*(wrap(part, OR) for part in parts)), CHOICE
 
 
 class OpenCLEmitter(Emitter):
@@ -134,20 +138,21 @@ class OpenCLEmitter(Emitter):
         moved = self.pointed_at(at, indices, "const ")
         return call(f"as_{self.type(at.dtype, at.lanes)}", moved) if at.moved_as == "words" else moved
 
+    def words(self, value: Expr, carrier: str) -> Text:
+        """A choice is made between words, so that what is only copied never becomes narrow lanes."""
+        if isinstance(value, Load) and value.moved_as == "words":
+            return self.pointed_at(value, [self.expr(index) for index in value.args], "const ")
+        if is_op(value, "where") and value.args[0].lanes == 1:
+            return _choice(self.expr(value.args[0]), *(self.words(side, carrier) for side in value.args[1:]))
+        return call(f"as_{carrier}", self.expr(value))
+
     def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]:
-        text = self.expr(value)
+        text = self.words(value, self.carrier(at)) if at.moved_as == "words" else self.expr(value)
         if at.buffer.scope == "texture":
-            return [
-                call(
-                    "write_imagef", self.buffer_name(at.buffer), call("(int2)", indices[1], indices[0]), text
-                )[0]
-            ]
+            texel = call("(int2)", indices[1], indices[0])
+            return [call("write_imagef", self.buffer_name(at.buffer), texel, text)[0]]
         if at.moved_as == "elements":
             return [call(f"vstore{at.lanes}", text, "0", self.address(at, indices))[0]]
-        if at.moved_as == "words" and isinstance(value, Load) and value.moved_as == "words":
-            text = self.pointed_at(value, [self.expr(index) for index in value.args], "const ")
-        elif at.moved_as == "words":
-            text = call(f"as_{self.carrier(at)}", text)
         return [f"{self.pointed_at(at, indices)[0]} = {text[0]}"]
 
     def lane(self, vector: Text, number: Expr, text: Text, dtype: str) -> Text:
@@ -159,7 +164,7 @@ class OpenCLEmitter(Emitter):
         kind = self.type(node.dtype, node.lanes)
         match node.op:
             case "where":
-                return f"{wrap(args[0], OR)} ? {wrap(args[1], OR)} : {wrap(args[2], OR)}", CHOICE
+                return _choice(*args)
             case "cast" if (
                 self.target.ptx and node.lanes > 1 and (node.args[0].dtype, node.dtype) == ("uint32", "int64")
             ):
@@ -179,6 +184,8 @@ class OpenCLEmitter(Emitter):
                 return call(self.helper("lane_of"), *args)
             case "from_half" | "to_half" | "exactly_half":
                 key = "from_half" if node.op == "from_half" else "to_half"
+                if node.lanes == 1 and self.target.pocl:
+                    return call(self.helper(f"pocl_{key}"), *args)
                 return call(self.helper(key, lanes=node.lanes, n=node.lanes if node.lanes > 1 else ""), *args)
             case "contracted":
                 return call(self.helper("add_product", node.dtype, node.lanes), *args)

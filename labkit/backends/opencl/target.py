@@ -100,6 +100,7 @@ def _target(device: Any, name: str, kind: DeviceKind) -> Target:
         and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         ptx=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0,
         intel_split_barrier="cl_intel_split_work_group_barrier" in extensions,
+        pocl=device.platform.name == "Portable Computing Language",
     )
 
 
