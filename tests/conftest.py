@@ -2,6 +2,8 @@ import os
 import shutil
 import signal
 import tempfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -47,6 +49,14 @@ def program():
 @pytest.fixture(scope="session")
 def oclgrind(program):
     return program("oclgrind", "apt install oclgrind")
+
+
+@pytest.fixture(scope="session")
+def ptxas():
+    found = find_spec("nvidia") and find_spec("nvidia.cuda_nvcc")
+    return Path(
+        *require(found, "pip install nvidia-cuda-nvcc-cu12").submodule_search_locations, "bin", "ptxas"
+    )
 
 
 @pytest.fixture(scope="session")

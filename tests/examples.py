@@ -68,3 +68,29 @@ def transpose(rows, columns, tile=32, pad=None):
         .unroll("turn")
     )
     return s if pad is None else s.cache_read("x", "local", at="jo").pad_cache("x", pad)
+
+
+def pipelined(depth, stages, barrier, fetch="auto", vector=4):
+    s = tiled(matmul(20, 40, depth), depth=8).cache_read("B", "local", at="ko", vector=vector)
+    return s.pipeline("ko", stages, barrier, fetch)
+
+
+def on_tensor_cores(m, n, depth, dtype="float16", flip_a=False, flip_b=False):
+    A = lk.tensor("A", (depth, m) if flip_a else (m, depth), dtype)
+    B, k = lk.tensor("B", (n, depth) if flip_b else (depth, n), dtype), lk.axis("k", depth)
+
+    def term(i, j):
+        return A[(k, i) if flip_a else (i, k)].astype("float32") * B[(j, k) if flip_b else (k, j)].astype(
+            "float32"
+        )
+
+    s = lk.schedule(lk.compute("C", (m, n), lambda i, j: lk.sum(term(i, j), k)))
+    s = s.split("i", 64).split("ii", 32, into=("warp", "ii")).split("j", 32).split("k", 32)
+    s = s.reorder("io", "jo", "warp", "ko", "ii", "ji", "ki").bind(io="group.y", jo="group.x", warp="local.y")
+    s = (
+        s.cache_read("A", "local", at="ko", vector=8)
+        .swizzle_cache("A")
+        .cache_read("B", "local", at="ko")
+        .pad_cache("B", 8)
+    )
+    return s.tensor_core("ii", "ji", "ki")

@@ -1,5 +1,7 @@
 """Random expressions, each with its meaning in plain numpy, and random schedules for them."""
 
+import contextlib
+
 import numpy as np
 from examples import data
 
@@ -11,9 +13,15 @@ def _edge(x, dy, dx):
     return padded[2 + dy : 2 + dy + x.shape[0], 2 + dx : 2 + dx + x.shape[1]]
 
 
-def expression(rng):
-    """Gives the outputs, the inputs by name, and the expected results. Small integers keep float sums exact."""
-    m, n, depth = (rng.choice([1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 33]) for _ in range(3))
+def expression(rng, longer=0.4):
+    """Gives the outputs, the inputs by name, and the expected results. Small integers keep float sums exact.
+
+    `longer` is the chance of an extent that takes several warps, or several groups.
+    """
+    extents = [rng.choice([1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 33]) for _ in range(3)]
+    if rng.random() < longer:
+        extents[rng.randrange(3)] = rng.choice([64, 65, 100, 128, 257, 300, 1030])
+    m, n, depth = extents
     dtype = rng.choice(["float32", "float32", "int32", "int8", "float64", "int64"])
     M, N, K = (lk.size(s) if rng.random() < 0.15 else e for s, e in (("M", m), ("N", n), ("K", depth)))
     shapes = {
@@ -24,7 +32,7 @@ def expression(rng):
     }
     A, B, X, Y = (lk.tensor(name, shape, dtype) for name, (shape, _) in shapes.items())
     a, b, x, y = (data(shape, "int8", rng.randrange(99)).astype(dtype) for _, shape in shapes.values())
-    k, kind = lk.axis("k", K), rng.randrange(9)
+    k, kind = lk.axis("k", K), rng.choice([*range(10), 1, 3, 4, 9])
     if kind == 0:
         out = lk.compute("C", (M, N), lambda i, j: lk.sum(A[i, k] * B[k, j], k))
         return out, {"A": a, "B": b}, (a[:, :, None] * b).sum(1)
@@ -67,46 +75,85 @@ def expression(rng):
         rows = np.array([rng.randrange(-m, m) for _ in range(5)], "int32")
         R = lk.tensor("R", 5, "int32")
         return lk.compute("C", (5, N), lambda i, j: X[R[i], j]), {"X": x, "R": rows}, x[rows]
+    if kind == 9:
+        A, B = (lk.tensor(name, shapes[name][0], "float16") for name in "AB")
+        out = lk.compute("C", (M, N), lambda i, j: lk.sum(A[i, k].astype("f4") * B[k, j].astype("f4"), k))
+        return out, {"A": a.astype("f2"), "B": b.astype("f2")}, a.astype("f4") @ b.astype("f4")
     out = lk.compute("C", (N,), lambda j: lk.min(B[k, j] * 2, k))
     return out, {"B": b}, (b * 2).min(0)
+
+
+def _split_a_reduction(rng, s, into):
+    stage = rng.choice(list(s.plan.stages.values()))
+    loop = f"{stage.name}.{rng.choice([x.name for x in stage.loops if x.reduces] or ['none'])}"
+    s = s.split(loop, rng.choice([2, 3, 5, 8, 24, 64]), into=into)
+    return s, [f"{stage.name}.{name}" for name in into]
+
+
+def _partial(rng, s):
+    s, parts = _split_a_reduction(rng, s, ("part", "rest"))
+    return s.partial(rng.choice(parts))
+
+
+def _compute_at(rng, s):
+    producer = rng.choice([name for name in s.plan.stages if name != "C"] or ["none"])
+    loops = [loop for reader in s.plan.readers.get(producer, []) for loop in s.loops(reader.name)]
+    return s.compute_at(producer, at=rng.choice(loops or ["none"]), vector=rng.choice([1, 1, 2, 4]))
+
+
+def _inline(rng, s):
+    return s.inline(rng.choice([name for name in s.plan.stages if name != "C"] or ["none"]))
+
+
+def _reduce_across(rng, s):
+    s, (_, item) = _split_a_reduction(rng, s, ("turn", "item"))
+    return s.reduce_across(item, rng.choice(["local.x", "local.y"]))
+
+
+def _tensor_core(rng, s):
+    """It takes several steps to reach a nest that this one accepts."""
+    rows, columns, depth = (rng.choice([16, 32]) for _ in range(3))
+    s = s.split("i", rows * rng.choice([1, 2]), into=("io", "i")).split("i", rows, into=("warp", "ii"))
+    s = s.split("j", columns).split("k", depth).reorder("io", "jo", "warp", "ko", "ii", "ji", "ki")
+    s = s.bind(io="group.y", jo="group.x", warp="local.y")
+    for name in "AB":
+        s = s.cache_read(name, "local", at="ko", vector=rng.choice([1, 2, 8]))
+        s = rng.choice([s, s.pad_cache(name, 8), s.swizzle_cache(name), s.transpose_cache(name)])
+    return s.tensor_core("ii", "ji", "ki")
 
 
 def _step(rng, s):
     stages = list(s.plan.stages)
     stage = rng.choice([*stages, "C", "C"])
     loops = s.loops(stage)
-    loop, tensor = rng.choice(loops or ["none"]), rng.choice(list(s.plan.buffers))
-    factor, vector = rng.choice([1, 2, 3, 4, 4, 7, 8, 8, 32]), rng.choice([1, 1, 2, 4])
-    at, cache = (
-        rng.randrange(max(len(loops) - 1, 1)),
-        rng.choice([c.name for c in s.plan.caches] or ["none"]),
-    )
-    site = rng.choice([c.at for c in s.plan.caches if c.at] or [loop])
+    loop, tensor = rng.choice(loops or ["none"]), rng.choice(s.plan.stages[stage].reads or ["none"])
+    reducing = [name for name, x in zip(loops, s.plan.stages[stage].loops, strict=True) if x.reduces]
+    factor, vector = rng.choice([1, 2, 3, 4, 4, 7, 8, 8, 32, 64]), rng.choice([1, 1, 2, 4])
+    at = rng.randrange(max(len(loops) - 1, 1))
+    cache = rng.choice([c.name for c in s.plan.caches] or ["none"])
+    site = rng.choice([f"{c.stage}.{c.at}" for c in s.plan.caches if c.at] or [loop])
+    axis = rng.choice(["group.x", "group.y", "group.z", "local.x", "local.x", "local.y"])
+    scope = rng.choice(["local", "local", "private"])
     steps = [
         *[lambda: s.split(loop, factor)] * 4,
         lambda: s.fuse(*loops[at : at + 2]),
         *[lambda: s.reorder(*rng.sample(loops, len(loops)))] * 2,
-        *[
-            lambda: s.bind(
-                {loop: rng.choice(["group.x", "group.y", "group.z", "local.x", "local.x", "local.y"])}
-            )
-        ]
-        * 3,
+        *[lambda: s.bind({loop: axis})] * 3,
         *[lambda: s.vectorize(loop)] * 2,
         lambda: s.unroll(loop),
-        lambda: s.reduce_across(loop, rng.choice(["local.x", "local.y"])),
+        *[lambda: s.reduce_across(rng.choice(reducing or [loop]), rng.choice(["local.x", "local.y"]))] * 2,
         lambda: s.partial(loop),
-        *[lambda: s.cache_read(tensor, rng.choice(["local", "local", "private"]), at=loop, vector=vector)]
-        * 4,
+        *[lambda: s.cache_read(tensor, scope, at=loop, vector=vector)] * 4,
         lambda: s.cache_read(tensor, "global", vector=vector),
         lambda: s.cache_write(stage, rng.choice(["private", "private", "local"]), at=loop),
-        lambda: s.inline(rng.choice(stages)),
-        *[lambda: s.compute_at(rng.choice(stages), at=loop, vector=vector)] * 2,
+        lambda: _inline(rng, s),
+        *[lambda: _compute_at(rng, s)] * 3,
         lambda: s.pad_cache(cache, factor),
         lambda: s.transpose_cache(cache),
         lambda: s.swizzle_cache(cache),
-        lambda: s.texture(tensor, rng.choice(["last", "weight", "activation"])),
+        lambda: s.texture(rng.choice(list(s.plan.buffers)), rng.choice(["last", "weight", "activation"])),
         *[lambda: s.pipeline(site, rng.choice([2, 3, 4]), rng.choice(["full", "split"]))] * 3,
+        rng.choice([lambda: s.limit_registers(64), lambda: s.pass_scalars("buffer")]),
     ]
     return rng.choice(steps)()
 
@@ -114,11 +161,12 @@ def _step(rng, s):
 def scheduled(rng, outputs, target):
     """A schedule of random steps. A step that is refused is left out; any other error is a failure."""
     s = lk.schedule(outputs)
-    for _ in range(rng.randrange(4, 30)):
-        try:
-            longer = _step(rng, s)
+    # Most of these are legal only on loops that no other step has touched.
+    chances = {_tensor_core: 1, _partial: 0.55, _inline: 0.25, _reduce_across: 0.25, _compute_at: 0.2}
+    first = [step for step, chance in chances.items() if rng.random() < chance]
+    for step in (*first, *[_step] * rng.randrange(4, 30)):
+        with contextlib.suppress(lk.ScheduleError):
+            longer = step(rng, s)
             if len(lk.source(longer, target)) < 12000:  # keeps the driver's compiler quick
                 s = longer
-        except lk.ScheduleError:
-            pass
     return s

@@ -38,7 +38,7 @@ def _compile(
     made: Translation, group: int, per_item: int, route: st.Route, target: Target, wide: bool
 ) -> Compiled:
     *outer, last = made.ranges
-    block = Var(Symbol("group"), alg.ceildiv(last.extent, group * per_item))
+    block = Var(Symbol("block"), alg.ceildiv(last.extent, group * per_item))
     turn, item = Var(Symbol("turn"), alg.index(per_item)), Var(Symbol("item"), alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
     call = st.Evaluate(alg.substitute(made.call, {last.name: at}))

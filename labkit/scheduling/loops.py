@@ -133,7 +133,8 @@ class Loops:
         new = Loop(into, Var(self._own(into), alg.product(extents)), old[0].reduces, made_by)
         parts = alg.unflat(new.value, extents)
         result = self.swap(old, [new], parts)
-        fused = ((into, new.value), *result.fused, *zip(names, parts, strict=True))
+        taken = () if self.owner else zip(names, parts, strict=True)  # a tile's were only ever a means
+        fused = ((into, new.value), *result.fused, *taken)
         return replace(result, fused=fused)._did(Loops.fuse, names, into, steps)
 
     def reorder(self, names: Sequence[str]) -> Loops:

@@ -89,7 +89,7 @@ def test_counts_agree_with_a_brute_force_trace(s):
 @given(st.integers(0, 2**32))
 def test_exact_counts_of_random_schedules_agree_with_the_trace(seed):
     rng = random.Random(seed)
-    s = scheduled(rng, expression(rng)[0], "nvidia")
+    s = scheduled(rng, expression(rng, longer=0)[0], "nvidia")
     found = lk.explain(s, "nvidia").accesses
     if (
         not s.plan.algorithm.params

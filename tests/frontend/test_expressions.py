@@ -137,7 +137,7 @@ def test_arguments_keep_their_order_when_a_name_is_declared_again():
 def test_import_loads_no_extras_and_opens_no_device():
     check = """import sys, labkit
 from labkit.backends.opencl.target import opencl_devices
-extras = {"ipywidgets", "matplotlib", "wgpu", "distributed", "optuna", "IPython"}
+extras = {"ipywidgets", "matplotlib", "wgpu", "distributed", "optuna", "sklearn", "IPython"}
 print(extras & set(sys.modules), opencl_devices.cache_info().currsize)"""
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set() 0"
 

@@ -84,3 +84,20 @@ def test_a_hand_written_kernel_is_still_the_problem_that_6aa8892_stored(home):
     with sqlite3.connect(copy_store(release, home)) as db:
         db.execute("UPDATE trials SET device = ?", [lk.build(lk.ops.fill(1, 0)).device._model])
     assert lk.build(own).knobs == {"ONE": 1}
+
+
+def test_the_winner_of_a_function_object_is_found_though_its_translation_changed(home):
+    """6aa8892 stored it under a hash of its IR, with no recipe."""
+    x, y = np.arange(64, dtype="float32"), np.zeros(64, "float32")
+
+    def shift(i):
+        y[i] = x[i - 1]
+
+    kernel, winner = lk.parallel_for(64, shift), {"group": 16, "per_item": 4, "route": "buffer"}
+    with sqlite3.connect(copy_store(Path(__file__).parent / "6aa8892", home)) as db:
+        row = json.loads(db.execute("SELECT measurement FROM trials").fetchone()[0]) | {"knobs": winner}
+        db.execute(
+            "UPDATE trials SET name = 'shift', problem = ?, device = ?, latest = 1, measurement = ? WHERE id = 1",
+            [f"{'0' * 64} group per_item route", kernel.device._model, json.dumps(row)],
+        )
+    assert [m.knobs for m in lk.tune(kernel, trials=1, repeats=1).trials] == [winner]

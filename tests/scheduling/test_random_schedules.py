@@ -1,8 +1,10 @@
 import contextlib
+import itertools
 import os
 import random
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +16,14 @@ import labkit as lk
 from labkit.recipes.defaults import complete
 from labkit.recipes.library import recipe_for
 from labkit.runtime.devices import target_of
+from labkit.schedules import Schedule, history
 
 seeds = st.integers(0, 2**32)
 
 
-def check(seed, device, with_recipe=False):
+def check(seed, device, with_recipe=False, longer=0.4):
     rng = random.Random(seed)
-    out, inputs, expected = expression(rng)
+    out, inputs, expected = expression(rng, longer)
     s = out if with_recipe else scheduled(rng, out, device)
     np.testing.assert_array_equal(
         lk.build(s, device)(**inputs), expected, strict=True, err_msg=f"{out!r}\n{s}"
@@ -30,6 +33,26 @@ def check(seed, device, with_recipe=False):
 @given(seeds)
 def test_no_schedule_changes_a_result(device, seed):
     check(seed, device)
+
+
+def test_the_random_schedules_reach_every_step_and_long_loops():
+    kept, longest = Counter(), []
+    for rng in map(random.Random, range(100)):
+        out, inputs, _ = expression(rng)
+        kept.update({step.method for step, _ in history(scheduled(rng, out, "nvidia"))[1:]})
+        longest.append(max(n for array in inputs.values() for n in array.shape))
+    steps = [name for name in vars(Schedule) if name[0] != "_" and name not in ("plan", "loops", "nest")]
+    least = {"compute_at": 20, "partial": 15, "tensor_core": 10, "reduce_across": 15, "pipeline": 15}
+    assert {name: kept[name] for name in steps if kept[name] < least.get(name, 5)} == {}, kept
+    assert sum(n >= 64 for n in longest) >= 15 and max(longest) > 1024
+
+
+def test_random_schedules_on_tensor_cores_give_numpys_result(nvidia):
+    on_cores = (
+        seed for seed in range(1000) if expression(random.Random(seed))[1].get("A", np.ones(1)).dtype == "f2"
+    )
+    for seed in itertools.islice(on_cores, 20):
+        check(seed, nvidia)
 
 
 @given(seeds)
@@ -88,5 +111,5 @@ def test_random_schedules_run_clean_under_oclgrind(oclgrind):
 
 if __name__ == "__main__":
     for number in range(40):
-        check(number, "oclgrind", with_recipe=number % 5 == 0)
+        check(number, "oclgrind", with_recipe=number % 5 == 0, longer=0.1)
     print("checked on", lk.build(lk.ops.fill(1, 0), "oclgrind").device.name)

@@ -141,3 +141,45 @@ def test_a_group_one_item_wide_runs_each_item_once():
     a = np.pad(data((5, 33), "int8").astype("float32"), ((0, 0), (1, 1)))
     result = lk.build(s.cache_write("y", "private", at="i"))(a[:, 1:-1])
     np.testing.assert_array_equal(result, a[:, :-2] + a[:, 1:-1] + a[:, 2:])
+
+
+def test_the_plan_of_a_schedule_can_be_read_but_not_changed():
+    s = tiled(matmul(32, 32, lk.size("K")))
+    (stage,) = s.plan.stages.values()
+    assert [(x.name, x.extent, x.reduces, x.axis, x.mode) for x in stage.loops][3:] == [
+        ("ji", 8, False, "local.x", "serial"),
+        ("ko", None, True, None, "serial"),
+        ("ki", 16, True, None, "serial"),
+        ("jv", 4, False, None, "vector"),
+    ]
+    assert stage.reads == ("A", "B")
+    assert [(c.name, c.tensor, c.scope, c.stage, c.at) for c in s.plan.caches][0] == (
+        "A_local",
+        "A",
+        "local",
+        "C",
+        "ko",
+    )
+    with pytest.raises(TypeError):
+        s.plan.stages["C"] = None
+    for owner, name in ((s, "plan"), (s.plan, "caches"), (stage.loops["ki"], "mode")):
+        with pytest.raises(AttributeError):
+            setattr(owner, name, None)
+
+
+def test_a_layout_step_changes_the_last_cache_of_a_tensor_unless_it_names_one():
+    local = tiled(matmul(32, 32, 32))
+    both = local.cache_read("A", "private", at="ki")
+    padded = [
+        local.pad_cache("A").cache_read("A", "private", at="ki"),
+        both.pad_cache("A_local"),
+        both.pad_cache("A"),
+    ]
+    assert ["A_local: local float32[8, 17]" in s.nest() for s in padded] == [True, True, False]
+
+
+def test_a_stage_cannot_be_both_packed_and_computed_in_place():
+    y = doubled(8)
+    s = lk.schedule(lk.compute("z", 8, lambda i: y[i] + 1)).split("i", 4)
+    with pytest.raises(lk.ScheduleError, match="cannot be packed"):
+        lk.source(s.cache_read("y", "global").compute_at("y", at="io"), "nvidia")

@@ -202,7 +202,7 @@ class Arithmetic:
             return Ranged(node, span)
         if op in ("bitwise_and", "remainder"):
             return Ranged(_masked(node, xs), span)
-        if op in WRAPPING.values() and ints.inside(span, room):
+        if op in (*WRAPPING.values(), "negative") and ints.inside(span, room):
             return Ranged(Op("in_range", (node,), node.dtype), span)
         if ints.inside(span, room) or op in ("floor_divide", "right_shift", "invert", *BITWISE):
             return Ranged(node, span if ints.inside(span, room) else room)

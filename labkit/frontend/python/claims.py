@@ -13,7 +13,8 @@ from labkit.frontend.python import ints
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX, is_integer, numpy_type
-from labkit.ir.expr import FALSE, Const, Expr, Param, Sum, Var, const, is_op, walk
+from labkit.ir.expr import FALSE, Const, Expr, Load, Param, Sum, Var, const, is_op, walk
+from labkit.ir.symbol import Symbol
 
 Sizes = Callable[[Param], int]
 _MOST_FACTS = 8  # that one proof combines
@@ -29,11 +30,13 @@ class Claim(NamedTuple):
 
 
 def _as_index(root: Expr, sizes: Sizes) -> Expr | None:
-    """With numbers for the parameters. None if it reads memory, or its arithmetic may wrap."""
+    """With numbers for the parameters. None if its arithmetic may wrap, or it reads more than a byte or two."""
     done: dict[Expr, Expr] = {}
     for node in walk(root):
         args = tuple(done[arg] for arg in node.args if arg in done)
-        if len(args) < len(node.args) or not (node.dtype == "bool" or is_integer(node.dtype)):
+        if isinstance(node, Load) and node.dtype in ("uint8", "uint16"):  # as an index into a table
+            done[node] = Var(Symbol("read", key=len(done)), alg.index(ints.limits(node.dtype)[1] + 1))
+        if node in done or len(args) < len(node.args) or not (node.dtype == "bool" or is_integer(node.dtype)):
             continue
         on_bools = any(arg.dtype == "bool" for arg in args)
         if isinstance(node, Const | Param) and node.dtype != "bool":
@@ -42,6 +45,8 @@ def _as_index(root: Expr, sizes: Sizes) -> Expr | None:
             new = Var(node.name, _as_index(node.extent, sizes) or node.extent)
         elif is_op(node, "cast", "in_range") and args[0].dtype == INDEX and node.dtype != "bool":
             new = args[0]
+        elif is_op(node, "negative"):
+            new = alg.mul(args[0], -1)
         elif isinstance(node, Sum) or is_op(node, "where", *(_ON_BOOLS if on_bools else alg.INDEX_OPS)):
             new = alg.rebuild(node, args)
         else:

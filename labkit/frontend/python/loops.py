@@ -10,9 +10,7 @@ from labkit.frontend.python import ints
 from labkit.frontend.python.arithmetic import is_known_at_launch
 from labkit.frontend.python.frame import Frame
 from labkit.frontend.python.ints import Ranged, span_of
-from labkit.frontend.python.objects import (
-    Captured,
-)
+from labkit.frontend.python.objects import Captured
 from labkit.frontend.python.operands import evaluated, number
 from labkit.frontend.values import Value, node_of, value_of
 from labkit.ir import algebra as alg

@@ -21,7 +21,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, const, load
+from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, Var, const, is_op, load, walk
 from labkit.ir.symbol import Symbol
 
 _DEEPEST_DEFINITION = 12
@@ -38,6 +38,11 @@ class LocalTypes:
 
 def _uses(tree: ast.AST, name: str) -> list[ast.Name]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
+
+
+def _may_divide_by_zero(e: Expr) -> bool:
+    """Such an index cannot be named, since its definition may move out of the branch that tests the divisor."""
+    return any(is_op(node, "floor_divide", "remainder") and node.args[1].lo < 1 for node in walk(e))
 
 
 class Locals:
@@ -140,9 +145,11 @@ class Locals:
         """For proofs: without guards, and with each constant's value in place of its name."""
 
         def plain(node: Expr) -> Expr:
+            if isinstance(node, Var):
+                return Var(node.name, self.spelled_out(node.extent))
             return self._definitions.get(node) or unguarded(node)
 
-        return alg.rewrite(e, plain, lambda node: node.reads, simplify=False)
+        return alg.rewrite(e, plain, lambda node: node.reads or bool(node.vars), simplify=False)
 
     def packed(self, name: str, x: Number) -> dict[str, Expr]:
         """`x` in the slots of a local, which grow to hold everything that is assigned to it."""
@@ -174,7 +181,8 @@ class Locals:
     def bind(self, name: str, x: Any, constant: bool) -> None:
         if constant:
             self.constants[name] = x = self.pinned(x, name)
-            self.hints += [(name, node_of(x))] if isinstance(x, Value) and node_of(x).dtype == INDEX else []
+            if isinstance(x, Value) and (node := node_of(x)).dtype == INDEX and not _may_divide_by_zero(node):
+                self.hints.append((name, node))
             return
         if not isinstance(x, Number) or is_void(x):
             raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")

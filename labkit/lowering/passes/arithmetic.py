@@ -144,11 +144,10 @@ class _Lowering:
             return node
         if node.op == "in_range":
             (inner,) = node.args
-            return (
-                alg.apply(WRAPPING[inner.op], *inner.args)
-                if isinstance(inner, Op) and inner.op in WRAPPING
-                else inner
-            )
+            if not isinstance(inner, Op) or inner.op not in WRAPPING:
+                return inner
+            negates = inner.op == "wrapping_subtract" and inner.args[0] is const(0, inner.dtype)
+            return alg.apply("negative" if negates else WRAPPING[inner.op], *inner.args[negates:])
         if node.op == "cast":
             return convert(node.args[0], node.dtype)
         return node if node.args[0].dtype == INDEX else self.operation(node.op, node.args, node.dtype)

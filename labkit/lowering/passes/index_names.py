@@ -1,11 +1,10 @@
-"""Names indices after the axes that they are, and defines each name just before it is needed."""
+"""Names indices after the axes that they are, and defines each at the outermost place where it is known."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from labkit.ir import algebra as alg
@@ -43,15 +42,15 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
     return found
 
 
-def _is_compound(node: Expr) -> bool:
-    return bool(node.args)
-
-
 class _Namer:
-    def __init__(self, labels: dict[Expr, Symbol], body: st.Block) -> None:
-        self.labels = labels
-        self.sums = [e for e in labels if isinstance(e, Sum)]
-        nodes = [node for e in st.exprs(body) for node in walk(e, _is_compound)]
+    def __init__(self, part: Part, outer: set[str]) -> None:
+        self.unrolled = {loop.var.name for loop in st.loops_in(part.body) if loop.mode == "unroll"}
+        self.labels = _labels(part, outer)
+        self.sums = [e for e in self.labels if isinstance(e, Sum)]
+        nodes = [node for e in st.exprs(part.body) for node in walk(e, lambda node: bool(node.args))]
+        nodes = (
+            nodes if isinstance(part, st.KernelFunction) else []
+        )  # there, a divisor may be 0 outside its branch
         self.uses = Counter(arg for node in set(nodes) for arg in node.args) | Counter(nodes)
         self.divided = Counter(
             node.args[0] for node in set(nodes) if is_op(node, "floor_divide", "remainder")
@@ -82,6 +81,12 @@ class _Namer:
             )
         parts |= {self.expr(term): factor for term, factor in terms.items()}
         order = sorted(parts, key=lambda part: (parts[part] < 0, -abs(parts[part]), isinstance(part, Name)))
+        if whole in self.labels:  # C adds from the left, so unrolled passes then differ by a constant
+            order.sort(
+                key=lambda part: bool(
+                    self.unrolled & (self.lets[part][1] if part in self.lets else part.vars)
+                )
+            )
         return Sum(tuple(order), tuple(parts[part] for part in order), offset)
 
     def comparison(self, left: Expr, limit: int) -> Expr:
@@ -135,25 +140,21 @@ class _Namer:
         return found
 
     def place(self, block: st.Block, loops: set[str], defined: set[Expr]) -> st.Block:
-        """A name stays outside the loops that it does not depend on, and inside the only branch that needs it."""
-        needs = [self.needs(st.exprs((stmt,))) for stmt in block]
-        users = Counter(name for names in needs for name in names)
-        out: list[st.Stmt] = []
-        for stmt, names in zip(block, needs, strict=True):
-            if isinstance(stmt, st.Section) or (isinstance(stmt, st.If) and not stmt.otherwise):
-                names = self.needs([*st.own_exprs(stmt), *(name for name in names if users[name] > 1)])
-            here = [
-                n for n, (_, own) in self.lets.items() if n in names and n not in defined and own <= loops
-            ]
-            defined = defined | set(here)
+        """Defines, at the head of a block, the names in it that depend on no loop further in."""
+        wanted = self.needs(st.exprs(block)) - defined
+        here = [name for name, (_, own) in self.lets.items() if name in wanted and own <= loops]
+
+        def visit(stmt: st.Stmt) -> st.Stmt:
             inner = loops | {stmt.var.name} if isinstance(stmt, st.For) else loops
-            out += [self.lets[name][0] for name in here]
-            out.append(st.map_children(stmt, partial(self.place, loops=inner, defined=defined)))
-        return tuple(out)
+            return st.map_children(stmt, lambda body: self.place(body, inner, defined | set(here)))
+
+        return (*(self.lets[name][0] for name in here), *map(visit, block))
 
 
 def _name(part: Part, outer: set[str]) -> Part:
-    namer = _Namer(_labels(part, outer), part.body)
+    if not part.hints:
+        return part
+    namer = _Namer(part, outer)
     return replace(part, body=namer.place(st.map_exprs(part.body, namer.expr), outer, set()))
 
 

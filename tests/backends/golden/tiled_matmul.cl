@@ -7,16 +7,17 @@ __kernel void compute_C(__global const float *restrict A, __global const float *
     const int jo = get_group_id(0);
     const int ii = get_local_id(1);
     const int ji = get_local_id(0);
-    float4 C_private = (float4)(0.0f);
     const int tk = ii % 2 * 8 + ji;
     const int j = jo * 32 + ji * 4;
+    const int i = io * 8 + ii;
+    float4 C_private = (float4)(0.0f);
     for (int ko = 0; ko < 24; ko++) {
+        const int A_k = ko * 16 + tk;
         barrier(CLK_LOCAL_MEM_FENCE);
         // cache_read(A): the group loads a tile of 8 x 16
-        const int A_k = ko * 16 + tk;
         #pragma unroll
         for (int turn = 0; turn < 2; turn++) {
-            const int ti = turn * 4 + ii / 2;
+            const int ti = ii / 2 + turn * 4;
             const int A_i = io * 8 + ti;
             A_local[ti][tk] = A[A_i * 384 + A_k];
         }
@@ -27,6 +28,5 @@ __kernel void compute_C(__global const float *restrict A, __global const float *
         }
     }
     // cache_write(C): write the result out
-    const int i = io * 8 + ii;
     *(__global float4 *)(C + i * 640 + j) = C_private;
 }

@@ -10,13 +10,14 @@ fn compute_C(@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocati
     let jo = i32(group_id.x);
     let ii = i32(local_id.y);
     let ji = i32(local_id.x);
-    var C_private: vec4<f32> = vec4<f32>(0.0f);
     let tk = ii % 2 * 8 + ji;
     let A_i = io * 8 + ii / 2;
+    let i = io * 8 + ii;
+    var C_private: vec4<f32> = vec4<f32>(0.0f);
     for (var ko = 0; ko < 24; ko++) {
+        let A_k = ko * 16 + tk;
         workgroupBarrier();
         // cache_read(A): the group loads a tile of 8 x 16
-        let A_k = ko * 16 + tk;
         A_local[ii / 2][tk] = A[A_i * 384 + A_k];
         A_local[ii / 2 + 4][tk] = A[A_i * 384 + A_k + 1536];
         workgroupBarrier();
@@ -26,6 +27,5 @@ fn compute_C(@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocati
         }
     }
     // cache_write(C): write the result out
-    let i = io * 8 + ii;
     C[i * 160 + jo * 8 + ji] = C_private;
 }

@@ -6,19 +6,19 @@ __kernel void compute_y(__global const uint *restrict x, __global uint *restrict
     const int jo = get_group_id(0);
     const int y_index = get_local_id(1);
     const int ji = get_local_id(0);
-    // cache_read(x): the group loads a tile of 32 x 32
     const int x_i = io * 32 + ji;
+    const int j = jo * 32 + ji;
+    // cache_read(x): the group loads a tile of 32 x 32
     #pragma unroll
     for (int turn = 0; turn < 4; turn++) {
-        const int tj = turn * 8 + y_index;
+        const int tj = y_index + turn * 8;
         const int x_j = jo * 32 + tj;
         x_local[tj][ji] = x[x_j * 512 + x_i];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    const int j = jo * 32 + ji;
     #pragma unroll
     for (int turn = 0; turn < 4; turn++) {
-        const int i = io * 32 + turn * 8 + y_index;
+        const int i = io * 32 + y_index + turn * 8;
         y[i * 1024 + j] = x_local[ji][turn * 8 + y_index];
     }
 }

@@ -1,0 +1,65 @@
+"""The source for NVIDIA, inline PTX and all, goes through Clang and NVIDIA's assembler. Neither needs a GPU."""
+
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from examples import matmul, on_tensor_cores, pipelined
+from random_programs import expression, scheduled
+
+import labkit as lk
+
+CLANG = "-x cl -cl-std=CL1.2 -target nvptx64-nvidia-cuda -march=sm_80 -Xclang -target-feature -Xclang +ptx70"
+
+
+@pytest.fixture
+def assemble(program, ptxas, tmp_path):
+    """Gives the PTX. OpenCL's built-in functions stay undefined, as in any object file."""
+    clang = program("clang-15", "apt install clang-15")
+
+    def run(source):
+        (tmp_path / "k.cl").write_text(source)
+        for command in (
+            [clang, *CLANG.split(), "-Werror", "-O2", "-S", "k.cl", "-o", "k.ptx"],
+            [ptxas, "--gpu-name=sm_80", "--compile-only", "k.ptx"],
+        ):
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == 0, f"{Path(command[0]).name}: {done.stderr}\n{source}"
+        return (tmp_path / "k.ptx").read_text()
+
+    return run
+
+
+HALVES = [lk.tensor(name, (1024, 1024), "float16") for name in "AB"]
+
+
+@pytest.mark.parametrize(
+    ("x", "instructions"),
+    [
+        (
+            pipelined(40, 3, "full"),
+            ["cp.async.ca", "cp.async.cg", "cp.async.commit_group", "cp.async.wait_group"],
+        ),
+        (pipelined(40, 2, "split", vector=2), ["mbarrier.init", "mbarrier.arrive", "mbarrier.test_wait"]),
+        (on_tensor_cores(70, 37, 45), ["ldmatrix.sync.aligned.m8n8.x4.shared", ".x4.trans", "mma.sync"]),
+        (lk.ops.matmul(*HALVES), ["cp.async.cg", "ldmatrix", "mma.sync"]),
+        (matmul(1000, 1003, 997), ["cp.async.cg", "fma.rn.f32"]),
+    ],
+    ids=["cp.async", "mbarrier", "tensor cores", "float16 matmul", "float32 matmul"],
+)
+def test_each_inline_instruction_assembles(assemble, x, instructions):
+    ptx = assemble(lk.source(x, "nvidia"))
+    assert [name for name in instructions if name not in ptx] == []
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_schedules_assemble(assemble, seed):
+    rng = random.Random(seed)
+    assert ".entry" in assemble(lk.source(scheduled(rng, expression(rng)[0], "nvidia"), "nvidia"))
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("m16n8k16", "m16n8k12"), ("{%8, %9}", "{%8}")])
+def test_the_assembler_would_notice_a_bad_instruction(assemble, right, wrong):
+    with pytest.raises(AssertionError, match="ptxas: "):
+        assemble(lk.source(on_tensor_cores(64, 64, 64), "nvidia").replace(right, wrong))
