@@ -17,6 +17,7 @@ from labkit.compiler import Compiled
 from labkit.errors import LabkitError, ignoring_refusals
 from labkit.ir.printer import show, show_module
 from labkit.ir.symbol import label_of
+from labkit.lowering.order import PASSES
 from labkit.schedules import history
 from labkit.scheduling.knobs import describe
 from labkit.ui import markup, plots
@@ -84,17 +85,21 @@ class Advice(Explaining):
         measured = state.measurement.feedback if state.measurement and not self.other.value else None
         found = Explanation(self.compiled(state), measured).findings
         tips = [self._knob_to_try(state, found[0]), "", ""] if found else []
-        boxes = [
-            markup.finding(
-                f"{n}. {f.cause.capitalize()}: an estimated {f.slowdown:.1f} × slower",
-                f.evidence,
-                f.advice + tip,
-            )
-            for n, (f, tip) in enumerate(zip(found, tips, strict=False), 1)
-        ]
-        return "".join(boxes) or markup.paragraph(
+        boxes = ""
+        for n, (f, tip) in enumerate(zip(found, tips, strict=False), 1):
+            title = f"{n}. {f.cause.capitalize()}: an estimated {f.slowdown:.1f} × slower"
+            boxes += markup.finding(title, f.evidence, f.advice + tip)
+        return boxes or markup.paragraph(
             "Nothing stands out in this schedule. Tuning may still find a faster one."
         )
+
+
+def _cost(a: Access, gpu: bool) -> str:
+    if not gpu:
+        return "" if a.stride is None else f"{a.stride:,} B"
+    if a.scope == "local":
+        return f"{a.waste:.0f}-way conflict" if a.waste > 1 else "no conflict"
+    return "cached in 2-d" if a.scope == "texture" else f"{a.transactions} sectors, ideal {a.ideal}"
 
 
 class Memory(Explaining):
@@ -110,36 +115,16 @@ class Memory(Explaining):
         accesses = list(alike.values())
         gpu, rows = compiled.target.gpu, []
         for a in accesses:
-            cost = f"{a.waste:.0f}-way conflict" if a.waste > 1 else "no conflict"
-            cost = (
-                "cached in 2-d"
-                if a.scope == "texture"
-                else cost
-                if a.scope == "local"
-                else f"{a.transactions} sectors, ideal {a.ideal}"
-            )
-            step = "" if a.stride is None else f"{a.stride:,} B"
-            rows.append(
-                (
-                    f"{a.kind} {a.name}",
-                    f"{'' if a.exact else '≈ '}{a.count:,}",
-                    f"{a.lanes * a.element_bytes} B",
-                    cost if gpu else step,
-                    f"{a.reuse:,.{0 if a.reuse >= 10 else 1}f} ×",
-                )
-            )
+            count, width = f"{'' if a.exact else '≈ '}{a.count:,}", f"{a.lanes * a.element_bytes} B"
+            reuse = f"{a.reuse:,.{0 if a.reuse >= 10 else 1}f} ×"
+            rows.append((f"{a.kind} {a.name}", count, width, _cost(a, gpu), reuse))
         head = ("Access", "Elements", "Width", "A warp's request" if gpu else "Innermost step", "Reuse")
-        worst = sorted(accesses, key=lambda a: -a.waste)[:6]
-        drawn = (
-            markup.picture(plots.addresses(worst), "Addresses that neighbouring work-items touch")
-            if gpu and worst
-            else ""
-        )
-        return (
-            markup.table(head, rows)
-            + drawn
-            + markup.paragraph("From the IR. ≈ marks an estimate; run-time sizes count as 1,024.", muted=True)
-        )
+        drawn = markup.table(head, rows)
+        if gpu and accesses:
+            worst = sorted(accesses, key=lambda a: -a.waste)[:6]
+            drawn += markup.picture(plots.addresses(worst), "Addresses that neighbouring work-items touch")
+        note = "From the IR. ≈ marks an estimate; run-time sizes count as 1,024."
+        return drawn + markup.paragraph(note, muted=True)
 
 
 class Tiles(View):
@@ -155,14 +140,10 @@ class Tiles(View):
             slider.layout.display = None if n < len(counts) and counts[n][1] > 1 else "none"
             if n < len(counts):
                 slider.description, slider.max = label_of(counts[n][0]), max(counts[n][1] - 1, 0)
-        found = tiles.footprints(
-            compiled, {name: slider.value for (name, _), slider in zip(counts, self.sliders, strict=False)}
-        )
-        return (
-            markup.picture(plots.tiles(found[:6]), "The elements that one group touches")
-            if found
-            else markup.paragraph("This group touches nothing.")
-        )
+        group = {name: slider.value for (name, _), slider in zip(counts, self.sliders, strict=False)}
+        if found := tiles.footprints(compiled, group):
+            return markup.picture(plots.tiles(found[:6]), "The elements that one group touches")
+        return markup.paragraph("This group touches nothing.")
 
 
 class Steps(View):
@@ -177,10 +158,7 @@ class Steps(View):
         compiled = state.problem.compiled(state.setting, state.target)
         chain = history(compiled.schedule) if compiled.schedule else []
         passes = [name for name in compiled.trace if name != "nest" or not chain]
-        labels = [
-            *(str(step or "the algorithm") for step, _ in chain),
-            *(f"lowering: {name}" for name in passes),
-        ]
+        labels = [str(step or "the algorithm") for step, _ in chain] + [f"lowering: {x}" for x in passes]
         self.slider.max = len(labels) - 1
 
         def text(n: int) -> str:
@@ -194,12 +172,10 @@ class Steps(View):
         n = self.slider.value
         steps = [*(number - 1 if number else None for number in range(len(chain))), *[None] * len(passes)]
         now, before = text(n), text(n - 1) if n else ""
-        note = markup.paragraph(
-            "This changes nothing in the loops."
-            if now == before
-            else "Point at a step to light its source lines.",
-            muted=True,
-        )
+        hint = "Point at a step to light its source lines."
+        if own := PASSES.get(passes[n - len(chain)] if n >= len(chain) else ""):
+            hint = f"This pass runs {own.needs}."
+        note = markup.paragraph("This changes nothing in the loops. " * (now == before) + hint, muted=True)
         return markup.step_list(labels, steps, n) + note + markup.code(now, "python", before)
 
 

@@ -225,6 +225,18 @@ def test_an_export_runs_and_checks_without_labkit(x, tmp_path):
     assert broken.returncode == 1 and broken.stdout.startswith("wrong: ")
 
 
+@pytest.mark.parametrize(("stored", "verdict"), [("-0.0f", "wrong"), ("0.0f", "inconclusive")])
+def test_an_export_judges_a_copy_by_its_bits_as_the_check_does(stored, verdict, tmp_path):
+    copy = lk.ops.permute(lk.tensor("x", (1, 8)))
+    folder = lk.build(copy).export(tmp_path, {"x": np.zeros((1, 8), "float32")})
+    text = (folder / "kernel.cl").read_text()
+    body = f") {{ for (int i = 0; i < 8; i++) ((__global float *)permute)[i] = {stored}; }}"
+    head = text[: text.index(") {\n", text.index("__kernel"))]
+    (folder / "kernel.cl").write_text(head + body)
+    said = subprocess.run([sys.executable, "run.py"], cwd=folder, capture_output=True, text=True)
+    assert said.stdout.startswith(verdict), said.stderr
+
+
 def test_an_export_never_overwrites_other_files(tmp_path):
     (tmp_path / "run.py").write_text("mine")
     with pytest.raises(lk.LabkitError, match="not from an earlier export"):

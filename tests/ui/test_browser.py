@@ -232,6 +232,12 @@ def test_a_view_is_drawn_when_it_is_opened(panel, oclgrind, view, shows):
     keep(panel, view)
 
 
+def test_a_pass_says_why_it_runs_where_it_does(panel):
+    panel.get_by_role("button", name="Steps", exact=True).press("Enter")
+    panel.locator(".lk-steps button:has-text('lowering: guards')").click()
+    expect(panel.locator("p:has-text('This pass runs after barriers')")).to_be_visible()
+
+
 def test_pointing_at_a_step_lights_its_lines(panel):
     press(panel, "Steps")
     panel.locator(".lk-steps button", has_text="cache_read").hover()
