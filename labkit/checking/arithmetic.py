@@ -85,9 +85,8 @@ def gap(a: Any, b: Any) -> Any:
     """The distance between values. Two NaNs have none, and a NaN is infinitely far from a number."""
     distance = np.abs(wide(a) - wide(b))
     if np.isnan(distance).any():
-        distance = np.where(
-            np.isnan(distance), np.where((a == b) | ((a != a) & (b != b)), 0, np.inf), distance
-        )
+        alike = (a == b) | ((a != a) & (b != b))
+        distance = np.where(np.isnan(distance), np.where(alike, 0, np.inf), distance)
     return distance
 
 
@@ -98,6 +97,17 @@ def _total(errors: Iterable[Any]) -> Any:
 
 def or_zero(error: Any) -> Any:
     return np.float32(0) if error is None else error
+
+
+def _nan_as_infinite(error: Any) -> Any:
+    return np.nan_to_num(error, nan=np.inf, posinf=np.inf)
+
+
+def _ends(x: Bounded) -> list[Any]:
+    """The least and the greatest that a value may be; or the value alone, if it is exact."""
+    if x.error is None:
+        return [x.value]
+    return [(x.value + e).astype(x.value.dtype) for e in (-x.error, x.error)]
 
 
 class Plain:
@@ -142,9 +152,7 @@ class Bounds(Plain):
 
         if not any(unsure(part).any() for part in np.array_split(data.reshape(-1), 1 + (data.size >> 18))):
             return Bounded(data)
-        return Bounded(
-            data, np.where(unsure(data), np.nan_to_num(np.abs(wide(data)), nan=np.inf, posinf=np.inf), 0)
-        )
+        return Bounded(data, np.where(unsure(data), _nan_as_infinite(np.abs(wide(data))), 0))
 
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
         result = _compute(node, *(arg.value for arg in args))
@@ -157,12 +165,10 @@ class Bounds(Plain):
     def _finish(self, made: Bounded, args: Sequence[Bounded]) -> Bounded:
         """Settles the errors of what is not finite, and of what depends on something unknown."""
         error = made.error
-        if error is None or (np.isfinite(error).all() and np.isfinite(made.value).all()):
-            return (
-                made
-                if error is None or not self.exact or error.any()
-                else Bounded(made.value, None, made.addends)
-            )
+        if error is None:
+            return made
+        if np.isfinite(error).all() and np.isfinite(made.value).all():
+            return Bounded(made.value, None, made.addends) if self.exact and not error.any() else made
         unknown = reduce(np.logical_or, (np.isinf(or_zero(arg.error)) for arg in args), np.False_)
         inherited = reduce(np.logical_or, (~np.isfinite(arg.value) for arg in args), np.False_)
         rounded = reduce(np.logical_or, (or_zero(arg.error) > 0 for arg in args), np.False_)
@@ -172,16 +178,14 @@ class Bounds(Plain):
         error = np.where(unknown, np.inf, np.where(np.isnan(error), np.where(inherited, 0, np.inf), error))
         return Bounded(made.value, np.minimum(error, 1) if made.value.dtype == bool else error)
 
+    def _one_term(self, x: Bounded) -> Addends:
+        return Addends(1, np.abs(wide(x.value)), x.error, grid(x.value) if self.exact else 0)
+
     def _add(self, result: Any, *sides: Bounded) -> Bounded:
         """A row of additions is one sum, whose terms a kernel may take in another order."""
-        a, b = (
-            side.addends
-            or Addends(1, np.abs(wide(side.value)), side.error, grid(side.value) if self.exact else 0)
-            for side in sides
-        )
-        both = Addends(
-            a.terms + b.terms, a.size + b.size, _total([a.error, b.error]), np.minimum(a.spacing, b.spacing)
-        )
+        a, b = (side.addends or self._one_term(side) for side in sides)
+        spacing = np.minimum(a.spacing, b.spacing)
+        both = Addends(a.terms + b.terms, a.size + b.size, _total([a.error, b.error]), spacing)
         limits = np.finfo(result.dtype)
         own = both.size * (float(limits.eps) * min(both.terms - 1, 2 * math.sqrt(both.terms)))
         if both.terms == 2:
@@ -206,9 +210,8 @@ class Bounds(Plain):
             if np.can_cast(values[0].dtype, result.dtype) and values[0].dtype.str[1:] not in ("i8", "u8"):
                 return None
             kept = (result.astype(values[0].dtype) == values[0]) & (or_zero(args[0].error) == 0)
-            return ulps(result) * ~(
-                kept & ((np.abs(wide(result)) >= np.finfo(result.dtype).tiny) | (result == 0))
-            )
+            normal = (np.abs(wide(result)) >= np.finfo(result.dtype).tiny) | (result == 0)
+            return ulps(result) * ~(kept & normal)
         squares = node.op == "power" and isinstance(node.args[1], Const) and node.args[1].value == 2
         if node.op == "multiply" or squares:
             if not self.exact:
@@ -230,7 +233,7 @@ class Bounds(Plain):
                 if args[0].error is None or not errors[0].any():
                     return chosen
                 return np.where(errors[0], gap(*values[1:]) + errors[1] + errors[2], chosen)
-            case "negative" | "absolute":
+            case "negative" | "absolute" | "sin" | "cos":
                 return errors[0]
             case "cast" if is_float(result.dtype):
                 return errors[0]
@@ -242,8 +245,6 @@ class Bounds(Plain):
             case "divide":
                 room = np.maximum(np.abs(wide(values[1])) - errors[1], 0)
                 return (errors[0] + np.abs(wide(result)) * errors[1]) / room
-            case "sin" | "cos":
-                return errors[0]
             case op if op in COMPARISONS:
                 return wide((gap(*values) <= sum(errors)) & (sum(errors) > 0))
         if not floats:
@@ -253,22 +254,12 @@ class Bounds(Plain):
             if widens or node.op in ("add", "subtract", "maximum", "minimum"):
                 return sum(errors)
             return np.where(sum(errors) > 0, np.inf, np.float32(0))
-        ends = [
-            [arg.value]
-            if arg.error is None
-            else [(arg.value + e).astype(arg.value.dtype) for e in (-arg.error, arg.error)]
-            for arg in args
-        ]
-        error = reduce(
-            np.maximum, (gap(_compute(node, *corner), result) for corner in itertools.product(*ends))
-        )
+        corners = itertools.product(*map(_ends, args))
+        error = reduce(np.maximum, (gap(_compute(node, *corner), result) for corner in corners))
         # The ends say nothing of a pole or a jump between them.
         if node.op in ("remainder", "floor_divide"):
-            error = np.where(
-                errors[0] + errors[1] * (1 + np.abs(values[0] / values[1])) >= np.abs(values[1]) / 2,
-                np.inf,
-                error,
-            )
+            shift = errors[0] + errors[1] * (1 + np.abs(values[0] / values[1]))
+            error = np.where(shift >= np.abs(values[1]) / 2, np.inf, error)
         elif node.op in ("tan", "arctan2", "power"):
             reach = np.cos(values[0]) if node.op == "tan" else values[0]
             never_jumps = node.op == "power" and (values[1] >= 0)
@@ -281,17 +272,14 @@ class Bounds(Plain):
         ends = []
         for piece in pieces():
             (term,) = piece.factors
-            low = high = term.value
+            best = low = high = _fold(node.op, [term.value], piece)
             if term.error is not None:
-                low = np.where(np.isinf(term.error), -np.inf, term.value - term.error)
-                high = np.where(np.isinf(term.error), np.inf, term.value + term.error)
-            best = _fold(node.op, [term.value], piece)
-            ends.append(
-                [best if x is term.value else _fold(node.op, [x], piece) for x in (term.value, low, high)]
-            )
-        best, low, high = (
-            np.asarray(reduce(getattr(np, node.op), parts)) for parts in zip(*ends, strict=True)
-        )
+                unknown = np.isinf(term.error)
+                low = _fold(node.op, [np.where(unknown, -np.inf, term.value - term.error)], piece)
+                high = _fold(node.op, [np.where(unknown, np.inf, term.value + term.error)], piece)
+            ends.append((best, low, high))
+        pick = getattr(np, node.op)
+        best, low, high = (np.asarray(reduce(pick, parts)) for parts in zip(*ends, strict=True))
         error = np.maximum(gap(low, best), gap(high, best))
         return Bounded(best, error if error.any() else None)
 
@@ -306,9 +294,8 @@ class Bounds(Plain):
             for n, factor in enumerate(piece.factors):
                 if factor.error is not None:
                     others = [*sizes[:n], *sizes[n + 1 :]]
-                    error = np.broadcast_to(
-                        factor.error, np.broadcast_shapes(factor.error.shape, values[n].shape)
-                    )
+                    shape = np.broadcast_shapes(factor.error.shape, values[n].shape)
+                    error = np.broadcast_to(factor.error, shape)
                     carried = _total([carried, _fold("add", [error, *others], piece)])
                     sizes[n] = sizes[n] + factor.error
             if is_float(kind):
@@ -320,9 +307,7 @@ class Bounds(Plain):
             total = _total([total, _fold("add", values, piece)])
         result = np.asarray(total).astype(kind)
         if not is_float(kind):
-            return Bounded(
-                result, None if carried is None else np.nan_to_num(carried, nan=np.inf, posinf=np.inf)
-            )
+            return Bounded(result, None if carried is None else _nan_as_infinite(carried))
         limits = np.finfo(kind)
         largest = (size + np.abs(total)) / 2  # no partial sum passes that of the terms of one sign
         # Each addition loses at most half an ulp of that; and in float64, so do the reference's own.

@@ -59,12 +59,9 @@ def doubt_of(name: str, expected: Expected) -> str:
     """Why a kernel that agrees with `expected` might still be wrong; or nothing."""
     values, tolerance = expected.values, expected.tolerance
     if values.dtype.names:
-        fields = (
-            doubt_of(f"{name}.{field}", Expected(values[field], tolerance[field]))
-            for field in values.dtype.names
-            if not np.isposinf(tolerance[field]).all()
-        )
-        return next(filter(None, fields), "")
+        judged = [field for field in values.dtype.names if not np.isposinf(tolerance[field]).all()]
+        doubts = (doubt_of(f"{name}.{field}", Expected(values[field], tolerance[field])) for field in judged)
+        return next(filter(None, doubts), "")
     if not values.size:
         return ""
     if not np.isfinite(*thinned(values)).any() and not np.isfinite(values).any():
@@ -74,16 +71,12 @@ def doubt_of(name: str, expected: Expected) -> str:
             )
         if tolerance is not None:
             return f"no expected value of {name} is finite, so a wrong kernel gives the same. Choose smaller inputs."
-    if (
-        tolerance is not None
-        and not looseness(values, tolerance) < _TELLING
-        and not _has_peaks(values, tolerance)
-    ):
-        return (
-            f"the error allowed in {name} is about as large as its values, so a wrong result would pass too. "
-            "Use a wider type, other inputs, or a smaller rtol= and atol=."
-        )
-    return ""
+    if tolerance is None or looseness(values, tolerance) < _TELLING or _has_peaks(values, tolerance):
+        return ""
+    return (
+        f"the error allowed in {name} is about as large as its values, so a wrong result would pass too. "
+        "Use a wider type, other inputs, or a smaller rtol= and atol=."
+    )
 
 
 def with_doubt(name: str, expected: Expected) -> Expected:

@@ -78,10 +78,9 @@ def _view(data: Any, lines: Sequence[Linear], shape: Shape) -> Any:
     extents, strides = [1] * len(shape), [0] * len(shape)
     for line, extent, stride in zip(lines, data.shape, data.strides, strict=True):
         reach = [step * (shape[n] - 1) for n, step in line.steps.items()]
-        if (
-            line.first + sum(min(r, 0) for r in reach) < 0
-            or line.first + sum(max(r, 0) for r in reach) >= extent
-        ):
+        lowest = line.first + sum(min(r, 0) for r in reach)
+        highest = line.first + sum(max(r, 0) for r in reach)
+        if lowest < 0 or highest >= extent:
             return None
         for n, step in line.steps.items():
             extents[n] = shape[n]
@@ -94,6 +93,10 @@ def _bounded(x: Index, shape: Shape) -> Bounded:
     return Bounded(x.array(shape)) if isinstance(x, Linear) else x
 
 
+def _mapped(x: Bounded, change: Callable[[Any], Any]) -> Bounded:
+    return Bounded(change(x.value), None if x.error is None else change(x.error))
+
+
 def _axes_of(x: Index) -> set[int]:
     if isinstance(x, Linear):
         return set(x.steps)
@@ -101,11 +104,8 @@ def _axes_of(x: Index) -> set[int]:
 
 
 def _cuts(extents: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[range, ...]]:
-    along = (
-        [range(n, min(n + step, e)) for n in range(0, e, step)]
-        for e, step in zip(extents, steps, strict=True)
-    )
-    return itertools.product(*along)
+    axes = zip(extents, steps, strict=True)
+    return itertools.product(*([range(n, min(n + step, e)) for n in range(0, e, step)] for e, step in axes))
 
 
 @lru_cache(maxsize=4096)
@@ -135,11 +135,8 @@ class Evaluator:
         needs = {stage: plan.stored_reads(stage) for stage in plan.bodies if stage not in plan.inlined}
         last_reader = {tensor: stage for stage, tensors in needs.items() for tensor in tensors}
         for stage, tensors in needs.items():
-            if (
-                routines
-                and stage._numpy
-                and not any(read.tensor in plan.inlined for read in plan.reads[stage])
-            ):
+            sources = (read.tensor for read in plan.reads[stage])
+            if routines and stage._numpy and plan.inlined.isdisjoint(sources):
                 self._stored[stage] = Bounded(stage._numpy(lambda other: self._stored[other].value))
             else:
                 self._stored[stage] = self._stage(stage, samples.get(stage), threads)
@@ -175,11 +172,9 @@ class Evaluator:
             own = made.value.shape == shape and made.value.flags.owndata
             value = made.value if own else np.array(np.broadcast_to(made.value, shape), order="C")
             return Bounded(value, None if made.error is None else np.broadcast_to(made.error, shape))
+        values = np.empty(shape, stage.dtype)
         # The pages of `errors` cost nothing until they are written.
-        values, errors = (
-            np.empty(shape, stage.dtype),
-            np.zeros(shape, f"f{max(min(stage.dtype.itemsize, 8), 4)}"),
-        )
+        errors = np.zeros(shape, f"f{max(min(stage.dtype.itemsize, 8), 4)}")
 
         def fill(cut: tuple[range, ...]) -> bool:
             made, place = part(cut), tuple(slice(span.start, span.stop) for span in cut)
@@ -247,20 +242,16 @@ class Evaluator:
         if not linear:  # an index is out of range only in a branch that `where` will discard
             arrays = [_bounded(index, shape) for index in indices]
             unsure = [index.error > 0 for index in arrays if index.error is not None]
-            at = [
-                np.clip(a.value.astype(np.int64), -n, n - 1) % n for a, n in zip(arrays, extents, strict=True)
-            ]
+            axes = zip(arrays, extents, strict=True)
+            at = tuple(np.clip(a.value.astype(np.int64), -n, n - 1) % n for a, n in axes)
             indices = [Bounded(np.asarray(index)) for index in at]
         if tensor in self._plan.inlined:
             loops = {axis.name: index for axis, index in zip(tensor._axes, indices, strict=True)}
             made = self._expr(self._plan.bodies[tensor], loops, shape)
+        elif linear:
+            made = _mapped(self._stored[tensor], lambda data: _view(data, lines, shape))
         else:
-            held = self._stored[tensor]
-            value, error = (
-                None if data is None else _view(data, lines, shape) if linear else np.asarray(data[tuple(at)])
-                for data in (held.value, held.error)
-            )
-            made = Bounded(value, error)
+            made = _mapped(self._stored[tensor], lambda data: np.asarray(data[at]))
         for mask in unsure:
             made = Bounded(made.value, np.where(mask, np.inf, or_zero(made.error)))
         return made
@@ -280,22 +271,14 @@ class Evaluator:
         cuts = list(_cuts(extents, [steps[n] for n in places.values()]))
 
         def piece(cut: tuple[range, ...]) -> Piece:
-            own = {
-                name: Linear(span.start, {n: 1}) for (name, n), span in zip(places.items(), cut, strict=True)
-            }
+            axes = zip(places.items(), cut, strict=True)
+            own = {name: Linear(span.start, {n: 1}) for (name, n), span in axes}
             inner = (*map(len, cut), *shape)
-            parts = []
-            for factor in factors:
-                made = self._expr(factor, {**outer, **own}, inner)
-                value, error = (
-                    None if x is None else x.reshape((1,) * (rank - x.ndim) + x.shape)
-                    for x in (made.value, made.error)
-                )
-                parts.append(Bounded(value, error))
+            made = (self._expr(factor, {**outer, **own}, inner) for factor in factors)
+            parts = [_mapped(part, lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)) for part in made]
             spanned = np.broadcast_shapes(*(part.value.shape for part in parts))
-            return Piece(
-                parts, len(cut), math.prod(len(span) for span, n in zip(cut, spanned, strict=False) if n == 1)
-            )
+            repeats = math.prod(len(span) for span, n in zip(cut, spanned, strict=False) if n == 1)
+            return Piece(parts, len(cut), repeats)
 
         only = [piece(cuts[0])] if len(cuts) == 1 else []
         return self._arithmetic.reduce(node, math.prod(extents), lambda: only or map(piece, cuts))

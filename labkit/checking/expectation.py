@@ -32,13 +32,11 @@ def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
         elif step := untraced.exact_step(inputs, wanted, kind):
             found[name] = step / 2
         elif name in sums:
-            found[name] = untraced.near(wanted, kind) + untraced.of_long_sum(
-                inputs, wanted, kind, spreads.get(name)
-            )
+            lost = untraced.of_long_sum(inputs, wanted, kind, spreads.get(name))
+            found[name] = untraced.near(wanted, kind) + lost
         else:
-            found[name] = untraced.near(wanted, kind) + untraced.of_hidden_sums(
-                wanted, kind, spreads.get(name, 0), reaches.get(name, 0)
-            )
+            lost = untraced.of_hidden_sums(wanted, kind, spreads.get(name, 0), reaches.get(name, 0))
+            found[name] = untraced.near(wanted, kind) + lost
     return found
 
 
@@ -56,11 +54,8 @@ def _sets(
 
     if rtol is None and atol is None:
         own = timed(_own_tolerances(stated))
-        return [
-            *reruns.against_smooth(own, stated, outputs),
-            *reruns.on_exact_inputs(stated),
-            *reruns.on_ends_alone(own, stated),
-        ]
+        sets = reruns.against_smooth(own, stated, outputs)
+        return [*sets, *reruns.on_exact_inputs(stated), *reruns.on_ends_alone(own, stated)]
     tolerances = {name: by_field(wanted, asked) for name, wanted in stated.wanted.items()}
     return reruns.against_prefilled(timed(tolerances), stated.values, outputs)
 
@@ -84,13 +79,10 @@ def case_for(
         named = {*stated.wanted, *stated.ignored, *outputs}
         others = tuple(name for name in stated.arrays if name not in named and not is_uniform(values[name]))
         start = {name: poison(values[name].shape, values[name].dtype, 0) for name in outputs}
-        return Check(
-            tuple(sets),
-            tuple(outputs),
-            inputs=others if outputs else (),
-            unjudged=others if stated.wanted and not verify else (),
-            review=VerifyReview(verify, values, start, setting) if verify else None,
-        )
+        inputs = others if outputs else ()
+        unjudged = others if stated.wanted and not verify else ()
+        review = VerifyReview(verify, values, start, setting) if verify else None
+        return Check(tuple(sets), tuple(outputs), inputs, unjudged, review)
 
     salt = f"{rtol} {atol}{digest(stated.wanted)}"
     if outputs or verify or stated.ignored:

@@ -43,13 +43,10 @@ def fitted(name: str, wanted: Any, array: Any) -> Any:
 
 def _fitted_fields(name: str, wanted: Any, array: Any) -> Any:
     members = _members(array.dtype)
+    numbers_fit = not wanted.dtype.names and wanted.size == array.size * len(members)
     if wanted.dtype.names and set(_members(wanted.dtype)) == set(members):
         parts = [wanted[member] for member in members]
-    elif (
-        not wanted.dtype.names
-        and wanted.size == array.size * len(members)
-        and wanted.shape[-1] in (len(members), wanted.size)
-    ):
+    elif numbers_fit and wanted.shape[-1] in (len(members), wanted.size):
         parts = list(np.moveaxis(wanted.reshape(*wanted.shape[:-1] or [-1], len(members)), -1, 0))
     else:
         raise LabkitError(
@@ -67,14 +64,10 @@ def by_field(values: Any, tolerance: Callable[[Any], Any]) -> Any:
     if not values.dtype.names:
         return np.broadcast_to(tolerance(values), values.shape)
     members = _members(values.dtype)
-    parts = {
-        name: by_field(values[name], tolerance if name in members else lambda _: np.inf)
-        for name in values.dtype.names
-    }
-    kinds = [
-        (name, part.dtype if part.dtype.names else "f8", part.shape[values.ndim :])
-        for name, part in parts.items()
-    ]
+    parts, kinds = {}, []
+    for name in values.dtype.names:
+        part = parts[name] = by_field(values[name], tolerance if name in members else lambda _: np.inf)
+        kinds.append((name, part.dtype if part.dtype.names else "f8", part.shape[values.ndim :]))
     whole = np.zeros(values.shape, kinds)
     for name, part in parts.items():
         whole[name] = part

@@ -50,18 +50,12 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
     def burden(size: int) -> float:
         plan = ReferencePlan(algorithm, with_free(size), fuse=False)
         nbytes = max(map(plan.nbytes, algorithm.names))
-        return max(
-            nbytes / _DEFAULT_BYTES,
-            flops(algorithm, with_free(size)) / _DEFAULT_FLOPS,
-            plan.seconds({}) / _DEFAULT_SECONDS,
-        )
+        work = flops(algorithm, with_free(size))
+        return max(nbytes / _DEFAULT_BYTES, work / _DEFAULT_FLOPS, plan.seconds({}) / _DEFAULT_SECONDS)
 
     # Halving stops where it no longer helps: the work is then in the sizes that are fixed.
-    while (
-        None in told.values()
-        and usual >= 2 * _LEAST_SIZE
-        and max(burden(usual // 2) / 0.9, 1) < burden(usual)
-    ):
+    any_free = None in told.values()
+    while any_free and usual >= 2 * _LEAST_SIZE and max(burden(usual // 2) / 0.9, 1) < burden(usual):
         usual //= 2
     return with_free(usual)
 
@@ -95,9 +89,8 @@ def _behind(algorithm: Algorithm, roots: Iterable[Expr]) -> set[str]:
     while stack:
         fresh = walk(stack.pop(), lambda node: node not in seen)
         seen.update(fresh)
-        names = {
-            n.buffer.name if isinstance(n, Load) else n.name for n in fresh if isinstance(n, Load | Param)
-        }
+        names = {node.buffer.name for node in fresh if isinstance(node, Load)}
+        names |= {node.name for node in fresh if isinstance(node, Param)}
         stack += [bodies[name] for name in names - found if name in bodies]
         found |= names
     return found
@@ -122,9 +115,8 @@ def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, in
         last = {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)}
         room = int(evaluate(node.args[1], {}, sizes)) - max(int(evaluate(node.args[0], last, sizes)), 0)
         by_room.setdefault(room, []).append(node.args[0])
-    return {
-        name: room for room in sorted(by_room, reverse=True) for name in _behind(algorithm, by_room[room])
-    }
+    rooms = sorted(by_room, reverse=True)
+    return {name: room for room in rooms for name in _behind(algorithm, by_room[room])}
 
 
 def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
@@ -149,16 +141,13 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
     positive = _behind(algorithm, _operations(algorithm, "log", "log2", "log10", "sqrt", "power"))
     below = index_limits(algorithm, sizes)
     values: dict[str, Any] = {**sizes, **given}
-    for buffer in (
-        *algorithm.inputs,
-        *(stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names),
-    ):
+    outputs = [stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names]
+    for buffer in (*algorithm.inputs, *outputs):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)
         if buffer in algorithm.inputs and buffer.name not in values:
-            values[buffer.name] = np.asarray(
-                _random(buffer.name, shape, buffer.dtype, buffer.name in positive, below.get(buffer.name))
-            )
+            data = _random(buffer.name, shape, buffer.dtype, buffer.name in positive, below.get(buffer.name))
+            values[buffer.name] = np.asarray(data)
     for param in algorithm.params:
         if param.name not in values:
             values[param.name] = _random(param.name, (1,), param.dtype, True, below.get(param.name))[0]

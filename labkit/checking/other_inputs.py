@@ -26,12 +26,8 @@ def _terms(plan: ReferencePlan, *ops: str) -> int:
 def _patterns(plan: ReferencePlan) -> list[str]:
     divides = any(is_op(node, "divide", "log", "power") and is_float(node.dtype) for node in plan.nodes)
     picks = _terms(plan, "maximum", "minimum") > 0
-    has: dict[Feature | None, bool] = {
-        None: True,
-        "extreme": picks,
-        "long sum": _terms(plan, "add") > SHORT_SUM,
-        "pole": divides,
-    }
+    long = _terms(plan, "add") > SHORT_SUM
+    has: dict[Feature | None, bool] = {None: True, "extreme": picks, "long sum": long, "pole": divides}
     # A maximum shows a fault only if the fault meets its one largest element, so few results get more sets.
     results = sum(math.prod(plan.shapes[output]) for output in plan.algorithm.outputs)
     few = results < _FEW_RESULTS and max(map(plan.nbytes, plan.algorithm.names)) <= _FEW_BYTES[picks]
@@ -46,9 +42,8 @@ def _edge_indices(shape: tuple[int, ...], dtype: str, below: int) -> Any:
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
     low, high = max(-below, limits.min), min(below - 1, limits.max)
     ends = np.resize([low, high, 0, max(-1, low)], shape)
-    return np.where(rng.random(shape) < 0.5, ends, rng.integers(low, high, shape, endpoint=True)).astype(
-        dtype
-    )
+    at_end = rng.random(shape) < 0.5
+    return np.where(at_end, ends, rng.integers(low, high, shape, endpoint=True)).astype(dtype)
 
 
 def other_inputs(
@@ -59,9 +54,8 @@ def other_inputs(
     makers, indices = index_makers(algorithm)
     limits = index_limits(algorithm, values)
     terms = max(_terms(plan, "add", "maximum", "minimum"), 1)
-    numbers = (
-        n.value for n in plan.nodes if isinstance(n, Const) and n.dtype != INDEX and "complex" not in n.dtype
-    )
+    literals = (node for node in plan.nodes if isinstance(node, Const))
+    numbers = (node.value for node in literals if node.dtype != INDEX and "complex" not in node.dtype)
     constants = tuple(sorted({float(number) for number in numbers if np.isfinite(number)}))[:64]
     shapes = {b.name: (np.shape(values[b.name]), b.dtype) for b in algorithm.inputs}
     arrays = [name for name in shapes if name not in makers]
@@ -73,16 +67,13 @@ def other_inputs(
         # Large scalars would only make everything overflow.
         if not (PATTERNS[pattern].edges or PATTERNS[pattern].needs):
             mild = "small values" if pattern == "a wide range" and len(scalars) > 2 else pattern
-            changes |= {
-                p.name: PatternArray(mild, p.name, (), p.dtype, terms, constants, seed)()[()] for p in scalars
-            }
+            for p in scalars:
+                changes[p.name] = PatternArray(mild, p.name, (), p.dtype, terms, constants, seed)()[()]
         for name in indices & shapes.keys() - set(given) if pattern == "zeros and ties" else ():
             changes[name] = _edge_indices(*shapes[name], limits[name])
         if changes:
             yield pattern, changes
     if len(arrays) > 1 and _terms(plan, "maximum", "minimum"):  # a product is negative only with mixed signs
         signs = {name: POSITIVE if number else NEGATIVE for number, name in enumerate(arrays)}
-        yield (
-            "one negative array beside positive ones",
-            {name: PatternArray(pattern, name, *shapes[name]) for name, pattern in signs.items()},
-        )
+        changes = {name: PatternArray(pattern, name, *shapes[name]) for name, pattern in signs.items()}
+        yield "one negative array beside positive ones", changes

@@ -85,9 +85,8 @@ def _wide_range(data: PatternArray, rng: np.random.Generator, count: int) -> Any
     reach = 5 if kind == np.float16 else 10
     sizes = np.exp2(rng.uniform(-reach, reach, count))
     if mentioned := [abs(c) for c in data.constants if c]:  # both sides of each, however large or small
-        sizes = np.where(
-            rng.random(count) < 0.25, rng.choice(mentioned, count) * np.exp2(rng.uniform(-2, 2, count)), sizes
-        )
+        near = rng.random(count) < 0.25
+        sizes = np.where(near, rng.choice(mentioned, count) * np.exp2(rng.uniform(-2, 2, count)), sizes)
     return sizes * _signs(rng, count)
 
 

@@ -101,9 +101,8 @@ class ReferencePlan:
                 if tensor in self.bodies and tensor not in self.algorithm.outputs:
                     alone = self.uses[tensor] == 1 and read in nodes_of(body) and read.vars >= loops
                     smaller = math.prod(self.shapes[tensor]) < math.prod(self.shapes[stage]) / 2
-                    if self.nbytes(tensor) > most_bytes or (
-                        fuse and alone and not smaller and depth < _DEEPEST
-                    ):
+                    fused = fuse and alone and not smaller and depth < _DEEPEST
+                    if fused or self.nbytes(tensor) > most_bytes:
                         depths[tensor] = max(depth, depths.get(tensor, 0))
         return set(depths)
 
@@ -123,9 +122,8 @@ class ReferencePlan:
             if isinstance(node, Reduce):
                 most = _BLAS_DEPTH if is_contraction(node) else 1 << 62
                 own = {axis.name: min(self.extent(axis.extent), most) for axis in node.axes}
-                found += [
-                    span for factor in factors_of(node) for span in self.spans(factor, {**inner, **own})
-                ]
+                for factor in factors_of(node):
+                    found += self.spans(factor, {**inner, **own})
         return found
 
     def _cost_of(self, root: Expr, lengths: Lengths, plain: bool, half: bool) -> float:

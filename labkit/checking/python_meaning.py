@@ -52,10 +52,8 @@ class PythonMeaning:
         runs = -(-total // _RUN)
         firsts = np.random.default_rng(0).choice(runs, min(runs, _SAMPLE // _RUN), replace=False) * _RUN
         ends = [n for step in range(min(total, 32)) for n in (step, total - 1 - step)]
-        twin.run(
-            [*ends, *(n for first in firsts.tolist() for n in range(first, min(first + _RUN, total)))],
-            _SAMPLE_SECONDS,
-        )
+        spread = [n for first in firsts.tolist() for n in range(first, min(first + _RUN, total))]
+        twin.run(ends + spread, _SAMPLE_SECONDS)
         if (time.monotonic() - started) * total < _ALL_SECONDS * len(twin.done):
             twin.run(range(total), 2 * _ALL_SECONDS)
         self._searched = False
@@ -70,9 +68,8 @@ class PythonMeaning:
         elif is_float(values.dtype):
             coarsest = min(values.dtype, np.dtype(self.precision), key=lambda kind: kind.itemsize)
             tolerance = tolerance.astype(np.promote_types(values.dtype, np.float32))
-            tolerance[written] = near(values[written], coarsest) * (
-                1 if coarsest == np.float16 else self.slack
-            )
+            slack = 1 if coarsest == np.float16 else self.slack
+            tolerance[written] = near(values[written], coarsest) * slack
         return Expected(values, tolerance)
 
     def _follow_up(self, name: str, actual: Any) -> bool:
@@ -90,9 +87,8 @@ class PythonMeaning:
             if np.abs(np.c_[known, np.ones(len(known))] @ fit - owners).max() < 0.75:
                 left = np.random.default_rng(0).permutation(left)[:_SAMPLE]
                 guesses = np.rint(np.c_[left, np.ones(len(left))] @ fit).astype(np.int64)
-                twin.run(
-                    np.ravel_multi_index(tuple(guesses.T), self.shape, mode="clip").tolist(), _SAMPLE_SECONDS
-                )
+                calls = np.ravel_multi_index(tuple(guesses.T), self.shape, mode="clip")
+                twin.run(calls.tolist(), _SAMPLE_SECONDS)
                 return True
         if not self._searched:
             self._searched = True
@@ -100,10 +96,8 @@ class PythonMeaning:
         return twin.finished
 
     def _nudged(self, seed: int) -> dict[str, Any]:
-        rng, step = (
-            np.random.default_rng(seed),
-            self.slack * dtypes.dtype_info(self.precision).eps * 2 ** (seed % 4),
-        )
+        rng = np.random.default_rng(seed)
+        step = self.slack * dtypes.dtype_info(self.precision).eps * 2 ** (seed % 4)
 
         def moved(value: Any) -> Any:
             if not is_float(np.asarray(value).dtype):
@@ -115,12 +109,13 @@ class PythonMeaning:
 
     def _unexcused(self, name: str, bad: Any, actual: Any, expected: Expected) -> Any:
         """Leaves out elements that Python itself gets otherwise when the inputs move by a few ulps."""
-        calls = np.unique(self._twin.arrays[name].writers[bad])
-        rare = bad.sum() <= max((self._twin.arrays[name].writers != NOBODY).sum() // 4, 4)
+        writers = self._twin.arrays[name].writers
+        calls = np.unique(writers[bad])
+        rare = bad.sum() <= max((writers != NOBODY).sum() // 4, 4)
         if NOBODY in calls or not rare or self.rtol is not None or self.atol is not None:
             return bad
         calls = calls[:: -(-len(calls) // _MOST_NUDGED)]
-        tried = bad & np.isin(self._twin.arrays[name].writers, calls)
+        tried = bad & np.isin(writers, calls)
         wanted, moves = expected.values[tried].astype(np.float64), 0.0
         for seed in range(_NUDGES):
             twin = PythonTwin(self.name, self.shape, self.make, self._nudged(seed), self.written)
@@ -142,28 +137,20 @@ class PythonMeaning:
         if twin.race:
             return Measurement("wrong", error=twin.race)
         for name, poisoned in self.written.items():
-            actual, expected, written = (
-                results[name],
-                self._expected(name),
-                twin.arrays[name].writers != NOBODY,
-            )
+            actual, expected = results[name], self._expected(name)
+            written = twin.arrays[name].writers != NOBODY
             kept = same_bits(actual, self.values[name])
             bad = wrong_elements(actual, expected) & (written | ~kept)
-            if found := report(
-                name, self._unexcused(name, bad, actual, expected) if bad.any() else bad, actual, expected
-            ):
+            unexcused = self._unexcused(name, bad, actual, expected) if bad.any() else bad
+            if found := report(name, unexcused, actual, expected):
                 first = tuple(found["index"])
                 found["total"] = actual.size if twin.finished else int(written.sum())
                 if not written[first]:
-                    return Measurement(
-                        "wrong",
-                        error=f"the kernel wrote {name}{found['index']}, which Python does not.",
-                        mismatch=found,
-                    )
+                    error = f"the kernel wrote {name}{found['index']}, which Python does not."
+                    return Measurement("wrong", error=error, mismatch=found)
                 if not self.fuses or (bad & kept).any() or found["count"] > written.sum() / 100:
-                    return Measurement(
-                        "wrong", error=describe(found, poisoned and kept[first]), mismatch=found
-                    )
+                    error = describe(found, poisoned and kept[first])
+                    return Measurement("wrong", error=error, mismatch=found)
                 doubts.append(
                     f"{found['count']:,} elements of {name} differ from Python's, from {name}{found['index']}. "
                     "WGSL may fuse and approximate float arithmetic, and a branch can magnify that. Compare on "
@@ -188,19 +175,10 @@ class PythonMeaning:
                 "the body changes nothing in these arrays, so an empty kernel would pass too. "
                 "Pass others with inputs=."
             )
-        calls = (
-            f"all {twin.total:,}"
-            if twin.finished
-            else f"a sample of {len(twin.done):,} of the {twin.total:,}"
-        )
-        return replace(
-            verdict,
-            status="inconclusive" if doubts else "ok",
-            error=doubts[0] if doubts else None,
-            compared=" ".join(
-                [f"Compared {' and '.join(self.written)} with Python's, for {calls} calls.", *notes]
-            ),
-        )
+        share = "all" if twin.finished else f"a sample of {len(twin.done):,} of the"
+        summary = f"Compared {' and '.join(self.written)} with Python's, for {share} {twin.total:,} calls."
+        status, doubt = ("inconclusive", doubts[0]) if doubts else ("ok", None)
+        return replace(verdict, status=status, error=doubt, compared=" ".join([summary, *notes]))
 
     def _review(self, verdict: Measurement, results: dict[str, Any]) -> Measurement:
         try:

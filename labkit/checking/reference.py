@@ -76,10 +76,12 @@ def _samples(plan: ReferencePlan, seconds: float, seed: int, most: float = math.
         inside = edge + np.sort(rng.choice(extent - 2 * edge, count - 2 * edge, replace=False))
         return np.concatenate([np.arange(edge), inside, np.arange(extent - edge, extent)])
 
-    return {
-        output: tuple(map(indices, counts, plan.shapes[output]))
-        for output, counts in plan.sampled(seconds, most).items()
-    }
+    sampled = plan.sampled(seconds, most)
+    return {output: tuple(map(indices, counts, plan.shapes[output])) for output, counts in sampled.items()}
+
+
+def _has_compounded(made: Bounded) -> bool:
+    return made.error is not None and not looseness(made.value, made.error) < _COMPOUNDED
 
 
 class _Reference:
@@ -87,10 +89,9 @@ class _Reference:
         self.algorithm = algorithm
         self.plan = ReferencePlan(algorithm, values, fuse=True)
         self.moved = _moved_only(self.plan)
-        self.computes = not self.moved >= set(algorithm.outputs) or any(
-            isinstance(node, Op | Reduce) and node.reads and not is_op(node, "where")
-            for node in self.plan.nodes
-        )
+        on_data = (node for node in self.plan.nodes if isinstance(node, Op | Reduce) and node.reads)
+        only_chooses = all(is_op(node, "where") for node in on_data)
+        self.computes = not (self.moved >= set(algorithm.outputs) and only_chooses)
         self.spent = 0.0
 
     def seconds(self, samples: Samples) -> float:
@@ -103,21 +104,15 @@ class _Reference:
         found = Evaluator(self.plan, values, bounds if self.computes else Plain()).outputs(samples)
         seconds = self.seconds(samples)
         self.spent += seconds
-        loose = [
-            output
-            for output, made in found.items()
-            if made.error is not None and not looseness(made.value, made.error) < _COMPOUNDED
-        ]
+        loose = {output: made for output, made in found.items() if _has_compounded(made)}
         cost = len(_PERTURBATIONS) * seconds
         if loose and cost < (_PERTURBED if thorough else _OTHER_SAMPLE):
             self.spent += cost
             # The largest of many changes that are alike is a steady measure. That of a few needs more margin.
-            scale = 1.5 if thorough and all(found[output].value.size >= 256 for output in loose) else 3
-            found |= self._capped({output: found[output] for output in loose}, values, samples, bounds, scale)
+            scale = 1.5 if thorough and all(made.value.size >= 256 for made in loose.values()) else 3
+            found |= self._capped(loose, values, samples, bounds, scale)
         return {
-            self.algorithm.names[output]: Expected(
-                made.value, self._tolerance(output, made), samples.get(output)
-            )
+            self.algorithm.names[output]: self._expected(output, made, samples.get(output))
             for output, made in found.items()
         }
 
@@ -152,14 +147,13 @@ class _Reference:
             capped[output] = Bounded(made.value, np.where(known, np.minimum(made.error, cap), made.error))
         return capped
 
-    def _tolerance(self, output: Tensor, made: Bounded) -> Any:
+    def _expected(self, output: Tensor, made: Bounded, at: tuple[Any, ...] | None) -> Expected:
         if output in self.moved and (made.error is None or not made.error.any()):
-            return None
+            return Expected(made.value, None, at)
         error = or_zero(made.error)
-        if not is_float(output.dtype):
-            return error
-        # A result that underflows may be zero, or not quite.
-        return wide(np.asarray(error)) + np.finfo(np.promote_types(output.dtype, "f4")).tiny
+        if is_float(output.dtype):  # a result that underflows may be zero, or not quite
+            error = wide(np.asarray(error)) + np.finfo(np.promote_types(output.dtype, "f4")).tiny
+        return Expected(made.value, error, at)
 
 
 def _is_loose(inputs: InputSet) -> bool:
@@ -182,9 +176,8 @@ def _with_doubts(sets: list[InputSet]) -> list[InputSet]:
         for found, tells in zip(doubted, telling, strict=True):
             found[name] = with_doubt(name, found[name])
             if not tells and not found[name].doubt:
-                found[name] = replace(
-                    found[name], doubt=f"every expected value of {name} is the same. Choose other inputs."
-                )
+                doubt = f"every expected value of {name} is the same. Choose other inputs."
+                found[name] = replace(found[name], doubt=doubt)
     return [replace(inputs, expected=found) for inputs, found in zip(sets, doubted, strict=True)]
 
 
@@ -203,13 +196,11 @@ def _at_users_tolerance(sets: list[InputSet], rtol: float | None, atol: float | 
 
     # A kernel that is allowed to be a percent off is an approximation, and is meant for this data alone.
     rough = any((atol or 0) + (rtol or 0) * scale > scale / 100 for scale in scales.values())
-    return [
-        replace(
-            inputs,
-            expected={name: loosened(name, e, inputs is sets[0]) for name, e in inputs.expected.items()},
-        )
-        for inputs in (sets[:1] if rough else sets)
-    ]
+    found = []
+    for inputs in sets[:1] if rough else sets:
+        expected = {name: loosened(name, e, inputs is sets[0]) for name, e in inputs.expected.items()}
+        found.append(replace(inputs, expected=expected))
+    return found
 
 
 def _listed(sizes: Mapping[str, int]) -> str:
@@ -255,10 +246,8 @@ def check_for(
         caveat = f"The sizes were labkit's choice. If they must be related, adjust and pass inputs={chosen}."
     sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False), caveat=caveat)]
     # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
-    lost = users and any(
-        e.values.size and is_float(e.values.dtype) and np.isnan(e.values).all()
-        for e in sets[0].expected.values()
-    )
+    timed = (expected.values for expected in sets[0].expected.values())
+    lost = users and any(x.size and is_float(x.dtype) and np.isnan(x).all() for x in timed)
     sets += [_at_sizes(algorithm, given, sizes, target)] if sizes else []
     reference.spent = 0
     for seed, (pattern, changes) in enumerate(other_inputs(plan, values, given, reference.computes), 1):
@@ -267,26 +256,17 @@ def check_for(
             continue
         made = {name: change() if callable(change) else change for name, change in changes.items()}
         bounds = Bounds(language, exact=pattern in PATTERNS and PATTERNS[pattern].exact)
-        found = reference.results(
-            {**values, **made},
-            _samples(plan, _OTHER_SAMPLE, seed, _MOST_OTHER_RESULTS),
-            bounds,
-            thorough=pattern == "small values",
-        )
+        samples = _samples(plan, _OTHER_SAMPLE, seed, _MOST_OTHER_RESULTS)
+        found = reference.results({**values, **made}, samples, bounds, thorough=pattern == "small values")
         sets.append(InputSet(pattern, found, changes))
     if rtol is not None or atol is not None:
         sets = _at_users_tolerance(sets, rtol, atol)
     sets = _with_doubts(sets)
     if lost:
-        sets = [
-            replace(
-                s,
-                expected={
-                    n: replace(e, doubt=e.doubt or sets[0].expected[n].doubt) for n, e in s.expected.items()
-                },
-            )
-            for s in sets
-        ]
+        doubts = {name: expected.doubt for name, expected in sets[0].expected.items()}
+        for number, inputs in enumerate(sets):
+            doubted = {n: replace(e, doubt=e.doubt or doubts[n]) for n, e in inputs.expected.items()}
+            sets[number] = replace(inputs, expected=doubted)
     return Check(tuple(sets))
 
 

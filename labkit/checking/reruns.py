@@ -33,11 +33,8 @@ def against_prefilled(run: InputSet, values: Mapping[str, Any], outputs: Iterabl
 
     An array that is one value throughout, beside one that tells, is taken to be meant to stay: an error flag.
     """
-    blind = [
-        name
-        for name, expected in run.expected.items()
-        if name not in outputs and values[name].size and not wrong_elements(values[name], expected).any()
-    ]
+    judged = [name for name in run.expected if name not in outputs and values[name].size]
+    blind = [name for name in judged if not wrong_elements(values[name], run.expected[name]).any()]
     if len(blind) < len(run.expected):
         blind = [name for name in blind if not is_uniform(values[name])]
     doubt = (
@@ -94,12 +91,9 @@ def against_smooth(timed: InputSet, stated: StatedResults, outputs: Iterable[str
     for name, wanted in stated.on(mixed).items():
         if name in smooth:
             usual = Expected(wanted, untraced.near(wanted, values[name].dtype))
-            rough[name] = with_doubt(name, _sharpened(usual, (), values[name].dtype) or usual)
-    rough = {
-        name: expected
-        for name, expected in rough.items()
-        if name in outputs or wrong_elements(mixed.get(name, values[name]), expected).any()
-    }
+            expected = with_doubt(name, _sharpened(usual, (), values[name].dtype) or usual)
+            if name in outputs or wrong_elements(mixed.get(name, values[name]), expected).any():
+                rough[name] = expected
     again += [InputSet("your inputs rounded and shuffled", rough, mixed, False)] if rough else []
     return [replace(first, expected={**first.expected, **doubted}), *again]
 
@@ -111,12 +105,10 @@ def on_exact_inputs(stated: StatedResults) -> Iterator[InputSet]:
     """
     if sums := stated.long_sums():
         changes = {name: untraced.coarsened(array) for name, array in stated.inputs.items()}
-        exact = {
-            name: Expected(wanted, step / 2)
-            for name, wanted in stated.on(changes).items()
-            if name in sums
-            and (step := untraced.exact_step(list(changes.values()), wanted, stated.values[name].dtype))
-        }
+        inputs, exact = list(changes.values()), {}
+        for name, wanted in stated.on(changes).items():
+            if name in sums and (step := untraced.exact_step(inputs, wanted, stated.values[name].dtype)):
+                exact[name] = Expected(wanted, step / 2)
         if exact:
             yield InputSet("your inputs rounded so that sums are exact", exact, changes)
 

@@ -54,16 +54,10 @@ def faults_in(log: str) -> tuple[Fault, ...]:
     found: dict[tuple[str, tuple[int, ...]], Fault] = {}
     for entry in re.split(r"\n(?=\S)", log):
         if "Kernel:" in entry:
-            message = re.sub(
-                r" at (\w+) memory address 0x\w+", r" in \1 memory", entry.strip().split("\n")[0]
-            )
-            kind = (
-                "race"
-                if "race" in message
-                else "overrun"
-                if re.match("Invalid (read|write)|Index", message)
-                else "other"
-            )
+            heading = entry.strip().split("\n")[0]
+            message = re.sub(r" at (\w+) memory address 0x\w+", r" in \1 memory", heading)
+            overrun = re.match("Invalid (read|write)|Index", message)
+            kind = "race" if "race" in message else "overrun" if overrun else "other"
             lines = tuple(sorted({int(n) for n in re.findall(r"At line (\d+)", entry)} - {0}))
             found.setdefault((kind, lines), Fault(kind, message, lines))
     return tuple(found.values())
@@ -81,30 +75,23 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
     quick = work > _MOST_ITEMS
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "oclgrind.log")
-        limits = {
-            "LOCAL_MEM_SIZE": target.local_bytes,
-            "MAX_WGSIZE": target.max_items,
-            "GLOBAL_MEM_SIZE": 1 << 31,
-        }
         flags = {
             "DATA_RACES": 1,
             "UNIFORM_WRITES": int(program.handwritten),
             "QUICK": int(quick),
             "LOG": log,
             "MAX_ERRORS": 200,
-            **limits,
+            "LOCAL_MEM_SIZE": target.local_bytes,
+            "MAX_WGSIZE": target.max_items,
+            "GLOBAL_MEM_SIZE": 1 << 31,
         }
-        worker = Worker(
-            environment={**oclgrind_environment(), **{f"OCLGRIND_{k}": str(v) for k, v in flags.items()}}
-        )
+        settings = {f"OCLGRIND_{name}": str(value) for name, value in flags.items()}
+        worker = Worker(environment=oclgrind_environment() | settings)
         try:
             device = worker.ask("find", ("oclgrind",), BUILD_TIMEOUT)
             failed = device if isinstance(device, Measurement) else None
-            result = (
-                failed
-                or worker.build(device, Case(values), program)
-                or worker.ask("run", (), _TIMEOUT, _TIMEOUT)
-            )
+            failed = failed or worker.build(device, Case(values), program)
+            result = failed or worker.ask("run", (), _TIMEOUT, _TIMEOUT)
         finally:
             worker.close()
         faults = faults_in(log.read_text(errors="replace") if log.exists() else "")

@@ -40,11 +40,8 @@ class StatedResults:
         self.repeatable = callable(expect) and time.process_time() - started < _QUICK_SECONDS
         self.ignored = [name for name, given in stated.items() if given is None]
         self.wanted = self._fit(stated)
-        self.inexact = {
-            name: values[name]
-            for name in self.arrays
-            if values[name].dtype.kind in "fc" and name not in outputs and values[name].any()
-        }
+        floats = {name: values[name] for name in self.arrays if values[name].dtype.kind in "fc"}
+        self.inexact = {name: array for name, array in floats.items() if name not in outputs and array.any()}
         self.inputs = {name: array for name, array in self.inexact.items() if is_float(array.dtype)}
 
     def _call(self, values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -23,10 +23,8 @@ Results = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # from the arguments
 def near(values: Any, dtype: Any) -> Any:
     """A few hundred ulps of `dtype`, of each value plus a typical one."""
     limits = np.finfo(dtype)
-    sizes = finite_magnitudes(values)
-    return (_HALF_ULPS if limits.bits == 16 else _ULPS) * float(limits.eps) * (
-        sizes + typical(values)
-    ) + limits.tiny
+    share = (_HALF_ULPS if limits.bits == 16 else _ULPS) * float(limits.eps)
+    return share * (finite_magnitudes(values) + typical(values)) + limits.tiny
 
 
 def terms_of(inputs: Sequence[Any], results: Any) -> int:
@@ -67,10 +65,8 @@ def reach(results: Results, arrays: Mapping[str, Any], base: Mapping[str, Any]) 
 def of_hidden_sums(wanted: Any, dtype: Any, spread: Any, terms: int) -> Any:
     """What is lost where terms cancel, from `sensitivity`; and in a sum inside the kernel, from `reach`."""
     eps = float(np.finfo(np.promote_types(dtype, np.float32)).eps)
-    sizes = finite_magnitudes(wanted)
-    return eps * (
-        12 * np.maximum(spread, typical(np.asarray(spread))) + min(terms / 8, 16 * math.sqrt(terms)) * sizes
-    )
+    cancelled = 12 * np.maximum(spread, typical(np.asarray(spread)))
+    return eps * (cancelled + min(terms / 8, 16 * math.sqrt(terms)) * finite_magnitudes(wanted))
 
 
 def _plain_sums(inputs: Sequence[Any]) -> Iterator[Any]:
@@ -88,13 +84,8 @@ def _plain_sums(inputs: Sequence[Any]) -> Iterator[Any]:
 def _lost(terms: Any, count: int, dtype: Any) -> float:
     """The largest error of any partial sum, when the first `count` terms are really added one by one."""
     part = terms[:count].astype(dtype)
-    return float(
-        np.max(
-            np.abs(
-                np.cumsum(part) - np.cumsum(part, dtype=np.longdouble if dtype == np.float64 else np.float64)
-            )
-        )
-    )
+    exact = np.cumsum(part, dtype=np.longdouble if dtype == np.float64 else np.float64)
+    return float(np.max(np.abs(np.cumsum(part) - exact)))
 
 
 def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> Any:
@@ -110,9 +101,8 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
             continue
         # Terms that repeat are all rounded one way, by an amount that depends on their scale.
         for scale in (1, usual / size or 1):
-            share = max(
-                share, _lost(np.abs(terms[:count]) * np.float64(scale), count, working) / (size * scale)
-            )
+            error = _lost(np.abs(terms[:count]) * np.float64(scale), count, working)
+            share = max(share, error / (size * scale))
         # Where the results are plainly these terms' sum or mean, it is known how much they cancel.
         own = 4 * _lost(terms, count, working) + 4 * eps * size
         summed = terms.sum(dtype=np.float64)

@@ -110,11 +110,9 @@ class VerifyReview:
             objection = self._objection(written)
         except Exception as error:
             failed = failure(error, {})
-            return (
-                failed
-                if isinstance(error, LabkitError)
-                else replace(failed, error=f"verify raised {failed.error}")
-            )
+            if isinstance(error, LabkitError):
+                return failed
+            return replace(failed, error=f"verify raised {failed.error}")
         if objection:
             return Measurement("wrong", error=objection, feedback=verdict.feedback)
         verdict = replace(verdict, compared=f"{verdict.compared} verify accepted the results.".strip())
@@ -122,14 +120,9 @@ class VerifyReview:
             return verdict
         if self._can_fail():
             return replace(verdict, status="ok")
-        fix = (
-            f"Have it look at {', '.join(self.start)}."
-            if self.start
-            else "Name the arrays that the kernel must write in outputs=, and have verify look at them."
-        )
-        return replace(
-            verdict,
-            status="inconclusive",
-            error="verify also accepts the arrays as they are before the kernel runs, so an empty kernel would "
-            f"pass. {fix}",
-        )
+        if self.start:
+            fix = f"Have it look at {', '.join(self.start)}."
+        else:
+            fix = "Name the arrays that the kernel must write in outputs=, and have verify look at them."
+        doubt = "verify also accepts the arrays as they are before the kernel runs, so an empty kernel would pass."
+        return replace(verdict, status="inconclusive", error=f"{doubt} {fix}")
