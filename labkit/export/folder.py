@@ -42,12 +42,8 @@ def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
 def _script() -> str:
     """`standalone`, with the source of the functions that it takes from labkit in place of their imports."""
     before, *_, after = re.split(r"from labkit.*\n", inspect.getsource(standalone))
-    return (
-        before
-        + "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, *RULES)).rstrip()
-        + "\n"
-        + after
-    )
+    functions = "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, *RULES))
+    return f"{before}{functions.rstrip()}\n{after}"
 
 
 def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) -> Path:
@@ -80,18 +76,17 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
             data |= {} if tolerance is None else {f"tolerance_{number}": laid_out(tolerance)}
         image = binding.images.get(array.name)
         arrays.append(
-            {
-                "name": array.name,
-                "role": array.role,
-                "dtype": array.dtype,
-                "shape": binding.shapes[array.name],
-                "image": image,
-            }
+            {"name": array.name, "role": array.role, "dtype": array.dtype, "shape": shape, "image": image}
         )
     scalars = [
         {"name": s.name, "dtype": s.stored, "bytes": raw.hex()}
         for s, raw in zip(program.scalars, packed, strict=True)
     ]
+    launches = [
+        {"kernel": launch.kernel, "args": launch.args, "global_size": size, "local_size": launch.local_size}
+        for launch, size in zip(program.launches, binding.global_sizes, strict=True)
+    ]
+    scalar_buffer = {"name": SCALARS, "size": program.scalar_bytes} if program.route == "buffer" else None
     description = {
         "format": FORMAT,
         "device": device.name,
@@ -100,18 +95,8 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         "doubt": next((expected.doubt for expected in wanted.values() if expected.doubt), None),
         "arrays": arrays,
         "scalars": scalars,
-        "scalar_buffer": {"name": SCALARS, "size": program.scalar_bytes}
-        if program.route == "buffer"
-        else None,
-        "launches": [
-            {
-                "kernel": launch.kernel,
-                "args": launch.args,
-                "global_size": size,
-                "local_size": launch.local_size,
-            }
-            for launch, size in zip(program.launches, binding.global_sizes, strict=True)
-        ],
+        "scalar_buffer": scalar_buffer,
+        "launches": launches,
     }
     files = {"kernel.cl": program.source, "launch.json": json.dumps(description, indent=1) + "\n"}
     files["run.py"] = _script()

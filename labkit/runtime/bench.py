@@ -134,14 +134,12 @@ class LoadedProgram:
             for offset, band in self._bands(array, pattern):
                 found = np.empty(GUARD_BYTES, np.uint8)
                 self.driver.read(self.arrays[array.name].guarded, found, offset)
-                if changed := int(
-                    (found != band).reshape(-1, np.gcd(np.dtype(array.dtype).itemsize, 16)).any(1).sum()
-                ):
-                    return (
-                        f"the kernel wrote {changed:,} element{'s' * (changed > 1)} "
-                        f"{'past the end' if offset else 'before the start'} of {array.name}. Test the index "
-                        "against the array's length."
-                    )
+                elements = (found != band).reshape(-1, np.gcd(np.dtype(array.dtype).itemsize, 16))
+                if changed := int(elements.any(1).sum()):
+                    where = "past the end" if offset else "before the start"
+                    count = f"{changed:,} element{'s' * (changed > 1)}"
+                    advice = "Test the index against the array's length."
+                    return f"the kernel wrote {count} {where} of {array.name}. {advice}"
         return None
 
     def _launch(self, cold: bool = False) -> Any:

@@ -144,7 +144,5 @@ def mismatch(
 def describe(found: Mapping[str, Any], unwritten: bool = False) -> str:
     holds = "was not written" if unwritten else f"is {found['actual']}"
     should = f", but should be {found['expected']}" if found["expected"] else ""
-    return (
-        f"{found['name']}{found['index']} {holds}{should}. "
-        f"{found['count']:,} of {found['total']:,} elements are wrong."
-    )
+    extent = f"{found['count']:,} of {found['total']:,} elements are wrong."
+    return f"{found['name']}{found['index']} {holds}{should}. {extent}"

@@ -106,9 +106,8 @@ class Runner:
             return given.base_data
         memory = self.driver.allocate(array, self._binding)
         if given.size:
-            cl.enqueue_copy(
-                self.queue, memory, given.base_data, src_offset=given.offset, byte_count=given.nbytes
-            )
+            source = given.base_data
+            cl.enqueue_copy(self.queue, memory, source, src_offset=given.offset, byte_count=given.nbytes)
         return memory
 
     def __call__(self, values: Mapping[str, Any]) -> list[Any]:
@@ -157,14 +156,8 @@ class Runner:
             if array.role != "output":
                 driver.put(array, memory[name], given)
         self._refuse_overlap(memory)
-        self._in_place = (
-            all_given
-            and STATUS not in memory
-            and all(
-                type(x := values[name]) is cla.Array and x.queue is self.queue and x.base_data is memory[name]
-                for name in self._given
-            )
-        )
+        as_given = (self._is_memory(values[name], memory[name]) for name in self._given)
+        self._in_place = all_given and STATUS not in memory and all(as_given)
         if STATUS in memory:
             driver.write(memory[STATUS], np.zeros(4, np.int32))
         driver.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
@@ -178,6 +171,9 @@ class Runner:
             else self._result(array, memory[array.name], values.get(array.name))
             for array in self.results
         ]
+
+    def _is_memory(self, given: Any, memory: Any) -> bool:
+        return type(given) is cla.Array and given.queue is self.queue and given.base_data is memory
 
     def _sharing(self, values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
         """For each array that is an earlier one, that one's name; and for each that must not change, why."""

@@ -47,11 +47,9 @@ class Measurement:
 
     def __repr__(self) -> str:
         knobs = "".join(f", {name}={value!r}" for name, value in self.knobs.items())
-        outcome = (
-            self.error if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
-        )
+        timing = None if self.seconds is None else f"{duration(self.seconds)} ± {duration(self.spread or 0)}"
         doubt = f". {self.error}" if self.ok and self.error else ""
-        return f"<{self.status}: {outcome}{knobs}{doubt}>"
+        return f"<{self.status}: {timing or self.error}{knobs}{doubt}>"
 
 
 def failure(error: Exception, knobs: dict[str, Any]) -> Measurement:

@@ -58,9 +58,8 @@ class Server:
         self.trial = None
         data, check = self.cases[key]
         os.dup2(2, 1)
-        self.trial = Trial(
-            LoadedProgram(data, program, lambda now: self.send(Running(now)), _discard_printing), check
-        )
+        bench = LoadedProgram(data, program, lambda now: self.send(Running(now)), _discard_printing)
+        self.trial = Trial(bench, check)
 
     def run(self) -> Measurement:
         assert self.trial

@@ -25,10 +25,9 @@ class Trial:
         self.bench = bench
         self.check = check
         self._read: dict[str, Any] = {}  # of the last run: every array that was read back
-        arrays = [a for a in bench.program.arrays if a.role in ("input", "inout", "output")]
-        self._outputs = [a for a in arrays if a.role == "output" or a.name in check.outputs]
-        self._read_only = [a for a in arrays if a.role == "input" or a.name in check.inputs]
-        self._arrays = arrays
+        self._arrays = [a for a in bench.program.arrays if a.role in ("input", "inout", "output")]
+        self._outputs = [a for a in self._arrays if a.role == "output" or a.name in check.outputs]
+        self._read_only = [a for a in self._arrays if a.role == "input" or a.name in check.inputs]
         self._start: dict[str, Any] = {}  # what the last run began with
         self._pattern = 0
         self._download_seconds = 0.0
@@ -67,17 +66,13 @@ class Trial:
             if not array.image and not (kept := self._unchanged(array)).all():
                 bench.data.arrays = {}  # the next program gets fresh copies
                 fix = f" If it may, pass expect={{{array.name!r}: None}}." * (array.role != "input")
-                return Measurement(
-                    "wrong",
-                    error=f"the kernel changed {array.name}, which is an input: {kept.size - kept.sum():,} of "
-                    f"its {kept.size:,} elements, from {array.name}{np.argwhere(~kept)[0].tolist()}.{fix}",
-                )
+                count = f"{kept.size - kept.sum():,} of its {kept.size:,} elements"
+                first = f"{array.name}{np.argwhere(~kept)[0].tolist()}"
+                error = f"the kernel changed {array.name}, which is an input: {count}, from {first}.{fix}"
+                return Measurement("wrong", error=error)
         bench.check_indices()
-        judged = [
-            array
-            for array in self._arrays
-            if array.name in inputs.expected and inputs.expected[array.name].values.size
-        ]
+        stated = {name for name, expected in inputs.expected.items() if expected.values.size}
+        judged = [array for array in self._arrays if array.name in stated]
         started = time.perf_counter()
         for array in judged:
             self._result(array)
@@ -121,9 +116,7 @@ class Trial:
                 fault = self._run(inputs, pattern)
         except LabkitError as error:  # an index left its range, which only other sizes give it a reason to
             fault = Measurement("refused" if inputs.resized else "wrong", error=str(error))
-        if fault is None:
-            return None
-        return replace(fault, error=f"with {inputs.label}, {fault.error}")
+        return replace(fault, error=f"with {inputs.label}, {fault.error}") if fault else None
 
     def _doubts(self, passed: list[InputSet]) -> list[str]:
         """For each array that no set of inputs has vouched for, the reason."""
@@ -174,12 +167,9 @@ class Trial:
         if len(self.check.sets) > 1:
             self._load(self.check.sets[0], 0)
         doubts = self._doubts(passed) + doubts
-        return Measurement(
-            "inconclusive" if doubts else "ok" if passed[0].expected else "unchecked",
-            error=doubts[0] if doubts else None,
-            transfer_seconds=transfer,
-            compared=self._compared(passed),
-        )
+        status = "inconclusive" if doubts else "ok" if passed[0].expected else "unchecked"
+        doubt = doubts[0] if doubts else None
+        return Measurement(status, error=doubt, transfer_seconds=transfer, compared=self._compared(passed))
 
     def judge(self) -> Measurement:
         """Runs the program on each set of inputs. This also warms the device up."""

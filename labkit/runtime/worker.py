@@ -46,10 +46,8 @@ def device_lock(device: Device) -> Iterator[None]:
         user = getpass.getuser()
     except (OSError, KeyError):
         user = ""
-    path = (
-        Path(tempfile.gettempdir())
-        / f"labkit-{hashlib.sha256(f'{user} {name}'.encode()).hexdigest()[:16]}.lock"
-    )
+    key = hashlib.sha256(f"{user} {name}".encode()).hexdigest()[:16]
+    path = Path(tempfile.gettempdir(), f"labkit-{key}.lock")
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # with nowhere to write, measuring goes on unlocked
             held.enter_context(FileLock(path).acquire(poll_interval=0.005))
@@ -69,9 +67,7 @@ class Abandoned(Exception):
 
 class _Process:
     def __init__(self, prefix: Sequence[str], environment: Mapping[str, str]) -> None:
-        paths = os.pathsep.join(
-            [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        )
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-P", "-m", "labkit.runtime.serve"],
             stdin=subprocess.PIPE,
@@ -85,11 +81,8 @@ class _Process:
         self.cases: list[str] = []
         self.builds = 0
         self.flooded = self.abandoned = False
-        for reader, stream in (
-            (self._read_replies, self.process.stdout),
-            (self._read_output, self.process.stderr),
-        ):
-            threading.Thread(target=reader, args=(stream,), daemon=True).start()
+        threading.Thread(target=self._read_replies, args=(self.process.stdout,), daemon=True).start()
+        threading.Thread(target=self._read_output, args=(self.process.stderr,), daemon=True).start()
 
     def _read_replies(self, stream: IO[bytes]) -> None:
         with stream, contextlib.suppress(EOFError, pickle.UnpicklingError):
@@ -183,20 +176,19 @@ class Worker:
                 assert child.process.stdin
                 pickle.dump((method, args), child.process.stdin, pickle.HIGHEST_PROTOCOL)
                 child.process.stdin.flush()
-            while (reply := child.replies.get(timeout=min(limit, threading.TIMEOUT_MAX))) and isinstance(
-                reply[0], Running
-            ):
+            while reply := child.replies.get(timeout=min(limit, threading.TIMEOUT_MAX)):
+                if not isinstance(reply[0], Running):
+                    break
                 running = reply[0].now
                 limit = run_timeout if running else timeout
         except queue.Empty:
             self.close()
+            who = "the kernel" if running else "the driver's compiler"
             if running:
-                advice = (
-                    "the kernel did not finish in {:g} s. Look for a loop that never ends, or raise timeout=."
-                )
+                advice = "Look for a loop that never ends, or raise timeout=."
             else:
-                advice = "the driver's compiler did not finish in {:g} s. Unroll less, or raise timeout= beyond that."
-            return Measurement("timeout", error=advice.format(limit))
+                advice = "Unroll less, or raise timeout= beyond that."
+            return Measurement("timeout", error=f"{who} did not finish in {limit:g} s. {advice}")
         except BaseException:
             self.close()  # its reply would otherwise answer the next request
             raise
@@ -206,9 +198,8 @@ class Worker:
             self.close()
             raise Abandoned
         with contextlib.suppress(queue.Empty):
-            self.output = (self.output + child.outputs.get(timeout=2).decode(errors="replace"))[
-                :_KEPT_OUTPUT_BYTES
-            ]
+            printed = child.outputs.get(timeout=2).decode(errors="replace")
+            self.output = (self.output + printed)[:_KEPT_OUTPUT_BYTES]
         if reply and not child.flooded:
             if isinstance(reply[0], Measurement) and reply[0].status in _SPOILING:
                 self.close()
@@ -216,16 +207,12 @@ class Worker:
         code = child.process.wait()
         self.close()
         if child.flooded:
-            return Measurement(
-                "flood", error="the kernel printed more than 512 KiB in one run. Print from one work-item."
-            )
+            said = "the kernel printed more than 512 KiB in one run. Print from one work-item."
+            return Measurement("flood", error=said)
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         if how in _FROM_OUTSIDE:
-            return Measurement(
-                "interrupted",
-                error=f"the worker process was stopped from outside ({how}), "
-                "perhaps for want of memory. Measure again.",
-            )
+            said = f"the worker process was stopped from outside ({how}), perhaps for want of memory."
+            return Measurement("interrupted", error=f"{said} Measure again.")
         if method == "build":
             return Measurement("crash", error=f"the driver's compiler crashed ({how}).")
         return Measurement("crash", error=f"the kernel crashed ({how}). {_STRAY_ACCESS}")
