@@ -68,9 +68,8 @@ class ProblemRecords:
     def is_own(self, record: Record) -> bool:
         """Whether it is of a setting on offer, with no edit since. The compiler may have changed."""
         setting = record.knobs
-        if setting.keys() != self.knobs.keys() or any(
-            setting[name] not in knob.values for name, knob in self.knobs.items()
-        ):
+        same_knobs = setting.keys() == self.knobs.keys()
+        if not same_knobs or any(setting[name] not in knob.values for name, knob in self.knobs.items()):
             return False
         if not record.key.recipe:  # the first check's rows have only a name and a program to go by
             return record.name == self.problem.name or record.key.program == self._program_key(setting)
@@ -80,11 +79,9 @@ class ProblemRecords:
 
     def is_current(self, record: Record) -> bool:
         """Whether its time and verdict are those of today's program and check."""
-        return (
-            record.check == CHECK
-            and self.is_own(record)
-            and record.key.program == self._program_key(record.knobs)
-        )
+        if record.check != CHECK or not self.is_own(record):
+            return False
+        return record.key.program == self._program_key(record.knobs)
 
     def checks_of_program(self, program: str) -> list[Record]:
         """What today's check has said of a program, on any inputs, the newest first."""

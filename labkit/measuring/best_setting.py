@@ -26,9 +26,8 @@ def _checks_of(archive: ProblemRecords, setting: Setting, earlier: Record | None
     if any(map(is_verdict, checks)) and not user_checks:
         return checks
     last = checks[0] if checks else earlier
-    session = Session(
-        problem, archive.device, CheckOptions.of(None, last.rtol, last.atol) if last else DEFAULT_CHECK
-    )
+    options = CheckOptions.of(None, last.rtol, last.atol) if last else DEFAULT_CHECK
+    session = Session(problem, archive.device, options)
     # With no inputs of its own, or a failing `expect`, it stays unchecked.
     with ignoring_refusals():
         job = session.job(setting)

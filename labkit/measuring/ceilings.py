@@ -33,44 +33,28 @@ def _bandwidth(device: Device) -> float:
     count = int(min(256 << 20 if device.kind == "gpu" else 96 << 20, device._target.max_buffer_bytes)) // 4
     x = tensor("x", count)
     problem = Expression(compute("y", count, lambda i: x[i]))
-    return (
-        8
-        * count
-        / _seconds(device, problem.program(settle(problem.knobs(device._target)), device._target), count)
-    )
+    program = problem.program(settle(problem.knobs(device._target)), device._target)
+    return 8 * count / _seconds(device, program, count)
 
 
 def _peak(device: Device) -> float:
     target = device._target
-    sizes = (
-        32 * target.compute_units,
-        128 if target.gpu else 1,
-        _CHAINS,
-        1 if target.gpu else target.vector_bytes // 4,
-    )
-    group, item, chain, lane = (
-        Var(name, const(n)) for name, n in zip(("group", "item", "chain", "lane"), sizes, strict=True)
-    )
+    items, lanes = (128, 1) if target.gpu else (1, target.vector_bytes // 4)
+    sizes = (32 * target.compute_units, items, _CHAINS, lanes)
+    shape = tuple(map(const, sizes))
+    group, item, chain, lane = map(Var, ("group", "item", "chain", "lane"), shape)
     rounds = Var("round", const(2048 if device.kind == "gpu" else 64 if target.gpu else 16384))
-    x, y = (
-        load(Buffer(name, tuple(map(const, sizes)), "float32", "global"), group, item, chain, lane)
-        for name in "xy"
-    )
+    x, y = (load(Buffer(name, shape, "float32", "global"), group, item, chain, lane) for name in "xy")
     held = load(Buffer("sums", (chain.extent, lane.extent), "float32", "private"), chain, lane)
 
     def each(store: st.Store) -> st.For:
         return st.For(chain, (st.For(lane, (store,), "vector"),), "unroll")
 
     step = st.Store(held, alg.apply("accumulate", const(0.25, "float32"), alg.apply("multiply", held, held)))
-    body = (
-        st.Declare(held.buffer),
-        each(st.Store(held, x)),
-        st.For(rounds, (each(step),)),
-        each(st.Store(y, held)),
-    )
-    kernel = st.KernelFunction(
-        "multiply_adds", (st.GridLoop(group, "group.x"), st.GridLoop(item, "local.x")), body
-    )
+    loop = st.For(rounds, (each(step),))
+    body = (st.Declare(held.buffer), each(st.Store(held, x)), loop, each(st.Store(y, held)))
+    grid = (st.GridLoop(group, "group.x"), st.GridLoop(item, "local.x"))
+    kernel = st.KernelFunction("multiply_adds", grid, body)
     arrays = (st.ArrayArgument(x.buffer, "input", "float32"), st.ArrayArgument(y.buffer, "output", "float32"))
     program = compile_module(st.Module(arrays, (), (kernel,)), target).program
     return 2 * int(np.prod(sizes)) * rounds.extent.hi / _seconds(device, program, sizes)

@@ -85,18 +85,11 @@ class Session:
     def record(self, job: Job, result: Measurement, timeout: float = TIMEOUT) -> Record:
         case = job.case
         rtol, atol = (None if x is None else float(x) for x in (self.options.rtol, self.options.atol))
-        return store().add(
-            job.key,
-            self.problem.name,
-            replace(
-                result, knobs=job.setting, device=self.device._model, flops=case.flops, nbytes=case.nbytes
-            ),
-            data=self.data(job),
-            shapes={name: list(x.shape) for name, x in case.values.items() if getattr(x, "ndim", 0)},
-            rtol=rtol,
-            atol=atol,
-            timeout=float(timeout),
-        )
+        model = self.device._model
+        result = replace(result, knobs=job.setting, device=model, flops=case.flops, nbytes=case.nbytes)
+        shapes = {name: list(x.shape) for name, x in case.values.items() if getattr(x, "ndim", 0)}
+        limits = {"rtol": rtol, "atol": atol, "timeout": float(timeout)}
+        return store().add(job.key, self.problem.name, result, data=self.data(job), shapes=shapes, **limits)
 
     def prepare(self, job: Job, stopped: Callable[[], bool]) -> None:
         """Works out the reference, while the worker starts."""

@@ -36,6 +36,8 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+_ROW = "(NULL, :made, :name, :problem, :inputs, :device, :program, :latest, :seconds, :measurement)"
+_TIMED = "WHERE problem = ? AND device = ? AND latest AND seconds IS NOT NULL"
 # The + keeps SQLite to the index of programs: one problem may have very many rows.
 _SAME_KEY = (
     "program = :program AND inputs = :inputs AND device = :device AND +problem = :problem AND "
@@ -99,13 +101,6 @@ def _decode(row: Sequence[Any]) -> Record:
     return Record(key=key, name=name, made=made, **{n: content[n] for n in _IN_JSON if n in content})
 
 
-def _insert(table: str) -> str:
-    return (
-        f"INSERT INTO {table} VALUES (NULL, :made, :name, :problem, :inputs, :device, :program, :latest, "
-        ":seconds, :measurement)"
-    )
-
-
 def _connect(path: Path | str) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
     # SQLite's own json_extract may refuse Infinity and NaN, which a knob or a tolerance can be.
@@ -163,10 +158,8 @@ class ResultStore:
         if application != APPLICATION_ID:
             raise sqlite3.DatabaseError("it is not a labkit store")
         if version > FORMAT:
-            return self._report(
-                f"{self.path} has format {version}, from a newer labkit, and was left as it is. Upgrade "
-                "labkit"
-            )
+            cause = f"{self.path} has format {version}, from a newer labkit, and was left as it is."
+            return self._report(f"{cause} Upgrade labkit")
         db.execute("PRAGMA synchronous = NORMAL")
         self._file = db
 
@@ -220,7 +213,7 @@ class ResultStore:
         content = {field.name: getattr(measurement, field.name) for field in fields(Measurement)}
         record = Record(key=key, name=str(name), made=time.time(), check=CHECK, **content, **circumstances)
         retire = [f"UPDATE trials SET latest = 0 WHERE {_SAME_KEY} AND latest"] if is_verdict(record) else []
-        self._write([*retire, _insert("trials")], record)
+        self._write([*retire, f"INSERT INTO trials VALUES {_ROW}"], record)
         return record
 
     def add_winner(self, record: Record) -> None:
@@ -228,7 +221,7 @@ class ResultStore:
         statements = [
             f"CREATE TABLE IF NOT EXISTS winners {_COLUMNS}",
             f"DELETE FROM winners WHERE {_SAME_KEY}",
-            _insert("winners"),
+            f"INSERT INTO winners VALUES {_ROW}",
         ]
         self._write(statements, replace(record, made=time.time()))
 
@@ -255,18 +248,12 @@ class ResultStore:
 
     def fastest(self, problem: str, device: str, inputs: str, limit: int) -> list[Record]:
         """The `limit` shortest times, with those that are known to be right first."""
-        tail = (
-            "WHERE problem = ? AND device = ? AND inputs = ? AND latest AND seconds IS NOT NULL ORDER BY "
-            "seconds LIMIT ?"
-        )
+        tail = f"{_TIMED} AND inputs = ? ORDER BY seconds LIMIT ?"
         return sorted(self._select("trials", tail, problem, device, inputs, limit), key=rank)
 
     def inputs(self, problem: str, device: str) -> list[str]:
         """Those on which the most settings were timed come first, then the newest."""
-        tail = (
-            "WHERE problem = ? AND device = ? AND latest AND seconds IS NOT NULL GROUP BY inputs ORDER BY "
-            "count(*) DESC, max(id) DESC"
-        )
+        tail = f"{_TIMED} GROUP BY inputs ORDER BY count(*) DESC, max(id) DESC"
         return self._select("trials", tail, problem, device, columns="inputs", read=itemgetter(0))
 
     def problems_called(self, name: str, device: str) -> list[str]:

@@ -44,9 +44,8 @@ class LocalPool:
     def __init__(self, device: Device, most: int, case_bytes: int, stop: threading.Event) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Every worker holds its own copy of the data.
-        self.width = max(
-            min(cores, most, _MOST_WORKERS, device._target.max_buffer_bytes // max(4 * case_bytes, 1)), 1
-        )
+        copies = device._target.max_buffer_bytes // max(4 * case_bytes, 1)
+        self.width = max(min(cores, most, _MOST_WORKERS, copies), 1)
         self.device = device
         self.stop = stop
         self.workers = [Worker() for _ in range(self.width)]
@@ -89,9 +88,8 @@ class LocalPool:
         checked = self._side_by_side({worker: partial(check, worker, job) for worker, job in pairs})
         for (worker, job), result in zip(pairs, checked, strict=True):
             if result.ok:
-                (result,) = self._side_by_side(
-                    {worker: partial(worker.time, timeout, repeats, cutoff(result.status))}
-                )
+                timing = partial(worker.time, timeout, repeats, cutoff(result.status))
+                (result,) = self._side_by_side({worker: timing})
             yield job, result
 
     def close(self) -> None:
@@ -110,29 +108,20 @@ def _find_device(wanted: str | None) -> tuple[str, Device] | None:
         return None
 
 
-def _measure(
-    device: Device,
-    case: Case,
-    program: Program,
-    timeout: float,
-    **timing: Any,
-) -> Measurement:
+def _measure(device: Device, case: Case, program: Program, timeout: float, **timing: Any) -> Measurement:
     return SHARED_WORKER.measure(device, case, program, timeout, **timing)
 
 
 def cluster_devices(client: Any, wanted: Device | str | None) -> dict[str, dict[str, Device]]:
     """For each model of device in a cluster, the workers that have one."""
     models: dict[str, dict[str, Device]] = {}
-    for address, found in sorted(
-        client.run(_find_device, wanted.name if isinstance(wanted, Device) else wanted).items()
-    ):
+    name = wanted.name if isinstance(wanted, Device) else wanted
+    for address, found in sorted(client.run(_find_device, name).items()):
         if found:
             models.setdefault(found[1]._model, {})[address] = found[1]
     if not models:
-        raise LabkitError(
-            f"no worker of the cluster has {f'a device like {wanted!r}' if wanted else 'a device'}. Run "
-            "`labkit devices` there."
-        )
+        lacking = f"a device like {wanted!r}" if wanted else "a device"
+        raise LabkitError(f"no worker of the cluster has {lacking}. Run `labkit devices` there.")
     return models
 
 
@@ -152,27 +141,18 @@ class DaskPool:
         if self.devices.keys() - present.keys():  # a worker that was restarted has a new address
             name = next(iter(self.devices.values())).name
             found = self.client.run(_find_device, name, on_error="ignore").items()
-            self.devices = {
-                address: x[1] for address, x in found if x and x[1]._model == self.model
-            } or self.devices
+            alike = {address: x[1] for address, x in found if x and x[1]._model == self.model}
+            self.devices = alike or self.devices
             present = self.client.nthreads()
         return {address: device for address, device in self.devices.items() if address in present}
 
-    def _submit(self, job: Job, address: str, device: Device, *args: Any, **timing: Any) -> Any:
-        if (job.case_id, address) not in self.sent:
-            self.sent[job.case_id, address] = self.client.scatter(
-                [job.case.portable()], workers=[address], hash=False, timeout=5
-            )[0]
-        return self.client.submit(
-            _measure,
-            device,
-            self.sent[job.case_id, address],
-            job.program,
-            *args,
-            workers=[address],
-            pure=False,
-            **timing,
-        )
+    def _submit(self, job: Job, address: str, device: Device, timeout: float, **timing: Any) -> Any:
+        key = job.case_id, address
+        if key not in self.sent:
+            case = job.case.portable()
+            self.sent[key] = self.client.scatter([case], workers=[address], hash=False, timeout=5)[0]
+        args = (device, self.sent[key], job.program, timeout)
+        return self.client.submit(_measure, *args, workers=[address], pure=False, **timing)
 
     def run(
         self, jobs: Sequence[Job], timeout: float, repeats: int | None, cutoff: Cutoff
@@ -186,29 +166,20 @@ class DaskPool:
             for n, job in enumerate(waiting):
                 address, device = alive[n % len(alive)]
                 try:
-                    running.append(
-                        (
-                            job,
-                            address,
-                            self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff("ok")),
-                        )
-                    )
+                    future = self._submit(job, address, device, timeout, repeats=repeats, cutoff=cutoff("ok"))
+                    running.append((job, address, future))
                 except (OSError, KeyError):
                     lost.append(job)
             for job, address, future in running:
-                result = self._wait(future, address)
-                lost += [job] * (result is None)
-                yield from [(job, result)] if result else []
+                if result := self._wait(future, address):
+                    yield job, result
+                else:
+                    lost.append(job)
             if not (waiting := lost):
                 return
+        error = f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial."
         for job in waiting:
-            yield (
-                job,
-                Measurement(
-                    "interrupted",
-                    error=f"the cluster lost a worker each of the {1 + _RETRIES} times that it ran this trial.",
-                ),
-            )
+            yield job, Measurement("interrupted", error=error)
 
     def _wait(self, future: Any, address: str) -> Measurement | None:
         """None if the worker went away."""

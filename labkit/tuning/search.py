@@ -80,11 +80,8 @@ class Search:
         }
         for point in sorted(self.times.keys() - self._told):
             value = math.log(min(max(self.times[point], 1e-12), 1e6))
-            study.add_trial(
-                optuna.trial.create_trial(
-                    params=dict(zip(space, point, strict=True)), distributions=space, value=value
-                )
-            )
+            params = dict(zip(space, point, strict=True))
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=space, value=value))
             self._told.add(point)
         for _ in range(3):
             trial = study.ask(space)
@@ -99,19 +96,16 @@ class Search:
             point = list(self.random.choice(ranked[:3]))
             for axis in self.random.choices(range(len(point)), k=self.random.choice((1, 2, 2, 3))):
                 stride = self.random.choice((1, 1, 2, max(self.lengths[axis] // 4, 1)))
-                point[axis] = min(
-                    max(point[axis] + self.random.choice((-stride, stride)), 0), self.lengths[axis] - 1
-                )
+                moved = point[axis] + self.random.choice((-stride, stride))
+                point[axis] = min(max(moved, 0), self.lengths[axis] - 1)
             near.add(tuple(point))
         fresh = sorted(near - self.seen)
         if not fresh:
             return
-        known, new = (
-            np.array(points) / np.maximum(np.array(self.lengths) - 1, 2) for points in (ranked, fresh)
-        )
+        scale = np.maximum(np.array(self.lengths) - 1, 2)
         logs = np.log(np.clip([self.times[point] for point in ranked], 1e-12, None))
         logs = np.minimum(logs, logs[np.isfinite(logs)].max())  # a failure counts as the slowest time
-        mean, deviation = _gaussian_process(known, logs, new)
+        mean, deviation = _gaussian_process(np.array(ranked) / scale, logs, np.array(fresh) / scale)
         yield from (fresh[n] for n in np.argsort(mean - deviation / 2))
 
     def _candidates(self) -> Iterator[tuple[int, ...]]:

@@ -52,11 +52,10 @@ class Tuner:
     dropped: list[Measurement] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.search = Search(
-            self.session.knobs, self.session.problem.allows, self.budget.trials, self.budget.seed
-        )
-        unbounded = self.budget.seconds is None and self.budget.trials is None and not self.search.exhaustive
-        self.seconds = DEFAULT_SECONDS if unbounded else self.budget.seconds
+        session, budget = self.session, self.budget
+        self.search = Search(session.knobs, session.problem.allows, budget.trials, budget.seed)
+        unbounded = budget.seconds is None and budget.trials is None and not self.search.exhaustive
+        self.seconds = DEFAULT_SECONDS if unbounded else budget.seconds
         self.started = time.monotonic()
         self._settings: dict[tuple[str, str], list[Setting]] = {}  # those that come to the same work
         self._results: dict[tuple[str, str], Record] = {}
@@ -83,9 +82,8 @@ class Tuner:
 
     def _cutoff(self, status: str) -> float | None:
         rivals = (self.trials[n] for n in self._contenders())
-        return min(
-            (_SLOW * m.seconds for m in rivals if m.seconds and m.status in ("ok", status)), default=None
-        )
+        limits = (_SLOW * m.seconds for m in rivals if m.seconds and m.status in ("ok", status))
+        return min(limits, default=None)
 
     def _tell(self, job: Job, result: Record) -> None:
         """Once a setting is known to be right, the search is not drawn to any that is not."""
@@ -122,11 +120,8 @@ class Tuner:
     def _spent(self, pending: int) -> bool:
         out_of_time = self.seconds is not None and time.monotonic() - self.started > self.seconds
         out_of_trials = self.budget.trials is not None and len(self.trials) + pending >= self.budget.trials
-        return (
-            self.stop.is_set()
-            or out_of_trials
-            or (out_of_time and bool(self.trials or pending or self.dropped))
-        )
+        tried_any = bool(self.trials or pending or self.dropped)
+        return self.stop.is_set() or out_of_trials or (out_of_time and tried_any)
 
     def _consider(self, setting: Setting) -> Job | None:
         """The job, if it needs measuring: it is possible, and no earlier trial had the same program."""
@@ -161,9 +156,8 @@ class Tuner:
 
     def _adopt(self, count: int) -> None:
         """Takes stored results as trials, the best first."""
-        self._recalled.sort(
-            key=lambda pair: (not pair[1].ok, pair[0].key.program in self._failed_elsewhere, rank(pair[1]))
-        )
+        failed = self._failed_elsewhere
+        self._recalled.sort(key=lambda pair: (not pair[1].ok, pair[0].key.program in failed, rank(pair[1])))
         for _ in range(min(count, len(self._recalled))):
             self._add(*self._recalled.pop(0))
 
@@ -188,12 +182,8 @@ class Tuner:
 
     def _batch(self, proposals: Iterator[Setting], jobs: list[Job], width: int) -> list[Job]:
         """`jobs`, and more up to `width`."""
-        before = len(self.dropped)
-        while (
-            len(jobs) < width
-            and not self._spent(len(jobs))
-            and len(self.dropped) - before < _MOST_REFUSALS_IN_A_ROW
-        ):
+        most_dropped = len(self.dropped) + _MOST_REFUSALS_IN_A_ROW
+        while len(jobs) < width and not self._spent(len(jobs)) and len(self.dropped) < most_dropped:
             if (setting := next(proposals, None)) is None:
                 break
             if (job := self._consider(setting)) and self._prepared(job):
