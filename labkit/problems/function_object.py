@@ -16,8 +16,8 @@ from labkit.checking.python_meaning import PythonMeaning
 from labkit.compiler import Compiled, compile_module
 from labkit.errors import LabkitError, choices, listed, whole
 from labkit.frontend.python import capture
-from labkit.frontend.python.capture import Path
-from labkit.frontend.python.translation import Fields, PythonTypes, Translation, TranslationCache
+from labkit.frontend.python.capture import Fields
+from labkit.frontend.python.translation import PythonTypes, Translation, TranslationCache
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_float
@@ -42,15 +42,11 @@ def _compile(
     turn, item = Var(Symbol("turn"), alg.index(per_item)), Var(Symbol("item"), alg.index(group))
     at = alg.flat([block, turn, item], [block.extent, turn.extent, item.extent])
     call = st.Evaluate(alg.substitute(made.call, {last.name: at}))
-    grid = [
-        *(st.GridLoop(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)),
-        st.GridLoop(block, "group.x"),
-    ]
+    grid = [st.GridLoop(var, axis) for var, axis in zip(outer[::-1], st.GROUP_AXES[1:], strict=False)]
+    grid += [st.GridLoop(block, "group.x"), st.GridLoop(item, "local.x")]
     body = (st.For(turn, st.when(alg.less(at, last.extent), (call,))),)
     comment = f"Each item calls {made.name} {'once' if per_item == 1 else f'{per_item} times'}."
-    kernel = st.KernelFunction(
-        f"run_{made.name}", (*grid, st.GridLoop(item, "local.x")), body, ((last.name, at),), comment
-    )
+    kernel = st.KernelFunction(f"run_{made.name}", tuple(grid), body, ((last.name, at),), comment)
     return compile_module(replace(made.module, kernels=(kernel,), route=route, wide=wide), target)
 
 
@@ -76,7 +72,7 @@ class FunctionObject(Problem):
     def _translation(self, target: Target) -> Translation:
         return self._look_up(target, {})[0]
 
-    def _with_replaced(self, target: Target, named: Mapping[str, Any]) -> tuple[Translation, dict[Path, Any]]:
+    def _with_replaced(self, target: Target, named: Mapping[str, Any]) -> tuple[Translation, Fields]:
         """The object as it would be with these fields replaced, which may part or join its arrays."""
         made, found = self._look_up(target, {})
         if not named:
@@ -109,25 +105,21 @@ class FunctionObject(Problem):
     def identity(self, target: Target) -> str:
         return self._translation(target).identity
 
-    def _compiled(self, setting: Setting, target: Target, wide: bool) -> Compiled:
+    def compiled(self, setting: Setting, target: Target, wide: bool = False) -> Compiled:
         self.revision = made = self._of_call or self._translation(target)
         return _compile(made, setting["group"], setting["per_item"], setting["route"], target, wide)
 
-    def compiled(self, setting: Setting, target: Target) -> Compiled:
-        return self._compiled(setting, target, False)
-
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
-        return self._compiled(setting, target, wide).program
+        return self.compiled(setting, target, wide).program
 
-    def _values(self, made: Translation, found: Mapping[Path, Any]) -> dict[str, Any]:
+    def _values(self, made: Translation, found: Fields) -> dict[str, Any]:
         values = {part.name: found[path] for path, part in made.parts.items()}
         hosted = [array for array in made.module.arrays if isinstance(values[array.buffer.name], np.ndarray)]
         for a, b in itertools.combinations(hosted, 2):
             if "inout" in (a.role, b.role) and aliases.overlap(values[a.buffer.name], values[b.buffer.name]):
                 raise LabkitError(
                     f"{a.buffer.name} and {b.buffer.name} are different views of the same memory, and one "
-                    "is written. "
-                    "Capture the whole array and index it, or pass a copy."
+                    "is written. Capture the whole array and index it, or pass a copy."
                 )
         return values | dict(zip(made.range_names, self.shape, strict=True))
 
@@ -135,8 +127,7 @@ class FunctionObject(Problem):
         def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
             if args:
                 raise LabkitError(
-                    "this kernel runs its function object again. Replace fields by name, or call "
-                    "parallel_for."
+                    "this kernel runs its function object again. Replace fields by name, or call parallel_for."
                 )
             made, found = self._with_replaced(target, named)
             self.revision = made
@@ -169,18 +160,15 @@ class FunctionObject(Problem):
             # An array that is only written may still hold an earlier run's results, which would pass for these.
             for name in filter(made.written.get, made.written):
                 values[name] = poison(values[name].shape, values[name].dtype, 1).copy()
-            coarse = made.types.float == "float32" or any(
-                part.dtype == "float32" for part in made.parts.values()
-            )
+            coarse = "float32" in (made.types.float, *(part.dtype for part in made.parts.values()))
             exprs = () if target.language.strict_floats else st.exprs(made.module.everything)
             in_wgsl = [node for e in exprs for node in walk(e)]
             rough = any(is_op(node, *ROUGH_IN_WGSL) for node in in_wgsl)
+            names = {path: part.name for path, part in made.parts.items()}
             meaning = PythonMeaning(
                 self.name,
                 self.shape,
-                lambda held: capture.with_fields(
-                    found, {path: held[p.name] for path, p in made.parts.items()}
-                ),
+                lambda held: capture.with_fields(found, {path: held[name] for path, name in names.items()}),
                 values,
                 made.written,
                 "float32" if coarse else "float64",
@@ -190,11 +178,8 @@ class FunctionObject(Problem):
                 options.atol,
             )
             nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
-            self._case = (
-                options,
-                made,
-                Case(values, meaning.check, self.identity(target) + options.salt, nbytes=nbytes),
-            )
+            case = Case(values, meaning.check, self.identity(target) + options.salt, nbytes=nbytes)
+            self._case = options, made, case
         return self._case[2]
 
 

@@ -98,15 +98,10 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
     scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
     declared = {t.name: t._declared for t in inputs} | {scalar.name: scalar.moment for scalar in scalars}
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
-    return Algorithm(
-        outputs,
-        names,
-        tuple(buffers[t] for t in inputs),
-        tuple(params),
-        tuple(stages),
-        tuple(sorted(declared, key=declared.__getitem__)),
-        tuple(test for t in tensors for test in _not_empty(t, names[t])),
-    )
+    input_buffers = tuple(buffers[t] for t in inputs)
+    order = tuple(sorted(declared, key=declared.__getitem__))
+    requirements = tuple(test for t in tensors for test in _not_empty(t, names[t]))
+    return Algorithm(outputs, names, input_buffers, tuple(params), tuple(stages), order, requirements)
 
 
 def _of_sizes(node: Expr) -> bool:

@@ -108,9 +108,8 @@ class Tensor:
         if self._body is None:
             return head
         inner = [axis for node in find(self._body, Reduce) for axis in node.axes]
-        loops = ", ".join(
-            f"{axis.name} < {show(axis.extent)}" for axis in dict.fromkeys([*self._axes, *inner])
-        )
+        axes = dict.fromkeys([*self._axes, *inner])
+        loops = ", ".join(f"{axis.name} < {show(axis.extent)}" for axis in axes)
         at = ", ".join(axis.name for axis in self._axes)
         return f"{head}\n  loops: {loops}\n  {self.name}[{at}] = {show(alg.canonical(self._body))}"
 

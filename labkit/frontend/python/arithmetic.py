@@ -9,23 +9,9 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.frontend import values
-from labkit.frontend.python import ints
+from labkit.frontend.python import ints, kinds
 from labkit.frontend.python.ints import Ranged, Span, span_of
-from labkit.frontend.python.kinds import (
-    Kind,
-    Mixed,
-    Number,
-    as_kind,
-    cases_of,
-    choose,
-    converted,
-    each,
-    holds,
-    kind_of,
-    mix,
-    plain,
-    select,
-)
+from labkit.frontend.python.kinds import Kind, Mixed, Number, as_kind, cases_of, converted, each, kind_of, mix
 from labkit.frontend.values import Value, convert, is_weak, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX, is_float, is_integer
@@ -78,19 +64,19 @@ class Arithmetic:
                     value = Value(ints.unguarded(node), weak=True)
             return Value(converted(value, dtype))
 
-        return plain(node_of(each(self.line, one, x)))
+        return kinds.plain(node_of(each(self.line, one, x)))
 
     def storable(self, x: Number) -> Number:
         """`x` with each index widened to Python's int."""
-        return mix(
-            (test, Ranged(node_of(self._wide(v)), span_of(v)) if node_of(v).dtype == INDEX else v)
-            for test, v in cases_of(x)
-        )
+        return mix((test, self._held_wide(v) if node_of(v).dtype == INDEX else v) for test, v in cases_of(x))
 
     def nameable(self, x: Value) -> Value:
         """An index that may pass 32 bits is held in a name, or passed to a helper, as Python's int."""
         is_large = node_of(x).dtype == INDEX and not ints.inside(span_of(x), (-(2**32), 2**32))
-        return Ranged(node_of(self._wide(x)), span_of(x)) if is_large else x
+        return self._held_wide(x) if is_large else x
+
+    def _held_wide(self, x: Value) -> Value:
+        return Ranged(node_of(self._wide(x)), span_of(x))
 
     def integer(self, x: Number, need: str) -> Value:
         """An index, or a limit of a range."""
@@ -129,9 +115,8 @@ class Arithmetic:
         except LabkitError:
             return result
         node = node_of(cases_of(shared)[0][1])
-        kinds = [(test, kind_of(x), span_of(x)) for test, x in cases_of(result)]
-        if all(_may_share(node.dtype, kind, span) for _, kind, span in kinds):
-            return mix((test, as_kind(node, kind, span)) for test, kind, span in kinds)
+        if all(_may_share(node.dtype, kind_of(x), span_of(x)) for _, x in cases_of(result)):
+            return mix((test, as_kind(node, kind_of(x), span_of(x))) for test, x in cases_of(result))
         return result
 
     def _operate(self, op: str, *xs: Value) -> Number:
@@ -160,7 +145,7 @@ class Arithmetic:
             fraction = values.operate(op, self.to_float(xs[0]), self.to_float(xs[1]))
             if span_of(xs[1])[1] < 0:
                 return fraction
-            return choose(node_of(xs[1] < 0), fraction, self._on_ints(op, xs))
+            return kinds.choose(node_of(xs[1] < 0), fraction, self._on_ints(op, xs))
         return self._on_ints(op, xs)
 
     def _bool_as_int(self, x: Value) -> Value:
@@ -219,7 +204,7 @@ def _may_share(dtype: str, kind: Kind, span: Span) -> bool:
     """Whether a result in `dtype` serves a kind. Python's float takes the rounding of the other paths."""
     if not kind[1]:
         return kind[0] == dtype
-    return holds(dtype, kind, span) or (is_float(dtype) and is_float(kind[0]))
+    return kinds.holds(dtype, kind, span) or (is_float(dtype) and is_float(kind[0]))
 
 
 def _as_one_float(x: Number) -> Number:
@@ -228,9 +213,9 @@ def _as_one_float(x: Number) -> Number:
     if len(cases) == 1 or strong not in (["float32"], ["float64"]):
         return x
     exact = [v for _, v in cases if not is_float(v.dtype) or span_of(v) != ints.NEAR_FLOAT32]
-    if not all(holds(strong[0], kind_of(value), span_of(value)) for value in exact):
+    if not all(kinds.holds(strong[0], kind_of(value), span_of(value)) for value in exact):
         return x
-    return Value(select((test, converted(value, strong[0])) for test, value in cases))
+    return Value(kinds.select((test, converted(value, strong[0])) for test, value in cases))
 
 
 def _masked(node: Op, xs: tuple[Value, ...]) -> Expr:
@@ -241,10 +226,8 @@ def _masked(node: Op, xs: tuple[Value, ...]) -> Expr:
     low, high = span_of(xs[1 - side])
     if node.op == "bitwise_and":
         test = value_of(True) if low >= 0 else mask >= 0
+    elif low == high:
+        test = value_of(low > 0 and not low & (low - 1))
     else:
-        test = (
-            value_of(low > 0 and not low & (low - 1))
-            if low == high
-            else (mask > 0) & (mask & (mask - 1) == 0)
-        )
+        test = (mask > 0) & (mask & (mask - 1) == 0)
     return alg.where(node_of(test), node.with_args(tuple(args)), node)

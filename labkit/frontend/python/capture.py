@@ -22,6 +22,8 @@ from labkit.ir.symbol import fresh
 # Each step is ("attr", name), ("item", key), ("default", name) for a function's parameter, or
 # ("free", name) for its closure variable or global.
 Path = tuple[tuple[str, Any], ...]
+Fields = dict[Path, Any]  # the value at each path
+Parts = dict[Path, Buffer | Param]  # the kernel's parameter for each path
 NUMBERS = (bool, int, float, np.generic)
 _FIXED = (types.ModuleType, types.BuiltinFunctionType, np.ufunc, type, str, type(None))
 
@@ -65,11 +67,8 @@ def _is_constant(x: Any, path: Path, owner: Any) -> bool:
 
 
 def _memory(array: Any) -> object:
-    start = (
-        array.__array_interface__["data"][0]
-        if isinstance(array, np.ndarray)
-        else (id(array.base_data), array.offset)
-    )
+    on_host = isinstance(array, np.ndarray)
+    start = array.__array_interface__["data"][0] if on_host else (id(array.base_data), array.offset)
     return (start, array.shape, array.strides, array.dtype) if array.size else id(array)
 
 
@@ -89,11 +88,9 @@ def kind_of(found: Mapping[Path, Any], path: Path, arrays: dict[object, Path]) -
     return type(x), len(x) if isinstance(x, (tuple, list)) else None
 
 
-def read_fields(
-    body: Any, kinds: Mapping[Path, object], replaced: Mapping[Path, Any]
-) -> dict[Path, Any] | None:
+def read_fields(body: Any, kinds: Mapping[Path, object], replaced: Fields) -> Fields | None:
     """The value at each path, unless it is `replaced`. None if the object is not of these `kinds`."""
-    found: dict[Path, Any] = {}
+    found: Fields = {}
     arrays: dict[object, Path] = {}
     for path, kind in kinds.items():
         try:
@@ -113,18 +110,17 @@ class Captures:
     def __init__(self, body: Any, python_int: str, python_float: str, replaced: Mapping[Path, Any]) -> None:
         self._replaced = replaced
         self.python_int, self.python_float = python_int, python_float
-        self.values: dict[Path, Any] = {(): body}
+        self.values: Fields = {(): body}
         self._arrays: dict[object, Path] = {}
         self.kinds: dict[Path, object] = {(): kind_of(self.values, (), self._arrays)}
-        self.parts: dict[Path, Buffer | Param] = {}
+        self.parts: Parts = {}
         self.taken: set[str] = set()
 
     def follow(self, path: Path, kind: str, key: Any) -> Path:
         new = (*path, (kind, key))
         if new not in self.values:
-            self.values[new] = (
-                self._replaced[new] if new in self._replaced else step(self.values[path], kind, key)
-            )
+            owner = self.values[path]
+            self.values[new] = self._replaced[new] if new in self._replaced else step(owner, kind, key)
             self.kinds[new] = kind_of(self.values, new, self._arrays)
         return new
 
@@ -171,26 +167,20 @@ class Captures:
         kinds: dict[int, str] = {}
         for path, part in self.parts.items():
             *outer, field = self.fields(path)
-            owners = [
-                self.values[path[:n]] for n in range(1, len(path)) if not is_routine(self.values[path[:n]])
-            ]
+            along = (self.values[path[:n]] for n in range(1, len(path)))
+            owners = [x for x in along if not is_routine(x)]
             node = tree
             for key, owner in zip(outer, owners, strict=True):
                 node = node.setdefault(key if isinstance(node.get(key, {}), dict) else f"{key}_object", {})
-                kinds[id(node)] = (
-                    type(owner).__name__.capitalize()
-                    if isinstance(owner, tuple | list | dict)
-                    else type(owner).__name__
-                )
+                kind = type(owner).__name__
+                kinds[id(node)] = kind.capitalize() if isinstance(owner, tuple | list | dict) else kind
             node[field := fresh(field, node)] = part
             for n, size in enumerate(part.shape if isinstance(part, Buffer) else ()):
                 node[fresh(f"{field}_size{n if self.values[path].ndim > 1 else ''}", node)] = size
 
         def build(name: str, node: dict[str, Any]) -> Struct:
-            return Struct(
-                name,
-                tuple((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items()),
-            )
+            members = ((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items())
+            return Struct(name, tuple(members))
 
         return build(name, tree)
 
@@ -220,10 +210,8 @@ def _routine_with(routine: Any, fields: Mapping[tuple[str, Any], Any], owner: An
     free, defaults, attributes = (
         {key: x for (own, key), x in fields.items() if own == kind} for kind in ("free", "default", "attr")
     )
-    closure = tuple(
-        types.CellType(free[name]) if name in free else cell
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    )
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(types.CellType(free[name]) if name in free else cell for name, cell in cells)
     # A default that no call leaves out is never read.
     positional = tuple(map(defaults.get, code.co_varnames[: code.co_argcount]))
     copy = types.FunctionType(code, {**function.__globals__, **free}, None, positional, closure)
@@ -264,22 +252,17 @@ def syntax_of(code: types.CodeType, filename: str) -> ast.FunctionDef | ast.Lamb
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
         tree = ast.Module([], [])
-    spots = [
-        (line, start)
-        for line, _, start, end in code.co_positions()
-        if line and start is not None and start != end
-    ]
+    positions = code.co_positions()
+    spots = [(line, start) for line, _, start, end in positions if line and start not in (None, end)]
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            found += [node] * (
-                min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno
-            )
-        elif (
-            isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
-        ):
+            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
+            found += [node] * (first_line == code.co_firstlineno)
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             first, last = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
-            found += [node] * all(first <= spot <= last for spot in spots)
+            if node.lineno == code.co_firstlineno and all(first <= spot <= last for spot in spots):
+                found.append(node)
     if not found:
         raise LabkitError(
             f"the source of {code.co_name} cannot be found. Define it in a file or a notebook cell."

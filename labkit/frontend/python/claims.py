@@ -63,9 +63,8 @@ def _never_negative(e: Expr, facts: Sequence[Expr]) -> bool:
     terms = alg.terms_of(e)[0]
     for n, fact in enumerate(facts, 1):
         slack = alg.sub(alg.sub(fact.args[1], 1), fact.args[0])
-        scale = min(
-            (terms.get(term, 0) // factor for term, factor in alg.terms_of(slack)[0].items()), default=0
-        )
+        multiples = (terms.get(term, 0) // factor for term, factor in alg.terms_of(slack)[0].items())
+        scale = min(multiples, default=0)
         if scale > 0 and _never_negative(alg.sub(e, alg.mul(slack, scale)), facts[n:]):
             return True
     return False

@@ -177,10 +177,6 @@ def guard_function(call: Guard) -> st.Function:
     if op:
         result = Name("result", call.dtype)
         test = node_of(_overflows(op, Value(result), Value(operands[0]), Value(operands[-1])))
-        body = (
-            st.Let(result, Op(op, operands, call.dtype)),
-            st.If(test, (report,)),
-            st.Jump("return", result),
-        )
+        body = st.Let(result, Op(op, operands, call.dtype)), st.If(test, (report,)), st.Jump("return", result)
         comment = "Python's int has no limit. A result that does not fit is reported with its line."
     return st.Function(call.function, (*operands, line), call.dtype, body, comment, takes_object=True)

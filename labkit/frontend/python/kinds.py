@@ -52,16 +52,11 @@ def holds(dtype: str, kind: Kind, span: Span) -> bool:
 def as_kind(node: Expr, kind: Kind, span: Span) -> Value:
     """The value of a kind that `node` stands in for."""
     dtype, weak = kind
-    same = (node.dtype == INDEX and kind == ("int64", True)) or (
-        weak and is_float(dtype) and node.dtype in ("float32", "float64")
-    )
-    if not same and node.dtype != dtype:
-        node = convert(Value(node), dtype) if isinstance(node, Const) else _narrowed(node, dtype)
+    is_python_int = node.dtype == INDEX and kind == ("int64", True)
+    is_python_float = weak and is_float(dtype) and node.dtype in ("float32", "float64")
+    if node.dtype != dtype and not is_python_int and not is_python_float:
+        node = convert(Value(node), dtype) if isinstance(node, Const) else Op("exact_cast", (node,), dtype)
     return Ranged(node, span) if weak else Value(node)
-
-
-def _narrowed(node: Expr, dtype: str) -> Expr:
-    return Op("exact_cast", (node,), dtype)
 
 
 def converted(x: Value, dtype: str) -> Expr:
@@ -194,11 +189,8 @@ class Slots:
         return found
 
     def unpack(self, read: Callable[[str], Expr], possible: Collection[Kind] | None = None) -> Number:
-        values = {
-            kind: as_kind(read(self.holder(kind)), kind, span)
-            for kind, span in self.kinds
-            if possible is None or kind in possible
-        }
+        spans = {kind: span for kind, span in self.kinds if possible is None or kind in possible}
+        values = {kind: as_kind(read(self.holder(kind)), kind, span) for kind, span in spans.items()}
         if len(values) == 1:
             return next(iter(values.values()))
         return mix((Op("equal", (read(TAG), self.tag(kind)), "bool"), x) for kind, x in values.items())

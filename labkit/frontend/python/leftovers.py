@@ -21,9 +21,8 @@ def without_unread(body: st.Block, tags: Container[str]) -> st.Block:
     reads: dict[str | None, set[str]] = {None: set()}
     for stmt in st.statements(body):
         nodes = (node for e in st.own_exprs(stmt) for node in walk(e, lambda node: node.reads))
-        names = (
-            n.name if isinstance(n, Name) else n.buffer.name for n in nodes if isinstance(n, Name | Load)
-        )
+        variables = (node for node in nodes if isinstance(node, Name | Load))
+        names = (node.name if isinstance(node, Name) else node.buffer.name for node in variables)
         reads.setdefault(tag_set_by(stmt), set()).update(names)
     needed: set[str | None] = {None}
     while more := set[str | None]().union(*(reads.get(name, ()) for name in needed)) - needed:

@@ -25,36 +25,26 @@ Body = Callable[[], None]  # translates the body of the loop
 def for_range(frame: Frame, node: ast.For, inside: Body) -> None:
     call = node.iter
     callee = evaluated(frame, call.func) if isinstance(call, ast.Call) else None
-    if (
-        not isinstance(call, ast.Call)
-        or not isinstance(callee, Captured)
-        or frame.captures.values[callee.path] is not range
-    ):
+    is_range = isinstance(callee, Captured) and frame.captures.values[callee.path] is range
+    if not isinstance(call, ast.Call) or not is_range:
         raise LabkitError("a `for` loop must run over range(...)")
     need = "range takes one to three integers, and gives one name"
     limits = [frame.python.integer(number(frame, arg), need) for arg in call.args]
     if not isinstance(node.target, ast.Name) or not 1 <= len(limits) <= 3 or call.keywords:
         raise LabkitError(need)
     limits = [value_of(0), *limits, value_of(1)] if len(limits) == 1 else [*limits, value_of(1)]
-    limits = [
-        frame.locals.pinned(x, label) for x, label in zip(limits, ("start", "stop", "step"), strict=False)
-    ]
+    limits = list(map(frame.locals.pinned, limits, ("start", "stop", "step")))
     if span_of(limits[2]) == (0, 0):
         raise LabkitError("the step of a range must not be 0")
     name, constant = node.target.id, frame.locals.is_constant(node.target.id, [node])
     with frame.locals.repeated(node):
-        count = _count_passes if _fits_an_index(*limits) else _count_wide
-        count(frame, node, name, constant, limits, inside)
+        if _fits_an_index(*limits):
+            _count_passes(frame, node, name, constant, limits, inside)
+        else:
+            _count_wide(frame, name, constant, limits, inside)
 
 
-def _count_wide(
-    frame: Frame,
-    node: ast.For,
-    name: str,
-    constant: bool,
-    limits: Sequence[Value],
-    inside: Body,
-) -> None:
+def _count_wide(frame: Frame, name: str, constant: bool, limits: Sequence[Value], inside: Body) -> None:
     """A range whose limits, or the distance between them, may pass 32 bits."""
     dtype = frame.captures.python_int
     start, stop, step = (Value(frame.python.to(frame.python.to_int(x), dtype)) for x in limits)
@@ -76,26 +66,19 @@ def _count_wide(
 
 
 def _count_passes(
-    frame: Frame,
-    node: ast.For,
-    name: str,
-    constant: bool,
-    limits: Sequence[Value],
-    inside: Body,
+    frame: Frame, node: ast.For, name: str, constant: bool, limits: Sequence[Value], inside: Body
 ) -> None:
     start, stop, step = (alg.cast(node_of(x), INDEX) for x in limits)
     from_zero = start is alg.index(0) and step is alg.index(1)
-    extent = (
-        alg.mul(alg.floordiv(alg.sub(start, stop), step), -1)
-        if step.lo < 1
-        else alg.ceildiv(alg.sub(stop, start), step)
-    )
+    if step.lo < 1:
+        extent = alg.mul(alg.floordiv(alg.sub(start, stop), step), -1)
+    else:
+        extent = alg.ceildiv(alg.sub(stop, start), step)
     taken = {var.name for var in (*frame.loops, *frame.unit.ranges)} | frame.locals.constants.keys()
     # With the label of the name that it stands for, a counter is printed as that name.
     counter = Symbol(name, "", next(frame.locals.serial)) if constant and step is alg.index(1) else None
-    var = Var(
-        fresh(name, taken) if from_zero and constant else counter or fresh(f"{name}_count", taken), extent
-    )
+    label = fresh(name, taken) if from_zero and constant else counter or fresh(f"{name}_count", taken)
+    var = Var(label, extent)
     leaves = any(isinstance(inner, ast.Break | ast.Continue | ast.Return) for inner in ast.walk(node))
     frame.loops.append(var)
     with frame.branch(always=not leaves and not extent.vars and not extent.reads) as body:

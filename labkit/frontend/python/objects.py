@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from labkit.errors import LabkitError
 from labkit.frontend.python import capture
 from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.capture import Captures, Path
 from labkit.frontend.python.ints import SMALL, Ranged
+from labkit.frontend.python.kinds import Number
 from labkit.frontend.values import Value, node_of
 from labkit.ir.expr import Buffer, Const, Expr
 
@@ -33,6 +34,10 @@ class Subarray:
 def is_void(x: Any) -> bool:
     """Whether `x` is the call of a helper that returns nothing."""
     return isinstance(x, Value) and node_of(x).dtype == "void"
+
+
+def is_number(x: Any) -> TypeGuard[Number]:
+    return isinstance(x, Number) and not is_void(x)
 
 
 def captured(captures: Captures, path: Path) -> Any:
@@ -86,7 +91,6 @@ def routine_at(captures: Captures, path: Path) -> Path | None:
     x = captures.values[path]
     if capture.is_routine(x):
         return None if x.__module__ and x.__module__.partition(".")[0] in ("numpy", "labkit") else path
-    is_object = not isinstance(x, type) and capture.is_routine(
-        inspect.getattr_static(type(x), "__call__", None)
-    )
+    call = inspect.getattr_static(type(x), "__call__", None)
+    is_object = not isinstance(x, type) and capture.is_routine(call)
     return captures.follow(path, "attr", "__call__") if is_object else None

@@ -8,20 +8,12 @@ from functools import partial, reduce
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.frontend.python import ints
+from labkit.frontend.python import ints, objects
 from labkit.frontend.python.calls import call_known
 from labkit.frontend.python.claims import Claim
 from labkit.frontend.python.frame import Frame
 from labkit.frontend.python.kinds import Number, cases_of, choose, lowered, mix
-from labkit.frontend.python.objects import (
-    Captured,
-    Subarray,
-    captured,
-    is_void,
-    item_of,
-    members_of,
-    routine_at,
-)
+from labkit.frontend.python.objects import Captured, Subarray, captured, is_number, item_of, members_of
 from labkit.frontend.values import Value, is_weak, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
@@ -40,7 +32,7 @@ _OPERATORS: dict[type, str] = {
 
 def number(frame: Frame, node: ast.expr) -> Number:
     x = evaluated(frame, node)
-    if not isinstance(x, Number) or is_void(x):
+    if not is_number(x):
         raise LabkitError(f"`{ast.unparse(node)}` is not a number. Work on one element at a time")
     return x
 
@@ -70,11 +62,9 @@ def _attribute(frame: Frame, node: ast.Attribute) -> Any:
     base = evaluated(frame, node.value)
     if isinstance(base, Subarray) and node.attr in ("shape", "size", "ndim"):
         shape = base.buffer.shape[len(base.indices) :]
-        return {
-            "shape": tuple(map(Value, shape)),
-            "size": Value(alg.product(shape)),
-            "ndim": value_of(len(shape)),
-        }[node.attr]
+        if node.attr == "shape":
+            return tuple(map(Value, shape))
+        return Value(alg.product(shape)) if node.attr == "size" else value_of(len(shape))
     if not isinstance(base, Captured) or not hasattr(frame.captures.values[base.path], node.attr):
         raise LabkitError(f"`{ast.unparse(node.value)}` has no field {node.attr} that a kernel can read")
     return captured(frame.captures, frame.captures.follow(base.path, "attr", node.attr))
@@ -155,14 +145,12 @@ def _call(frame: Frame, node: ast.Call) -> Any:
     function = frame.captures.values[callee.path] if isinstance(callee, Captured) else None
     if function is len and len(args) == 1:
         (x,) = args
-        if isinstance(x, Subarray) and not x.buffer.shape:
+        if not isinstance(x, Subarray):
+            return value_of(len(members_of(frame.captures, x)))
+        if not x.buffer.shape:
             raise LabkitError(f"{x.buffer.name} has no dimensions, so it has no length")
-        return (
-            Value(x.buffer.shape[len(x.indices)])
-            if isinstance(x, Subarray)
-            else value_of(len(members_of(frame.captures, x)))
-        )
-    if function is not None and (path := routine_at(frame.captures, callee.path)) is not None:
+        return Value(x.buffer.shape[len(x.indices)])
+    if function is not None and (path := objects.routine_at(frame.captures, callee.path)) is not None:
         keywords = {str(keyword.arg): evaluated(frame, keyword.value) for keyword in node.keywords}
         made, value = frame.unit.call(frame.unit, path, args, keywords, frame.always and not frame.loops)
         frame.writes |= made.writes
@@ -170,11 +158,7 @@ def _call(frame: Frame, node: ast.Call) -> Any:
             raise LabkitError("a helper that writes an array must be called in a statement of its own")
         is_used = isinstance(frame.statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
         return frame.locals.pinned(value, "result") if made.writes and is_used else value
-    if (
-        function is None
-        or node.keywords
-        or not all(isinstance(arg, Number) and not is_void(arg) for arg in args)
-    ):
+    if function is None or node.keywords or not all(map(is_number, args)):
         raise LabkitError(
             f"`{ast.unparse(node.func)}` cannot be called like this in a kernel. Pass plain numbers"
         )
@@ -183,7 +167,7 @@ def _call(frame: Frame, node: ast.Call) -> Any:
 
 def _index(frame: Frame, given: Any, buffer: Buffer, axis: int, node: ast.expr) -> Expr:
     need = f"{buffer.name} takes {len(buffer.shape)} integer indices; slices are not supported"
-    if not isinstance(given, Number) or is_void(given) or axis >= len(buffer.shape):
+    if not is_number(given) or axis >= len(buffer.shape):
         raise LabkitError(need)
     at, extent = ints.low_bits(lowered(node_of(frame.python.integer(given, need)))), buffer.shape[axis]
     if at.dtype == INDEX and not at.reads:
@@ -197,8 +181,7 @@ def _index(frame: Frame, given: Any, buffer: Buffer, axis: int, node: ast.expr) 
             fits = reduce(alg.either, (alg.less(var.extent, 1) for var in loops), alg.less(last, extent))
             frame.requirements[fits] = (
                 f"{frame.where(node)} would pass the end of {buffer.name}: `{show(at)}` reaches "
-                f"{show(last)}, "
-                f"beyond {show(extent)}. Shorten the range, or test the index with `if`."
+                f"{show(last)}, beyond {show(extent)}. Shorten the range, or test the index with `if`."
             )
             return at
     claim = Claim(frame.locals.spelled_out(at), extent, tuple(frame.facts))

@@ -12,10 +12,7 @@ from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.capture import Path
 from labkit.frontend.python.frame import Frame, LocatedError, Routine, TranslationUnit
 from labkit.frontend.python.kinds import TAG, Number, lowered
-from labkit.frontend.python.objects import (
-    Captured,
-    captured,
-)
+from labkit.frontend.python.objects import Captured, captured
 from labkit.frontend.python.parameters import as_argument, as_parameter, passed, signature_of
 from labkit.frontend.python.statements import body_of, result_of
 from labkit.frontend.python.variables import RESULT, LocalTypes
@@ -46,25 +43,20 @@ def _translate(
     name, returns = unit.captures.unique(f"{label}_{slot}" if slot else label), learned.slots.get(RESULT)
     names = tuple(node for node in passed(params.values()) if isinstance(node, Name | Var))
     dtype = result_of(function, {}).dtype if returns else None
-    unit.functions[name] = st.Function(
-        name, names, dtype, body, takes_object=True, hints=tuple(function.locals.hints)
-    )
+    hints = tuple(function.locals.hints)
+    unit.functions[name] = st.Function(name, names, dtype, body, takes_object=True, hints=hints)
     return Routine(name, returns, function.writes, function.members)
 
 
 def call_routine(
-    unit: TranslationUnit,
-    path: Path,
-    args: Sequence[Any],
-    keywords: dict[str, Any],
-    always: bool,
+    unit: TranslationUnit, path: Path, args: Sequence[Any], keywords: dict[str, Any], always: bool
 ) -> tuple[Routine, Any]:
     """Translates a function for these kinds of argument, if that is new. Gives it, and the call's value."""
     routine = unit.captures.values[path]
     if isinstance(routine, types.MethodType):
         by_name = bool(path) and unit.captures.values[path[:-1]] is routine.__self__
         args = [Captured(path[:-1] if by_name else unit.captures.follow(path, "attr", "__self__")), *args]
-    function = getattr(routine, "__func__", routine)
+    function: Any = getattr(routine, "__func__", routine)
     try:
         signature = inspect.signature(function, follow_wrapped=False)
         given = signature.bind(*args, **keywords).arguments
@@ -80,9 +72,8 @@ def call_routine(
 
     def translated(number: int, slot: str = "") -> Routine:
         key = (path, signature_of(tuple(params.values())), always, number, slot)
-        if any(
-            made is None and unit.captures.values[other[0]] == routine for other, made in unit.made.items()
-        ):
+        in_progress = (unit.captures.values[other[0]] for other, made in unit.made.items() if made is None)
+        if routine in in_progress:
             raise LabkitError(f"{function.__qualname__} calls itself, which a kernel cannot. Use a loop")
         if key not in unit.made:
             unit.made[key] = None
@@ -98,11 +89,12 @@ def call_routine(
         returns = first.returns
         if first.writes and TAG in returns.slots:
             return _result_of_writer(first, values)
-        return returns.unpack(
-            lambda slot: Call(
-                translated(number, slot if returns.suffix(slot) else "").name, values, returns.slots[slot]
-            )
-        )
+
+        def read(slot: str) -> Call:
+            made = translated(number, slot if returns.suffix(slot) else "")
+            return Call(made.name, values, returns.slots[slot])
+
+        return returns.unpack(read)
 
     made = translated(0)
     if made.members and made.writes:

@@ -12,11 +12,7 @@ from labkit.frontend.python import ints
 from labkit.frontend.python.frame import Frame, LocatedError
 from labkit.frontend.python.kinds import Number, cases_of, plain
 from labkit.frontend.python.loops import for_range
-from labkit.frontend.python.objects import (
-    is_void,
-    members_of,
-    routine_at,
-)
+from labkit.frontend.python.objects import is_number, is_void, members_of, routine_at
 from labkit.frontend.python.operands import binary, condition, evaluated, number
 from labkit.frontend.python.parameters import as_local
 from labkit.frontend.python.variables import RESULT
@@ -28,15 +24,10 @@ from labkit.ir.expr import Call, Expr, Load, const
 
 def _may_be_masked_next(frame: Frame, target: ast.Name, x: Any) -> bool:
     """In `h *= k; h &= mask` the product may pass 64 bits, so the two lines are translated as one."""
-    alone = getattr(frame.statement, "targets", None) == [target] or isinstance(
-        frame.statement, ast.AugAssign
-    )
-    return (
-        alone
-        and isinstance(x, Value)
-        and ints.low_bits(node_of(x)) is not node_of(x)
-        and any(frame.locals.is_used_up_by(target.id, following) for following in frame.siblings[1:2])
-    )
+    statement = frame.statement
+    alone = getattr(statement, "targets", None) == [target] or isinstance(statement, ast.AugAssign)
+    guarded = alone and isinstance(x, Value) and ints.low_bits(node_of(x)) is not node_of(x)
+    return guarded and len(frame.siblings) > 1 and frame.locals.is_used_up_by(target.id, frame.siblings[1])
 
 
 def _assign(frame: Frame, target: ast.expr, x: Any) -> None:
@@ -57,20 +48,12 @@ def _assign(frame: Frame, target: ast.expr, x: Any) -> None:
             _assign(frame, part, member)
         return None
     place = evaluated(frame, target) if isinstance(target, ast.Subscript) else None
-    if (
-        not isinstance(place, Value)
-        or not isinstance(to := node_of(place), Load)
-        or not isinstance(x, Number)
-        or is_void(x)
-    ):
+    to = node_of(place) if isinstance(place, Value) else None
+    if not isinstance(to, Load) or not is_number(x):
         raise LabkitError("only a local name or one element of an array can be assigned to")
     own = [var for var in frame.unit.ranges if not any(var.name in at.vars for at in to.args)]
-    if (
-        frame.always
-        and own
-        and frame.path == routine_at(frame.captures, ())
-        and not any(at.reads for at in to.args)
-    ):
+    in_body = frame.path == routine_at(frame.captures, ())
+    if frame.always and own and in_body and not any(at.reads for at in to.args):
         frame.requirements[alg.less(own[0].extent, 2)] = (
             f"{frame.where(target)} would race: every value of {own[0].name} writes the same element of "
             f"{to.buffer.name}. Give each its own element, or use lk.sum for a total."
@@ -89,9 +72,8 @@ def _give(frame: Frame, x: Any) -> None:
     if is_tuple:
         frame.members, x = len(x), x[frame.member]
     if x is None:
-        return frame.out.append(
-            st.Jump("return", result_of(frame, {}) if RESULT in frame.locals.slots else None)
-        )
+        result = result_of(frame, {}) if RESULT in frame.locals.slots else None
+        return frame.out.append(st.Jump("return", result))
     if not isinstance(x, Number):
         raise LabkitError("a helper may return a number, a tuple of numbers, or nothing")
     frame.returned = True
@@ -143,11 +125,10 @@ def _statement(frame: Frame, node: ast.stmt) -> None:
                 body += st.when(alg.negate(test), (st.Jump("break"),))
                 _block(frame, node.body)
             frame.out.append(st.Repeat(tuple(body)))
-        case ast.Return():
-            nothing = node.value is None or (
-                isinstance(node.value, ast.Constant) and node.value.value is None
-            )
-            _give(frame, None if nothing or node.value is None else evaluated(frame, node.value))
+        case ast.Return(value=None | ast.Constant(value=None)):
+            _give(frame, None)
+        case ast.Return() if node.value:
+            _give(frame, evaluated(frame, node.value))
         case ast.Break() | ast.Continue():
             frame.out.append(st.Jump("break" if isinstance(node, ast.Break) else "continue"))
         case ast.Expr(value=ast.Call() as call):
@@ -181,9 +162,8 @@ def body_of(frame: Frame, params: dict[str, Any]) -> st.Block:
         frame.locals.stores[name] += 1
         frame.locals.bind(name, as_local(x), frame.locals.stores[name] == 1)
     tree = frame.tree
-    _block(
-        frame, [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
-    )
+    lines = [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
+    _block(frame, lines)
     body = frame.locals.declared_in(frame.out)
     if RESULT in frame.locals.slots and not (body and isinstance(body[-1], st.Jump)):
         return (*body, st.Jump("return", result_of(frame, {})))

@@ -7,14 +7,14 @@ import hashlib
 import inspect
 import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from labkit.errors import LabkitError
 from labkit.frontend.python import capture
-from labkit.frontend.python.capture import Captures, Path
+from labkit.frontend.python.capture import Captures, Fields, Parts, Path
 from labkit.frontend.python.claims import Claim, Claims
 from labkit.frontend.python.frame import TranslationUnit
 from labkit.frontend.python.leftovers import functions_called
@@ -27,7 +27,6 @@ from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Expr, Param, Var
 
 _KEPT = 64
-Fields = dict[Path, Any]
 
 
 class PythonTypes(NamedTuple):
@@ -37,13 +36,7 @@ class PythonTypes(NamedTuple):
     float: str
 
 
-def _size_of(
-    param: Param,
-    parts: Mapping[Path, Buffer | Param],
-    found: Fields,
-    ranges: tuple[Var, ...],
-    shape: tuple[int, ...],
-) -> int:
+def _size_of(param: Param, parts: Parts, found: Fields, ranges: Sequence[Var], shape: Sequence[int]) -> int:
     for path, part in parts.items():
         if part is param:
             return int(found[path])
@@ -60,7 +53,7 @@ class Translation:
     name: str
     identity: str
     kinds: dict[Path, object]
-    parts: dict[Path, Buffer | Param]
+    parts: Parts
     fields: dict[str, Path]
     ranges: tuple[Var, ...]
     range_names: tuple[str, ...]
@@ -91,10 +84,9 @@ class Translation:
 def _identity(unit: TranslationUnit) -> str:
     codes = {unit.captures.values[path].__code__ for path, *_ in unit.made}
     texts = [ast.unparse(capture.syntax_of(code, code.co_filename)) for code in codes]
-    parts = [
-        (part.name, part.dtype, len(getattr(part, "shape", ()))) for part in unit.captures.parts.values()
-    ]
-    return hashlib.sha256(repr((sorted(texts), sorted(parts))).encode()).hexdigest()
+    parts = unit.captures.parts.values()
+    parameters = [(part.name, part.dtype, len(getattr(part, "shape", ()))) for part in parts]
+    return hashlib.sha256(repr((sorted(texts), sorted(parameters))).encode()).hexdigest()
 
 
 def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields) -> Translation:
@@ -118,20 +110,14 @@ def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: 
     functions = functions_called(call, unit.functions)
     written = effects.writes(tuple(stmt for function in functions for stmt in function.body))
     buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
-    scalars = [
-        *captures.parts.values(),
-        *(n for b in buffers for n in b.shape),
-        *(var.extent for var in ranges),
-    ]
+    extents = [n for b in buffers for n in b.shape] + [var.extent for var in ranges]
+    params = [param for param in (*captures.parts.values(), *extents) if isinstance(param, Param)]
+    arrays = tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers)
+    scalars = tuple(st.ScalarArgument(param, param.dtype) for param in params)
     name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
-    module = st.Module(
-        tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers),
-        tuple(st.ScalarArgument(param, param.dtype) for param in scalars if isinstance(param, Param)),
-        (),
-        functions,
-        captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure"),
-        tuple(itertools.starmap(st.Requirement, unit.requirements.items())),
-    )
+    struct = captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure")
+    requirements = tuple(itertools.starmap(st.Requirement, unit.requirements.items()))
+    module = st.Module(arrays, scalars, (), functions, struct, requirements)
     return Translation(
         types, name, _identity(unit), captures.kinds, captures.parts, captures.names(),
         ranges, sizes, claims.answers, call, module, claims.params,

@@ -15,7 +15,7 @@ from labkit.frontend.python.arithmetic import Arithmetic
 from labkit.frontend.python.ints import Ranged, span_of, unguarded
 from labkit.frontend.python.kinds import TAG, Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
 from labkit.frontend.python.leftovers import without_unread
-from labkit.frontend.python.objects import Subarray, is_void
+from labkit.frontend.python.objects import Subarray, is_number, is_void
 from labkit.frontend.values import Value, is_weak, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import effects
@@ -26,6 +26,7 @@ from labkit.ir.symbol import Symbol
 
 _DEEPEST_DEFINITION = 12
 RESULT = "return"  # is kept like a local, under a name that none can have
+Emit = Callable[[st.Stmt], None]
 
 
 @dataclass
@@ -34,10 +35,6 @@ class LocalTypes:
 
     slots: dict[str, Slots] = field(default_factory=dict)
     set_in_loop: set[tuple[ast.AST, str, Kind]] = field(default_factory=set)
-
-
-def _uses(tree: ast.AST, name: str) -> list[ast.Name]:
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
 
 
 def _may_divide_by_zero(e: Expr) -> bool:
@@ -49,12 +46,7 @@ class Locals:
     """`emit` adds a statement to the block that is being translated."""
 
     def __init__(
-        self,
-        tree: ast.AST,
-        label: str,
-        python: Arithmetic,
-        learned: LocalTypes,
-        emit: Callable[[st.Stmt], None],
+        self, tree: ast.AST, label: str, python: Arithmetic, learned: LocalTypes, emit: Emit
     ) -> None:
         self._label = label
         self._python = python
@@ -107,7 +99,7 @@ class Locals:
         """Whether a simple statement reads a name, and nothing can read that value after it."""
         if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Return):
             return False
-        inside = _uses(statement, name)
+        inside = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]
         targets = [n for n in ast.iter_child_nodes(statement) if isinstance(getattr(n, "ctx", 0), ast.Store)]
         if not inside or targets[1:] or any(isinstance(target, ast.Tuple) for target in targets):
             return False
@@ -128,11 +120,8 @@ class Locals:
 
     def _variable(self, name: str, slot: str) -> Load:
         slots = self.slots[name]
-        return load(
-            Buffer(
-                self._symbol(name + slots.suffix(slot), slot, self._label), (), slots.slots[slot], "private"
-            )
-        )
+        symbol = self._symbol(name + slots.suffix(slot), slot, self._label)
+        return load(Buffer(symbol, (), slots.slots[slot], "private"))
 
     def _named(self, value: Expr, name: str, slot: str = "") -> Name:
         held = Name(self._symbol(name, slot, next(self.serial)), value.dtype)
@@ -162,9 +151,8 @@ class Locals:
         if isinstance(x, tuple):
             return tuple(self.pinned(member, f"{name}{n}") for n, member in enumerate(x))
         if isinstance(x, Subarray):
-            return Subarray(
-                x.buffer, tuple(node_of(self.pinned(Value(at), f"{name}_at")) for at in x.indices)
-            )
+            indices = (self.pinned(Value(at), f"{name}_at") for at in x.indices)
+            return Subarray(x.buffer, tuple(map(node_of, indices)))
         if isinstance(x, Mixed):
             slots = Slots().including(x)
             names = {s: self._named(lowered(e), name + slots.suffix(s), s) for s, e in slots.pack(x).items()}
@@ -184,7 +172,7 @@ class Locals:
             if isinstance(x, Value) and (node := node_of(x)).dtype == INDEX and not _may_divide_by_zero(node):
                 self.hints.append((name, node))
             return
-        if not isinstance(x, Number) or is_void(x):
+        if not is_number(x):
             raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")
         parts = {s: e for s, e in self.packed(name, x).items() if e is not self._variable(name, s)}
         # Any slot's new value may depend on the old value of another.
