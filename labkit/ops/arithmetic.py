@@ -23,6 +23,7 @@ from labkit.ops.shapes import Margins, Window, axis_of, margins, of_rank, pair, 
 
 # Each tap of a blur is a term of the source.
 Radius = Annotated[int, at_least(0, 1024)]
+AxisNumbers = int | Sequence[int] | None
 
 
 def _dot(a: Value, b: Value, axes: Sequence[Value]) -> Value:
@@ -44,31 +45,22 @@ def matmul(a: Tensor, b: Tensor, *, name: Name | None = None) -> Tensor:
     batches = [(1,) * (rank - len(x.shape[:-2])) + x.shape[:-2] for x in (a, b)]
     if not all(same(m, n) or same(m, 1) or same(n, 1) for m, n in zip(*batches, strict=True)):
         raise LabkitError(f"matmul cannot broadcast the batches of shapes {a.shape} and {b.shape}.")
-    extents = {
-        f"b{n}" if rank > 1 else "b": q if same(p, 1) else p
-        for n, (p, q) in enumerate(zip(*batches, strict=True))
-    }
+    batch_shape = [q if same(p, 1) else p for p, q in zip(*batches, strict=True)]
+    extents = {f"b{n}" if rank > 1 else "b": extent for n, extent in enumerate(batch_shape)}
     extents |= ({"i": a.shape[-2]} if a.ndim > 1 else {}) | ({"j": b.shape[-1]} if b.ndim > 1 else {})
     k = tensors.axis("k", a.shape[-1])
 
+    def batch(x: Tensor, at: tuple[Value, ...]) -> list[Any]:
+        own = x.shape[:-2]
+        indices = at[rank - len(own) : rank]
+        return [0 if same(extent, 1) else i for extent, i in zip(own, indices, strict=True)]
+
     def element(*at: Value) -> Value:
-        def batch(x: Tensor) -> list[Any]:
-            own = x.shape[:-2]
-            return [
-                0 if same(extent, 1) else i for extent, i in zip(own, at[rank - len(own) : rank], strict=True)
-            ]
-
         row, column = [at[rank]] if a.ndim > 1 else [], [at[-1]] if b.ndim > 1 else []
-        return _dot(a[(*batch(a), *row, k)], b[(*batch(b), k, *column)], [k])
+        return _dot(a[(*batch(a, at), *row, k)], b[(*batch(b, at), k, *column)], [k])
 
-    return stage(
-        "matmul",
-        name,
-        list(extents.values()),
-        element,
-        list(extents),
-        lambda array: np.asarray(array(a) @ array(b)),
-    )
+    shape, loops = list(extents.values()), list(extents)
+    return stage("matmul", name, shape, element, loops, lambda array: np.asarray(array(a) @ array(b)))
 
 
 def _reduction(
@@ -83,33 +75,26 @@ def _reduction(
 
     def element(*at: Value) -> Value:
         indices = dict(zip(kept, at, strict=True)) | loops
-        return combine(
-            x[tuple(indices[n] for n in range(x.ndim))], list(loops.values()) or tensors.axis("k", 1)
-        )
+        term = x[tuple(indices[n] for n in range(x.ndim))]
+        return combine(term, list(loops.values()) or tensors.axis("k", 1))
 
     return stage(op, name, [1 if n in gone else x.shape[n] for n in kept], element)
 
 
 @checked
-def sum(
-    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
-) -> Tensor:
+def sum(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `sum`."""
     return _reduction("sum", tensors.reduce_sum, x, axis, keepdims, name)
 
 
 @checked
-def max(
-    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
-) -> Tensor:
+def max(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `max`."""
     return _reduction("max", tensors.reduce_max, x, axis, keepdims, name)
 
 
 @checked
-def min(
-    x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, name: Name | None = None
-) -> Tensor:
+def min(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `min`."""
     return _reduction("min", tensors.reduce_min, x, axis, keepdims, name)
 
@@ -157,11 +142,8 @@ def conv2d(
             "in, height, width)."
         )
     rows, columns = window_positions(tuple(size), tuple(kernel), stride, pad, dilation, "conv2d")
-    (sh, sw), (dh, dw), (above, beside) = (
-        pair(stride),
-        pair(dilation),
-        margins(pad),
-    )
+    (sh, sw), (dh, dw) = pair(stride), pair(dilation)
+    above, beside = margins(pad)
     if any(above + beside):
         x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
     k, dy, dx = tensors.axis("k", depth), tensors.axis("dy", kernel[0]), tensors.axis("dx", kernel[1])

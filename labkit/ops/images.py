@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -29,29 +30,21 @@ class Layout:
         return tuple(own[self.letters.index(letter)] for letter in "nchw")
 
     def stage(
-        self,
-        op: str,
-        name: str | None,
-        shape: tuple[Any, ...],
-        function: Callable[..., Any],
-        numpy: Any = None,
+        self, op: str, name: str | None, shape: Sequence[Any], function: Callable[..., Any], numpy: Any = None
     ) -> Tensor:
         return stage(op, name, self.order(*shape), lambda *at: function(*self.nchw(at)), self.letters, numpy)
 
     def read_padded(self, x: Tensor, n: Any, c: Any, h: Value, w: Value) -> Value:
         height, width = self.nchw(x.shape)[2:]
-        return where(
-            (h >= 0) & (h < height) & (w >= 0) & (w < width), x[self.order(n, c, h, w)], np.zeros((), x.dtype)
-        )
+        inside = (h >= 0) & (h < height) & (w >= 0) & (w < width)
+        return where(inside, x[self.order(n, c, h, w)], np.zeros((), x.dtype))
 
     def shuffled(self, images: Any, split: tuple[int, ...], axes: str, result: str) -> Any:
         """numpy's way: view NCHW `images` with the named axes, regroup them as in `result`, and copy."""
-        view = images.reshape(split)
         groups = self.order(*result.split())
-        moved = view.transpose([axes.index(letter) for group in groups for letter in group])
-        return np.ascontiguousarray(moved).reshape(
-            [int(np.prod([split[axes.index(k)] for k in group])) for group in groups]
-        )
+        moved = images.reshape(split).transpose([axes.index(letter) for group in groups for letter in group])
+        shape = [math.prod(split[axes.index(letter)] for letter in group) for group in groups]
+        return np.ascontiguousarray(moved).reshape(shape)
 
     def view(self, array: Any) -> Any:
         return array.transpose(self.nchw(range(4)))
@@ -109,26 +102,19 @@ def space_to_batch(
     x: Tensor, block: Window, pads: Margins = 0, layout: LayoutName = "NHWC", *, name: Name | None = None
 ) -> Tensor:
     """TensorFlow's `space_to_batch`. `pads` is ((top, bottom), (left, right)), filled with zeros."""
-    op, way, (bh, bw), (above, beside) = (
-        "space_to_batch",
-        Layout(layout),
-        pair(block),
-        margins(pads),
-    )
+    op, way, (bh, bw) = "space_to_batch", Layout(layout), pair(block)
+    above, beside = margins(pads)
     batch, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
-    rows, columns = (
-        _divided(height + sum(above), bh, "the padded height", op),
-        _divided(width + sum(beside), bw, "the padded width", op),
-    )
+    rows = _divided(height + sum(above), bh, "the padded height", op)
+    columns = _divided(width + sum(beside), bw, "the padded width", op)
 
     def element(n: Value, c: Value, h: Value, w: Value) -> Value:
         dy, dx, own = unravel(n, (bh, bw, batch))
         return way.read_padded(x, own, c, h * bh + dy - above[0], w * bw + dx - beside[0])
 
     def with_numpy(array: Any) -> Any:
-        images = way.view(
-            np.pad(array(x), way.order((0, 0), (0, 0), above, beside)) if any(above + beside) else array(x)
-        )
+        widths = way.order((0, 0), (0, 0), above, beside)
+        images = way.view(np.pad(array(x), widths) if any(above + beside) else array(x))
         return way.shuffled(images, (*images.shape[:2], rows, bh, columns, bw), "nchywx", "yxn c h w")
 
     return way.stage(op, name, (batch * bh * bw, channels, rows, columns), element, with_numpy)
@@ -139,12 +125,8 @@ def batch_to_space(
     x: Tensor, block: Window, crops: Margins = 0, layout: LayoutName = "NHWC", *, name: Name | None = None
 ) -> Tensor:
     """TensorFlow's `batch_to_space`, the inverse of `space_to_batch`."""
-    op, way, (bh, bw), (above, beside) = (
-        "batch_to_space",
-        Layout(layout),
-        pair(block),
-        margins(crops),
-    )
+    op, way, (bh, bw) = "batch_to_space", Layout(layout), pair(block)
+    above, beside = margins(crops)
     images, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
     batch = _divided(images, bh * bw, "the batch", op)
     rows, columns = known(height, op) * bh - sum(above), known(width, op) * bw - sum(beside)
@@ -160,10 +142,8 @@ def batch_to_space(
     def with_numpy(array: Any) -> Any:
         view = way.view(array(x))
         full = way.shuffled(view, (bh, bw, batch, *view.shape[1:]), "yxnchw", "n c hy wx")
-        kept = way.order(
-            slice(None), slice(None), slice(above[0], above[0] + rows), slice(beside[0], beside[0] + columns)
-        )
-        return np.ascontiguousarray(full[kept])
+        down, across = slice(above[0], above[0] + rows), slice(beside[0], beside[0] + columns)
+        return np.ascontiguousarray(full[way.order(slice(None), slice(None), down, across)])
 
     return way.stage(op, name, (batch, channels, rows, columns), element, with_numpy)
 
@@ -172,14 +152,7 @@ def window_positions(
     size: tuple[Any, ...], kernel: tuple[Any, ...], stride: Window, pad: Margins, dilation: Window, op: str
 ) -> tuple[Any, ...]:
     """How many times a window fits down and across."""
-    parts = zip(
-        size,
-        kernel,
-        pair(stride),
-        margins(pad),
-        pair(dilation),
-        strict=True,
-    )
+    parts = zip(size, kernel, pair(stride), margins(pad), pair(dilation), strict=True)
     counts = tuple(
         (extent + sum(sides) - (k - 1) * gap - 1) // step + 1 for extent, k, step, sides, gap in parts
     )
@@ -205,11 +178,8 @@ def im2col(
     way, (kh, kw) = Layout(layout), pair(kernel)
     batch, channels, *size = way.nchw(of_rank(x, "im2col", 4).shape)
     rows, columns = window_positions(tuple(size), (kh, kw), stride, pad, dilation, "im2col")
-    (sh, sw), (dh, dw), (above, beside) = (
-        pair(stride),
-        pair(dilation),
-        margins(pad),
-    )
+    (sh, sw), (dh, dw) = pair(stride), pair(dilation)
+    above, beside = margins(pad)
 
     def element(n: Value, position: Value, patch: Value) -> Value:
         h, w = unravel(position, (rows, columns))
@@ -218,22 +188,14 @@ def im2col(
 
     def with_numpy(array: Any) -> Any:
         images = way.view(np.pad(array(x), way.order((0, 0), (0, 0), above, beside)))
-        windows = np.lib.stride_tricks.sliding_window_view(
-            images, ((kh - 1) * dh + 1, (kw - 1) * dw + 1), (2, 3)
-        )
+        dilated = (kh - 1) * dh + 1, (kw - 1) * dw + 1
+        windows = np.lib.stride_tricks.sliding_window_view(images, dilated, (2, 3))
         moved = windows[:, :, ::sh, ::sw, ::dh, ::dw].transpose(0, 2, 3, *way.order(0, 1, 4, 5)[1:])
-        return np.ascontiguousarray(moved).reshape(
-            len(moved), moved.shape[1] * moved.shape[2], images.shape[1] * kh * kw
-        )
+        positions = moved.shape[1] * moved.shape[2]
+        return np.ascontiguousarray(moved).reshape(len(moved), positions, images.shape[1] * kh * kw)
 
-    return stage(
-        "im2col",
-        name,
-        (batch, rows * columns, channels * kh * kw),
-        element,
-        ("n", "position", "patch"),
-        with_numpy,
-    )
+    shape = batch, rows * columns, channels * kh * kw
+    return stage("im2col", name, shape, element, ("n", "position", "patch"), with_numpy)
 
 
 @checked
@@ -245,6 +207,5 @@ def col2im(x: Tensor, size: Sides, layout: LayoutName = "NCHW", *, name: Name | 
         raise LabkitError(
             f"{x.name} has {positions} positions, but an image of {height} x {width} has {height * width}."
         )
-    return way.stage(
-        "col2im", name, (batch, channels, height, width), lambda n, c, h, w: x[n, h * width + w, c]
-    )
+    shape = batch, channels, height, width
+    return way.stage("col2im", name, shape, lambda n, c, h, w: x[n, h * width + w, c])

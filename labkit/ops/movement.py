@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from functools import reduce
@@ -14,22 +15,20 @@ from labkit.errors import LabkitError, listed
 from labkit.frontend.expressions.tensors import Shape, Tensor
 from labkit.frontend.values import Value, maximum, minimum, value_of, where
 from labkit.ir import dtypes
-from labkit.ops.shapes import axis_of, count, known, stage, unravel
+from labkit.ops.shapes import axis_of, known, stage, unravel
 
 Mode = Literal["constant", "edge", "reflect", "symmetric"]
 Widths = Annotated[
     Count | Sequence[Count | Sequence[Count]],
     Takes("a whole number of at least 0, (before, after), or such a pair for each axis"),
 ]
-Filler = Annotated[
-    Any,
-    Takes(
-        "a number or an lk.scalar",
-        lambda x: (
-            isinstance(x, numbers.Number | Value) or (isinstance(x, np.generic | np.ndarray) and not x.ndim)
-        ),
-    ),
-]
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, numbers.Number | Value) or (isinstance(x, np.generic | np.ndarray) and not x.ndim)
+
+
+Filler = Annotated[Any, Takes("a number or an lk.scalar", _is_scalar)]
 
 
 def _element(value: Any, dtype: Any) -> Any:
@@ -56,12 +55,8 @@ def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: Name | None =
     order = list(range(rank))[::-1] if axes is None else [axis_of(axis, rank, "permute") for axis in axes]
     if sorted(order) != list(range(rank)):
         raise LabkitError(f"permute needs each of {x.name}'s {rank} axes once, not {axes}.")
-    return stage(
-        "permute",
-        name,
-        [x.shape[axis] for axis in order],
-        lambda *at: x[tuple(at[order.index(n)] for n in range(rank))],
-    )
+    shape = [x.shape[axis] for axis in order]
+    return stage("permute", name, shape, lambda *at: x[tuple(at[order.index(n)] for n in range(rank))])
 
 
 @checked
@@ -69,13 +64,14 @@ def flatten(x: Tensor, axis: int = 1, *, name: Name | None = None) -> Tensor:
     """ONNX's `Flatten`: the axes before `axis` become rows, and the rest columns."""
     cut = axis_of(axis, x.ndim, "flatten", end=1)
     head, tail = x.shape[:cut], x.shape[cut:]
-    return stage(
-        "flatten",
-        name,
-        (count(head), count(tail)),
-        lambda i, j: x[(*unravel(i, head), *unravel(j, tail))],
-        numpy=lambda array: array(x).reshape(count(array(x).shape[:cut]), count(array(x).shape[cut:])).copy(),
-    )
+
+    def element(i: Value, j: Value) -> Value:
+        return x[(*unravel(i, head), *unravel(j, tail))]
+
+    def with_numpy(array: Any) -> Any:
+        return array(x).reshape(math.prod(array(x).shape[:cut]), math.prod(array(x).shape[cut:])).copy()
+
+    return stage("flatten", name, (math.prod(head), math.prod(tail)), element, numpy=with_numpy)
 
 
 @checked
@@ -87,9 +83,8 @@ def tile(x: Tensor, reps: Count | Sequence[Count], *, name: Name | None = None) 
     tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]
 
     def element(*at: Value) -> Value:
-        return x[
-            tuple(unravel(i, (0, extent))[1] for i, extent in zip(at[rank - x.ndim :], x.shape, strict=True))
-        ]
+        own = at[rank - x.ndim :]
+        return x[tuple(unravel(i, (0, extent))[1] for i, extent in zip(own, x.shape, strict=True))]
 
     return stage("tile", name, tiled, element, numpy=lambda array: np.tile(array(x), times))
 
@@ -123,11 +118,8 @@ def pad(
 
     def element(*at: Value) -> Value:
         inner = [i - before for i, (before, _) in zip(at, sides, strict=True)]
-        inside = reduce(
-            lambda a, b: a & b,
-            (test for n in padded for test in (inner[n] >= 0, inner[n] < x.shape[n])),
-            value_of(True),
-        )
+        tests = (test for n in padded for test in (inner[n] >= 0, inner[n] < x.shape[n]))
+        inside = reduce(lambda a, b: a & b, tests, value_of(True))
         if mode == "constant":
             return where(inside, x[tuple(inner)], filler)
         outer = [_folded(i, x.shape[n], mode) if n in padded else i for n, i in enumerate(inner)]
@@ -138,9 +130,8 @@ def pad(
         return np.pad(array(x), sides, mode, **options)
 
     shape = [extent + sum(two) for extent, two in zip(x.shape, sides, strict=True)]
-    return stage(
-        "pad", name, shape, element, numpy=None if isinstance(value, Value) or not x.ndim else with_numpy
-    )
+    numpy = None if isinstance(value, Value) or not x.ndim else with_numpy
+    return stage("pad", name, shape, element, numpy=numpy)
 
 
 @checked
@@ -150,13 +141,12 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: Name | None = Non
     if indices.dtype.kind not in "iu":
         raise LabkitError(f"gather needs integer indices, but {indices.name} is {indices.dtype}.")
     end = cut + indices.ndim
-    return stage(
-        "gather",
-        name,
-        (*x.shape[:cut], *indices.shape, *x.shape[cut + 1 :]),
-        lambda *at: x[(*at[:cut], indices[at[cut:end]], *at[end:])],
-        numpy=lambda array: np.take(array(x), array(indices), cut),
-    )
+
+    def element(*at: Value) -> Value:
+        return x[(*at[:cut], indices[at[cut:end]], *at[end:])]
+
+    shape = (*x.shape[:cut], *indices.shape, *x.shape[cut + 1 :])
+    return stage("gather", name, shape, element, numpy=lambda array: np.take(array(x), array(indices), cut))
 
 
 @checked
@@ -181,9 +171,9 @@ def strided_slice(
         if not step:
             raise LabkitError("a stride cannot be 0.")
         if not shrink_axis_mask >> n & 1:
-            picks.append(
-                every[None if begin_mask >> n & 1 else first : None if end_mask >> n & 1 else last : step]
-            )
+            start = None if begin_mask >> n & 1 else first
+            stop = None if end_mask >> n & 1 else last
+            picks.append(every[start:stop:step])
         elif -len(every) <= first < len(every):
             picks.append(every[first])
         else:
@@ -195,9 +185,5 @@ def strided_slice(
         rest = iter(at)
         return x[(*(p if isinstance(p, int) else p.start + next(rest) * p.step for p in picks), *rest)]
 
-    return stage(
-        "strided_slice",
-        name,
-        [*(len(p) for p in picks if isinstance(p, range)), *x.shape[len(picks) :]],
-        element,
-    )
+    shape = [*(len(p) for p in picks if isinstance(p, range)), *x.shape[len(picks) :]]
+    return stage("strided_slice", name, shape, element)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -75,10 +74,6 @@ def unravel(position: Any, shape: Sequence[Any]) -> list[Any]:
         indices.append(position % divisor)
         position = position // divisor
     return [position, *reversed(indices)] if shape else []
-
-
-def count(shape: Sequence[Any]) -> Any:
-    return math.prod(shape)
 
 
 def stage(
