@@ -40,16 +40,7 @@ from labkit.problems.handwritten import Handwritten
 from labkit.runtime.devices import pick, target_of
 from labkit.runtime.worker import TIMEOUT
 from labkit.schedules import Schedule
-from labkit.scheduling.knobs import (
-    ANY_VALUE,
-    Knob,
-    Knobs,
-    KnobValue,
-    Setting,
-    knob,
-    settle,
-    with_rule,
-)
+from labkit.scheduling.knobs import ANY_VALUE, Knob, Knobs, KnobValue, Setting, knob, settle, with_rule
 from labkit.study import Study
 from labkit.tuning.pools import cluster_devices
 from labkit.tuning.studies import run_studies
@@ -60,12 +51,9 @@ Buildable = Annotated[
     Takes("a tensor or a list of them, a schedule, a recipe, a kernel or lk.opencl(...)"),
 ]
 # pyopencl's own devices are taken too, and a number, such as 4090, as a part of a name.
+_DEVICE_TYPES = Device | cl.Device | str | int | None
 DeviceName = Annotated[
-    Any,
-    Takes(
-        "one of lk.devices(), a part of its name, or None",
-        lambda x: isinstance(x, Device | cl.Device | str | int | None),
-    ),
+    Any, Takes("one of lk.devices(), a part of its name, or None", lambda x: isinstance(x, _DEVICE_TYPES))
 ]
 TargetName = Annotated[DeviceName | Target, Takes(f"one of {', '.join(map(repr, NAMED))}, a device, or None")]
 Range = Annotated[Count | Sequence[Count], Takes("a whole number of at least 0, or up to three")]
@@ -187,26 +175,14 @@ def opencl(
     verify: Function | None = None,
 ) -> Problem:
     """A hand-written kernel, for `build`, `lab` and `tune`. docs/own-kernels.md describes each argument."""
-    users = [
-        *(args or {}).values(),
-        *listed(global_size),
-        *listed(local_size),
-        *listed(constraints),
-        *(expect.values() if isinstance(expect, Mapping) else [expect]),
-        verify,
-    ]
+    args = args or {}
+    expected = expect.values() if isinstance(expect, Mapping) else [expect]
+    constraints, outputs = listed(constraints or ()), listed(outputs or ())
+    users = [*args.values(), *listed(global_size), *listed(local_size), *constraints, *expected, verify]
+    macros = _macros(knobs or {}, filter(callable, users))
+    options = options if isinstance(options, str) else tuple(options or ())
     return Handwritten(
-        source,
-        args or {},
-        global_size,
-        local_size,
-        _macros(knobs or {}, filter(callable, users)),
-        expect,
-        options if isinstance(options, str) else tuple(options or ()),
-        name,
-        listed(constraints or ()),
-        listed(outputs or ()),
-        verify,
+        source, args, global_size, local_size, macros, expect, options, name, constraints, outputs, verify
     )
 
 
@@ -216,9 +192,8 @@ def sanitize(
 ) -> sanitizer.Report:
     """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
     problem, chosen = problem_of(x), _target_for(x, target)
-    return problem.sanitize(
-        setting_of(x, problem, chosen, knobs), chosen, CheckOptions.of(inputs, None, None)
-    )
+    setting = setting_of(x, problem, chosen, knobs)
+    return problem.sanitize(setting, chosen, CheckOptions.of(inputs, None, None))
 
 
 @checked

@@ -73,9 +73,8 @@ class Rule:
         except _Mismatch as mismatch:
             if self.names and isinstance(value, str):
                 raise error(f"{owner} has no {name} {shown(value)}. {choices(value, self.names)}") from None
-            raise error(
-                f"{owner}: {name} must be {self.words}, not {shown(value)}. {mismatch}".strip()
-            ) from None
+            message = f"{owner}: {name} must be {self.words}, not {shown(value)}. {mismatch}"
+            raise error(message.strip()) from None
 
 
 def _require(condition: object, detail: str = "") -> None:
@@ -264,9 +263,8 @@ def checked_as(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 def at_least(least: int, most: int | None = None) -> Takes:
     """For an int."""
     limit = "" if most is None else f" and at most {most:,}"
-    return Takes(
-        f"a whole number of at least {least}{limit}", lambda n: n >= least and (most is None or n <= most)
-    )
+    words = f"a whole number of at least {least}{limit}"
+    return Takes(words, lambda n: n >= least and (most is None or n <= most))
 
 
 def is_function(value: Any) -> bool:

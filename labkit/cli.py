@@ -34,11 +34,8 @@ def copy_notebooks(folder: Path) -> tuple[list[str], list[str]]:
 
 def _open(folder: Path, launch: bool, extra: Sequence[str]) -> int:
     copied, kept = copy_notebooks(folder)
-    print(
-        f"{folder.resolve()}: {len(copied)} notebooks copied, {len(kept)} already there and left as they "
-        "are.",
-        flush=True,
-    )
+    counts = f"{len(copied)} notebooks copied, {len(kept)} already there and left as they are"
+    print(f"{folder.resolve()}: {counts}.", flush=True)
     command = [sys.executable, "-m", "jupyterlab", "00-index.ipynb", *extra]
     return subprocess.call(command, cwd=folder) if launch else 0
 
@@ -53,9 +50,8 @@ def _list_devices() -> int:
         target = device._target
         units = "" if target.units_guessed else f"{target.compute_units} compute units, "
         print(f"{'*' if device == default else ' '} {device}")
-        print(
-            f"    {units}groups of up to {target.max_items}, {byte_size(target.local_bytes)} of local memory"
-        )
+        memory = byte_size(target.local_bytes)
+        print(f"    {units}groups of up to {target.max_items}, {memory} of local memory")
     if default:
         print("* is the default. Choose another with device= or LABKIT_DEVICE.")
     if default and default.kind != "gpu":
@@ -74,9 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     opening.add_argument("folder", nargs="?", type=Path, default=Path("labkit-notebooks"))
     opening.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     commands.add_parser("devices", help="list the devices, or say what to install")
-    commands.add_parser("results", help="export every stored measurement").add_argument(
-        "file", help="a .csv or .json file"
-    )
+    results = commands.add_parser("results", help="export every stored measurement")
+    results.add_argument("file", help="a .csv or .json file")
     words = list(sys.argv[1:] if arguments is None else arguments)
     named = bool(words) and words[0] in (*commands.choices, "-h", "--help")
     given, extra = parser.parse_known_args(words if named else ["open", *words])
@@ -87,9 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             found = store().everything()
             print(f"{len(found)} measurements written to {tables.write(given.file, found)}.")
             return 0
-        return (
-            _list_devices() if given.command == "devices" else _open(given.folder, not given.copy_only, extra)
-        )
+        if given.command == "devices":
+            return _list_devices()
+        return _open(given.folder, not given.copy_only, extra)
     except (LabkitError, OSError) as error:
         print(f"labkit: {error}", file=sys.stderr)
         return 1

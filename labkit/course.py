@@ -46,9 +46,8 @@ class Exercise:
 
     @checked
     def check(self, answer: Any) -> Verdict:
-        if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != fingerprint(
-            self.start.plan.algorithm
-        ):
+        wanted = fingerprint(self.start.plan.algorithm)
+        if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != wanted:
             return Verdict(False, "Pass a schedule made from this exercise's `start`.")
         try:
             if fault := self._judge(answer, explain(answer, "nvidia")):
@@ -64,12 +63,8 @@ class Exercise:
     def hint(self) -> None:
         """Prints one more hint each time."""
         self._shown = min(self._shown + 1, len(self._hints))
-        print(
-            "\n".join(
-                f"Hint {n} of {len(self._hints)}: {hint}"
-                for n, hint in enumerate(self._hints[: self._shown], 1)
-            )
-        )
+        for n, hint in enumerate(self._hints[: self._shown], 1):
+            print(f"Hint {n} of {len(self._hints)}: {hint}")
 
     @checked
     def solution(self) -> Schedule:
@@ -78,9 +73,8 @@ class Exercise:
 
 
 def _free_of(*causes: str) -> Judge:
-    return lambda s, found: next(
-        (f.evidence for f in found.findings if f.cause in (*causes, "too few groups", "small groups")), None
-    )
+    faults = (*causes, "too few groups", "small groups")
+    return lambda s, found: next((f.evidence for f in found.findings if f.cause in faults), None)
 
 
 def _tiles(s: Schedule, rows: int, columns: int) -> Schedule:
@@ -88,22 +82,20 @@ def _tiles(s: Schedule, rows: int, columns: int) -> Schedule:
     return s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
 
 
+def _narrow_accesses(s: Schedule, found: Explanation) -> str | None:
+    wide = all(a.lanes * a.element_bytes >= 16 for a in found.accesses)
+    return None if wide else "An access is still under 16 bytes wide."
+
+
 def _vectorize() -> Exercise:
+    task = "Make each work-item move 16 bytes at a time. The length is not a multiple of anything convenient."
+    hints = [
+        "How many int16 fit in 16 bytes?",
+        "Split i by that number, and vectorize the inner loop, ii. The tail takes care of itself.",
+    ]
     x = tensor("x", 1_000_003, "int16")
-    return Exercise(
-        "Make each work-item move 16 bytes at a time. The length is not a multiple of anything convenient.",
-        compute("y", x.shape, lambda i: x[i] + 1),
-        lambda s, found: (
-            None
-            if all(a.lanes * a.element_bytes >= 16 for a in found.accesses)
-            else "An access is still under 16 bytes wide."
-        ),
-        [
-            "How many int16 fit in 16 bytes?",
-            "Split i by that number, and vectorize the inner loop, ii. The tail takes care of itself.",
-        ],
-        lambda s: s.split("i", 8).vectorize("ii"),
-    )
+    y = compute("y", x.shape, lambda i: x[i] + 1)
+    return Exercise(task, y, _narrow_accesses, hints, lambda s: s.split("i", 8).vectorize("ii"))
 
 
 def _product() -> Tensor:
@@ -111,32 +103,26 @@ def _product() -> Tensor:
 
 
 def _shared_tiles(s: Schedule) -> Schedule:
-    return (
-        _tiles(s, 16, 16).split("k", 16).cache_read("A", "local", at="ko").cache_read("B", "local", at="ko")
-    )
+    s = _tiles(s, 16, 16).split("k", 16)
+    return s.cache_read("A", "local", at="ko").cache_read("B", "local", at="ko")
 
 
 def _rereads(s: Schedule, found: Explanation) -> str | None:
     worst = max((a for a in found.accesses if a.scope == "global"), key=lambda a: a.reuse)
-    return (
-        f"Each element of {worst.name} is still fetched {worst.reuse:.0f} times."
-        if worst.reuse > 16
-        else None
-    )
+    fault = f"Each element of {worst.name} is still fetched {worst.reuse:.0f} times."
+    return fault if worst.reuse > 16 else None
 
 
 def _reuse() -> Exercise:
-    return Exercise(
+    task = (
         "Fetch each element of A and B from global memory at most 16 times. As it stands, each is fetched "
-        "256 times.",
-        _product(),
-        _rereads,
-        [
-            "A group that computes a 16 x 16 tile of C uses each element that it loads 16 times.",
-            "Tile and bind i and j, split k, then cache_read both inputs at ko.",
-        ],
-        _shared_tiles,
+        "256 times."
     )
+    hints = [
+        "A group that computes a 16 x 16 tile of C uses each element that it loads 16 times.",
+        "Tile and bind i and j, split k, then cache_read both inputs at ko.",
+    ]
+    return Exercise(task, _product(), _rereads, hints, _shared_tiles)
 
 
 def _coalesce() -> Exercise:
@@ -176,16 +162,13 @@ def _fused_blur(s: Schedule, found: Explanation) -> str | None:
 
 
 def _fuse() -> Exercise:
-    return Exercise(
-        "Blur in one kernel, reading each pixel of x at most 8 times.",
-        ops.blur(tensor("x", (256, 256)), 2, name="blur"),
-        _fused_blur,
-        [
-            "inline gives one kernel, but computes each element of blur_x five times.",
-            "Tile the output, and compute_at the tile.",
-        ],
-        lambda s: _tiles(s, 16, 16).compute_at("blur_x", at="jo"),
-    )
+    task = "Blur in one kernel, reading each pixel of x at most 8 times."
+    hints = [
+        "inline gives one kernel, but computes each element of blur_x five times.",
+        "Tile the output, and compute_at the tile.",
+    ]
+    blur = ops.blur(tensor("x", (256, 256)), 2, name="blur")
+    return Exercise(task, blur, _fused_blur, hints, lambda s: _tiles(s, 16, 16).compute_at("blur_x", at="jo"))
 
 
 def _one_barrier(s: Schedule, found: Explanation) -> str | None:
@@ -195,16 +178,12 @@ def _one_barrier(s: Schedule, found: Explanation) -> str | None:
 
 
 def _overlap() -> Exercise:
-    return Exercise(
-        "Share tiles of A and B in a loop called ko, with only one barrier in each of its passes.",
-        _product(),
-        _one_barrier,
-        [
-            "One barrier waits for the tile to be filled; the other keeps it from being refilled too soon.",
-            "With two copies of each tile, the second is not needed. Use pipeline.",
-        ],
-        lambda s: _shared_tiles(s).pipeline("ko"),
-    )
+    task = "Share tiles of A and B in a loop called ko, with only one barrier in each of its passes."
+    hints = [
+        "One barrier waits for the tile to be filled; the other keeps it from being refilled too soon.",
+        "With two copies of each tile, the second is not needed. Use pipeline.",
+    ]
+    return Exercise(task, _product(), _one_barrier, hints, lambda s: _shared_tiles(s).pipeline("ko"))
 
 
 EXERCISES = {

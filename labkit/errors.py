@@ -11,13 +11,8 @@ from traceback import walk_tb
 from typing import Any
 
 MOST_ITEMS = 100_000  # in a list that the user gives
-_LIBRARIES = {
-    *sys.stdlib_module_names,
-    "numpy",
-    "pyopencl",
-    "wgpu",
-    "clang",
-}  # they fail for whoever called them
+# They fail for whoever called them.
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "pyopencl", "wgpu", "clang"}
 
 
 class LabkitError(Exception):
@@ -34,9 +29,8 @@ class BuildError(LabkitError):
 
 def is_refusal(error: Exception) -> bool:
     """Whether it is labkit's own refusal, or came from the user's code. Anything else is a fault in labkit."""
-    packages = (
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)
-    )
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    packages = (module.partition(".")[0] for module in modules)
     callers = [package for package in packages if package not in _LIBRARIES]
     return isinstance(error, LabkitError | MemoryError) or callers[-1:] != ["labkit"]
 

@@ -53,11 +53,9 @@ class Kernel:
     @property
     def schedule(self) -> Schedule | None:
         """With the default mapping's steps added. None unless the kernel comes from a tensor expression."""
-        return (
-            None
-            if isinstance(self._problem, Editable)
-            else self._problem.compiled(self._setting, self.device._target).schedule
-        )
+        if isinstance(self._problem, Editable):
+            return None
+        return self._problem.compiled(self._setting, self.device._target).schedule
 
     def __repr__(self) -> str:
         return f"<kernel {self._problem.name}({describe(self._setting)}) on {self.device.name}>"
@@ -98,9 +96,8 @@ class Kernel:
         """A hand-written kernel with this source, which keeps the launch, the arguments and the check."""
         if isinstance(self._problem, Editable):
             return Kernel(self._problem.with_text(source), self._setting, self.device)
-        return Kernel(
-            Edited(self._problem, self._setting, self.device._target).with_text(source), {}, self.device
-        )
+        editable = Edited(self._problem, self._setting, self.device._target)
+        return Kernel(editable.with_text(source), {}, self.device)
 
     @checked
     def export(
@@ -112,7 +109,5 @@ class Kernel:
         atol: Tolerance | None = None,
     ) -> Path:
         """Writes the source, its launch, test data, and a script that runs and checks it without labkit."""
-        job = Session(self._problem.reloaded(), self.device, CheckOptions.of(inputs, rtol, atol)).job(
-            self._setting
-        )
-        return export(Path(folder), job, self.device, self.schedule)
+        session = Session(self._problem.reloaded(), self.device, CheckOptions.of(inputs, rtol, atol))
+        return export(Path(folder), session.job(self._setting), self.device, self.schedule)

@@ -46,11 +46,9 @@ class Study:
     def best(self) -> Kernel:
         session, best = self._only().session, self._only().best
         if best is None:
-            first = next(
-                (f" The first failure: {m.error}" for m in (*self.trials, *self.dropped)),
-                " No setting was allowed.",
-            )
-            raise LabkitError(f"no setting gave a right result, so there is no best.{first}")
+            failures = self.trials + self.dropped
+            why = f"The first failure: {failures[0].error}" if failures else "No setting was allowed."
+            raise LabkitError(f"no setting gave a right result, so there is no best. {why}")
         return Kernel(session.problem, best.knobs, session.device)
 
     @checked
@@ -66,9 +64,7 @@ class Study:
     def __repr__(self) -> str:
         lines = []
         for tuner in self._tuners:
-            timed = [trial for trial in tuner.trials if trial.ok]
-            counts = (
-                f"{len(timed)} timed, {len(tuner.trials) - len(timed)} failed, {len(tuner.dropped)} dropped"
-            )
+            timed = sum(trial.ok for trial in tuner.trials)
+            counts = f"{timed} timed, {len(tuner.trials) - timed} failed, {len(tuner.dropped)} dropped"
             lines.append(f"<study on {tuner.session.device.name}: {counts}; best {tuner.best}>")
         return "\n".join(lines)

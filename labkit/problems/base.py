@@ -117,10 +117,8 @@ class Problem(ABC):
             for n, value in enumerate(knob.values)
             if value != setting[name]
         ]
-        return [
-            {name: value}
-            for _, name, value in sorted(changes, key=lambda change: change[0])[:_MOST_SUGGESTIONS_TRIED]
-        ]
+        changes.sort(key=lambda change: change[0])
+        return [{name: value} for _, name, value in changes[:_MOST_SUGGESTIONS_TRIED]]
 
     def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
         """The refusal, ending with a nearby setting that is accepted, if there is one."""

@@ -68,9 +68,8 @@ class Expression(Problem):
         if callable(x):
             self.name = getattr(x, "__name__", "recipe")
         else:
-            self.name = ", ".join(
-                (x.plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)).output_names
-            )
+            algorithm = x.plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)
+            self.name = ", ".join(algorithm.output_names)
 
     def _recipe(self, target: Target) -> Callable[..., Any]:
         x = self._given
@@ -85,9 +84,8 @@ class Expression(Problem):
 
     def _schedule_uncached(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
         made = self._recipe(target)(**dict(setting))
-        if isinstance(
-            made, Tensor | list | tuple
-        ):  # the knobs choose an algorithm, and the library schedules it
+        # The knobs may choose an algorithm, which the library schedules.
+        if isinstance(made, Tensor | list | tuple):
             made = recipe_for(made, target)()
         if not isinstance(made, Schedule):
             raise LabkitError(
@@ -115,11 +113,9 @@ class Expression(Problem):
         return self._compile(tuple(setting.items()), target, False)
 
     def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
-        return (
-            self.compiled(setting, own)
-            if own == other
-            else compile_schedule(self.schedule(setting, own), other)
-        )
+        if own == other:
+            return self.compiled(setting, own)
+        return compile_schedule(self.schedule(setting, own), other)
 
     def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
         return self.retargeted(setting, own, other).program
@@ -133,21 +129,16 @@ class Expression(Problem):
         if key not in self._cases:
             values = inputs_for(algorithm, options.inputs, target)
             self._cases = dict(list(self._cases.items())[-1:])
-            self._cases[key] = Case(
-                values,
-                partial(check_for, algorithm, values, options.inputs, target, options.rtol, options.atol),
-                f"{key[0]} {options.salt}",
-                partial(run_numpy, algorithm, values),
-                flops(algorithm, values),
-                traffic(algorithm, values),
-            )
+            check = partial(check_for, algorithm, values, options.inputs, target, options.rtol, options.atol)
+            with_numpy = partial(run_numpy, algorithm, values)
+            work = flops(algorithm, values), traffic(algorithm, values)
+            self._cases[key] = Case(values, check, f"{key[0]} {options.salt}", with_numpy, *work)
         return self._cases[key]
 
     def binder(self, setting: Setting, target: Target) -> Binder:
         algorithm = self.algorithm(setting, target)
-        return by_position(
-            algorithm.order, {*algorithm.order, *algorithm.output_names, *(p.name for p in algorithm.params)}
-        )
+        known = {*algorithm.order, *algorithm.output_names, *(p.name for p in algorithm.params)}
+        return by_position(algorithm.order, known)
 
     def result(self, written: list[Any]) -> Any:
         return tuple(written) if self._listed else super().result(written)

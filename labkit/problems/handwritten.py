@@ -77,10 +77,6 @@ def _chosen(setting: Setting, names: set[str]) -> _Chosen:
     return tuple((name, type(setting[name]), setting[name]) for name in sorted(names))
 
 
-def _setting(chosen: _Chosen) -> Setting:
-    return {name: value for name, _, value in chosen}
-
-
 def _macros(target: Target) -> str:
     """What is known of a device's macros without its driver. Types are decided later, with the driver's."""
     return "" if target.float64 else "#undef cl_khr_fp64"
@@ -132,11 +128,8 @@ class Handwritten(Editable):
         self._forget()
 
     def _forget(self) -> None:
-        self._made = {
-            key: lru_cache(_KEPT_SETTINGS)(partial(_make, key, value))
-            for key, value in self.args.items()
-            if callable(value)
-        }
+        makers = {key: partial(_make, key, value) for key, value in self.args.items() if callable(value)}
+        self._made = {key: lru_cache(_KEPT_SETTINGS)(make) for key, make in makers.items()}
         self._cases: _Cases | None = None
 
     def reloaded(self) -> Problem:
@@ -318,14 +311,13 @@ class _Cases:
 
 
 def _make(name: str, function: Callable[..., Any], chosen: _Chosen) -> Any:
-    return _checked(name, call_by_name(function, _setting(chosen), name))
+    setting = {knob: value for knob, _, value in chosen}
+    return _checked(name, call_by_name(function, setting, name))
 
 
 def _size(given: Any, setting: Setting, what: str) -> tuple[int, ...]:
-    size = call_by_name(given, setting, what) if callable(given) else given
-    parts = listed(size)
+    parts = listed(call_by_name(given, setting, what) if callable(given) else given)
     if not 1 <= len(parts) <= 3:
         raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
-    return tuple(
-        whole(call_by_name(n, setting, what) if is_function(n) else n, what, 1, ScheduleError) for n in parts
-    )
+    extents = (call_by_name(n, setting, what) if is_function(n) else n for n in parts)
+    return tuple(whole(n, what, 1, ScheduleError) for n in extents)
