@@ -70,22 +70,19 @@ class Schedule:
             into = (fresh(f"{name}o", stage.loops.names), fresh(f"{name}i", stage.loops.names))
         outer, inner = (part.removeprefix(f"{stage.name}.") for part in into)
         legality.split(stage.loops, name, factor, (outer, inner))
-        plan = self._plan.with_loops(
-            stage, stage.loops.split(name, factor, outer, inner, self._now), {name: inner}
-        )
+        loops = stage.loops.split(name, factor, outer, inner, self._now)
+        plan = self._plan.with_loops(stage, loops, {name: inner})
         return self._then(plan, "split", loop, factor, into=(outer, inner))
 
     @checked_step
     def fuse(self, *loops: Named, into: Name | None = None) -> Schedule:
         """Joins adjacent loops into one."""
         stage, names = self._same_stage(loops, "fuse")
-        into = (
-            fresh("_".join(names), stage.loops.names) if into is None else into.removeprefix(f"{stage.name}.")
-        )
+        default = fresh("_".join(names), stage.loops.names)
+        into = default if into is None else into.removeprefix(f"{stage.name}.")
         legality.fuse(self._plan, stage, names, into)
-        plan = self._plan.with_loops(
-            stage, stage.loops.fuse(names, into, self._now), dict.fromkeys(names, into)
-        )
+        fused = stage.loops.fuse(names, into, self._now)
+        plan = self._plan.with_loops(stage, fused, dict.fromkeys(names, into))
         return self._then(plan, "fuse", *loops, into=into)
 
     @checked_step
@@ -156,9 +153,8 @@ class Schedule:
         legality.cache_read(self._plan, one_of(name, self._plan.buffers, "a stored tensor"), scope, at)
         readers = [(stage.name, None) for stage in self._plan.readers[name]]
         places: Sequence[tuple[str, str | None]] = readers if at is None else [self._site(at)]
-        plan = self._adding(
-            *(Cache("read", name, scope, stage, loop, self._now, vector) for stage, loop in places)
-        )
+        caches = (Cache("read", name, scope, stage, loop, self._now, vector) for stage, loop in places)
+        plan = self._adding(*caches)
         return self._then(plan, "cache_read", tensor, scope, at=at, vector=vector if vector > 1 else None)
 
     @checked_step
@@ -231,9 +227,8 @@ class Schedule:
         """
         legality.compute_at(self._plan, stage)
         plan = self._adding(Cache("compute", stage, scope, *self._site(at), self._now, vector))
-        return self._then(
-            plan, "compute_at", stage, at=at, scope=scope, vector=vector if vector > 1 else None
-        )
+        lanes = vector if vector > 1 else None
+        return self._then(plan, "compute_at", stage, at=at, scope=scope, vector=lanes)
 
     # Overlap, and the build
 
@@ -256,15 +251,8 @@ class Schedule:
         legality.place(self._plan, new.stage)
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]
         plan = replace(self._plan, pipelines=(*others, new))
-        return self._then(
-            plan,
-            "pipeline",
-            loop,
-            stages=new.stages,
-            barrier=barrier,
-            fetch=None if fetch == "auto" else fetch,
-            unroll=unroll or None,
-        )
+        unless_default = {"fetch": None if fetch == "auto" else fetch, "unroll": unroll or None}
+        return self._then(plan, "pipeline", loop, stages=stages, barrier=barrier, **unless_default)
 
     @checked_step
     def limit_registers(self, count: Registers) -> Schedule:

@@ -200,6 +200,11 @@ def equal(a: Index, b: Index) -> Expr:
     return Op("equal", (index(a), index(b)), "bool")
 
 
+def compare(op: str, a: Expr, b: Expr) -> Expr:
+    """A comparison of values, as it is written."""
+    return Op(op, (a, b), "bool")
+
+
 def compares_indices(e: Expr) -> bool:
     return is_op(e, "less") and e.args[0].dtype == INDEX
 

@@ -38,9 +38,7 @@ def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any]
             case Param():
                 value = size if isinstance(size, int) else size.get(node.name, 1)
             case Sum():
-                value = (
-                    sum(arg * factor for arg, factor in zip(args, node.factors, strict=True)) + node.offset
-                )
+                value = sum(map(operator.mul, args, node.factors)) + node.offset
             case Op(op="cast"):
                 value = np.asarray(args[0]).astype(numpy_type(node.dtype))
             case Op(op="checked" | "in_range"):

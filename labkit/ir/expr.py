@@ -200,6 +200,10 @@ class Buffer(_Node):
         return Buffer(*{**self.__dict__, **changes}.values())
 
     @property
+    def is_variable(self) -> bool:
+        return self.scope == "private" and not self.shape
+
+    @property
     def nbytes(self) -> float:
         """Infinite if a size is known only at run time."""
         extents = [extent.hi for extent in self.shape]

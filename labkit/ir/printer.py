@@ -107,10 +107,8 @@ def show(root: Expr | int) -> str:
             case Op(op="invert", dtype="bool"):
                 text = f"not {wrap(args[0], ATOM)}", AND
             case Op():
-                text = (
-                    f"{node.dtype if node.op == 'cast' else _RENAMED.get(node.op, node.op)}({listed})",
-                    ATOM,
-                )
+                name = node.dtype if node.op == "cast" else _RENAMED.get(node.op, node.op)
+                text = f"{name}({listed})", ATOM
             case _:
                 text = f"{node}[{listed}]", ATOM
         done[node] = text if len(text[0]) < _LONGEST else ("...", ATOM)

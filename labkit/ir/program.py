@@ -110,15 +110,8 @@ class Program:
         for array in self.arrays:
             kind = "image" if array.image else "local memory" if array.role == "local" else "buffer"
             shape = ", ".join(map(show, array.shape))
-            rows.append(
-                (
-                    "status" if array.name == STATUS else array.name,
-                    f"{array.dtype}[{shape}]",
-                    "",
-                    "",
-                    f"{kind}, {array.role}",
-                )
-            )
+            name = "status" if array.name == STATUS else array.name
+            rows.append((name, f"{array.dtype}[{shape}]", "", "", f"{kind}, {array.role}"))
         for s in self.scalars:
             dtype = s.dtype if s.stored == s.dtype else f"{s.dtype} as {s.stored}"
             rows.append((s.name, dtype, str(s.offset), str(s.size), self.route_name))

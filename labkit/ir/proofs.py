@@ -9,10 +9,16 @@ from labkit.ir.dtypes import is_float
 from labkit.ir.expr import ZERO, Expr, Load, Var, is_op
 
 
+def operand_facts(node: Expr) -> list[list[Expr]]:
+    """For each operand, the conditions under which the node uses it."""
+    if is_op(node, "where"):
+        return [[], alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))]
+    return [[] for _ in node.args]
+
+
 def guarded(root: Expr, wanted: Callable[[Expr], bool]) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     """Each wanted node that reads memory, with the `where` conditions that lead to it."""
-    start: tuple[Expr, tuple[Expr, ...]] = (root, ())
-    stack = [start]
+    stack: list[tuple[Expr, tuple[Expr, ...]]] = [(root, ())]
     seen: dict[Expr, list[frozenset[Expr]]] = {}
     while stack:
         node, conditions = stack.pop()
@@ -22,13 +28,8 @@ def guarded(root: Expr, wanted: Callable[[Expr], bool]) -> Iterator[tuple[Expr, 
         seen.setdefault(node, []).append(known)
         if wanted(node):
             yield node, conditions
-        if is_op(node, "where"):
-            test, a, b = node.args
-            stack.append((b, (*conditions, *alg.conjuncts(alg.negate(test)))))
-            stack.append((a, (*conditions, *alg.conjuncts(test))))
-            stack.append((test, conditions))
-        else:
-            stack += [(arg, conditions) for arg in reversed(node.args)]
+        operands = zip(node.args, operand_facts(node), strict=True)
+        stack += reversed([(arg, (*conditions, *facts)) for arg, facts in operands])
 
 
 def lowest(e: Expr) -> Expr:
@@ -62,9 +63,8 @@ def never_negative(e: Expr, facts: Sequence[Expr] = ()) -> bool:
         if is_op(term, "minimum", "maximum", "where"):
             cases = [alg.add(e, alg.mul(alg.sub(arg, term), factor)) for arg in term.args[-2:]]
             if is_op(term, "where"):
-                tests = (term.args[0], alg.negate(term.args[0]))
-                pairs = zip(cases, tests, strict=True)
-                return all(never_negative(case, [*facts, *alg.conjuncts(test)]) for case, test in pairs)
+                pairs = zip(cases, operand_facts(term)[1:], strict=True)
+                return all(never_negative(case, [*facts, *known]) for case, known in pairs)
             one_is_enough = is_op(term, "maximum") == (factor > 0)
             return (any if one_is_enough else all)(never_negative(case, facts) for case in cases)
         if is_op(term, "floor_divide") and factor == -1 and alg.fixed(term.args[1]):
@@ -94,9 +94,8 @@ def always_safe(e: Expr, given: Sequence[Expr] = ()) -> bool:
     for node, facts in guarded(e, lambda node: isinstance(node, Load) or is_op(node, "checked")):
         if not isinstance(node, Load):
             return False
-        if not all(
-            within(at, n, [*given, *facts]) for at, n in zip(node.args, node.buffer.shape, strict=True)
-        ):
+        axes = zip(node.args, node.buffer.shape, strict=True)
+        if not all(within(at, extent, [*given, *facts]) for at, extent in axes):
             return False
     return True
 

@@ -233,6 +233,9 @@ class Module:
             functions=tuple(replace(function, body=change(function.body)) for function in self.functions),
         )
 
+    def map_exprs(self, change: Callable[[Expr], Expr]) -> Module:
+        return self.map_bodies(lambda body: map_exprs(body, change))
+
     def map_kernels(self, change: Callable[[KernelFunction], KernelFunction]) -> Module:
         return replace(self, kernels=tuple(map(change, self.kernels)))
 
@@ -369,9 +372,9 @@ def map_buffers(block: Block, new: Mapping[Buffer, Buffer], change: Callable[[Lo
     """Redeclares the buffers in `new`, and passes each access to one of them through `change`."""
 
     def redeclare(stmt: Stmt) -> Block:
-        return (
-            replace(stmt, buffer=new.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Declare) else stmt,
-        )
+        if isinstance(stmt, Declare) and stmt.buffer in new:
+            return (replace(stmt, buffer=new[stmt.buffer]),)
+        return (stmt,)
 
     return transform(map_accesses(block, lambda at: change(at) if at.buffer in new else at), redeclare)
 

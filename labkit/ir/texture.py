@@ -28,8 +28,6 @@ class Packing:
         """Row, column and lane of an element."""
         blocks = self._by_fours(shape)
         at = [alg.floordiv(i, 4) if axis == self.axis else i for axis, i in enumerate(indices)]
-        return (
-            alg.flat(at[: self.cut], blocks[: self.cut]),
-            alg.flat(at[self.cut :], blocks[self.cut :]),
-            alg.mod(indices[self.axis], 4),
-        )
+        row = alg.flat(at[: self.cut], blocks[: self.cut])
+        column = alg.flat(at[self.cut :], blocks[self.cut :])
+        return row, column, alg.mod(indices[self.axis], 4)

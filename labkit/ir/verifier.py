@@ -5,7 +5,7 @@ from __future__ import annotations
 from labkit.ir import effects, operations
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Buffer, Call, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.expr import Call, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.printer import show
 
 _MIXED_OPERANDS = ("checked", "lane")
@@ -24,6 +24,10 @@ def _same_type(*nodes: Expr) -> bool:
     return len({(node.dtype, node.lanes) for node in nodes}) <= 1
 
 
+def _are_indices(nodes: tuple[Expr, ...]) -> bool:
+    return all(node.dtype == INDEX for node in nodes)
+
+
 def _expr(root: Expr, scope: set[object], functions: dict[str, st.Function]) -> None:
     for node in walk(root):
         match node:
@@ -32,30 +36,22 @@ def _expr(root: Expr, scope: set[object], functions: dict[str, st.Function]) -> 
             case Name() | Param():
                 _require(node in scope, "a name is not defined, or has another type", node)
             case Sum():
-                _require(
-                    all(arg.dtype == INDEX for arg in node.args), "a sum has a term that is no index", node
-                )
+                _require(_are_indices(node.args), "a sum has a term that is no index", node)
             case Load(buffer=buffer):
                 _require(buffer in scope, "a buffer is not declared", node)
-                _require(all(arg.dtype == INDEX for arg in node.args), "a subscript is no index", node)
+                _require(_are_indices(node.args), "a subscript is no index", node)
                 rank = len(buffer.shape) + (node.lanes < buffer.lanes)
-                stored = {"global": 1, "texture": 3}.get(buffer.scope)  # once it is laid out
-                _require(
-                    len(node.args) in (rank, stored), "an access has the wrong number of subscripts", node
-                )
+                ranks = rank, {"global": 1, "texture": 3}.get(buffer.scope)  # before and after it is laid out
+                _require(len(node.args) in ranks, "an access has the wrong number of subscripts", node)
             case Call():
                 _require(node.function in functions, "a function is not defined", node)
                 params = functions[node.function].params
                 _require([a.dtype for a in node.args] == [p.dtype for p in params], "wrong arguments", node)
-            case Op(op="where"):
-                _require(
-                    node.args[0].dtype == "bool" and _same_type(node, *node.args[1:]), "a bad choice", node
-                )
-            case Op():
-                _require(node.op in operations.ALL, "an unknown operation", node)
-                _require(
-                    node.op in _MIXED_OPERANDS or _same_type(*node.args), "operands differ in type", node
-                )
+            case Op(op="where", args=(test, *sides)):
+                _require(test.dtype == "bool" and _same_type(node, *sides), "a bad choice", node)
+            case Op(op=op):
+                _require(op in operations.ALL, "an unknown operation", node)
+                _require(op in _MIXED_OPERANDS or _same_type(*node.args), "operands differ in type", node)
         _require(not isinstance(node, Reduce), "a reduction has no loop", node)
 
 
@@ -68,9 +64,8 @@ def _block(block: st.Block, scope: set[object], functions: dict[str, st.Function
                 _require(_same_type(to, stmt.value), "a value is not of the type that it is given to", to)
                 scope |= {to} if isinstance(to, Name) else set()
             case st.Declare(buffer=buffer):
-                _require(
-                    buffer.scope in ("local", "private"), f"{buffer.name} is declared, but is an argument"
-                )
+                is_own = buffer.scope in ("local", "private")
+                _require(is_own, f"{buffer.name} is declared, but is an argument")
                 scope.add(buffer)
             case st.Jump():
                 _require(in_loop or stmt.kind == "return", f"a {stmt.kind} is outside any loop")
@@ -120,11 +115,7 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
 
 
 def verify(module: st.Module, after: str) -> None:
-    shared: set[Buffer | Param] = {
-        *(array.buffer for array in module.arrays),
-        *module.params,
-        effects.STATUS.buffer,
-    }
+    shared = {*(array.buffer for array in module.arrays), *module.params, effects.STATUS.buffer}
     functions: dict[str, st.Function] = {}  # each may call only those before it
     try:
         for function in module.functions:

@@ -30,9 +30,8 @@ def _is_value(value: Any) -> bool:
 KnobValue = Annotated[Any, Takes("a number, a string or a boolean", _is_value, _plain)]
 Knobs = Annotated[Mapping[str, KnobValue] | None, Takes("a dict of values by name, as in {'tile': 8}")]
 ANY_VALUE = rule_for(KnobValue)
-_NUMBER = rule_for(
-    Annotated[KnobValue, Takes("a number, as its values are", lambda x: not isinstance(x, str))]
-)
+_NO_TEXT = Takes("a number, as its values are", lambda x: not isinstance(x, str))
+_NUMBER = rule_for(Annotated[KnobValue, _NO_TEXT])
 _COUNT = rule_for(Annotated[int, at_least(0, 2**31 - 1)])
 _POSITIVE = rule_for(Annotated[int, at_least(1, 2**31 - 1)])
 _TEXT = rule_for(Annotated[str, Takes("a string, as its values are")])
@@ -93,8 +92,7 @@ def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
         gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not gathers:
             raise LabkitError(
-                f"the recipe's parameter {parameter.name} has no default. Write "
-                f"{parameter.name}=lk.knob(...)."
+                f"the recipe's parameter {parameter.name} has no default. Write {parameter.name}=lk.knob(...)."
             )
     return {p.name: p.default for p in parameters if isinstance(p.default, Knob)}
 

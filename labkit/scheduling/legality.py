@@ -243,16 +243,13 @@ def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str]) -
 
 def whole_stage(plan: Plan, stage: Stage) -> None:
     """The rules between steps. A later step may mend what an earlier one breaks, so lowering asks for these."""
-    if stage.loops.on_tensor_cores and any(loop.axis == "local.x" for loop in stage.loops):
+    marked = [loop for loop in stage.loops if loop.mode == "tensor_core"]
+    if marked and any(loop.axis == "local.x" for loop in stage.loops):
         raise ScheduleError(
             "tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z."
         )
-    if stage.loops.on_tensor_cores:
-        marked = [loop for loop in stage.loops if loop.mode == "tensor_core"]
-        if list(stage.loops)[-3:] != marked or not marked[-1].reduces:
-            raise ScheduleError(
-                "the three loops of tensor_core must stay innermost. Reorder before that step."
-            )
+    if marked and (list(stage.loops)[-3:] != marked or not marked[-1].reduces):
+        raise ScheduleError("the three loops of tensor_core must stay innermost. Reorder before that step.")
     read, waiting = set[str](), list(stage.reads)  # itself, or through the stages computed inside it
     while waiting:
         if (name := waiting.pop()) not in read:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from labkit.errors import ScheduleError, choices
 from labkit.frontend.expressions.algorithm import Algorithm, Definition
-from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, find, is_op
+from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, Var, find, is_op
 from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import LOCAL_AXES, Route
 from labkit.ir.texture import Packing
@@ -28,14 +28,11 @@ class Step:
     options: tuple[tuple[str, Any], ...]
 
     def __str__(self) -> str:
-        def keyword(name: str, value: Any) -> str:
-            return (
-                f"{name}={value!r}"
-                if name.isidentifier() and name.isascii() and not iskeyword(name)
-                else f"**{{{name!r}: {value!r}}}"
-            )
-
-        return f".{self.method}({', '.join([*map(repr, self.args), *(keyword(*item) for item in self.options)])})"
+        parts = list(map(repr, self.args))
+        for name, value in self.options:
+            is_plain = name.isidentifier() and name.isascii() and not iskeyword(name)
+            parts.append(f"{name}={value!r}" if is_plain else f"**{{{name!r}: {value!r}}}")
+        return f".{self.method}({', '.join(parts)})"
 
 
 @dataclass(frozen=True)
@@ -45,8 +42,7 @@ class Stage:
 
     @staticmethod
     def of(definition: Definition) -> Stage:
-        found = main_reductions(definition.body)
-        return Stage(definition, Loops.over(definition.axes, found[0].axes if found else ()))
+        return Stage(definition, Loops.over(definition.axes, main_axes(definition.body)))
 
     @property
     def name(self) -> str:
@@ -172,13 +168,10 @@ class Plan:
 
     def with_loops(self, stage: Stage, loops: Loops, moved: Mapping[str, str] | None = None) -> Plan:
         """What sat at a loop in `moved` follows it."""
-        name, moved = stage.name, moved or {}
-        caches = (
-            replace(c, at=moved.get(c.at, c.at)) if c.stage == name and c.at else c for c in self.caches
-        )
-        pipelines = (
-            replace(p, loop=moved.get(p.loop, p.loop)) if p.stage == name else p for p in self.pipelines
-        )
+        name = stage.name
+        new = {(name, old): to for old, to in (moved or {}).items()}
+        caches = (replace(c, at=new.get((c.stage, c.at), c.at)) if c.at else c for c in self.caches)
+        pipelines = (replace(p, loop=new.get((p.stage, p.loop), p.loop)) for p in self.pipelines)
         stages = {**self.stages, name: Stage(stage.definition, loops)}
         return replace(self, stages=stages, caches=tuple(caches), pipelines=tuple(pipelines))
 
@@ -200,3 +193,7 @@ def main_reductions(body: Expr) -> list[Reduce]:
         else:
             stack += reversed(node.args[:1] if is_op(node, "where") and guards_reads(node) else node.args)
     return [node for node in found if node.axes == found[0].axes]
+
+
+def main_axes(body: Expr) -> tuple[Var, ...]:
+    return next((node.axes for node in main_reductions(body)), ())

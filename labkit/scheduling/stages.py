@@ -9,7 +9,7 @@ from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
 from labkit.ir.symbol import fresh
-from labkit.scheduling.plan import Plan, Stage, main_reductions
+from labkit.scheduling.plan import Plan, Stage, main_axes, main_reductions
 
 
 def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
@@ -65,9 +65,7 @@ def absorb(stage: Stage, producers: Mapping[Buffer, Definition]) -> Stage:
     body = _expanded(stage.definition.body, producers, {*stage.loops.names, *stage.loops.values, *own})
     if body is stage.definition.body:
         return stage
-    before, after = (
-        found[0].axes if found else () for found in map(main_reductions, (stage.definition.body, body))
-    )
+    before, after = main_axes(stage.definition.body), main_axes(body)
     definition = replace(stage.definition, body=body)
     if before == after or not before:
         return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
@@ -91,12 +89,9 @@ def through_buffer(plan: Plan, stage: Stage) -> Plan:
     buffer = old.buffer.but(name=fresh(f"{stage.name}_unpacked", plan.buffers))
     filler = Stage(replace(old, buffer=buffer), stage.loops)
     copier = Stage.of(Definition(old.buffer, old.axes, load(buffer, *old.axes)))
-    caches = [
-        replace(c, stage=buffer.name, tensor=buffer.name if c.kind == "write" else c.tensor)
-        if c.stage == stage.name
-        else c
-        for c in plan.caches
-    ]
+    caches = [replace(c, stage=buffer.name) if c.stage == stage.name else c for c in plan.caches]
+    # A write cache holds its own stage's tensor.
+    caches = [replace(c, tensor=c.stage) if c.kind == "write" else c for c in caches]
     pipelines = [replace(p, stage=buffer.name) if p.stage == stage.name else p for p in plan.pipelines]
     return replace(_in_two(plan, filler, copier), caches=tuple(caches), pipelines=tuple(pipelines))
 
@@ -111,8 +106,8 @@ def _in_two(plan: Plan, first: Stage, second: Stage) -> Plan:
 
 def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     loops, old = stage.loops, stage.definition
-    kept, found = loops[loop_name], main_reductions(old.body)
-    (reduction,) = found
+    kept = loops[loop_name]
+    (reduction,) = main_reductions(old.body)
     rest = tuple(loop.var for loop in loops if loop.reduces and loop is not kept)
     term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
     term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
