@@ -9,7 +9,7 @@ from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, find, is_op, load
+from labkit.ir.expr import ONE, Expr, Load, Var, find, is_op, load
 from labkit.ir.printer import show
 from labkit.ir.stmt import Block, Declare, Section
 from labkit.ir.symbol import Symbol, fresh, label_of
@@ -17,7 +17,7 @@ from labkit.lowering import regions
 from labkit.lowering.realize import KernelContext, realize
 from labkit.lowering.regions import Region
 from labkit.scheduling.loops import Loops
-from labkit.scheduling.plan import Cache, Stage, main_reductions
+from labkit.scheduling.plan import Cache, Stage, main_axes
 from labkit.scheduling.stages import element
 
 _MOST_UNROLLED_FILL = 32
@@ -83,8 +83,7 @@ def _deal_to_items(context: KernelContext, loops: Loops) -> Loops:
 def _fill_loops(
     context: KernelContext, cache: Cache, axes: Sequence[Var], body: Expr, producer: Stage | None
 ) -> Loops:
-    found = main_reductions(body)
-    loops = Loops.over(axes, found[0].axes if found else (), owner=cache.name)
+    loops = Loops.over(axes, main_axes(body), owner=cache.name)
     if producer:
         loops = loops.replaying(producer.loops)
     if cache.vector > 1 and axes and not (producer and producer.loops.history):
@@ -131,11 +130,9 @@ def insert(
     aside = {var: Var(Symbol(var.name, key="enclosing"), var.extent) for var in outer}
     indices = [alg.substitute(at, {var.name: new for var, new in aside.items()}) for at in region.source]
     named = [Var(label_of(axis.name), axis.extent) for axis in region.axes]
-    body = (
-        element(producer.definition, indices, [axis.name for axis in named])
-        if producer
-        else load(tensor, *indices)
-    )
+    body: Expr = load(tensor, *indices)
+    if producer:
+        body = element(producer.definition, indices, [axis.name for axis in named])
     loops = _fill_loops(context, cache, named, body, producer)
     if any(loop.axis and loop.var in outer for loop in loops):
         raise ScheduleError(
@@ -143,25 +140,14 @@ def insert(
         )
     own = {axis.name: loops.values[label_of(axis.name)] for axis in region.axes}
     values = {**loops.values, **own, **{new.name: var for var, new in aside.items()}}
-    hints = [
-        *loops.hints,
-        *((Symbol(name, cache.tensor), alg.substitute(e, own)) for name, e in region.hints),
-    ]
-    for axis, at in zip(producer.definition.axes if producer else (), region.source, strict=False):
-        hints.append((Symbol(axis.name, cache.tensor), alg.substitute(at, own)))
-    fill = realize(
-        context,
-        replace(loops, values=values),
-        to,
-        body,
-        proofs.bounds_test(indices, tensor.shape),
-        hints=hints,
-    )
-    return (
-        Declare(to.buffer, cache.steps),
-        Section(_comment(context, cache, region, any(loop.axis for loop in loops)), fill, cache.steps),
-        *block,
-    )
+    axes = producer.definition.axes if producer else ()
+    places = [*region.hints, *zip((axis.name for axis in axes), region.source, strict=False)]
+    context.hints += loops.hints
+    context.hints += [(Symbol(name, cache.tensor), alg.substitute(at, own)) for name, at in places]
+    valid = proofs.bounds_test(indices, tensor.shape)
+    fill = realize(context, replace(loops, values=values), to, body, valid)
+    comment = _comment(context, cache, region, any(loop.axis for loop in loops))
+    return (Declare(to.buffer, cache.steps), Section(comment, fill, cache.steps), *block)
 
 
 def _comment(context: KernelContext, cache: Cache, region: Region, together: bool) -> str:
@@ -185,23 +171,18 @@ def relax_guards(context: KernelContext, block: Block) -> Block:
     """
 
     def relax(stmt: st.Stmt) -> Block:
-        if (
-            not isinstance(stmt, st.If)
-            or len(stmt.body) != 1
-            or not isinstance(update := stmt.body[0], st.Store)
-        ):
+        if not isinstance(stmt, st.If) or len(stmt.body) != 1:
             return (stmt,)
-        accumulator: Buffer = update.to.buffer
-        if accumulator not in context.accumulators:
+        (update,) = stmt.body
+        if not isinstance(update, st.Store) or update.to.buffer not in context.accumulators:
             return (stmt,)
+        value = update.value
         kept = alg.conjuncts(stmt.test)
         for guard in list(kept):
             others = [other for other in kept if other is not guard]
-            term = update.value.args[-1]
-            harmless = not guard.vars & context.accumulators[accumulator] or (
-                is_op(update.value, "accumulate") and _is_zero_outside(context, term, guard)
-            )
-            if harmless and proofs.always_safe(update.value, others):
+            adds_zero = is_op(value, "accumulate") and _is_zero_outside(context, value.args[-1], guard)
+            harmless = adds_zero or not guard.vars & context.accumulators[update.to.buffer]
+            if harmless and proofs.always_safe(value, others):
                 kept = others
         return st.when(alg.all_of(kept), stmt.body)
 

@@ -7,14 +7,11 @@ from __future__ import annotations
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed
-from labkit.ir.expr import Buffer, Expr, Name, Op, const, load
+from labkit.ir.expr import Buffer, Expr, Name, const, load
 from labkit.ir.stmt import Block, Function, If, Jump, Let, Store
 
 _op = alg.apply
-
-
-def _test(op: str, a: Expr, b: Expr) -> Expr:
-    return Op(op, (a, b), "bool")
+_test = alg.compare
 
 
 def _return(value: Expr) -> Block:
@@ -24,12 +21,8 @@ def _return(value: Expr) -> Block:
 def _signs_differ(rest: Expr, b: Expr) -> Expr:
     """Whether C's remainder lies on the wrong side of zero for numpy."""
     zero = const(0, b.dtype)
-    return alg.all_of(
-        [
-            _test("not_equal", rest, zero),
-            _test("not_equal", _test("less", rest, zero), _test("less", b, zero)),
-        ]
-    )
+    opposite = _test("not_equal", _test("less", rest, zero), _test("less", b, zero))
+    return alg.all_of([_test("not_equal", rest, zero), opposite])
 
 
 def _divide_integers(op: str, a: Name, b: Name) -> Block:
@@ -42,9 +35,8 @@ def _divide_integers(op: str, a: Name, b: Name) -> Block:
     if a.dtype != INDEX:  # the smallest integer over -1 traps in C, and wraps in numpy
         unsigned = "u" + a.dtype
         negated = alg.cast(_op("subtract", const(0, unsigned), alg.cast(a, unsigned)), a.dtype)
-        body += (
-            If(_test("equal", b, const(-1, a.dtype)), _return(negated if op == "floor_divide" else zero)),
-        )
+        by_minus_one = negated if op == "floor_divide" else zero
+        body += (If(_test("equal", b, const(-1, a.dtype)), _return(by_minus_one)),)
     if op == "floor_divide":
         result = alg.where(_signs_differ(rest, b), _op("subtract", quotient, one), quotient)
     else:
@@ -71,32 +63,26 @@ def _divide_floats(op: str, a: Name, b: Name) -> Block:
 
 
 def _power(a: Name, b: Name) -> Block:
-    result, square, left = (
-        load(Buffer(name, (), a.dtype, "private")) for name in ("result", "square", "left")
-    )
+    names = ("result", "square", "left")
+    result, square, left = (load(Buffer(name, (), a.dtype, "private")) for name in names)
     zero, one = const(0, a.dtype), const(1, a.dtype)
+    is_odd = _test("not_equal", _op("bitwise_and", left, one), zero)
     step = (
         If(_test("equal", left, zero), (Jump("break"),)),
-        If(
-            _test("not_equal", _op("bitwise_and", left, one), zero),
-            (Store(result, _op("multiply", result, square)),),
-        ),
+        If(is_odd, (Store(result, _op("multiply", result, square)),)),
         Store(square, _op("multiply", square, square)),
         Store(left, _op("right_shift", left, one)),
     )
-    start = [
-        s
-        for at, value in ((result, one), (square, a), (left, b))
-        for s in (st.Declare(at.buffer), Store(at, value))
-    ]
+    start: Block = ()
+    for at, value in ((result, one), (square, a), (left, b)):
+        start += (st.Declare(at.buffer), Store(at, value))
     return (*start, st.Repeat(step), *_return(result))
 
 
 def helper(op: str, dtype: str) -> Function:
     """`op` is floor_divide or remainder; or power, on an unsigned type."""
     a, b = Name("a", dtype), Name("b", dtype)
-    body = (
-        _power(a, b) if op == "power" else (_divide_floats if is_float(dtype) else _divide_integers)(op, a, b)
-    )
+    divide = _divide_floats if is_float(dtype) else _divide_integers
+    body = _power(a, b) if op == "power" else divide(op, a, b)
     symbol = {"power": "**", "floor_divide": "//", "remainder": "%"}[op]
     return Function(f"{op}_{dtype}", (a, b), dtype, body, f"a {symbol} b, as numpy defines it.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from labkit.errors import ScheduleError, byte_size
@@ -37,11 +38,8 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
     need = sum(footprint(buffer, target) for buffer in buffers)
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
-        parts = [
-            f"{label_of(b.name)} ({' x '.join(map(show, b.shape)) or 1}) takes "
-            f"{byte_size(footprint(b, target))}"
-            for b in largest
-        ]
+        shapes = {b: " x ".join(map(show, b.shape)) or 1 for b in largest}
+        parts = [f"{label_of(b.name)} ({shapes[b]}) takes {byte_size(footprint(b, target))}" for b in largest]
         raise ScheduleError(
             f"this schedule needs {byte_size(need)} of {scope}, and {target.name} has {byte_size(limit)}. "
             f"{'; '.join(parts)}. Use smaller tiles, or place the cache at an inner loop."
@@ -67,8 +65,7 @@ def check_image(name: str, height: float, width: float, target: Target) -> None:
     if height > target.max_image[0] or width > target.max_image[1]:
         raise ScheduleError(
             f"as a texture, {name} is {width} x {height} texels, and {target.name} allows "
-            f"{target.max_image[1]} x "
-            f"{target.max_image[0]}. Choose another packing, or leave it in a buffer."
+            f"{target.max_image[1]} x {target.max_image[0]}. Choose another packing, or leave it in a buffer."
         )
 
 
@@ -81,9 +78,7 @@ def check_array(name: str, nbytes: float, target: Target) -> None:
 
 
 def check_group(shape: Sequence[int], target: Target) -> None:
-    items = 1
-    for extent in shape:
-        items *= extent
+    items = math.prod(shape)
     too_long = any(extent > limit for extent, limit in zip(shape, target.max_item_sizes, strict=False))
     if items > target.max_items or too_long or not items:
         raise ScheduleError(
@@ -102,11 +97,7 @@ def check_resources(module: st.Module, target: Target) -> st.Module:
     for kernel in module.kernels:
         check_group(kernel.group_shape, target)
         _check_memory(declared(kernel, "local"), "local memory", target.local_bytes, target)
-        private = (
-            target.private_bytes
-            if target.gpu
-            else min(target.private_bytes, _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
-        )
+        private = min(target.private_bytes, INF if target.gpu else _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
         _check_memory(declared(kernel, "private"), "private memory for each work-item", private, target)
         if (size := _unrolled_size(kernel.body)) > MOST_UNROLLED_STATEMENTS:
             raise ScheduleError(

@@ -68,20 +68,16 @@ class _Builder:
         self.temporaries: list[Buffer] = []
 
     def to_storage(self, block: Block) -> Block:
-        if not self.plan.textures:
-            return block
-        return st.map_accesses(
-            block, lambda at: load(self.stored[at.buffer.name], *at.args) if self.is_image(at) else at
-        )
+        def place(at: Load) -> Load:
+            is_image = at.buffer.scope == "global" and at.buffer.name in self.plan.textures
+            return load(self.stored[at.buffer.name], *at.args) if is_image else at
 
-    def is_image(self, at: Load) -> bool:
-        return at.buffer.scope == "global" and at.buffer.name in self.plan.textures
+        return st.map_accesses(block, place) if self.plan.textures else block
 
     def add_kernel(self, name: str, context: KernelContext, body: Block, comment: str) -> None:
         self.temporaries += context.temporaries
-        self.kernels.append(
-            KernelFunction(name, context.grid, self.to_storage(body), tuple(context.hints), comment)
-        )
+        body = self.to_storage(body)
+        self.kernels.append(KernelFunction(name, context.grid, body, tuple(context.hints), comment))
 
     def pack(self, context: KernelContext, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
         """Adds the kernel that fills a global cache. Gives `body` reading from it, and its name."""
@@ -92,28 +88,26 @@ class _Builder:
             raise ScheduleError(
                 f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache."
             )
-        order = list(
-            dict.fromkeys([*(loop.var for loop in stage.loops), *(loop.var for loop in st.loops_in(body))])
-        )
-        region = regions.gathered(reads[0], order, None)
+        order = [loop.var for loop in stage.loops] + [loop.var for loop in st.loops_in(body)]
+        region = regions.gathered(reads[0], list(dict.fromkeys(order)), None)
         tensor = reads[0].buffer
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
         # The copy is written in the order in which it is stored.
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
         loops = _packing_loops(axes, cache.vector, self.target)
-        own = KernelContext(_grid(loops), self.taken)
-        fill = realize(
-            own, loops, to, load(tensor, *region.source), proofs.bounds_test(region.source, tensor.shape)
-        )
+        own = KernelContext(_grid(loops), self.taken, loops.hints)
+        valid = proofs.bounds_test(region.source, tensor.shape)
+        fill = realize(own, loops, to, load(tensor, *region.source), valid)
         comment = f"cache_read({cache.tensor}): a copy in the order in which {stage.name} reads it."
-        self.add_kernel(
-            fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels]),
-            own,
-            (st.Section("", fill, cache.steps),),
-            comment,
-        )
+        name = fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels])
+        self.add_kernel(name, own, (st.Section("", fill, cache.steps),), comment)
         self.temporaries.append(to.buffer)
         return body, to.buffer.name
+
+    def rank(self, cache: Cache, loops: Loops) -> tuple[int, bool, int, bool]:
+        """Highest first: consumers come before producers, and inner caches before the outer ones that feed them."""
+        depth = len(loops_around(loops, str(cache.at)))
+        return self.plan.position[cache.tensor], cache.kind == "read", depth, cache.scope == "private"
 
     def place(self, context: KernelContext, cache: Cache, stage: Stage, source: str, body: Block) -> Block:
         producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
@@ -140,7 +134,7 @@ class _Builder:
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
         legality.whole_stage(self.plan, stage)
-        context = KernelContext(_grid(loops), self.taken)
+        context = KernelContext(_grid(loops), self.taken, loops.hints)
         wanted = [replace(c, scope=self.plan.scope_of(c)) for c in self.plan.caches_in(stage.name)]
         written = next((cache for cache in wanted if cache.kind == "write"), None)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
@@ -149,17 +143,8 @@ class _Builder:
         for cache in wanted:
             if cache.scope == "global":
                 body, sources[cache.tensor] = self.pack(context, cache, stage, body)
-        # Consumers come before producers, and inner caches before the outer ones that feed them.
         placed = [cache for cache in wanted if cache.kind != "write" and cache.at]
-        placed.sort(
-            key=lambda c: (
-                self.plan.position[c.tensor],
-                c.kind == "read",
-                len(loops_around(loops, str(c.at))),
-                c.scope == "private",
-            )
-        )
-        for cache in reversed(placed):
+        for cache in reversed(sorted(placed, key=lambda cache: self.rank(cache, loops))):
             body = self.place(context, cache, stage, sources[cache.tensor], body)
         body = caches.relax_guards(context, body)
         for pipeline in self.plan.pipelines:
@@ -177,13 +162,8 @@ def _share_of_an_item(stage: Stage) -> str:
     loops = stage.loops
     count = alg.fixed(alg.product(loop.var.extent for loop in loops if not loop.axis and not loop.reduces))
     ragged = any(loop.var.name in guard.vars for guard in loops.guards for loop in loops if not loop.reduces)
-    amount = (
-        "its part"
-        if count is None
-        else "one element"
-        if count == 1
-        else f"{'up to ' * ragged}{count} elements"
-    )
+    elements = "one element" if count == 1 else f"{'up to ' * ragged}{count} elements"
+    amount = "its part" if count is None else elements
     return f"Each {'warp' if loops.on_tensor_cores else 'item'} computes {amount} of {stage.name}."
 
 
@@ -195,16 +175,13 @@ def loop_nest(plan: Plan, target: Target | None = None) -> Module:
             builder.build(stage)
     inputs, outputs = [buffer.name for buffer in plan.algorithm.inputs], plan.algorithm.output_names
     roles: dict[str, st.Role] = {**dict.fromkeys(inputs, "input"), **dict.fromkeys(outputs, "output")}
-    arrays = [
-        builder.stored[name] for name in (*roles, *(name for name in builder.stored if name not in roles))
-    ]
+    stored = [builder.stored[name] for name in dict.fromkeys([*roles, *builder.stored])]
+    arrays = tuple(
+        ArrayArgument(b, roles.get(b.name, "temporary"), b.dtype, plan.textures.get(b.name))
+        for b in (*stored, *builder.temporaries)
+    )
     return Module(
-        tuple(
-            ArrayArgument(
-                buffer, roles.get(buffer.name, "temporary"), buffer.dtype, plan.textures.get(buffer.name)
-            )
-            for buffer in (*arrays, *builder.temporaries)
-        ),
+        arrays,
         tuple(st.ScalarArgument(param, param.dtype) for param in plan.algorithm.params),
         tuple(builder.kernels),
         requirements=plan.algorithm.requirements,

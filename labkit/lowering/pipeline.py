@@ -79,10 +79,8 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
             issue += (fill,)
         elif simple and alg.product(x.var.extent for x in simple[0]).hi <= 256:
             kept = [x.var for x in simple[0]]
-            held = load(
-                context.buffer(f"{buffer.name}_next", [v.extent for v in kept], buffer.dtype, "private"),
-                *kept,
-            )
+            shape = [var.extent for var in kept]
+            held = load(context.buffer(f"{buffer.name}_next", shape, buffer.dtype, "private"), *kept)
             registers += (Declare(held.buffer, steps),)
             fetch += (Section("", _with_store(fill.body, Store(held, simple[1].value)), fill.steps),)
             land += (Section("", _with_store(fill.body, Store(simple[1].to, held)), fill.steps),)
@@ -119,11 +117,10 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
         *later("move the fetched tile into its slot", land),
         *done,
     )
+    comment = f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop"
     return (
         *(Declare(deep[buffer], declared[buffer].steps + steps) for buffer in fills),
-        Section(
-            f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop", start, steps
-        ),
+        Section(comment, start, steps),
         *done,
         replace(loop, body=body, steps=loop.steps + steps, copies=depth if pipeline.unroll else 1),
         *wait,

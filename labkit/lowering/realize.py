@@ -9,22 +9,7 @@ from functools import partial, reduce
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import (
-    ONE,
-    TRUE,
-    ZERO,
-    Buffer,
-    Expr,
-    Load,
-    Name,
-    Reduce,
-    Scope,
-    Var,
-    const,
-    identity,
-    is_op,
-    load,
-)
+from labkit.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Name, Reduce, Scope, Var, const, identity, load
 from labkit.ir.stmt import Barrier, Block, Declare, For, GridLoop, Section, Store, when
 from labkit.ir.symbol import Symbol, fresh
 from labkit.scheduling.loops import Loop, Loops
@@ -105,10 +90,8 @@ def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, 
         if not (missing and node.reduces):
             done[node, missing] = alg.replace(node, {old: new}) if node.reduces else node
             continue
-        known: list[list[Expr]] = [[] for _ in node.args]
-        if is_op(node, "where"):
-            known[1:] = alg.conjuncts(node.args[0]), alg.conjuncts(alg.negate(node.args[0]))
-        parts = [(arg, missing - set(facts)) for arg, facts in zip(node.args, known, strict=True)]
+        operands = zip(node.args, proofs.operand_facts(node), strict=True)
+        parts = [(arg, missing - set(facts)) for arg, facts in operands]
         if waiting := [part for part in parts if part not in done]:
             stack += [(node, missing), *waiting]
         else:
@@ -163,25 +146,22 @@ class _Realizer:
             shape, at = [alg.index(self.context.items), *shape], [self.context.item, *at]
         return load(self.context.buffer(f"{self.to.buffer.name}_{suffix}", shape, dtype, scope), *at)
 
-    def each(self, action: Callable[[int], Block]) -> Block:
-        return tuple(stmt for n in range(len(self.ops)) for stmt in action(n))
+    def start(self, totals: Sequence[Load]) -> Block:
+        return tuple(Store(at, identity(op, at.dtype)) for op, at in zip(self.ops, totals, strict=True))
+
+    def add(self, totals: Sequence[Load], terms: Sequence[Expr]) -> Block:
+        updates = zip(self.ops, totals, terms, strict=True)
+        return tuple(s for op, at, term in updates for s in store(self.context, at, combine(op, at, term)))
 
     def elementwise(self) -> Block:
         if self.cache is None or self.depth is None:
             return self.spatial(self.order, self.finish([]))
         inner, scope, steps = self.order[self.depth :], self.scope, self.cache.steps
         held = self.accumulator(scope, self.result.dtype, inner, scope)
-        write = Section(
-            f"cache_write({self.cache.tensor}): write the tile out",
-            self.spatial(inner, (Store(self.to, held),)),
-            steps,
-        )
-        body = (
-            Declare(held.buffer, steps),
-            *self.spatial(inner, store(self.context, held, self.result)),
-            write,
-        )
-        return nest(self.order[: self.depth], body)
+        comment = f"cache_write({self.cache.tensor}): write the tile out"
+        write = Section(comment, self.spatial(inner, (Store(self.to, held),)), steps)
+        fill = self.spatial(inner, store(self.context, held, self.result))
+        return nest(self.order[: self.depth], (Declare(held.buffer, steps), *fill, write))
 
     def reduction(self) -> Block:
         order = self.order
@@ -198,42 +178,27 @@ class _Realizer:
         homes = [self.to]
         if len(self.terms) > 1 or self.terms[0].dtype != self.to.dtype:
             name, shape = f"{self.to.buffer.name}_total", self.to.buffer.shape
-            homes = [
-                load(self.context.buffer(name, shape, t.dtype, "global"), *self.to.args) for t in self.terms
-            ]
-            self.context.temporaries += [home.buffer for home in homes]
-
-        def add(totals: Sequence[Expr]) -> Block:
-            return self.each(
-                lambda n: store(self.context, homes[n], combine(self.ops[n], homes[n], totals[n]))
-            )
-
+            buffers = [self.context.buffer(name, shape, term.dtype, "global") for term in self.terms]
+            homes = [load(buffer, *self.to.args) for buffer in buffers]
+            self.context.temporaries += buffers
         if self.across or any(loop.reduces for loop in order[depth:]):
-            update = nest(order[first:depth], self.accumulate(order[depth:], add))
+            update = nest(order[first:depth], self.accumulate(order[depth:], partial(self.add, homes)))
         else:
-            update = nest(order[first:], when(self.guards, add(self.terms)))
-        start = self.each(lambda n: (Store(homes[n], identity(self.ops[n], homes[n].dtype)),))
+            update = nest(order[first:], when(self.guards, self.add(homes, self.terms)))
         last = self.finish(homes)
         end = () if last == (Store(self.to, self.to),) else self.spatial(order[first:], last)
-        return nest(order[:first], (*self.spatial(order[first:], start), *update, *end))
+        return nest(order[:first], (*self.spatial(order[first:], self.start(homes)), *update, *end))
 
     def accumulate(self, inner: list[Loop], finish: Callable[[Sequence[Expr]], Block]) -> Block:
         scope, steps = self.scope, self.cache.steps if self.cache else ()
         spatial = [loop for loop in inner if not loop.reduces]
         lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector"]
-        held = [
-            self.accumulator(scope if self.cache else "acc", term.dtype, spatial + lanes, scope)
-            for term in self.terms
-        ]
+        suffix = scope if self.cache else "acc"
+        held = [self.accumulator(suffix, term.dtype, spatial + lanes, scope) for term in self.terms]
         self.context.accumulators |= {at.buffer: self.reducing for at in held}
         block: Block = tuple(Declare(at.buffer, steps) for at in held)
-        block += nest(
-            spatial + lanes, self.each(lambda n: (Store(held[n], identity(self.ops[n], held[n].dtype)),))
-        )
-        update = self.each(
-            lambda n: store(self.context, held[n], combine(self.ops[n], held[n], self.terms[n]))
-        )
-        block += nest(inner, when(self.guards, update))
+        block += nest(spatial + lanes, self.start(held))
+        block += nest(inner, when(self.guards, self.add(held, self.terms)))
         totals: list[Expr] = list(held)
         for n, op in enumerate(self.ops):
             if lanes:
@@ -243,11 +208,9 @@ class _Realizer:
                 tree, totals[n] = self.tree(op, totals[n], spatial, self.across)
                 block += tree
         out = self.spatial(inner, finish(totals))
-        return block + (
-            (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
-            if self.cache
-            else out
-        )
+        if self.cache:
+            out = (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
+        return block + out
 
     def fold(self, op: str, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
         """Combines the lanes of an accumulator. Gives the statements, and the total."""
@@ -258,42 +221,30 @@ class _Realizer:
             body: Block = (Store(total, reduce(partial(combine, op), parts)),)
         else:
             step = Store(total, combine(op, total, alg.substitute(held, {lanes.var.name: lane})))
-            body = (
-                Store(total, identity(op, total.dtype)),
-                For(lane, (step,), "unroll" if lane.hi < 64 else "serial"),
-            )
+            loop = For(lane, (step,), "unroll" if lane.hi < 64 else "serial")
+            body = (Store(total, identity(op, total.dtype)), loop)
         return (Declare(total.buffer), Section("combine the lanes", nest(spatial, body), lanes.steps)), total
 
     def tree(self, op: str, own: Expr, spatial: list[Loop], across: Loop) -> tuple[Block, Expr]:
         """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
         mine, count = self.accumulator("shared", own.dtype, spatial, "local"), int(across.var.extent.hi)
         rounds = Var(Symbol("round", key=mine.buffer.name), const((count - 1).bit_length()))
-        stride = alg.apply("right_shift", const(2 ** int(rounds.hi)), rounds) if rounds.hi else ONE
+        stride = alg.apply("right_shift", const(2 ** int(rounds.hi)), rounds) if rounds.hi else const(1)
         self.context.hints.append(("stride", stride))
         partner = alg.add(across.var, stride)
         merge = Store(mine, combine(op, mine, alg.substitute(mine, {across.var.name: partner})))
         has_partner = [alg.less(across.var, stride), *[alg.less(partner, count)] * bool(count & (count - 1))]
-        halving = For(
-            rounds, (*when(alg.all_of(has_partner), nest(spatial, (merge,))), Barrier("full", across.steps))
-        )
-        comment = (
-            f"reduce_across({across.name}): {count} work-items combine their results, halving each round"
-        )
+        step = when(alg.all_of(has_partner), nest(spatial, (merge,)))
+        halving = For(rounds, (*step, Barrier("full", across.steps)))
+        what = f"{count} work-items combine their results, halving each round"
         body = (*nest(spatial, (Store(mine, own),)), halving)
-        block = (Declare(mine.buffer, across.steps), Section(comment, body, across.steps))
-        return block, alg.substitute(mine, {across.var.name: ZERO})
+        section = Section(f"reduce_across({across.name}): {what}", body, across.steps)
+        return (Declare(mine.buffer, across.steps), section), alg.substitute(mine, {across.var.name: ZERO})
 
 
 def realize(
-    context: KernelContext,
-    loops: Loops,
-    to: Load,
-    body: Expr,
-    valid: Expr = TRUE,
-    cache: Cache | None = None,
-    hints: Sequence[st.Hint] | None = None,
+    context: KernelContext, loops: Loops, to: Load, body: Expr, valid: Expr = TRUE, cache: Cache | None = None
 ) -> Block:
     """Statements that store `body` at `to`, and zero where `valid` fails. All three use the stage's axes."""
-    context.hints += loops.hints if hints is None else hints
     realizer = _Realizer(context, loops, to, body, valid, cache)
     return realizer.reduction() if realizer.ops else realizer.elementwise()

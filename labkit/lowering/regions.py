@@ -62,22 +62,14 @@ def _span(indices: Sequence[Expr], extent: Expr, inner: set[str]) -> tuple[Expr,
 def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str]) -> Region:
     """The smallest rectangle around the reads: right for any, and best where they overlap."""
     moving = {var.name for var in inner}
-    spans = [
-        _span([read.args[n] for read in reads], extent, moving)
-        for n, extent in enumerate(reads[0].buffer.shape)
-    ]
+    shape = reads[0].buffer.shape
+    spans = [_span([read.args[n] for read in reads], extent, moving) for n, extent in enumerate(shape)]
+    starts = [start for start, _ in spans]
     axes = tuple(_tile_axis(label, length) for label, (_, length) in zip(labels, spans, strict=True))
-    source = tuple(alg.add(start, axis) for axis, (start, _) in zip(axes, spans, strict=True))
-    slots = {
-        read: tuple(alg.sub(at, start) for at, (start, _) in zip(read.args, spans, strict=True))
-        for read in reads
-    }
-    clamped = [
-        (f"{label}_start", start)
-        for label, (start, _) in zip(labels, spans, strict=True)
-        if is_op(start, "minimum", "maximum")
-    ]
-    return Region(axes, source, slots, tuple(clamped))
+    slots = {read: tuple(map(alg.sub, read.args, starts)) for read in reads}
+    named = zip(labels, starts, strict=True)
+    clamped = tuple((f"{label}_start", at) for label, at in named if is_op(at, "minimum", "maximum"))
+    return Region(axes, tuple(map(alg.add, starts, axes)), slots, clamped)
 
 
 def _runs(loops: list[Var], hints: Sequence[Hint]) -> list[tuple[str, list[Var]]]:
@@ -115,9 +107,8 @@ def gathered(read: Load, inner: Sequence[Var], hints: Sequence[Hint] | None) -> 
     values: dict[str, Expr] = {}
     for name, run in runs:
         extents = [var.extent for var in run]
-        axes.append(
-            _tile_axis(fresh(f"t{name}", {label_of(axis.name) for axis in axes}), alg.product(extents))
-        )
+        label = fresh(f"t{name}", {label_of(axis.name) for axis in axes})
+        axes.append(_tile_axis(label, alg.product(extents)))
         values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
     slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
     moved = tuple((name, alg.substitute(e, values)) for name, e in hints or () if e.vars & values.keys())

@@ -38,9 +38,8 @@ def packed(module: st.Module, target: Target) -> tuple[tuple[Scalar, ...], int]:
         given, bits = "int64" if is_size else scalar.dtype, scalar.bits.hex() if scalar.bits else None
         scalars.append(Scalar(scalar.param.name, given, stored, offset, itemsize(stored), is_size, bits))
         offset += itemsize(stored)
-    return tuple(scalars), _rounded_up(
-        offset, 16 if module.route == "buffer" else scalars[0].size if scalars else 1
-    )
+    alignment = 16 if module.route == "buffer" else scalars[0].size if scalars else 1
+    return tuple(scalars), _rounded_up(offset, alignment)
 
 
 def _with_arrays(kernel: st.KernelFunction, module: st.Module) -> st.KernelFunction:
@@ -54,9 +53,7 @@ def _with_arrays(kernel: st.KernelFunction, module: st.Module) -> st.KernelFunct
 def run(module: st.Module, target: Target) -> st.Module:
     if (status := effects.STATUS.buffer) in effects.writes(module.everything):
         module = replace(module, arrays=(*module.arrays, st.ArrayArgument(status, "status", status.dtype)))
-    ordered = sorted(
-        module.scalars, key=lambda scalar: -itemsize(_stored(scalar.param.dtype, module, target))
-    )
+    ordered = sorted(module.scalars, key=lambda s: -itemsize(_stored(s.param.dtype, module, target)))
     asked, module = module.route, replace(module, scalars=tuple(ordered), route="direct")
     module = module.map_kernels(lambda kernel: _with_arrays(kernel, module))
     arrays = max((len(kernel.arrays) for kernel in module.kernels), default=0)
@@ -64,9 +61,8 @@ def run(module: st.Module, target: Target) -> st.Module:
     most = target.max_buffers
     if target.language.pointers:
         most = target.direct_bytes // _POINTER_BYTES - bool(scalars)
-        direct = _rounded_up(arrays * _POINTER_BYTES, scalars[0].size if scalars else 1) + sum(
-            s.size for s in scalars
-        )
+        pointer_bytes = _rounded_up(arrays * _POINTER_BYTES, scalars[0].size if scalars else 1)
+        direct = pointer_bytes + sum(s.size for s in scalars)
     if arrays > most:
         raise ScheduleError(
             f"one kernel takes {arrays} arrays, too many for {target.name}. Compute it in stages."

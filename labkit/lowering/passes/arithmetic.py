@@ -23,10 +23,6 @@ _ON_BOOLS = {"add": "bitwise_or", "accumulate": "bitwise_or", "maximum": "bitwis
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and", "bitwise_xor": "not_equal"}
 
 
-def _test(op: str, a: Expr, b: Expr) -> Expr:
-    return Op(op, (a, b), "bool")
-
-
 def convert(e: Expr, dtype: str) -> Expr:
     source = e.dtype
     if source == dtype:
@@ -39,7 +35,7 @@ def convert(e: Expr, dtype: str) -> Expr:
     if dtype == "float16":
         return Op("to_half", (convert(e, "float32"),), dtype)
     if dtype == "bool":
-        return _test("not_equal", e, const(0, source))
+        return alg.compare("not_equal", e, const(0, source))
     if source == "bool":
         return alg.where(e, const(1, dtype), const(0, dtype))
     if is_float(source) and not is_float(dtype) and itemsize(dtype) < 4:
@@ -63,19 +59,15 @@ class _Lowering:
         if source == "bool":
             return self.on_bools(op, args)
         if source == "float16":
-            wide = self.operation(
-                op, tuple(convert(a, "float32") for a in args), "bool" if dtype == "bool" else "float32"
-            )
-            return convert(wide, dtype)
+            wide = tuple(convert(a, "float32") for a in args)
+            return convert(self.operation(op, wide, "bool" if dtype == "bool" else "float32"), dtype)
         if op in COMPARISONS:
             return Op(op, args, dtype)
         return self.on_floats(op, args) if is_float(source) else self.on_integers(op, args)
 
     def on_bools(self, op: str, args: tuple[Expr, ...]) -> Expr:
         if op in ("less", "less_equal"):
-            return Op(
-                "bitwise_and" if op == "less" else "bitwise_or", (alg.negate(args[0]), args[1]), "bool", 1
-            )
+            return alg.apply("bitwise_and" if op == "less" else "bitwise_or", alg.negate(args[0]), args[1])
         if op in ("absolute", "floor", "ceil", "trunc", "isnan"):
             return const(False, "bool") if op == "isnan" else args[0]
         return Op(_ON_BOOLS.get(op, op), args, "bool")
@@ -85,7 +77,7 @@ class _Lowering:
         if op in ("floor_divide", "remainder"):
             return self.call(op, a, b)
         if op == "isnan":
-            return _test("not_equal", a, a)
+            return alg.compare("not_equal", a, a)
         if op == "power" and isinstance(b, Const) and b.value in (2, 0.5):
             return alg.apply("multiply", a, a) if b.value == 2 else alg.apply("sqrt", a)
         if op in ("maximum", "minimum"):
@@ -100,7 +92,7 @@ class _Lowering:
         if op == "isnan":
             return const(False, "bool")
         if op == "absolute":
-            return alg.where(_test("less", a, zero), self.on_integers("negative", args), a)
+            return alg.where(alg.compare("less", a, zero), self.on_integers("negative", args), a)
         if op in ("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor") and bits >= 32:
             return alg.apply(op, *args)
         if op in ("negative", "accumulate"):
@@ -121,11 +113,9 @@ class _Lowering:
             # numpy shifts every bit out where C would take the count modulo the width.
             beyond = alg.apply(op, x, const(bits - 1, wide)) if is_signed(wide) else const(0, wide)
             count = convert(y, f"uint{max(bits, 32)}")
-            fits = (
-                const(count.value < bits, "bool")
-                if isinstance(count, Const)
-                else _test("less", count, const(bits, count.dtype))
-            )
+            fits = alg.compare("less", count, const(bits, count.dtype))
+            if isinstance(count, Const):
+                fits = const(count.value < bits, "bool")
             result = alg.where(fits, alg.apply(op, x, y), beyond)
         else:  # what is narrower than 32 bits has room in them
             may_overflow = is_signed(dtype) and bits >= 32 and not self.signed_wrap
@@ -135,9 +125,8 @@ class _Lowering:
     def node(self, node: Expr) -> Expr:
         if isinstance(node, Load) and (kept := stored(node.buffer)) is not node.buffer:
             value = Load(kept, node.args)
-            return (
-                Op("exactly_half", (value,), "float16") if node.dtype == "float16" else convert(value, "bool")
-            )
+            is_half = node.dtype == "float16"
+            return Op("exactly_half", (value,), "float16") if is_half else convert(value, "bool")
         if isinstance(node, Param) and node.dtype == "bool":
             return convert(_passed(node), "bool")
         if not isinstance(node, Op) or node.op in ("where", "checked") or node.op.endswith("_half"):
@@ -176,11 +165,7 @@ def stored(buffer: Buffer) -> Buffer:
     """A buffer as a kernel sees it: bools are bytes, and every image is read and written as float32."""
     if buffer.scope == "texture":
         return buffer.but(dtype="float32")
-    return (
-        buffer.but(dtype="uint8")
-        if buffer.dtype == "bool" and (buffer.shape or buffer.scope != "private")
-        else buffer
-    )
+    return buffer.but(dtype="uint8") if buffer.dtype == "bool" and not buffer.is_variable else buffer
 
 
 def run(module: st.Module, target: Target) -> st.Module:

@@ -40,9 +40,8 @@ class _Summary:
 
 
 def _without(touch: _Touch, var: Var) -> _Touch:
-    return touch._replace(
-        indices=tuple(at if at and var.name not in at.vars else None for at in touch.indices)
-    )
+    indices = tuple(at if at and var.name not in at.vars else None for at in touch.indices)
+    return touch._replace(indices=indices)
 
 
 class _Inference:
@@ -56,9 +55,8 @@ class _Inference:
         if x is None or y is None or (x.vars | y.vars) & self.item.vars:
             return x is y is self.item
         slots = a.buffer.shape[0]
-        gap = alg.fixed(
-            alg.sub(*(e.args[0] if is_op(e, "remainder") and e.args[1] is slots else e for e in (x, y)))
-        )
+        passes = (e.args[0] if is_op(e, "remainder") and e.args[1] is slots else e for e in (x, y))
+        gap = alg.fixed(alg.sub(*passes))
         return bool(gap and gap % slots.hi)
 
     def clash(self, earlier: _Touches, later: _Touches, loop: Var | None = None) -> Buffer | None:
@@ -91,9 +89,8 @@ class _Inference:
             return block
 
         stmt = st.map_children(stmt, visit)
-        always = (
-            bool(sides) and all(side.synchronizes for side in sides) and not (loop and loop.extent.lo < 1)
-        )
+        may_not_run = loop and loop.extent.lo < 1
+        always = bool(sides) and all(side.synchronizes for side in sides) and not may_not_run
         head = own.union(*(side.head for side in sides))
         tail = (frozenset() if always else own).union(*(side.tail for side in sides))
         if loop:

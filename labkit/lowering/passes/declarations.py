@@ -25,10 +25,7 @@ def _merged(declare: st.Declare, block: st.Block) -> st.Block | None:
 def _visit(block: st.Block) -> st.Block:
     out: st.Block = ()
     for stmt in reversed(block):
-        is_variable = (
-            isinstance(stmt, st.Declare) and stmt.buffer.scope == "private" and not stmt.buffer.shape
-        )
-        merged = _merged(stmt, out) if isinstance(stmt, st.Declare) and is_variable else None
+        merged = _merged(stmt, out) if isinstance(stmt, st.Declare) and stmt.buffer.is_variable else None
         out = merged or (st.map_children(stmt, _visit), *out)
     return out
 

@@ -18,21 +18,19 @@ def _may_be_negative(node: Expr) -> bool:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    found = {node for e in set(st.exprs(module.everything)) for node in walk(e) if _may_be_negative(node)}
+    nodes = (node for e in set(st.exprs(module.everything)) for node in walk(e))
+    found = {node for node in nodes if isinstance(node, Op) and _may_be_negative(node)}
     if not found:
         return module
-    helpers = {op: helper(op, INDEX) for op in sorted({node.op for node in found if isinstance(node, Op)})}
+    helpers = {op: helper(op, INDEX) for op in sorted({node.op for node in found})}
+    calls: dict[Expr, str] = {node: helpers[node.op].name for node in found}
 
     def visit(e: Expr) -> Expr:
         done: dict[Expr, Expr] = {}
         for node in walk(e):
             args = tuple(done[arg] for arg in node.args)
-            done[node] = (
-                Call(helpers[node.op].name, args, INDEX)
-                if node in found and isinstance(node, Op)
-                else node.with_args(args)
-            )
+            done[node] = Call(calls[node], args, INDEX) if node in calls else node.with_args(args)
         return done[e]
 
-    module = module.map_bodies(lambda body: st.map_exprs(body, visit))
+    module = module.map_exprs(visit)
     return replace(module, functions=(*helpers.values(), *module.functions))

@@ -50,11 +50,8 @@ def _moved(module: st.Module) -> set[Holder]:
     while spreading := [linked for linked in copies if linked & computed and linked - computed]:
         computed.update(*spreading)
     untouched = {array.buffer for array in module.arrays}  # as with an empty result, which has no kernel
-    return (
-        set().union(untouched, module.params, *copies)
-        - computed
-        - {p for p in module.params if p.dtype == INDEX}
-    )
+    sizes = {param for param in module.params if param.dtype == INDEX}
+    return set().union(untouched, module.params, *copies) - computed - sizes
 
 
 def run(module: st.Module, target: Target) -> st.Module:
@@ -62,9 +59,8 @@ def run(module: st.Module, target: Target) -> st.Module:
     if not moved:
         return module
     buffers = {b: b.but(dtype=CARRIERS[itemsize(b.dtype)]) for b in moved if isinstance(b, Buffer)}
-    params: dict[Expr, Param] = {
-        p: Param(p.name, CARRIERS[itemsize(p.dtype)]) for p in moved if isinstance(p, Param)
-    }
+    scalars = (p for p in moved if isinstance(p, Param))
+    params: dict[Expr, Param] = {p: Param(p.name, CARRIERS[itemsize(p.dtype)]) for p in scalars}
     taken = {array.buffer.name for array in module.arrays} | {param.name for param in module.params}
     constants: dict[str, bytes] = {}
 

@@ -21,11 +21,9 @@ def run(module: st.Module, target: Target) -> st.Module:
     roots = set(st.exprs(module.everything))
     nodes = {node for e in roots for node in walk(e, _has_values)}
     outside_sums = roots.union(*(node.args for node in nodes if not is_op(node, "accumulate")))
-    if not (
-        target.language.strict_floats
-        and any(_on_floats(node, "multiply") for node in outside_sums)
-        and any(_on_floats(node, "add", "subtract") for node in nodes)
-    ):
+    multiplies = any(_on_floats(node, "multiply") for node in outside_sums)
+    adds = any(_on_floats(node, "add", "subtract") for node in nodes)
+    if not (target.language.strict_floats and multiplies and adds):
         return module  # the driver's compiler may fuse whatever it finds
 
     def visit(node: Expr) -> Expr:
@@ -36,6 +34,4 @@ def run(module: st.Module, target: Target) -> st.Module:
             return alg.apply("fma" if target.gpu else "contracted", *node.args[1].args, node.args[0])
         return node
 
-    return module.map_bodies(
-        lambda body: st.map_exprs(body, lambda e: alg.rewrite(e, visit, _has_values, False))
-    )
+    return module.map_exprs(lambda e: alg.rewrite(e, visit, _has_values, simplify=False))

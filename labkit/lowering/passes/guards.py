@@ -50,9 +50,8 @@ def _hoist(stmt: st.Stmt) -> Block:
     name = stmt.var.name
     if stmt.mode == "vector":
         whole = [guard for guard in _guards(stmt.body) if _same_for_all_lanes(guard, stmt.var)]
-        stmt = replace(
-            stmt, body=_assume(stmt.body, {guard: alg.substitute(guard, {name: ZERO}) for guard in whole})
-        )
+        at_first_lane = {guard: alg.substitute(guard, {name: ZERO}) for guard in whole}
+        stmt = replace(stmt, body=_assume(stmt.body, at_first_lane))
     if len(stmt.body) != 1 or not isinstance(inner := stmt.body[0], If) or inner.otherwise:
         return (stmt,)
     outer, kept, stop = [], [], stmt.stop or stmt.var.extent
@@ -65,9 +64,8 @@ def _hoist(stmt: st.Stmt) -> Block:
             stop = alg.minimum(stop, alg.ceildiv(alg.sub(test.args[1], rest), slope))
         else:
             kept.append(test)
-    loop = replace(
-        stmt, body=st.when(alg.all_of(kept), inner.body), stop=None if stop is stmt.var.extent else stop
-    )
+    body = st.when(alg.all_of(kept), inner.body)
+    loop = replace(stmt, body=body, stop=None if stop is stmt.var.extent else stop)
     return st.when(alg.all_of(outer), (loop,))
 
 
@@ -104,11 +102,8 @@ def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) ->
                         interior[guard] = test
         if interior:
             fast = _specialize(_assume((stmt,), dict.fromkeys(interior, TRUE)), failed, items)
-            out += st.when(
-                _strongest(list(interior.values())),
-                fast,
-                _specialize((stmt,), failed | interior.keys(), items),
-            )
+            slow = _specialize((stmt,), failed | interior.keys(), items)
+            out += st.when(_strongest(list(interior.values())), fast, slow)
         else:
             out += (st.map_children(stmt, lambda inner: _specialize(inner, failed, items)),)
     return out
@@ -129,8 +124,7 @@ def _join(block: Block) -> Block:
 def run(module: st.Module, target: Target) -> st.Module:
     def visit(kernel: st.KernelFunction) -> st.KernelFunction:
         hoisted = st.transform(kernel.body, _hoist)
-        return replace(
-            kernel, body=_join(_specialize(hoisted, frozenset(), st.item_number(kernel.grid).vars))
-        )
+        items = st.item_number(kernel.grid).vars
+        return replace(kernel, body=_join(_specialize(hoisted, frozenset(), items)))
 
     return module.map_kernels(lambda kernel: visit(kernel) if _guards(kernel.body) else kernel)

@@ -47,14 +47,11 @@ class _Namer:
         self.unrolled = {loop.var.name for loop in st.loops_in(part.body) if loop.mode == "unroll"}
         self.labels = _labels(part, outer)
         self.sums = [e for e in self.labels if isinstance(e, Sum)]
-        nodes = [node for e in st.exprs(part.body) for node in walk(e, lambda node: bool(node.args))]
-        nodes = (
-            nodes if isinstance(part, st.KernelFunction) else []
-        )  # there, a divisor may be 0 outside its branch
-        self.uses = Counter(arg for node in set(nodes) for arg in node.args) | Counter(nodes)
-        self.divided = Counter(
-            node.args[0] for node in set(nodes) if is_op(node, "floor_divide", "remainder")
-        )
+        # In a function, a divisor may be 0 outside its branch.
+        counted = part.body if isinstance(part, st.KernelFunction) else ()
+        nodes = Counter(node for e in st.exprs(counted) for node in walk(e, lambda node: bool(node.args)))
+        self.uses = Counter(arg for node in nodes for arg in node.args) | nodes
+        self.divided = Counter(node.args[0] for node in nodes if is_op(node, "floor_divide", "remainder"))
         self.done: dict[Expr, Expr] = {}
         self.lets: dict[Expr, tuple[st.Let, frozenset[str]]] = {}  # each with the loops that it depends on
         self.needed: dict[Expr, frozenset[Expr]] = {}
@@ -68,25 +65,19 @@ class _Namer:
                 scale = terms.get(hint.args[0], 0) // hint.factors[0]
                 pairs = zip(hint.args, hint.factors, strict=True)
                 if hint is not whole and scale and all(terms.get(t) == f * scale for t, f in pairs):
-                    fits.append(
-                        (2 * len(hint.args) - 2 + bool(offset) - (offset != scale * hint.offset), hint, scale)
-                    )
+                    saved = 2 * len(hint.args) - 2 + bool(offset) - (offset != scale * hint.offset)
+                    fits.append((saved, hint, scale))
             if all(saved <= 0 for saved, _, _ in fits):
                 break
             _, hint, scale = max(fits, key=lambda fit: fit[0])
             parts[self.expr(hint)] = scale
-            terms, offset = (
-                {t: f for t, f in terms.items() if t not in hint.args},
-                offset - scale * hint.offset,
-            )
+            terms = {t: f for t, f in terms.items() if t not in hint.args}
+            offset -= scale * hint.offset
         parts |= {self.expr(term): factor for term, factor in terms.items()}
         order = sorted(parts, key=lambda part: (parts[part] < 0, -abs(parts[part]), isinstance(part, Name)))
         if whole in self.labels:  # C adds from the left, so unrolled passes then differ by a constant
-            order.sort(
-                key=lambda part: bool(
-                    self.unrolled & (self.lets[part][1] if part in self.lets else part.vars)
-                )
-            )
+            loops = {part: self.lets[part][1] if part in self.lets else part.vars for part in order}
+            order.sort(key=lambda part: bool(self.unrolled & loops[part]))
         return Sum(tuple(order), tuple(parts[part] for part in order), offset)
 
     def comparison(self, left: Expr, limit: int) -> Expr:

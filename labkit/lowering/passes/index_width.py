@@ -24,11 +24,8 @@ def peak(root: Expr, known: dict[Expr, Expr]) -> Expr:
         if isinstance(node, Const) and node.dtype == INDEX:
             bound = alg.index(abs(node.value))
         elif isinstance(node, Var):
-            bound = (
-                alg.maximum(alg.sub(node.extent, 1), 0)
-                if alg.fixed(node.extent)
-                else peak(node.extent, known)
-            )
+            extent = node.extent
+            bound = alg.maximum(alg.sub(extent, 1), 0) if alg.fixed(extent) else peak(extent, known)
         elif isinstance(node, Param) and node.dtype == INDEX:
             bound = node
         elif is_op(node, "cast") and node.dtype == INDEX and isinstance(node.args[0], Param):

@@ -15,9 +15,7 @@ from labkit.ir.target import Target
 
 def _fold(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     limits = dict(zip(GROUP_AXES, target.max_groups, strict=True))
-    groups = sorted(
-        (bound for bound in kernel.grid if bound.axis in limits), key=lambda b: b.axis, reverse=True
-    )
+    groups = sorted((b for b in kernel.grid if b.axis in limits), key=lambda b: b.axis, reverse=True)
     # No array that fits in memory needs 2**31 groups, so that limit is no limit.
     if all(bound.var.extent.hi <= limits[bound.axis] or limits[bound.axis] >= 2**31 - 1 for bound in groups):
         return kernel
@@ -32,11 +30,9 @@ def _fold(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
         counts = [("grid_height", rows), ("grid_width", x.extent)]
         grid, number = [GridLoop(y, "group.y"), GridLoop(x, "group.x")], alg.add(alg.mul(y, x.extent), x)
     values = {bound.var.name: at for bound, at in zip(groups, alg.unflat(number, extents), strict=True)}
-    body = (
-        st.when(alg.less(number, total), st.assign(kernel.body, values))
-        if grid[1:]
-        else st.assign(kernel.body, values)
-    )
+    body = st.assign(kernel.body, values)
+    if grid[1:]:
+        body = st.when(alg.less(number, total), body)
     hints = [
         ("group", number),
         *values.items(),
@@ -44,9 +40,8 @@ def _fold(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
         *((f"{label_of(bound.var.name)}_count", bound.var.extent) for bound in groups),
         *((name, alg.substitute(e, values)) for name, e in kernel.hints),
     ]
-    return replace(
-        kernel, grid=(*grid, *(b for b in kernel.grid if b not in groups)), body=body, hints=tuple(hints)
-    )
+    grid += [bound for bound in kernel.grid if bound not in groups]
+    return replace(kernel, grid=tuple(grid), body=body, hints=tuple(hints))
 
 
 def _start_at_x(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:

@@ -23,11 +23,10 @@ def _swizzled(at: Load) -> Load:
         )
     per_line = _BANK_BYTES // _PIECE_BYTES
     row, column = at.args[-2:]
-    mask = alg.mod(alg.floordiv(row, max(per_line // pieces, 1)), min(pieces, per_line))
     number, span = alg.floordiv(column, piece), min(pieces, per_line)
-    mixed = alg.add(
-        alg.mul(alg.floordiv(number, span), span), alg.apply("bitwise_xor", alg.mod(number, span), mask)
-    )
+    mask = alg.mod(alg.floordiv(row, max(per_line // pieces, 1)), span)
+    line_start = alg.mul(alg.floordiv(number, span), span)
+    mixed = alg.add(line_start, alg.apply("bitwise_xor", alg.mod(number, span), mask))
     return load(at.buffer, *at.args[:-1], alg.add(alg.mul(mixed, piece), alg.mod(column, piece)))
 
 

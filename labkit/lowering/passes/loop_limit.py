@@ -39,12 +39,9 @@ def _most(block: st.Block, functions: Mapping[str, float]) -> float:
     """Work-items run side by side, so both sides of a branch count, as does a loop's last test."""
     total = 0.0
     for stmt in block:
-        own = sum(
-            functions[node.function] if isinstance(node, Call) else INF if is_op(node, "fmod") else 0
-            for e in st.own_exprs(stmt)
-            for node in walk(e)
-        )
-        total += INF if own else 0  # a call that loops may be printed more than once
+        nodes = (node for e in st.own_exprs(stmt) for node in walk(e))
+        if any(functions[n.function] if isinstance(n, Call) else is_op(n, "fmod") for n in nodes):
+            return INF  # a call that loops may be printed more than once
         if isinstance(stmt, st.For):
             total += (max(st.own_exprs(stmt)[0].hi, 0) + 1) * (1 + _most(stmt.body, functions))
         else:
@@ -69,9 +66,8 @@ def run(module: st.Module, target: Target) -> st.Module:
             raise ScheduleError(too_many)
         if fits is not TRUE:
             requirements.append(st.Requirement(fits, too_many))
-        probe = st.Intrinsic(
-            "report_cut_loops", (("update", STATUS),), (alg.index(most), alg.index(LOOPS_CUT))
-        )
+        report = (alg.index(most), alg.index(LOOPS_CUT))
+        probe = st.Intrinsic("report_cut_loops", (("update", STATUS),), report)
         return replace(kernel, body=(*kernel.body, probe))
 
     return replace(module.map_kernels(visit), requirements=tuple(requirements))

@@ -11,7 +11,7 @@ from typing import NoReturn
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.expr import ZERO, Buffer, Expr, Load, Var, is_op, load
+from labkit.ir.expr import ZERO, Buffer, Expr, Load, Op, Var, is_op, load
 from labkit.ir.stmt import Block, Declare, For, Intrinsic, Section
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
@@ -33,10 +33,8 @@ def _blocks(loop: For, size: int) -> Var:
 
 def _operands(k: For) -> tuple[Load, list[Load]]:
     match k.body:
-        case (st.Store(to=to, value=value),) if is_op(value, "accumulate") and is_op(
-            value.args[1], "multiply"
-        ):
-            factors = [arg.args[0] if is_op(arg, "cast") else arg for arg in value.args[1].args]
+        case (st.Store(to=to, value=Op(op="accumulate", args=(_, Op(op="multiply") as product))),):
+            factors = [arg.args[0] if is_op(arg, "cast") else arg for arg in product.args]
         case (st.If(),):
             _refuse("edge tiles need zeros past the edge. Put both operands in local caches with cache_read.")
         case _:
@@ -46,8 +44,7 @@ def _operands(k: For) -> tuple[Load, list[Load]]:
             )
     if to.dtype != "float32" or any(factor.dtype != "float16" for factor in factors):
         _refuse(
-            f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by "
-            f"{factors[1].dtype} "
+            f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by {factors[1].dtype} "
             f"into {to.dtype}. Precision is never lowered for you: declare the inputs as float16."
         )
     loads = [factor for factor in factors if isinstance(factor, Load) and factor.buffer.scope == "local"]
@@ -90,9 +87,8 @@ def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
     rows, columns = _blocks(i, 16), _blocks(j, 8)
     total = load(to.buffer, *to.args[:-2], alg.mul(rows, 16), alg.mul(columns, 8))
     b_half = load(b_held, alg.floordiv(columns, 2), alg.mul(alg.mod(columns, 2), 2))
-    call = Intrinsic(
-        "multiply_add", (("update", total), ("read", load(a_held, rows, ZERO)), ("read", b_half))
-    )
+    a_block = load(a_held, rows, ZERO)
+    call = Intrinsic("multiply_add", (("update", total), ("read", a_block), ("read", b_half)))
     product = _unrolled([rows, columns], (call,))
     body = _unrolled([_blocks(k, 16)], (*a_loads, *b_loads, *product))
     return (Section("tensor_core: the warp multiplies blocks of 16 x 16 by 16 x 8", body, k.steps),)

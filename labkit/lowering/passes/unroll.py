@@ -19,9 +19,8 @@ _MOST_INDEX_TESTS = 64
 def _index_tests(block: st.Block) -> float:
     total = 0.0
     for stmt in block:
-        total += sum(
-            is_op(node, "checked") for e in st.own_exprs(stmt) for node in walk(e, lambda n: n.reads)
-        )
+        nodes = (node for e in st.own_exprs(stmt) for node in walk(e, lambda n: n.reads))
+        total += sum(is_op(node, "checked") for node in nodes)
         copies = stmt.var.extent.hi if isinstance(stmt, st.For) and stmt.mode == "unroll" else 1
         total += copies * _index_tests(st.children(stmt))
     return total

@@ -24,14 +24,11 @@ def _eager_args(node: Expr) -> tuple[Expr, ...]:
     """The operands that are evaluated whatever the others turn out to be."""
     if is_op(node, "where") and node.args[0].lanes == 1:
         return node.args[:1] if any(arg.reads for arg in node.args[1:]) and _is_lazy(node) else node.args
-    if (
-        is_op(node, "bitwise_and", "bitwise_or")
-        and node.dtype == "bool"
-        and node.lanes == 1
-        and node.args[1].may_fail
-    ):
-        return node.args[:1]
-    return node.args
+    return node.args[:1] if _is_logic(node) and node.args[1].may_fail else node.args
+
+
+def _is_logic(node: Expr) -> bool:
+    return is_op(node, "bitwise_and", "bitwise_or") and node.dtype == "bool" and node.lanes == 1
 
 
 def _is_lazy(choice: Expr) -> bool:
@@ -54,8 +51,7 @@ class _Namer:
 
     def hides_choice(self, node: Expr) -> bool:
         """Whether the right of an `and` or an `or` has a choice that needs a branch."""
-        is_logic = is_op(node, "bitwise_and", "bitwise_or") and node.dtype == "bool" and node.lanes == 1
-        return is_logic and self.has_unsafe_choice(node.args[1])
+        return _is_logic(node) and self.has_unsafe_choice(node.args[1])
 
     def has_unsafe_choice(self, e: Expr) -> bool:
         choices = (node for node in walk(e, lambda node: node.reads) if is_op(node, "where"))
@@ -65,9 +61,8 @@ class _Namer:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
         label = _NOUNS.get(node.op, "value") if isinstance(node, Op) else "value"
         if isinstance(source, Load):
-            label = (
-                f"{label_of(source.buffer.name)}_{'texel' if source.buffer.scope == 'texture' else 'value'}"
-            )
+            noun = "texel" if source.buffer.scope == "texture" else "value"
+            label = f"{label_of(source.buffer.name)}_{noun}"
         return Symbol(label, key=("value", next(self.count)))
 
     def name(self, root: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
@@ -87,20 +82,14 @@ class _Namer:
                 a, b = node.args
                 sides = (b, FALSE) if is_op(node, "bitwise_and") else (TRUE, b)
                 new = self.branch(Op("where", (a, *sides), "bool"), done[a], known, out)
-            cheap = (
-                not node.args or is_op(node, "broadcast", "lane") or (node.dtype == INDEX and not node.reads)
-            )
-            repeated = uses[node] > 1 and not cheap and not (node.dtype == INDEX and node.depth < 3)
+            short_index = node.dtype == INDEX and (not node.reads or node.depth < 3)
+            cheap = not node.args or is_op(node, "broadcast", "lane") or short_index
+            repeated = uses[node] > 1 and not cheap
             size = sum if repeated or any(uses[arg] > 1 and arg.reads for arg in node.args) else max
             weight[node] = 1 + size([weight.get(arg, 0) for arg in node.args] or [0]) if new.args else 0
             is_mask = node.dtype == "bool" and node.lanes > 1
-            if (
-                node in eager
-                and node is not root
-                and not is_mask
-                and (repeated or weight[node] > _DEEPEST)
-                and new.args
-            ):
+            may_be_named = node in eager and node is not root and not is_mask and new.args
+            if may_be_named and (repeated or weight[node] > _DEEPEST):
                 name = Name(self.label(node), node.dtype, node.lanes)
                 out.append(Let(name, new))
                 new, weight[node] = name, 0
@@ -111,17 +100,14 @@ class _Namer:
 
     def branch(self, node: Expr, test: Expr, known: dict[Expr, Expr], out: list[st.Stmt]) -> Expr:
         """A choice whose sides need names of their own becomes an `if`."""
-        result = Load(
-            Buffer(Symbol("chosen", key=next(self.count)), (), node.dtype, "private", node.lanes),
-            (),
-            node.lanes,
-        )
+        variable = Buffer(Symbol("chosen", key=next(self.count)), (), node.dtype, "private", node.lanes)
+        result = Load(variable, (), node.lanes)
         sides = []
         for side in node.args[1:]:
             body: list[st.Stmt] = []
             value = self.name(side, dict(known), body)
             sides.append((*body, Store(result, value)))
-        out += [st.Declare(result.buffer), st.If(test, *sides)]
+        out += [st.Declare(variable), st.If(test, *sides)]
         return result
 
     def statement(self, stmt: st.Stmt) -> Block:

@@ -23,17 +23,13 @@ def run(module: st.Module, target: Target) -> st.Module:
     for buffer, found in places.items():
         lanes = max(at.lanes for at in found)
         # OpenCL can view any memory as vectors, so there this only tidies private arrays.
-        wanted = buffer.scope == "private" or (
-            not target.language.pointers and buffer.scope != "texture" and itemsize(buffer.dtype) >= 4
-        )
-        if lanes == 1 or not wanted or buffer in by_address:
+        needed = not target.language.pointers and buffer.scope != "texture" and itemsize(buffer.dtype) >= 4
+        if lanes == 1 or not (needed or buffer.scope == "private") or buffer in by_address:
             continue
         extent = alg.product(buffer.shape) if buffer.scope == "global" else buffer.shape[-1]
-        if alg.multiple_of(extent, lanes) and all(
-            (at.lanes == 1 and buffer.scope == "private")
-            or (at.lanes == lanes and alg.multiple_of(at.args[-1], lanes))
-            for at in found
-        ):
+        vectors = (at for at in found if at.lanes > 1 or buffer.scope != "private")
+        whole = all(at.lanes == lanes and alg.multiple_of(at.args[-1], lanes) for at in vectors)
+        if whole and alg.multiple_of(extent, lanes):
             last = alg.floordiv(extent, lanes)
             shape = (*buffer.shape[:-1], *([] if last is ONE else [last]))
             new[buffer] = buffer.but(lanes=lanes, shape=buffer.shape if buffer.scope == "global" else shape)
@@ -48,6 +44,5 @@ def run(module: st.Module, target: Target) -> st.Module:
         return Load(buffer, (*element, *([alg.mod(last, buffer.lanes)] if at.lanes == 1 else [])), at.lanes)
 
     module = module.map_bodies(lambda body: st.map_buffers(body, new, place))
-    return replace(
-        module, arrays=tuple(replace(a, buffer=new.get(a.buffer, a.buffer)) for a in module.arrays)
-    )
+    arrays = tuple(replace(a, buffer=new.get(a.buffer, a.buffer)) for a in module.arrays)
+    return replace(module, arrays=arrays)

@@ -35,16 +35,14 @@ class _Widener:
     def vector(self, e: Expr) -> Expr:
         if self.name not in e.vars:
             return Op("broadcast", (e,), e.dtype, self.lanes)
-        return self.native.get(e) or Op(
-            "pack", tuple(self.at(e, n) for n in range(self.lanes)), e.dtype, self.lanes
-        )
+        lanes = (self.at(e, n) for n in range(self.lanes))
+        return self.native.get(e) or Op("pack", tuple(lanes), e.dtype, self.lanes)
 
     def access(self, at: Load, direction: int = 1) -> Load | None:
         if not at.args or any(self.name in index.vars for index in at.args[:-1]):
             return None
-        if alg.slope(at.args[-1], self.name) != direction or (
-            at.buffer.scope == "texture" and self.lanes != 4
-        ):
+        splits_texel = at.buffer.scope == "texture" and self.lanes != 4
+        if splits_texel or alg.slope(at.args[-1], self.name) != direction:
             return None
         return Load(at.buffer, self.at(at, 0 if direction == 1 else self.lanes - 1).args, self.lanes)
 
@@ -68,14 +66,11 @@ class _Widener:
             return self.choice(node)
         kinds = {arg.dtype for arg in node.args}
         if node.dtype == "bool":
+            is_logic = node.op in ("bitwise_and", "bitwise_or", "invert")
             sizes = {self.mask_bytes.get(arg) for arg in node.args}
             if node.op in COMPARISONS and not kinds & {"bool", INDEX} and node.reads:
                 self.mask_bytes[node] = itemsize(node.args[0].dtype)
-            elif (
-                node.op in ("bitwise_and", "bitwise_or", "invert")
-                and len(sizes) == 1
-                and (size := sizes.pop())
-            ):
+            elif is_logic and len(sizes) == 1 and (size := sizes.pop()):
                 self.mask_bytes[node] = size
             else:
                 return None
@@ -124,9 +119,8 @@ class _Widener:
 
 
 def _lane_by_lane(loop: For) -> Block:
-    lane = Var(
-        Symbol(loop.var.name, key="one lane"), loop.var.extent
-    )  # its own variable: the axis is named at lane 0
+    # It has its own variable: the axis is named at lane 0.
+    lane = Var(Symbol(loop.var.name, key="one lane"), loop.var.extent)
     mode: st.Mode = "unroll" if lane.hi < 4 * _MOST_UNROLLED else "serial"
     return (For(lane, st.assign(loop.body, {loop.var.name: lane}), mode, loop.steps),)
 
@@ -141,18 +135,13 @@ def _lower(loop: For, target: Target) -> Block:
         count = (total - start) // width
         if count:
             piece, lane = Var(Symbol("vec", key=var.name), alg.index(count)), Var(var.name, alg.index(width))
-            whole = width == total
-            body = (
-                loop.body
-                if whole
-                else st.assign(loop.body, {var.name: alg.add(alg.mul(piece, width), lane, start)})
-            )
+            position = alg.add(alg.mul(piece, width), lane, start)
+            body = loop.body if width == total else st.assign(loop.body, {var.name: position})
             made = _Widener(lane, target).block(body) if width > 1 else st.assign(body, {var.name: ZERO})
             if made is None:
                 return _lane_by_lane(loop)
-            out += (
-                (For(piece, made, "unroll" if count <= _MOST_UNROLLED else "serial"),) if count > 1 else made
-            )
+            mode: st.Mode = "unroll" if count <= _MOST_UNROLLED else "serial"
+            out += (For(piece, made, mode),) if count > 1 else made
         start, width = start + count * width, width // 2
     return (st.Section("", tuple(out), loop.steps),)
 

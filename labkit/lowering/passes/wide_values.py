@@ -64,5 +64,5 @@ def run(module: st.Module, target: Target) -> st.Module:
             return alg.cast(args[0], node.dtype)
         return alg.cast(Op(node.op, args, "int64" if small else node.dtype), node.dtype)
 
-    new = module.map_bodies(lambda body: st.map_exprs(body, lambda e: alg.rewrite(e, visit, simplify=False)))
+    new = module.map_exprs(lambda e: alg.rewrite(e, visit, simplify=False))
     return new if new == module else replace(new, wide=False)
