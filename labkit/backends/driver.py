@@ -21,6 +21,8 @@ from labkit.ir.target import Target
 
 _KEPT_BUILDS = 16
 DeviceKind = Literal["gpu", "cpu", "simulator"]  # the most wanted first
+Memory = Mapping[str, Any]  # the driver's handle on each array, by name
+PackedScalars = Sequence[bytes]
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,7 @@ class Driver(ABC):
 
     @abstractmethod
     def _enqueue(
-        self,
-        built: BuiltProgram,
-        program: Program,
-        binding: Binding,
-        memory: Mapping[str, Any],
-        scalars: Sequence[bytes],
+        self, built: BuiltProgram, program: Program, binding: Binding, memory: Memory, scalars: PackedScalars
     ) -> Any:
         """Starts every launch of a program, and gives the driver's handle on that work."""
 
@@ -119,12 +116,7 @@ class Driver(ABC):
         """Waits, then gives the ticks at the work's start and end, and the seconds that a tick claims to be."""
 
     def launch(
-        self,
-        built: BuiltProgram,
-        program: Program,
-        binding: Binding,
-        memory: Mapping[str, Any],
-        scalars: Sequence[bytes],
+        self, built: BuiltProgram, program: Program, binding: Binding, memory: Memory, scalars: PackedScalars
     ) -> Run:
         """Starts every launch of a program, and gives a run for `seconds`."""
         if self._timed_by_host:
@@ -173,9 +165,8 @@ class Driver(ABC):
             height, width = binding.images[array.name]
             return self.image(max(height, 1), max(width, 1), array.dtype)
         # An empty axis counts as 1, so that the stand-in for a bad index has somewhere to land.
-        return self.buffer(
-            math.prod(max(n, 1) for n in binding.shapes[array.name]) * np.dtype(array.dtype).itemsize
-        )
+        elements = math.prod(max(n, 1) for n in binding.shapes[array.name])
+        return self.buffer(elements * np.dtype(array.dtype).itemsize)
 
     def put(self, array: Array, memory: Any, data: Any) -> None:
         data = as_stored(data, array.dtype)
@@ -198,7 +189,7 @@ class Driver(ABC):
         into[...] = result.view(into.dtype.newbyteorder("="))
         return into
 
-    def check_status(self, memory: Mapping[str, Any]) -> None:
+    def check_status(self, memory: Memory) -> None:
         """Raises if the kernel reported a fault, such as an index out of range."""
         if STATUS in memory:
             status = np.empty(4, np.int32)

@@ -11,41 +11,23 @@ from typing import assert_never
 from labkit.backends.lines import INDENT, wrapped
 from labkit.backends.names import Symbols, comment_text
 from labkit.ir import algebra as alg
+from labkit.ir import printer
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
-from labkit.ir.printer import (
-    ADD,
-    AND,
-    ATOM,
-    BITS,
-    COMPARE,
-    MUL,
-    OR,
-    UNARY,
-    Text,
-    comparison_text,
-    infix,
-    sum_text,
-    wrap,
-)
+from labkit.ir.printer import ADD, AND, ATOM, BITS, COMPARE, MUL, OR, UNARY, Text, wrap
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
 
-_ARITHMETIC = {
-    "add": ("+", ADD),
-    "accumulate": ("+", ADD),
-    "subtract": ("-", ADD),
-    "multiply": ("*", MUL),
-    "rounded_multiply": ("*", MUL),
-    "divide": ("/", MUL),
+# As the IR's printer spells them, but for integer division.
+_ARITHMETIC = {op: (symbol, level) for op, (symbol, level) in printer._INFIX.items() if level in (ADD, MUL)}
+_ARITHMETIC |= {
     "truncated_divide": ("/", MUL),
     "truncated_remainder": ("%", MUL),
-    "floor_divide": ("/", MUL),  # only indices that are never negative still have these two
-    "remainder": ("%", MUL),
+    "floor_divide": ("/", MUL),  # only indices that are never negative still have this, or "remainder"
 }
 _UPDATES = ("add", "accumulate", "subtract", "multiply", "rounded_multiply")  # printed as += and the like
-_COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
+_COMPARISONS = {op: symbol for op, (symbol, level) in printer._INFIX.items() if level == COMPARE}
 _ON_BITS = {
     "bitwise_and": "&",
     "bitwise_or": "|",
@@ -73,11 +55,8 @@ def _stands_for(loop: st.For) -> st.Let | None:
     value = first.value
     halves = is_op(value, "right_shift") and value.args[1] is loop.var and value.args[0].hi == 2**loop.var.hi
     steps = label_of(first.name.name) == label_of(loop.var.name) and alg.slope(value, loop.var.name) == 1
-    return (
-        first
-        if (halves or steps) and not any(loop.var.name in e.vars for e in st.exprs(loop.body[1:]))
-        else None
-    )
+    uses = (loop.var.name in e.vars for e in st.exprs(loop.body[1:]))
+    return first if (halves or steps) and not any(uses) else None
 
 
 class Emitter(ABC):
@@ -126,7 +105,7 @@ class Emitter(ABC):
     @abstractmethod
     def constant(self, name: str, node: Expr) -> str: ...
     @abstractmethod
-    def variable(self, name: str, buffer: Buffer) -> str: ...
+    def variable(self, buffer: Buffer) -> str: ...
     @abstractmethod
     def counter(self, name: str) -> str: ...
     @abstractmethod
@@ -176,7 +155,7 @@ class Emitter(ABC):
                 case Var() | Name():
                     done[node] = self.symbols("value", node.name), ATOM
                 case Sum():
-                    done[node] = sum_text(list(zip(args, node.factors, strict=True)), node.offset)
+                    done[node] = printer.sum_text(list(zip(args, node.factors, strict=True)), node.offset)
                 case Const():
                     done[node] = self.literal(node)
                 case Param():
@@ -201,22 +180,20 @@ class Emitter(ABC):
             # Both languages spread a scalar over the lanes of the other operand.
             scalars = [n for n, arg in enumerate(node.args) if is_op(arg, "broadcast")][:1]
             a, b = (done[arg.args[0]] if n in scalars else args[n] for n, arg in enumerate(node.args))
-            return infix(a, _ARITHMETIC[op][0], b, _ARITHMETIC[op][1])
+            return printer.infix(a, _ARITHMETIC[op][0], b, _ARITHMETIC[op][1])
         if alg.compares_indices(node) and isinstance(node.args[1], Const):
-            return comparison_text(node, done.__getitem__)
+            return printer.comparison_text(node, done.__getitem__)
         if op in _COMPARISONS:
             return f"{wrap(args[0], ADD)} {_COMPARISONS[op]} {wrap(args[1], ADD)}", COMPARE
         if node.dtype == "bool" and op in ("bitwise_and", "bitwise_or"):
             symbol, level = ("&&", AND) if op == "bitwise_and" else ("||", OR)
-            return f" {symbol} ".join(
-                text if own == level else wrap((text, own), COMPARE) for text, own in args
-            ), level
+            parts = (text if own == level else wrap((text, own), COMPARE) for text, own in args)
+            return f" {symbol} ".join(parts), level
         if op in _ON_BITS:
             return f"{wrap(args[0], UNARY)} {_ON_BITS[op]} {wrap(args[1], UNARY)}", BITS
         if op in ("negative", "invert"):
-            return ("-" if op == "negative" else "!" if node.dtype == "bool" else "~") + wrap(
-                args[0], ATOM
-            ), UNARY
+            symbol = "-" if op == "negative" else "!" if node.dtype == "bool" else "~"
+            return symbol + wrap(args[0], ATOM), UNARY
         return call(_FUNCTIONS.get(op, op), *args)
 
     # Statements
@@ -245,10 +222,8 @@ class Emitter(ABC):
         with self.nested("", end=None):
             self.block(block)
         inner, self.lines = self.lines, outer
-        bare = len(inner) == 1 and isinstance(
-            [*st.statements(block)][-1], st.Store | st.Intrinsic | st.Evaluate | st.Jump
-        )
-        braces = self.always_braces or not bare
+        simple = st.Store | st.Intrinsic | st.Evaluate | st.Jump
+        braces = self.always_braces or len(inner) != 1 or not isinstance([*st.statements(block)][-1], simple)
         self.line(header + " {" * braces, steps)
         self.lines += inner
         if braces:
@@ -293,10 +268,7 @@ class Emitter(ABC):
             case st.Declare(buffer=buffer):
                 if buffer.scope == "private":  # both languages want local arrays at the top
                     start = f" = {self.expr(stmt.value)[0]}" if stmt.value else ""
-                    self.line(
-                        f"{self.variable(self.symbols.declare('buffer', buffer.name), buffer)}{start};",
-                        stmt.steps,
-                    )
+                    self.line(f"{self.variable(buffer)}{start};", stmt.steps)
             case st.For():
                 self.loop(stmt)
             case st.Repeat(body=(st.If(test, (st.Jump("break"),), ()), *rest)):
@@ -350,6 +322,5 @@ class Emitter(ABC):
         self.definitions()
         parts = [*self.directives(), *map("\n".join, self.prelude.values())]
         lines = [*((text, ()) for part in parts for text in (*part.split("\n"), "")), *self.lines[:-1]]
-        return "".join(f"{text}\n" for text, _ in lines), tuple(
-            tuple(sorted(set(steps))) for _, steps in lines
-        )
+        line_steps = tuple(tuple(sorted(set(steps))) for _, steps in lines)
+        return "".join(f"{text}\n" for text, _ in lines), line_steps

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from labkit.backends.driver import BuiltProgram, Device, Driver, Run
+from labkit.backends.driver import BuiltProgram, Device, Driver, Memory, PackedScalars, Run
 from labkit.backends.opencl import declarations, signature
 from labkit.backends.opencl.build_log import with_own_lines
 from labkit.backends.opencl.target import opencl_devices
@@ -71,9 +71,8 @@ class OpenCLDriver(Driver):
                 f"these arrays are on {queue.device.name}, but the kernel is for {device.name}. Pass device=."
             )
         self.context = queue.context if queue else cl.Context([self.handle])
-        self.queue = queue or cl.CommandQueue(
-            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
-        )
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.queue = queue or cl.CommandQueue(self.context, properties=profiling)
         self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
         self._macros: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
 
@@ -91,9 +90,8 @@ class OpenCLDriver(Driver):
                 log += (
                     "\nThis PoCL is older than the processor. Install conda-forge's pocl, or your system's."
                 )
-            raise BuildError(
-                f"the kernel does not compile:\n{with_own_lines(log, program.source) or error}"
-            ) from None
+            log = with_own_lines(log, program.source)
+            raise BuildError(f"the kernel does not compile:\n{log or error}") from None
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
         return BuiltProgram(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
 
@@ -105,9 +103,8 @@ class OpenCLDriver(Driver):
             tests = "".join(f'#ifdef {n}\n"#define {n} " EXPANDED({n}) "\\n"\n#endif\n' for n in names)
             source = _REPORT_MACROS % (tests, _MACRO_BYTES)
             options = tuple(option for option in program.options if option != "-Werror")
-            kernel = cl.Kernel(
-                self._compile(replace(program, source=source, options=options)).handle, "report"
-            )
+            built = self._compile(replace(program, source=source, options=options))
+            kernel = cl.Kernel(built.handle, "report")
             memory, text = self.buffer(_MACRO_BYTES), np.empty(_MACRO_BYTES, np.uint8)
             kernel.set_arg(0, memory)
             cl.enqueue_nd_range_kernel(self.queue, kernel, (1,), (1,))
@@ -136,9 +133,8 @@ class OpenCLDriver(Driver):
                 (launch,) = program.launches
             else:
                 signature.check_kept(program, launch, declared[name])
-            required = kernel.get_work_group_info(
-                cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, self.handle
-            )
+            query = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+            required: Any = kernel.get_work_group_info(query, self.handle)
             launches.append(signature.with_required_group(launch, required, target))
         return replace(program, launches=tuple(launches))
 
@@ -147,9 +143,7 @@ class OpenCLDriver(Driver):
         key = (launch.kernel, launch.local_size, launch.local_bytes)
         if key not in built.kernels:
             kernel = cl.Kernel(built.handle, launch.kernel)
-            items = 1
-            for extent in launch.local_size or ():
-                items *= extent
+            items = math.prod(launch.local_size or ())
             info, target = cl.kernel_work_group_info, self.device._target
             local = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
             # The driver counts the arrays that a kernel declares, but not yet its __local arguments.
@@ -179,17 +173,13 @@ class OpenCLDriver(Driver):
 
     def image(self, height: int, width: int, dtype: str) -> Any:
         channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
-        return cl.create_image(
-            self.context, _OWN_MEMORY, cl.ImageFormat(cl.channel_order.RGBA, channel), (width, height)
-        )
+        texel = cl.ImageFormat(cl.channel_order.RGBA, channel)
+        return cl.create_image(self.context, _OWN_MEMORY, texel, (width, height))
 
-    def _transfer(self, to: Any, source: Any, memory: Any, **place: int) -> None:
-        whole = (
-            {"origin": (0, 0), "region": (memory.width, memory.height)}
-            if isinstance(memory, cl.Image)
-            else place
-        )
-        cl.enqueue_copy(self.queue, to, source, is_blocking=True, **whole)
+    def _transfer(self, to: Any, source: Any, memory: Any, **place: Any) -> None:
+        if isinstance(memory, cl.Image):
+            place = {"origin": (0, 0), "region": (memory.width, memory.height)}
+        cl.enqueue_copy(self.queue, to, source, is_blocking=True, **place)
 
     def write(self, memory: Any, data: Any, offset: int = 0) -> None:
         self._transfer(memory, data.reshape(-1).view("uint8"), memory, dst_offset=offset)
@@ -208,12 +198,7 @@ class OpenCLDriver(Driver):
         return buffer
 
     def _enqueue(
-        self,
-        built: BuiltProgram,
-        program: Program,
-        binding: Binding,
-        memory: Mapping[str, Any],
-        scalars: Sequence[bytes],
+        self, built: BuiltProgram, program: Program, binding: Binding, memory: Memory, scalars: PackedScalars
     ) -> Any:
         values = dict(memory)
         if program.route == "buffer":
@@ -232,11 +217,9 @@ class OpenCLDriver(Driver):
         return events
 
     def allocate(self, array: Any, binding: Binding) -> Any:
-        return (
-            cl.LocalMemory(binding.shapes[array.name][0])
-            if array.role == "local"
-            else super().allocate(array, binding)
-        )
+        if array.role == "local":
+            return cl.LocalMemory(binding.shapes[array.name][0])
+        return super().allocate(array, binding)
 
     def by_launch(self, run: Run) -> list[Run]:
         return [replace(run, work=[event]) for event in run.work]

@@ -25,17 +25,12 @@ TYPES = {
     "float32": "float",
     "float64": "double",
     "complex128": "uint4",
-    **{
-        f"{u}int{bits}": u + name
-        for u in ("", "u")
-        for bits, name in zip((8, 16, 32, 64), ("char", "short", "int", "long"), strict=True)
-    },
 }
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+TYPES |= {f"{u}int{bits}": u + name for u in ("", "u") for bits, name in _INTEGERS.items()}
 _SUFFIXES = {"uint32": "u", "int64": "L", "uint64": "UL"}
-_IDS = {
-    **{axis: f"get_group_id({n})" for n, axis in enumerate(st.GROUP_AXES)},
-    **{axis: f"get_local_id({n})" for n, axis in enumerate(st.LOCAL_AXES)},
-}
+_IDS = {axis: f"get_group_id({n})" for n, axis in enumerate(st.GROUP_AXES)}
+_IDS |= {axis: f"get_local_id({n})" for n, axis in enumerate(st.LOCAL_AXES)}
 
 
 def _choice(*parts: Text) -> Text:
@@ -55,19 +50,15 @@ class OpenCLEmitter(Emitter):
     def options(self) -> tuple[str, ...]:
         exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
         capped = bool(self.target.ptx and self.module.registers)
-        return (
-            *["-cl-fp32-correctly-rounded-divide-sqrt"] * exact,
-            *[f"-cl-nv-maxrregcount={self.module.registers}"] * capped,
-        )
+        cap = f"-cl-nv-maxrregcount={self.module.registers}"
+        return ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact + (cap,) * capped
 
     def directives(self) -> list[str]:
-        unfused = (
-            "// Round a * b + c twice, as numpy does. Only sums fuse the two.\n#pragma OPENCL FP_CONTRACT OFF"
-        )
-        extensions = (
-            f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()
-        )
-        return [*extensions, *[unfused] * ("rounded_multiply" in self.operations)]
+        found = [f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()]
+        if "rounded_multiply" in self.operations:
+            comment = "// Round a * b + c twice, as numpy does. Only sums fuse the two."
+            found.append(f"{comment}\n#pragma OPENCL FP_CONTRACT OFF")
+        return found
 
     def type(self, dtype: str, lanes: int = 1) -> str:
         if dtype == "float64":
@@ -196,9 +187,8 @@ class OpenCLEmitter(Emitter):
             case "minimum" | "maximum" if node.dtype == INDEX and self.module.wide:
                 return call(node.op[:3], *(f"(long){wrap(arg, UNARY)}" for arg in args))
             case "checked":
-                return call(
-                    self.helper("checked_index", index=self.index), *args, self.buffer_name(STATUS.buffer)
-                )
+                status = self.buffer_name(STATUS.buffer)
+                return call(self.helper("checked_index", index=self.index), *args, status)
         return None
 
     def call_function(self, node: Call, args: list[Text]) -> Text:
@@ -209,17 +199,16 @@ class OpenCLEmitter(Emitter):
     def constant(self, name: str, node: Expr) -> str:
         return f"const {self.type(node.dtype, node.lanes)} {name}"
 
-    def variable(self, name: str, buffer: Buffer) -> str:
+    def variable(self, buffer: Buffer) -> str:
         shape = "".join(f"[{max(int(extent.hi), 1)}]" for extent in buffer.shape)
-        return f"{self.type(buffer.dtype, buffer.lanes)} {name}{shape}"
+        return f"{self.type(buffer.dtype, buffer.lanes)} {self.symbols.declare('buffer', buffer.name)}{shape}"
 
     def counter(self, name: str) -> str:
         return f"{self.index} {name}"
 
     def pragma(self, loop: st.For) -> str:
-        return (
-            "#pragma unroll" if loop.mode == "unroll" else f"#pragma unroll {loop.copies}" * (loop.copies > 1)
-        )
+        partly = f"#pragma unroll {loop.copies}" if loop.copies > 1 else ""
+        return "#pragma unroll" if loop.mode == "unroll" else partly
 
     def barrier(self, stmt: st.Barrier) -> str:
         if stmt.kind == "full":
@@ -275,13 +264,11 @@ class OpenCLEmitter(Emitter):
         self.comment(function.comment)
         with self.symbols.scope():
             params = [f"const {object_type} *self"] if function.takes_object else []
-            params += [
-                f"{self.type(p.dtype)} {self.symbols.declare('value', p.name)}" for p in function.params
-            ]
+            for param in function.params:
+                params.append(f"{self.type(param.dtype)} {self.symbols.declare('value', param.name)}")
             returns = self.type(function.returns) if function.returns else "void"
-            with self.nested(
-                f"{returns} {self.symbols('function', function.name)}({', '.join(params) or 'void'})"
-            ):
+            name = self.symbols("function", function.name)
+            with self.nested(f"{returns} {name}({', '.join(params) or 'void'})"):
                 self.block(function.body)
         self.line()
 
@@ -293,9 +280,8 @@ class OpenCLEmitter(Emitter):
         name = self.symbols("function", kernel.name)
         with self.nested(f"__kernel void {name}({', '.join(params + scalars) or 'void'})"):
             for stmt in st.declarations(kernel.body, "local"):
-                array = self.variable(self.symbols.declare("buffer", stmt.buffer.name), stmt.buffer)
                 aligned = f" __attribute__((aligned({stmt.align})))" if stmt.align else ""
-                self.line(f"__local {array}{aligned};", stmt.steps)
+                self.line(f"__local {self.variable(stmt.buffer)}{aligned};", stmt.steps)
             if rebuild:
                 self.line(rebuild)
             self.grid(kernel, _IDS)

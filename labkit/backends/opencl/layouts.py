@@ -96,9 +96,8 @@ def _described(dtype: DType) -> str:
     if _is_vector(dtype):
         lanes = [name for name in dtype.names if not name.startswith("padding")]
         return f"{len(lanes)} x {dtype[0].name} in {dtype.itemsize} bytes"
-    fields = ", ".join(
-        f"{name}: {_described(dtype[name])} at {_offsets(dtype)[name]}" for name in dtype.names
-    )
+    offsets = _offsets(dtype)
+    fields = ", ".join(f"{name}: {_described(dtype[name])} at {offsets[name]}" for name in dtype.names)
     return f"{{{fields}}} in {dtype.itemsize} bytes"
 
 

@@ -69,9 +69,8 @@ def with_opencl(target: Target) -> Target:
 def _vector_bytes(cpu: Any) -> int:
     # On a processor newer than its LLVM, PoCL compiles for AVX2 but links its AVX-512 library.
     # A 64-byte vector then reaches a built-in function as garbage.
-    without_avx512 = re.search(
-        r"HSTR: .*-(znver[123]|haswell|broadwell|skylake|x86-64|generic)$", cpu.version
-    )
+    older = "znver[123]|haswell|broadwell|skylake|x86-64|generic"
+    without_avx512 = re.search(rf"HSTR: .*-({older})$", cpu.version)
     return int(min(max(4 * cpu.native_vector_width_float, 16), 32 if without_avx512 else 64))
 
 
@@ -119,13 +118,8 @@ def opencl_devices() -> dict[Device, Any]:
         for handle in handles:
             name_processor(handle)
             name = handle.name.strip()
-            kind: DeviceKind = (
-                "simulator"
-                if "oclgrind" in name.lower()
-                else "gpu"
-                if handle.type & cl.device_type.GPU
-                else "cpu"
-            )
+            hardware: DeviceKind = "gpu" if handle.type & cl.device_type.GPU else "cpu"
+            kind: DeviceKind = "simulator" if "oclgrind" in name.lower() else hardware
             driver = f"{platform.name.replace('Portable Computing Language', 'PoCL')} {handle.driver_version}"
             twins = sum((other.name, other.driver) == (name, driver) for other in found)
             target = _target(handle, name, kind)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import wgpu
 
-from labkit.backends.driver import BuiltProgram, Device, Driver
+from labkit.backends.driver import BuiltProgram, Device, Driver, Memory, PackedScalars
 from labkit.backends.vulkan.emitter import binding as slot
 from labkit.backends.vulkan.target import vulkan_devices
 from labkit.errors import BuildError
@@ -41,9 +40,8 @@ class VulkanDriver(Driver):
     def _compile(self, program: Program) -> BuiltProgram:
         try:
             built = BuiltProgram(self.handle.create_shader_module(code=program.source))
-            built.kernels = {
-                launch.kernel: self._pipeline(built, program, launch) for launch in program.launches
-            }
+            for launch in program.launches:
+                built.kernels[launch.kernel] = self._pipeline(built, program, launch)
             return built
         except wgpu.GPUError as error:
             raise BuildError(f"the shader does not compile:\n{error}") from None
@@ -55,9 +53,8 @@ class VulkanDriver(Driver):
         for position, array in enumerate(program.arrays):
             if array.name not in launch.args:
                 continue
-            entry: dict[str, Any] = {
-                "buffer": {"type": "storage" if array.name in written else "read-only-storage"}
-            }
+            access = "storage" if array.name in written else "read-only-storage"
+            entry: dict[str, Any] = {"buffer": {"type": access}}
             stores = array.image is not None and array.name in launch.writes
             if stores:
                 entry = {"storage_texture": {"access": "write-only", "format": _texel_format(array.dtype)}}
@@ -88,18 +85,16 @@ class VulkanDriver(Driver):
     def write(self, memory: Any, data: Any, offset: int = 0) -> None:
         raw = data.reshape(-1).view("uint8")
         if isinstance(memory, wgpu.GPUTexture):
-            self.queue.write_texture(
-                {"texture": memory}, raw, {"bytes_per_row": raw.size // memory.height}, memory.size
-            )
+            layout = {"bytes_per_row": raw.size // memory.height}
+            self.queue.write_texture({"texture": memory}, raw, layout, memory.size)
         else:
             self.queue.write_buffer(memory, offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
 
     def read(self, memory: Any, into: Any, offset: int = 0) -> None:
         raw = into.reshape(-1).view("uint8")
         if isinstance(memory, wgpu.GPUTexture):
-            data = self.queue.read_texture(
-                {"texture": memory}, {"bytes_per_row": raw.size // memory.height}, memory.size
-            )
+            layout = {"bytes_per_row": raw.size // memory.height}
+            data = self.queue.read_texture({"texture": memory}, layout, memory.size)
         else:
             data = self.queue.read_buffer(memory, offset)
         raw[:] = np.frombuffer(data, "uint8", raw.size)
@@ -110,19 +105,13 @@ class VulkanDriver(Driver):
         self.queue.submit([encoder.finish()])
 
     def _enqueue(
-        self,
-        built: BuiltProgram,
-        program: Program,
-        binding: Binding,
-        memory: Mapping[str, Any],
-        scalars: Sequence[bytes],
+        self, built: BuiltProgram, program: Program, binding: Binding, memory: Memory, scalars: PackedScalars
     ) -> Any:
         data, shared = b"".join(scalars).ljust(program.scalar_bytes, b"\0"), []
         if program.route == "buffer":
             if len(data) not in self._scalars:
-                self._scalars[len(data)] = self.handle.create_buffer(
-                    size=len(data), usage=wgpu.BufferUsage.UNIFORM | _COPIES
-                )
+                usage = wgpu.BufferUsage.UNIFORM | _COPIES
+                self._scalars[len(data)] = self.handle.create_buffer(size=len(data), usage=usage)
             self.queue.write_buffer(self._scalars[len(data)], 0, data)
             shared.append({"binding": 0, "resource": {"buffer": self._scalars[len(data)]}})
         encoder, work = self._begin_pass()
@@ -136,9 +125,8 @@ class VulkanDriver(Driver):
             work.set_bind_group(0, self.handle.create_bind_group(layout=layout, entries=entries))
             if data and program.route == "direct":
                 work.set_immediates(0, data, 0, len(data))
-            work.dispatch_workgroups(
-                *(max(n, 0) // items for n, items in zip(size, launch.local_size or (), strict=True))
-            )
+            groups = (max(n, 0) // items for n, items in zip(size, launch.local_size or (), strict=True))
+            work.dispatch_workgroups(*groups)
         return self._submit(encoder, work)
 
     def _begin_pass(self) -> tuple[Any, Any]:

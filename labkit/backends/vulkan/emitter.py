@@ -26,10 +26,8 @@ TYPES = {
 }
 TYPES |= {f"{u}int{bits}": f"{u or 'i'}{max(bits, 32)}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}
-_IDS = {
-    **{axis: f"i32(group_id.{letter})" for axis, letter in zip(st.GROUP_AXES, "xyz", strict=True)},
-    **{axis: f"i32(local_id.{letter})" for axis, letter in zip(st.LOCAL_AXES, "xyz", strict=True)},
-}
+_IDS = {axis: f"i32(group_id.{letter})" for axis, letter in zip(st.GROUP_AXES, "xyz", strict=True)}
+_IDS |= {axis: f"i32(local_id.{letter})" for axis, letter in zip(st.LOCAL_AXES, "xyz", strict=True)}
 
 
 def binding(position: int, writes_image: bool = False) -> int:
@@ -80,26 +78,18 @@ class WgslEmitter(Emitter):
 
     def read(self, at: Load, indices: list[Text]) -> Text:
         if at.buffer.scope == "texture":
-            return call(
-                "textureLoad",
-                self.symbols("buffer", at.buffer.name),
-                call("vec2", indices[1], indices[0]),
-                "0",
-            )
+            texel = call("vec2", indices[1], indices[0])
+            return call("textureLoad", self.symbols("buffer", at.buffer.name), texel, "0")
         if at.lanes > 1:
-            return call(
-                f"vec{at.lanes}", *(self.place(*one) or self.read(*one) for one in self.lanes(at, indices))
-            )
+            lanes = (self.place(*one) or self.read(*one) for one in self.lanes(at, indices))
+            return call(f"vec{at.lanes}", *lanes)
         return call(self.symbols("load", at.buffer.name), indices[0])
 
     def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]:
         def scalar(to: Load, own: list[Text], text: str) -> str:
-            place = self.place(to, own)
-            return (
-                f"{place[0]} = {text}"
-                if place
-                else call(self.symbols("store", to.buffer.name), own[0], text)[0]
-            )
+            if place := self.place(to, own):
+                return f"{place[0]} = {text}"
+            return call(self.symbols("store", to.buffer.name), own[0], text)[0]
 
         text = self.expr(value)[0]
         if at.buffer.scope == "texture":
@@ -124,14 +114,11 @@ class WgslEmitter(Emitter):
 
     def operands(self, node: Op, args: list[Text]) -> list[Text]:
         first = node.args[0]
-        if (
-            node.reads
-            or node.vars
-            or node.op in ("broadcast", "pack", "lane", "where")
-            or first.dtype == "bool"
-        ):
+        if node.reads or node.vars or node.op in ("broadcast", "pack", "lane", "where"):
             return args
-        if node.dtype in (INDEX, "bool") or any(isinstance(part, Param) for part in walk(node)):
+        if "bool" in (first.dtype, node.dtype) or node.dtype == INDEX:
+            return args
+        if any(isinstance(part, Param) for part in walk(node)):
             return args
         if first.dtype == INDEX and 0 <= first.lo and first.hi < 128:
             return args
@@ -141,13 +128,8 @@ class WgslEmitter(Emitter):
         return call(self.reporting(stmt.name), *map(self.expr, stmt.values))[0]
 
     def less_in_64_bits(self, lanes: int, a: Text, b: Text) -> Text:
-        return call(
-            self.helper(
-                "less", "int64", lanes, mask=self.type("bool", lanes), unsigned=self.type("uint64", lanes)
-            ),
-            a,
-            b,
-        )
+        mask, unsigned = self.type("bool", lanes), self.type("uint64", lanes)
+        return call(self.helper("less", "int64", lanes, mask=mask, unsigned=unsigned), a, b)
 
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
@@ -158,9 +140,8 @@ class WgslEmitter(Emitter):
                 return call("extractBits", call(kind, args[0]), "0u", f"{8 * itemsize(node.dtype)}u")
             case "cast" if (TYPES[node.args[0].dtype], TYPES[node.dtype]) in (("u32", "i64"), ("i32", "u64")):
                 # wgpu extends by the sign of the result's type, where numpy goes by the source's.
-                return call(
-                    kind, call(self.type("uint64" if is_signed(node.dtype) else "int64", node.lanes), *args)
-                )
+                widened = self.type("uint64" if is_signed(node.dtype) else "int64", node.lanes)
+                return call(kind, call(widened, *args))
             case "less" if node.args[0].dtype == "int64":
                 return self.less_in_64_bits(node.lanes, *args)
             case "less_equal" if node.args[0].dtype == "int64":
@@ -178,9 +159,8 @@ class WgslEmitter(Emitter):
             case "log10":
                 return f"log({args[0][0]}) * {1 / np.log(10)}", MUL
             case "fmod":
-                nan, largest = (
-                    self.literal(const(x, node.dtype))[0] for x in (np.nan, np.finfo(node.dtype).max)
-                )
+                nan = self.literal(const(np.nan, node.dtype))[0]
+                largest = self.literal(const(np.finfo(node.dtype).max, node.dtype))[0]
                 return call(self.helper("exact_fmod", node.dtype, nan=nan, largest=largest), *args)
             case "copysign":  # only ever of zero
                 return call("select", args[0], f"-{args[0][0]}", f"({wrap(args[1], ADD)} < 0)")
@@ -190,16 +170,11 @@ class WgslEmitter(Emitter):
                 symbol = "<<" if node.op == "left_shift" else ">>"
                 plain = node.args[1].args[0] if is_op(node.args[1], "broadcast") else node.args[1]
                 count = f"{int(plain.value) % 64}u" if isinstance(plain, Const) else args[1]
-                return (
-                    f"({wrap(args[0], UNARY)} {symbol} {call(self.type('uint32', node.lanes), count)[0]})",
-                    ATOM,
-                )
+                unsigned = call(self.type("uint32", node.lanes), count)[0]
+                return f"({wrap(args[0], UNARY)} {symbol} {unsigned})", ATOM
             case "bitwise_and" | "bitwise_or" if node.dtype == "bool" and node.lanes > 1:
-                return (
-                    f"{wrap(args[0], UNARY)} {'&' if node.op == 'bitwise_and' else '|'} "
-                    f"{wrap(args[1], UNARY)}",
-                    BITS,
-                )
+                symbol = "&" if node.op == "bitwise_and" else "|"
+                return f"{wrap(args[0], UNARY)} {symbol} {wrap(args[1], UNARY)}", BITS
             case "checked":
                 dtype = node.args[0].dtype
                 wide = "int64" if itemsize(dtype) == 8 and dtype != INDEX else "int32"
@@ -212,8 +187,8 @@ class WgslEmitter(Emitter):
     def constant(self, name: str, node: Expr) -> str:
         return f"let {name}"
 
-    def variable(self, name: str, buffer: Buffer) -> str:
-        kind = self.type(buffer.dtype, buffer.lanes)
+    def variable(self, buffer: Buffer) -> str:
+        name, kind = self.symbols.declare("buffer", buffer.name), self.type(buffer.dtype, buffer.lanes)
         for extent in reversed(buffer.shape):
             kind = f"array<{kind}, {max(int(extent.hi), 1)}>"
         return f"var{'<workgroup>' * (buffer.scope == 'local')} {name}: {kind}"
@@ -236,16 +211,14 @@ class WgslEmitter(Emitter):
             self.bound(binding(position), f"var {self.symbols('buffer', name)}: texture_2d<f32>")
         if array.role != "input":
             kind = f"texture_storage_2d<rgba{8 * itemsize(array.dtype)}float, write>"
-            self.bound(
-                binding(position, True), f"var {self.symbols.declare('store', name, f'{name}_out')}: {kind}"
-            )
+            out = self.symbols.declare("store", name, f"{name}_out")
+            self.bound(binding(position, True), f"var {out}: {kind}")
 
     def storage(self, position: int, buffer: Buffer, written: bool) -> None:
         name, packed = self.symbols("buffer", buffer.name), self.is_packed(buffer)
         kind = ("atomic<u32>" if written else "u32") if packed else self.type(buffer.dtype, buffer.lanes)
-        self.bound(
-            binding(position), f"var<storage, {'read_write' if written else 'read'}> {name}: array<{kind}>"
-        )
+        access = "read_write" if written else "read"
+        self.bound(binding(position), f"var<storage, {access}> {name}: array<{kind}>")
         if not packed:
             return
         bits, own = 8 * itemsize(buffer.dtype), TYPES[buffer.dtype]
@@ -275,9 +248,7 @@ class WgslEmitter(Emitter):
             else:
                 self.storage(position, array.buffer, (array.buffer, True) in uses)
         for stmt in st.declarations(module.everything, "local"):
-            self.line(
-                f"{self.variable(self.symbols.declare('buffer', stmt.buffer.name), stmt.buffer)};", stmt.steps
-            )
+            self.line(f"{self.variable(stmt.buffer)};", stmt.steps)
         self.line()
         for function in module.functions:
             self.comment(function.comment)
@@ -286,9 +257,8 @@ class WgslEmitter(Emitter):
                     f"{self.symbols.declare('value', p.name)}: {self.type(p.dtype)}" for p in function.params
                 )
                 returns = f" -> {self.type(function.returns)}" if function.returns else ""
-                with self.nested(
-                    f"fn {self.symbols('function', function.name)}({', '.join(params)}){returns}"
-                ):
+                name = self.symbols("function", function.name)
+                with self.nested(f"fn {name}({', '.join(params)}){returns}"):
                     self.block(function.body)
             self.line()
         ids = "@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_id) local_id: vec3<u32>"
