@@ -118,12 +118,7 @@ class StageSteps:
         self.s = self.s.reduce_across(self.full(loop), "local.x")
 
     def cache(
-        self,
-        tensor: str,
-        scope: Literal["local", "private"],
-        at: str,
-        vector: int = 1,
-        computed: bool = False,
+        self, tensor: str, scope: Literal["local", "private"], at: str, vector: int, computed: bool = False
     ) -> None:
         if computed:
             self.s = self.s.compute_at(tensor, at=self.full(at), scope=scope, vector=vector)
@@ -133,11 +128,10 @@ class StageSteps:
     def accumulate(self, at: str) -> None:
         self.s = self.s.cache_write(self.name, "private", at=self.full(at))
 
-    def item_per_pass(self, loops: Sequence[str], items: int) -> tuple[str, str]:
+    def item_per_pass(self, loops: Sequence[str], items: int) -> None:
         """Fuses loops, and runs them as groups of `items` work-items."""
         group, item = self.split(self.fuse(loops, "flat"), items, "group", "item")
         self.bind({group: "group.x", item: "local.x"})
-        return group, item
 
     def chunk_per_group(self, loops: Sequence[str], passes: int) -> str:
         """Fuses loops, and gives `passes` of them to each group of one work-item. Gives the serial loop."""

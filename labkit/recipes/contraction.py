@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
@@ -27,6 +27,26 @@ class Contraction:
     rows: list[str]
     columns: list[str]
     dtype: str
+
+    @property
+    def cacheable(self) -> bool:
+        """Not if both operands are one array: one cache could not hold both tiles."""
+        return self.a.buffer is not self.b.buffer
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """The knobs for a group's tiles on a GPU. A recipe that does not offer one leaves it at its default."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    barrier: BarrierKind
+    unroll: bool = True
+    fetch: Fetch = "auto"
+    pack: str = "none"
+    registers: int = 0
 
 
 def recognise(stage: Stage) -> Contraction | None:
@@ -60,31 +80,14 @@ def _lanes(steps: StageSteps, at: Load, most: int, aligned: bool) -> tuple[int, 
     for loop in reversed(steps.stage.loops.names):
         if steps.stride(at, loop) == 1 and (steps.extent(loop) > 4 or loop in steps.spatial):
             whole = [steps.stage.loops[loop].var.extent] if aligned or len(at.vars) > 2 else []
-            whole += (
-                [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})] if aligned else []
-            )
-            return next(
-                n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole)
-            ), loop in steps.reducing
+            if aligned:
+                whole.append(alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)}))
+            widths = (n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole))
+            return next(widths), loop in steps.reducing
     # No single loop is long and contiguous, but the reduction's loops together may be, as a filter's are.
     dense = at.vars >= set(steps.reducing) and len(at.vars - set(steps.reducing)) == 1
     along_k = bool(at.args) and not at.args[-1].vars & set(steps.spatial)
     return (most if dense and along_k and steps.extent(*steps.reducing) % most == 0 else 1), along_k
-
-
-def _cache(
-    steps: StageSteps,
-    c: Contraction,
-    at: Load,
-    scope: Literal["local", "private"],
-    site: str,
-    vector: int,
-    fused: set[str],
-) -> bool:
-    if c.a.buffer is c.b.buffer:  # one cache could not hold both tiles
-        return False
-    steps.cache(at.buffer.name, scope, site, vector, computed=at.buffer.name in fused)
-    return True
 
 
 def _on_cpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
@@ -102,25 +105,21 @@ def _on_cpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
         ji, jv = steps.split(ji, vector, "ji", "jv")
         io, ii = steps.split(i, rows, "io", "ii")
         strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
-        strip, io = (
-            steps.split(io, -(-steps.extent(io) // strips), "strip", "io")
-            if steps.is_fixed(io)
-            else steps.split(io, 128, "strip", "io")
-        )
+        each = -(-steps.extent(io) // strips) if steps.is_fixed(io) else 128
+        strip, io = steps.split(io, each, "strip", "io")
         passes = -(-steps.extent(k) // depth)
-        ko, ki = steps.split(
-            k, -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512), "ko", "ki"
-        )
+        depth = -(-steps.extent(k) // passes) if steps.is_fixed(k) else min(depth, 512)
+        ko, ki = steps.split(k, depth, "ko", "ki")
         ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
-        outer, packed_at = (
-            ([ko, io], ko) if steps.extent(ko) > 1 or not steps.is_fixed(ko) else ([io, ko], strip)
-        )
+        one_panel = steps.extent(ko) == 1 and steps.is_fixed(ko)
+        outer, packed_at = ([io, ko], strip) if one_panel else ([ko, io], ko)
         steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
         steps.vectorize(jv)
         steps.accumulate(io)
-        _cache(steps, c, c.b, "private", packed_at, min(fill, vector), fused)
+        if c.cacheable:
+            steps.cache(c.b.buffer.name, "private", packed_at, min(fill, vector), c.b.buffer.name in fused)
 
     knobs = {
         "rows": knob_around(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
@@ -137,11 +136,8 @@ def _tile(steps: StageSteps, c: Contraction, target: Target, sizes: list[tuple[i
     m, n = steps.extent(*c.rows), steps.extent(*c.columns)
     for rows, columns in sizes:
         groups = steps.extent(*c.batch) * -(-m // rows) * -(-n // columns)
-        if (
-            rows < 2 * m
-            and columns < 2 * n
-            and groups >= (4 if rows > 64 or columns > 64 else 0.9) * target.compute_units * 0.95
-        ):
+        wanted = (4 if rows > 64 or columns > 64 else 0.9) * target.compute_units * 0.95
+        if rows < 2 * m and columns < 2 * n and groups >= wanted:
             return rows, columns
     return sizes[-1]
 
@@ -166,27 +162,17 @@ def _bind_tiles(steps: StageSteps, batch: list[str], io: str, jo: str, band: int
     return [outer, inner]
 
 
-def _overlap(
-    steps: StageSteps,
-    ko: str,
-    stages: int,
-    barrier: BarrierKind,
-    registers: int,
-    unroll: bool,
-    fetch: Fetch = "auto",
-) -> None:
-    if stages > 1:
-        steps.s = steps.s.pipeline(steps.full(ko), stages=stages, barrier=barrier, fetch=fetch, unroll=unroll)
+def _overlap(steps: StageSteps, ko: str, tiling: _Tiling, registers: int) -> None:
+    if tiling.stages > 1:
+        steps.s = steps.s.pipeline(
+            steps.full(ko), tiling.stages, tiling.barrier, tiling.fetch, unroll=tiling.unroll
+        )
     if registers:
         steps.s = steps.s.limit_registers(registers)
 
 
 def _packable(c: Contraction, fused: set[str]) -> bool:
-    return (
-        not fused
-        and c.a.buffer is not c.b.buffer
-        and not any(index.reads for at in (c.a, c.b) for index in at.args)
-    )
+    return c.cacheable and not fused and not any(index.reads for at in (c.a, c.b) for index in at.args)
 
 
 def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) -> Pattern:
@@ -197,46 +183,36 @@ def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
     a_lanes, a_along_k = _lanes(steps, c.a, 4, aligned=True)
     b_lanes, b_along_k = _lanes(steps, c.b, 4, aligned=True)
 
-    def apply(
-        steps: StageSteps,
-        rows: int,
-        columns: int,
-        depth: int,
-        item_rows: int,
-        item_columns: int,
-        stages: int,
-        barrier: BarrierKind,
-        unroll: bool,
-        pack: str = "none",
-        registers: int = 0,
-    ) -> None:
+    def apply(steps: StageSteps, item_rows: int, item_columns: int, **shared: Any) -> None:
+        tiling = _Tiling(**shared)
         batch, i, j, k = _as_matrices(steps, c)
-        io, ii = steps.split(i, rows, "io", "ii")
-        ib, ii = steps.split(ii, max(rows * 4 // item_rows, 4), "ib", "ii")
+        io, ii = steps.split(i, tiling.rows, "io", "ii")
+        ib, ii = steps.split(ii, max(tiling.rows * 4 // item_rows, 4), "ib", "ii")
         y, ii = steps.split(ii, 4, "y", "ii")
-        jo, ji = steps.split(j, columns, "jo", "ji")
-        jb, ji = steps.split(ji, max(columns * 4 // item_columns, 4), "jb", "ji")
+        jo, ji = steps.split(j, tiling.columns, "jo", "ji")
+        jb, ji = steps.split(ji, max(tiling.columns * 4 // item_columns, 4), "jb", "ji")
         x, jv = steps.split(ji, 4, "x", "jv")
         z, x = steps.split(x, min(8, steps.extent(x)), "z", "x")  # a warp of 8 x 4 items reads the least
-        ko, ki = steps.split(k, depth, "ko", "ki")
+        ko, ki = steps.split(k, tiling.depth, "ko", "ki")
         steps.reorder(*batch, io, jo, z, y, x, ko, ki, ib, ii, jb, jv)
         _bind_tiles(steps, batch, io, jo, 1)
         steps.bind({z: "local.z", y: "local.y", x: "local.x"})
-        steps.unroll(*[ki] * (c.a.buffer is not c.b.buffer), ib, ii, jb)  # uncached, every pass has guards
+        steps.unroll(*[ki] * c.cacheable, ib, ii, jb)  # uncached, every pass has guards
         steps.vectorize(jv)
         steps.accumulate(x)
         for at, lanes, along_k in ((c.a, a_lanes, a_along_k), (c.b, b_lanes, b_along_k)):
-            if pack == "both" or (pack == "a" and at is c.a):
+            if tiling.pack == "both" or (tiling.pack == "a" and at is c.a):
                 _pack(steps, at, [*batch, io, jo, ko, ki, ib, jb, z, y, x, ii, jv], 4)
                 lanes, along_k = 4, False
-            if not _cache(steps, c, at, "local", ko, lanes, fused):
+            if not c.cacheable:
                 return
+            steps.cache(at.buffer.name, "local", ko, lanes, computed=at.buffer.name in fused)
             if along_k:
                 steps.s = steps.s.transpose_cache(at.buffer.name).pad_cache(at.buffer.name, 4)
         for at in (c.a, c.b):
             steps.cache(at.buffer.name, "private", ki, 4)
         most = max(_REGISTERS_A_GROUP // steps.extent(z, y, x) // 8 * 8, 16)
-        _overlap(steps, ko, stages, barrier, min(registers, most), unroll)
+        _overlap(steps, ko, tiling, min(tiling.registers, most))
 
     step_bytes = 2 * (sum(tile) + 8) * max(itemsize(c.a.dtype), itemsize(c.b.dtype), 4)  # two padded stages
     each = 8 if max(tile) > 64 else 4
@@ -252,9 +228,8 @@ def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
     }
     if _packable(c, fused):
         large = min(steps.extent(*c.rows), steps.extent(*c.columns)) >= 1000
-        knobs["pack"] = knob(
-            "none", "a", "both", default="both" if large and min(a_lanes, b_lanes) < 4 else "none"
-        )
+        packs = large and min(a_lanes, b_lanes) < 4
+        knobs["pack"] = knob("none", "a", "both", default="both" if packs else "none")
     if target.ptx:  # with no cap, ptxas saves registers by putting off the fetch of the next tile
         knobs["registers"] = knob_around(168 if max(tile) >= 64 and not wide else 0, 0, 96, 128, 168, 255)
     return Pattern(knobs, apply)
@@ -264,43 +239,27 @@ def _on_tensor_cores(steps: StageSteps, c: Contraction, target: Target, fused: s
     tile = _tile(steps, c, target, [(128, 128), (128, 64), (64, 64)])
     lanes = {at: _lanes(steps, at, 8, aligned=True)[0] for at in (c.a, c.b)}
 
-    def apply(
-        steps: StageSteps,
-        rows: int,
-        columns: int,
-        depth: int,
-        warp_rows: int,
-        warp_columns: int,
-        stages: int,
-        barrier: BarrierKind,
-        band: int,
-        registers: int,
-        fetch: Fetch,
-        pack: str = "none",
-    ) -> None:
+    def apply(steps: StageSteps, warp_rows: int, warp_columns: int, band: int, **shared: Any) -> None:
+        tiling = _Tiling(**shared)
         batch, i, j, k = _as_matrices(steps, c)
-        io, ii = steps.split(i, rows, "io", "ii")
-        z, ii = steps.split(ii, min(warp_rows, rows), "z", "ii")
-        jo, ji = steps.split(j, columns, "jo", "ji")
-        y, ji = steps.split(ji, min(warp_columns, columns), "y", "ji")
-        ko, ki = steps.split(k, depth, "ko", "ki")
+        io, ii = steps.split(i, tiling.rows, "io", "ii")
+        z, ii = steps.split(ii, min(warp_rows, tiling.rows), "z", "ii")
+        jo, ji = steps.split(j, tiling.columns, "jo", "ji")
+        y, ji = steps.split(ji, min(warp_columns, tiling.columns), "y", "ji")
+        ko, ki = steps.split(k, tiling.depth, "ko", "ki")
         steps.reorder(*batch, io, jo, z, y, ko, ii, ji, ki)
         rows_of_tiles = _bind_tiles(steps, batch, io, jo, band)
         steps.bind({z: "local.z", y: "local.y"})
         steps.accumulate(y)
         for at in (c.a, c.b):
-            packs = pack == "both" or (pack == "a" and at is c.a)
+            packs = tiling.pack == "both" or (tiling.pack == "a" and at is c.a)
             if packs:
-                _pack(
-                    steps,
-                    at,
-                    [*batch, *rows_of_tiles, jo, ko, *([z, ii, ki] if at is c.a else [ki, y, ji])],
-                    8,
-                )
-            _cache(steps, c, at, "local", ko, 8 if packs else lanes[at], fused)
+                within = [z, ii, ki] if at is c.a else [ki, y, ji]
+                _pack(steps, at, [*batch, *rows_of_tiles, jo, ko, *within], 8)
+            steps.cache(at.buffer.name, "local", ko, 8 if packs else lanes[at], at.buffer.name in fused)
             steps.s = steps.s.swizzle_cache(at.buffer.name)
         steps.s = steps.s.tensor_core(*map(steps.full, (ii, ji, ki)))
-        _overlap(steps, ko, stages, barrier, registers, True, fetch)
+        _overlap(steps, ko, tiling, tiling.registers)
 
     knobs = {
         "rows": knob_around(tile[0], 64, 128, 256),
@@ -331,7 +290,7 @@ def fusable(s: Schedule, name: str, c: Contraction, target: Target) -> set[str]:
         windowed = any(len(index.vars) > 1 for index in at.args)
         if stage and only_reader and not (windowed or in_epilogue or main_reductions(stage.definition.body)):
             found.add(stage.name)
-    return set() if c.a.buffer is c.b.buffer else found - set(plan.algorithm.output_names)
+    return found - set(plan.algorithm.output_names) if c.cacheable else set()
 
 
 def pattern(s: Schedule, name: str, c: Contraction, target: Target) -> Pattern:
@@ -340,5 +299,5 @@ def pattern(s: Schedule, name: str, c: Contraction, target: Target) -> Pattern:
         return _on_cpu(steps, c, target, fused)
     factors = set(main_reductions(steps.stage.definition.body)[0].body.args)
     plain = factors == {alg.cast(at, "float32") for at in (c.a, c.b)}
-    halves = plain and c.a.dtype == c.b.dtype == "float16" and c.a.buffer is not c.b.buffer
+    halves = plain and c.a.dtype == c.b.dtype == "float16" and c.cacheable
     return (_on_tensor_cores if halves and target.ampere else _on_gpu)(steps, c, target, fused)

@@ -32,14 +32,11 @@ def texel_axis(plan: Plan, stage: Stage) -> str | None:
 def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
     loops, axis = stage.loops, stage.definition.axes[plan.textures[stage.name].axis]
     vector = next((loop for loop in loops if loop.mode == "vector"), None)
-    if (
-        vector is None
-        or alg.fixed(vector.var.extent) != 4
-        or alg.mod(loops.values[axis.name], 4) is not vector.var
-    ):
+    position = loops.values[axis.name]
+    if vector is None or alg.fixed(vector.var.extent) != 4 or alg.mod(position, 4) is not vector.var:
         return False
     others = [value for name, value in loops.values.items() if name != axis.name]
-    others += [guard for guard in loops.guards if guard is not alg.less(loops.values[axis.name], axis.extent)]
+    others += [guard for guard in loops.guards if guard is not alg.less(position, axis.extent)]
     return not plan.caches_in(stage.name) and not any(vector.var.name in e.vars for e in others)
 
 
@@ -47,11 +44,8 @@ def _by_texel(s: Schedule, stage: Stage) -> Schedule:
     axis = texel_axis(s.plan, stage)
     if axis is None or stage.loops.history or s.plan.caches_in(stage.name):
         return s
-    prefix, outer, lane = (
-        f"{stage.name}.",
-        fresh(f"{axis}4", stage.loops.names),
-        fresh("lane", stage.loops.names),
-    )
+    prefix = f"{stage.name}."
+    outer, lane = fresh(f"{axis}4", stage.loops.names), fresh("lane", stage.loops.names)
     s = s.split(prefix + axis, 4, into=(outer, lane))
     order = sorted(s.plan.stages[stage.name].loops.names, key=lambda name: name == lane)
     return s.reorder(*(prefix + name for name in order)).vectorize(prefix + lane)
@@ -110,15 +104,13 @@ def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
         if inner and target.gpu and not takes_items and not any(x.name in sites | piped for x in inner):
             s, name = joined(s, inner, "tile")
             size = min(items, alg.product(loop.var.extent for loop in inner).hi)
-            s = s.split(name, max(int(size), 1), into=(fresh("round", loops.names), item)).bind(
-                {prefix + item: "local.x"}
-            )
+            s = s.split(name, max(int(size), 1), into=(fresh("round", loops.names), item))
+            s = s.bind({prefix + item: "local.x"})
         return s
     if target.gpu:
         size = min(items, alg.product(loop.var.extent for loop in run).hi)
-        return s.split(outer, max(int(size), 1), into=(group, item)).bind(
-            {prefix + group: "group.x", prefix + item: "local.x"}
-        )
+        s = s.split(outer, max(int(size), 1), into=(group, item))
+        return s.bind({prefix + group: "group.x", prefix + item: "local.x"})
     return s.split(outer, _chunk(run, loops, target), into=(group, item)).bind({prefix + group: "group.x"})
 
 

@@ -72,16 +72,12 @@ def _main_read(steps: StageSteps) -> Load | None:
 
 def _aligned_lanes(steps: StageSteps, loop: str, most: int) -> int:
     """The widest vector along `loop` that starts on a multiple of its size in every array."""
-    extent = steps.stage.loops[loop].var.extent
-    starts = [
-        alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)})
-        for at in steps.accesses()
-        if steps.stride(at, loop) == 1
-    ]
+    along = [at for at in steps.accesses() if steps.stride(at, loop) == 1]
+    starts = [alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)}) for at in along]
+    if steps.spatial[1:]:
+        starts.append(steps.stage.loops[loop].var.extent)
     lanes = most
-    while lanes > 1 and not all(
-        alg.multiple_of(e, lanes) for e in (*starts, *([extent] if steps.spatial[1:] else []))
-    ):
+    while lanes > 1 and not all(alg.multiple_of(start, lanes) for start in starts):
         lanes //= 2
     return lanes
 
@@ -180,9 +176,8 @@ def _on_gpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
             unroll = -(-pieces // (32 * -(-pieces // (32 * unroll)))) if steps.is_fixed(piece) else unroll
             rest, x = steps.split(piece, 32, "rest", "x")
             chunk, turn = steps.split(rest, unroll, "chunk", "turn")
-            group, y = steps.split(
-                steps.fuse([*loops[:-1], chunk], "strip"), max(items // 32, 1), "group", "y"
-            )
+            strip = steps.fuse([*loops[:-1], chunk], "strip")
+            group, y = steps.split(strip, max(items // 32, 1), "group", "y")
             steps.bind({group: "group.x", y: "local.y", x: "local.x"})
         else:
             piece, lane = steps.split(steps.fuse(loops, "flat"), vector, "piece", "lane")
@@ -195,14 +190,9 @@ def _on_gpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
     vector = lanes if lanes * width >= 4 or by_rows else max(4 // width, 1)
     if repeating and (steps.extent(*loops[loops.index(repeating) + 1 :]) % vector or _tested(steps)):
         vector = 1
-    in_flight = (
-        32 if len(loops) > 3 or (width < 4 and vector > 1) else 16
-    )  # bytes; more where indices are dear
-    unroll = (
-        max(min(in_flight // (vector * width * steps.extent(*near)), 16), 1)
-        if narrow or len(loops) > 3
-        else 1
-    )
+    deep = len(loops) > 3
+    in_flight = 32 if deep or (width < 4 and vector > 1) else 16  # bytes; more where indices are dear
+    unroll = max(min(in_flight // (vector * width * steps.extent(*near)), 16), 1) if narrow or deep else 1
     knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16), "unroll": knob_around(unroll, 1, 2, 4, 8, 16, 32)}
     return Pattern(knobs | {"items": knob_around(min(256, target.max_items), 64, 128, 512)}, apply)
 
@@ -214,55 +204,36 @@ def _on_cpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
     def apply(steps: StageSteps, vector: int, chunk: int) -> None:
         loops = [loop for loop in _tidy(steps).spatial if loop not in near]
         short: list[str] = []
-        while (
-            loops[1:]
-            and steps.is_fixed(loops[-1])
-            and steps.extent(loops[-1]) < _SHORT
-            and steps.extent(loops[-1], *short, *near) <= 2 * _SHORT
-        ):
+        while loops[1:] and steps.is_fixed(loops[-1]):
+            if steps.extent(loops[-1]) >= _SHORT or steps.extent(loops[-1], *short, *near) > 2 * _SHORT:
+                break
             short.insert(0, loops.pop())
         steps.reorder(*loops, *near, *short)
         nested, each = [loops.pop()], steps.extent(*near, *short)
-        while (
-            loops[1:]
-            and steps.is_fixed(loops[-1], *nested)
-            and steps.extent(loops[-1], *nested) * each <= chunk
-        ):
+        while loops[1:] and steps.is_fixed(loops[-1], *nested):
+            if steps.extent(loops[-1], *nested) * each > chunk:
+                break
             nested.insert(0, loops.pop())
         if not loops or steps.extent(*nested) * each > chunk or not steps.is_fixed(*nested):
-            length = min(
-                max(chunk // each, vector),
-                power_above(steps.extent(*nested)) if steps.is_fixed(*nested) else chunk,
-            )
+            longest = power_above(steps.extent(*nested)) if steps.is_fixed(*nested) else chunk
+            length = min(max(chunk // each, vector), longest)
             outer, nested[0] = steps.split(nested[0], length, f"{nested[0]}o", f"{nested[0]}i")
             loops.append(outer)
         steps.chunk_per_group(loops, min(chunk // (steps.extent(*nested) * each), steps.extent(*loops)))
         steps.unroll(*near, *short)
-        if (
-            vector > 1
-            and not short
-            and steps.is_fixed(nested[-1])
-            and steps.extent(nested[-1]) <= 16 * vector
-        ):
-            steps.vectorize(nested[-1])  # a short row becomes a few vectors of falling width, with no guard
-        elif vector > 1 and not short:
-            steps.vectorize(
-                steps.split(nested[-1], min(vector, steps.extent(nested[-1])), "piece", "lane")[1]
-            )
+        if vector > 1 and not short:
+            row = nested[-1]
+            # A short row is not split: it becomes a few vectors of falling width, with no guard.
+            if not steps.is_fixed(row) or steps.extent(row) > 16 * vector:
+                _, row = steps.split(row, min(vector, steps.extent(row)), "piece", "lane")
+            steps.vectorize(row)
 
     total = math.prod(steps.extent(loop) for loop in steps.spatial)
     chunk = max(min(_CPU_BYTES_A_GROUP // width, power_below(total // (4 * target.compute_units))), 1024)
     contiguous = {steps.stride(at, last) for at in steps.accesses()} <= {0, 1, -1}
-    vector = (
-        min(max(target.vector_bytes // width, 1), 16, power_below(steps.extent(last))) if contiguous else 1
-    )
-    return Pattern(
-        {
-            "vector": knob_around(vector, 1, 2, 4, 8, 16),
-            "chunk": knob_around(chunk, 1024, 4096, 16384, 65536),
-        },
-        apply,
-    )
+    widest = min(max(target.vector_bytes // width, 1), 16, power_below(steps.extent(last)))
+    knobs = {"vector": knob_around(widest if contiguous else 1, 1, 2, 4, 8, 16)}
+    return Pattern(knobs | {"chunk": knob_around(chunk, 1024, 4096, 16384, 65536)}, apply)
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
@@ -270,9 +241,8 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     if not steps.spatial:
         return Pattern({}, lambda steps: None)
     *outer, last = steps.spatial
-    width = max(
-        itemsize(at.dtype) for at in steps.accesses() if steps.stride(at, last) != 0 or at.buffer.name == name
-    )
+    moving = [at for at in steps.accesses() if steps.stride(at, last) != 0 or at.buffer.name == name]
+    width = max(itemsize(at.dtype) for at in moving)
     streaming, source = _on_gpu if target.gpu else _on_cpu, _main_read(steps)
     if source is None:
         return streaming(steps, target, [], width)
@@ -283,16 +253,14 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     across: list[str] = []
     for loop in reversed(steps.spatial[steps.spatial.index(along) + 1 :]):
         across = [loop, *across] if steps.extent(*across) < 32 else across
-    plain = sum(at.buffer is source.buffer for at in steps.accesses()) == 1 and not any(
-        at.reads for at in source.args
-    )
+    read_once = sum(at.buffer is source.buffer for at in steps.accesses()) == 1
+    plain = read_once and not any(at.reads for at in source.args)
     if plain and min(steps.extent(along), steps.extent(*across)) > _SHORT:
         return _transposing(steps, target, source, along, across, width)
     near: list[str] = []
     for n, loop in enumerate(outer):
-        far_in_result = steps.extent(*steps.spatial[n + 1 :]) * width > (
-            0 if target.gpu and not strides.get(loop) else 4096
-        )
+        far = 0 if target.gpu and not strides.get(loop) else 4096
+        far_in_result = steps.extent(*steps.spatial[n + 1 :]) * width > far
         close_in_source = strides.get(loop, _LINE_BYTES) * width < _LINE_BYTES
         if far_in_result and close_in_source and steps.is_fixed(loop) and steps.extent(loop, *near) <= _SHORT:
             near.append(loop)

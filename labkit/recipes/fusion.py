@@ -50,9 +50,8 @@ class _Reader:
 
 def _only_moves(body: Expr) -> bool:
     values = (node for node in walk(body) if node.dtype not in ("index", "bool"))
-    return len(list(find(body, Load))) <= 1 and not any(
-        isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values
-    )
+    computes = (isinstance(node, Reduce) or (isinstance(node, Op) and node.op != "where") for node in values)
+    return len(list(find(body, Load))) <= 1 and not any(computes)
 
 
 def _nests(body: Expr) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 from labkit.ir.target import Target
@@ -41,11 +41,8 @@ def _image_like(s: Schedule, target: Target) -> list[str]:
     plan = s.plan
     if not target.max_image[0] or any(stage.definition.body.reduces for stage in plan.stages.values()):
         return []
-    return [
-        name
-        for name, b in plan.buffers.items()
-        if len(b.shape) in (4, 5) and b.dtype in ("float32", "float16")
-    ]
+    floats = {name: b for name, b in plan.buffers.items() if b.dtype in ("float32", "float16")}
+    return [name for name, b in floats.items() if len(b.shape) in (4, 5)]
 
 
 def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
@@ -54,18 +51,12 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
     """
     start = fused(outputs)
     patterns = _patterns(start, target)
-    labels = {
-        name: {
-            own: own if n == 0 else f"{name}_{own}" if name.isidentifier() else f"stage{n}_{own}"
-            for own in pattern.knobs
-        }
-        for n, (name, pattern) in enumerate(patterns.items())
-    }
-    knobs: dict[str, Knob] = {
-        label: strict(patterns[name].knobs[own], own in _OFF_AT_ZERO)
-        for name in patterns
-        for own, label in labels[name].items()
-    }
+    labels: dict[str, dict[str, str]] = {}
+    knobs: dict[str, Knob] = {}
+    for n, (name, pattern) in enumerate(patterns.items()):
+        prefix = "" if n == 0 else f"{name}_" if name.isidentifier() else f"stage{n}_"
+        labels[name] = {own: prefix + own for own in pattern.knobs}
+        knobs |= {prefix + own: strict(k, own in _OFF_AT_ZERO) for own, k in pattern.knobs.items()}
     if images := _image_like(start, target):
         knobs["storage"] = strict(knob("buffer", "texture"))
 
@@ -81,8 +72,6 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
             s = steps.s
         return s
 
-    parameters = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=k) for name, k in knobs.items()
-    ]
-    recipe.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    parameters = [Parameter(name, Parameter.KEYWORD_ONLY, default=k) for name, k in knobs.items()]
+    recipe.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return recipe

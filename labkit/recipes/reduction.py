@@ -31,16 +31,13 @@ def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vec
         items = min(items, power_above(steps.extent(*steps.reducing)))
         _share_row(steps, target, items, vector)
     elif spatial:
-        rest, lane = steps.split(
-            spatial[-1], min(vector, power_above(steps.extent(spatial[-1]))), "piece", "lane"
-        )
+        vector = min(vector, power_above(steps.extent(spatial[-1])))
+        rest, lane = steps.split(spatial[-1], vector, "piece", "lane")
         spatial = [*spatial[:-1], rest]
         steps.reorder(*steps.reducing, lane)
         steps.vectorize(lane)
-        if short := [
-            loop for loop in steps.reducing if steps.is_fixed(loop) and steps.extent(*steps.reducing) <= 32
-        ]:
-            steps.unroll(*short)
+        if steps.extent(*steps.reducing) <= 32:
+            steps.unroll(*filter(steps.is_fixed, steps.reducing))
     if not spatial:
         return
     if not target.gpu:
@@ -77,25 +74,19 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         items = min(128, target.max_items) if target.gpu else 1
         last = steps.extent(*steps.spatial[-1:])
         vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
-        vector = (
-            min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1
-        )  # a CPU sums whole pages
+        # A CPU sums whole pages.
+        vector = min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1
         busy = -(-outputs // (items * vector))
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
     wanted = (8 if target.gpu else 2) * target.compute_units
-    can_part = len(found) == 1 and length >= 4 * _LONG
+    can_part = len(found) == 1 and length >= 4 * _LONG and steps.is_fixed(*steps.reducing)
     least = 16 * items * vector if along_rows else _LONG
-    parts = (
-        power_below(min(wanted // busy, length // least))
-        if can_part and steps.is_fixed(*steps.reducing)
-        else 1
-    )
+    parts = power_below(min(wanted // busy, length // least)) if can_part else 1
 
     def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1) -> None:
         if parts > 1:
-            each = (
-                -(-length // (parts * items * vector)) * items * vector if along_rows else -(-length // parts)
-            )
+            stride = items * vector if along_rows else 1
+            each = -(-length // (parts * stride)) * stride
             part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
             steps.s = steps.s.partial(steps.full(part))
             names = list(steps.s.plan.stages)
@@ -108,11 +99,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
 
     knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
     knobs |= {"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}
-    knobs |= (
-        {"parts": knob_around(parts, 1, 4, 16, 64, 256, 1024)}
-        if can_part and steps.is_fixed(*steps.reducing)
-        else {}
-    )
+    knobs |= {"parts": knob_around(parts, 1, 4, 16, 64, 256, 1024)} if can_part else {}
     return Pattern(knobs, apply)
 
 
@@ -135,11 +122,10 @@ def row_members(s: Schedule, name: str) -> list[str]:
         if latest in plan.algorithm.output_names or any(reader.name not in members for reader in readers):
             continue
         own, found = other.definition.buffer.shape, main_reductions(other.definition.body)
-        fits = (
-            own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]]
-            if found
-            else own == shape
-        )
+        if found:
+            fits = own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]]
+        else:
+            fits = own == shape
         reads = [
             (at, reader.definition.axes)
             for reader in readers
@@ -186,11 +172,9 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
                 _share_row(inner, target, items, vector)
                 steps.s = inner.s
             if member not in between or keeps:
-                steps.cache(
-                    member, "private", row, min(vector, 16) if member in between else 1, computed=True
-                )
+                lanes = min(vector, 16) if member in between else 1
+                steps.cache(member, "private", row, lanes, computed=True)
 
     knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
-    return Pattern(
-        knobs | ({"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}), apply
-    )
+    knobs |= {"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}
+    return Pattern(knobs, apply)
