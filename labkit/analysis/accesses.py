@@ -114,19 +114,15 @@ def _bank_cycles(addresses: Sequence[int], width: int) -> tuple[int, int]:
     together = max(BANKS * 4 // max(width, 4), 1)
     cycles = []
     for start in range(0, len(addresses), together):
-        words = {
-            address // 4 + n
-            for address in addresses[start : start + together]
-            for n in range(max(width // 4, 1))
-        }
+        served = addresses[start : start + together]
+        words = {address // 4 + n for address in served for n in range(max(width // 4, 1))}
         cycles.append(max(Counter(word % BANKS for word in words).values()))
     return sum(cycles), len(cycles)
 
 
 def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
-    sectors = {
-        sector for a in addresses for sector in range(a // SECTOR_BYTES, (a + width - 1) // SECTOR_BYTES + 1)
-    }
+    spans = (range(a // SECTOR_BYTES, (a + width - 1) // SECTOR_BYTES + 1) for a in addresses)
+    sectors = {sector for span in spans for sector in span}
     return len(sectors), -(-len(set(addresses)) * width // SECTOR_BYTES)
 
 
@@ -136,15 +132,10 @@ def _describe(
     at, size = site.at, itemsize(site.at.dtype)
     shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]
     texels = [alg.index(n) for n in (1, target.max_image[1], 4)]
-    address = (
-        at.args[0]
-        if at.buffer.scope == "global"
-        else alg.flat(at.args, texels if at.buffer.scope == "texture" else shape)
-    )
-    loops = {
-        var.name: extent_of(var)
-        for var in (*(b.var for b in kernel.grid), *(loop.var for loop in site.loops))
-    }
+    extents = texels if at.buffer.scope == "texture" else shape
+    address = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, extents)
+    variables = [b.var for b in kernel.grid] + [loop.var for loop in site.loops]
+    loops = {var.name: extent_of(var) for var in variables}
     total, exact = count(loops, site.tests, SIZE)
     vector = next((loop.var for loop in site.loops if loop.mode == "vector"), None)
     lanes = 1
@@ -161,19 +152,15 @@ def _describe(
             break
     addresses = tuple(int(place) * size for place in (places[active] if active.any() else places))
     found = (_bank_cycles if at.buffer.scope == "local" else _sectors)(addresses, lanes * size)
-    moving = [b.var for b in kernel.grid if b.axis == "local.x"] + [
-        x.var for x in site.loops if x.mode == "serial"
-    ]
+    moving = [b.var for b in kernel.grid if b.axis == "local.x"]
+    moving += [x.var for x in site.loops if x.mode == "serial"]
     inner = vector if vector and vector.name in address.vars else moving[-1] if moving else None
-    stride = (
-        None
-        if inner is None
-        else size * abs(int(evaluate(address, {inner.name: 1}, SIZE) - evaluate(address, {}, SIZE)))
-    )
+    stride = None
+    if inner is not None:
+        stride = size * abs(int(evaluate(address, {inner.name: 1}, SIZE) - evaluate(address, {}, SIZE)))
     scattered = any(node.vars & {n for n, v in warp.items() if np.ndim(v)} for node in find(address, Load))
-    unrolled = math.prod(
-        extent_of(loop.var) for loop in site.loops if loop.mode != "serial" and loop.var.name in address.vars
-    )
+    at_once = [loop.var for loop in site.loops if loop.mode != "serial" and loop.var.name in address.vars]
+    unrolled = math.prod(map(extent_of, at_once))
     tight = takewhile(lambda loop: loop.mode != "serial", reversed(site.loops))
     shared = math.prod(extent_of(loop.var) for loop in tight if loop.var.name not in address.vars) or 1
     reuse = total / shared / max(math.prod(int(n.hi) for n in shape), 1)
@@ -187,10 +174,8 @@ def first_warp(kernel: KernelFunction, target: Target) -> dict[str, Any]:
     """The loop values of a warp in the middle group. "#" numbers its work-items."""
     items = np.arange(min(kernel.items, target.warp))
     ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(items, kernel.group_shape[::-1]), strict=True))
-    return {
-        "#": items,
-        **{b.var.name: ids.get(b.axis, max(extent_of(b.var) - 1, 0) // 2) for b in kernel.grid},
-    }
+    values = {b.var.name: ids.get(b.axis, max(extent_of(b.var) - 1, 0) // 2) for b in kernel.grid}
+    return {"#": items, **values}
 
 
 def accesses_of(compiled: Compiled) -> list[Access]:
@@ -208,8 +193,7 @@ def accesses_of(compiled: Compiled) -> list[Access]:
         stored = Counter[str]()
         for access in own:
             stored[access.name] += access.count * (access.kind == "write")
-        found += [
-            replace(a, reuse=a.count / a.shared / max(stored[a.name], 1)) if a.scope == "local" else a
-            for a in own
-        ]
+        for a in own:
+            reuse = a.count / a.shared / max(stored[a.name], 1)
+            found.append(replace(a, reuse=reuse) if a.scope == "local" else a)
     return found

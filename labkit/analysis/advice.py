@@ -7,8 +7,8 @@ prediction.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of
@@ -37,6 +37,10 @@ class Finding:
         return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}"
 
 
+def _passes(loops: Iterable[st.For]) -> int:
+    return math.prod(extent_of(loop.var) for loop in loops)
+
+
 @dataclass(frozen=True)
 class KernelFacts:
     """What the rules know about one kernel. `feedback` is the driver's own report, if it has been built."""
@@ -61,12 +65,9 @@ class KernelFacts:
 
         def visit(block: st.Block, loops: list[st.For]) -> Iterator[tuple[st.Store, list[st.For]]]:
             for stmt in block:
-                if (
-                    isinstance(stmt, st.Store)
-                    and is_op(stmt.value, "accumulate")
-                    and stmt.to.buffer.scope != "local"
-                ):
-                    yield stmt, loops
+                if isinstance(stmt, st.Store):
+                    if is_op(stmt.value, "accumulate") and stmt.to.buffer.scope != "local":
+                        yield stmt, loops
                 elif isinstance(stmt, st.For | st.If | st.Section):
                     yield from visit(stmt.body, [*loops, stmt] if isinstance(stmt, st.For) else loops)
 
@@ -74,11 +75,7 @@ class KernelFacts:
 
     @cached_property
     def multiply_adds(self) -> int:
-        return (
-            self.groups
-            * self.kernel.items
-            * sum(math.prod(extent_of(x.var) for x in loops) for _, loops in self.updates)
-        )
+        return self.groups * self.kernel.items * sum(_passes(loops) for _, loops in self.updates)
 
     def cycles(self, access: Access, transactions: int) -> float:
         cached = access.kind == "read" and access.reuse > 2
@@ -93,31 +90,19 @@ class KernelFacts:
 
 
 def _few_groups(facts: KernelFacts) -> Iterator[Finding]:
-    target, groups, items = facts.target, facts.groups, facts.kernel.items
-    wanted = target.compute_units * (_ITEMS_TO_HIDE_LATENCY if target.gpu else 1)
-    slowdown = max(
-        target.compute_units / max(groups, 1), math.sqrt(wanted / max(groups * items, 1)) if target.gpu else 1
-    )
+    units, groups, items = facts.target.compute_units, facts.groups, facts.kernel.items
+    waiting = math.sqrt(units * _ITEMS_TO_HIDE_LATENCY / max(groups * items, 1)) if facts.target.gpu else 1
     if sum(access.count for access in facts.far) > 1 << 15:
-        evidence = (
-            f"The launch has {groups:,} work-groups of {items} for {target.compute_units} compute units."
-        )
-        yield Finding(
-            "too few groups",
-            evidence,
-            "Use smaller tiles, bind more loops to groups, or split a sum with .partial.",
-            slowdown,
-        )
+        evidence = f"The launch has {groups:,} work-groups of {items} for {units} compute units."
+        advice = "Use smaller tiles, bind more loops to groups, or split a sum with .partial."
+        yield Finding("too few groups", evidence, advice, max(units / max(groups, 1), waiting))
 
 
 def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
     base = facts.least_cycles
     for scope in ("global", "local"):
-        own = [
-            a
-            for a in facts.accesses
-            if a.scope == scope and a.waste > 1.3 and a.transactions > a.ideal + (scope == "global")
-        ]
+        wasteful = [a for a in facts.accesses if a.scope == scope and a.waste > 1.3]
+        own = [a for a in wasteful if a.transactions > a.ideal + (scope == "global")]
         extra = [facts.cycles(a, a.transactions) - facts.cycles(a, a.ideal) for a in own]
         if not own:
             continue
@@ -126,8 +111,7 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
         if scope == "global":
             evidence = (
                 f"Neighbouring work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart, so a "
-                "request moves "
-                f"{worst.transactions} sectors of 32 B where {worst.ideal} would do."
+                f"request moves {worst.transactions} sectors of 32 B where {worst.ideal} would do."
             )
             advice = (
                 f"Bind the loop that runs along {worst.name}'s last axis to local.x, or turn a tile in "
@@ -139,33 +123,19 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
                 f"Work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart: a "
                 f"{worst.waste:.0f}-way conflict in its 32 banks."
             )
-            yield Finding(
-                "bank conflict",
-                evidence,
-                f"Add .pad_cache({worst.name!r}, 1), or swizzle_cache.",
-                1 + sum(extra) / base,
-            )
+            advice = f"Add .pad_cache({worst.name!r}, 1), or swizzle_cache."
+            yield Finding("bank conflict", evidence, advice, 1 + sum(extra) / base)
 
 
 def _spills(facts: KernelFacts) -> Iterator[Finding]:
-    cap, arrays = (
-        facts.registers or _MOST_REGISTERS,
-        [b for b in declared(facts.kernel, "private") if b.shape],
-    )
+    cap = facts.registers or _MOST_REGISTERS
+    arrays = [b for b in declared(facts.kernel, "private") if b.shape]
     advice = "Give each work-item a smaller tile, unroll the loops over it, or raise limit_registers."
-    if "spill_bytes" in facts.feedback and (
-        spilled := max(facts.feedback["spill_bytes"], facts.feedback.get("stack_bytes", 0))
-    ):
-        yield Finding(
-            "spills",
-            f"The driver keeps {spilled} B of each work-item in memory, not in registers.",
-            advice,
-            1.2 + spilled / 128,
-        )
-    elif (
-        "spill_bytes" not in facts.feedback
-        and (need := int(sum(b.nbytes for b in arrays)) // 4 + _SPARE_REGISTERS) > cap
-    ):
+    if "spill_bytes" in facts.feedback:
+        if spilled := max(facts.feedback["spill_bytes"], facts.feedback.get("stack_bytes", 0)):
+            evidence = f"The driver keeps {spilled} B of each work-item in memory, not in registers."
+            yield Finding("spills", evidence, advice, 1.2 + spilled / 128)
+    elif (need := int(sum(b.nbytes for b in arrays)) // 4 + _SPARE_REGISTERS) > cap:
         evidence = (
             f"Private arrays and indices need an estimated {need} registers, and a work-item may have {cap}."
         )
@@ -181,20 +151,12 @@ def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
             f"Each work-item has only {in_flight} B on their way from memory at a time; it takes about 16 "
             "to keep it busy."
         )
-        yield Finding(
-            "vector width",
-            evidence,
-            "Split the innermost loop and vectorize it.",
-            1 + min(share, 1) * ((16 / in_flight) ** 0.5 - 1),
-        )
-    if (items := facts.kernel.items) < facts.target.warp and facts.groups > 1:
-        evidence = (
-            f"A group of {items} leaves {facts.target.warp - items} of a warp's {facts.target.warp} lanes "
-            "idle."
-        )
-        yield Finding(
-            "small groups", evidence, "Bind a loop of 64 to 256 passes to local.x.", facts.target.warp / items
-        )
+        advice = "Split the innermost loop and vectorize it."
+        yield Finding("vector width", evidence, advice, 1 + min(share, 1) * ((16 / in_flight) ** 0.5 - 1))
+    items, warp = facts.kernel.items, facts.target.warp
+    if items < warp and facts.groups > 1:
+        evidence = f"A group of {items} leaves {warp - items} of a warp's {warp} lanes idle."
+        yield Finding("small groups", evidence, "Bind a loop of 64 to 256 passes to local.x.", warp / items)
 
 
 def _rereads(facts: KernelFacts) -> Iterator[Finding]:
@@ -207,23 +169,14 @@ def _rereads(facts: KernelFacts) -> Iterator[Finding]:
             f"{for_each_sum:.2g} reads for each multiply-add."
         )
         keep = ", share tiles with cache_read(..., 'local')," if facts.target.gpu else ""
-        yield Finding(
-            "reuse",
-            evidence,
-            f"Tile the loops{keep} and hold a block of results with cache_write.",
-            1 + 2 * for_each_sum,
-        )
+        advice = f"Tile the loops{keep} and hold a block of results with cache_write."
+        yield Finding("reuse", evidence, advice, 1 + 2 * for_each_sum)
 
 
 def _on_cpu(facts: KernelFacts) -> Iterator[Finding]:
-    target, total = facts.target, sum(a.instructions for a in facts.accesses) or 1
-    jumping = [
-        a
-        for a in facts.far
-        if (a.stride or 0) >= _LINE_BYTES
-        and a.in_flight < _LINE_BYTES // 2
-        and a.count / a.shared / a.reuse * a.element_bytes > 1 << 15
-    ]
+    width, total = facts.target.vector_bytes, sum(a.instructions for a in facts.accesses) or 1
+    strided = [a for a in facts.far if (a.stride or 0) >= _LINE_BYTES and a.in_flight < _LINE_BYTES // 2]
+    jumping = [a for a in strided if a.count / a.shared / a.reuse * a.element_bytes > 1 << 15]
     if jumping:
         worst = max(jumping, key=lambda a: a.count)
         evidence = (
@@ -235,44 +188,29 @@ def _on_cpu(facts: KernelFacts) -> Iterator[Finding]:
             "cache_read(..., 'private')."
         )
         yield Finding("stride", evidence, advice, 1 + 8 * sum(a.instructions for a in jumping) / total)
-    for store, loops in sorted(
-        facts.updates, key=lambda update: -math.prod(extent_of(x.var) for x in update[1])
-    )[:1]:
+    if facts.updates:
+        store, loops = max(facts.updates, key=lambda update: _passes(update[1]))
         size = itemsize(store.to.dtype)
-        lanes = math.prod(extent_of(loop.var) for loop in loops if loop.mode == "vector")
+        lanes = _passes(loop for loop in loops if loop.mode == "vector")
         held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
-        registers = (32 if target.vector_bytes >= 64 else 16) * target.vector_bytes
-        if held and lanes * size < target.vector_bytes:
-            evidence = (
-                f"The sum is taken {lanes} at a time, and this CPU's vectors hold "
-                f"{target.vector_bytes // size}."
-            )
-            yield Finding(
-                "vector width",
-                evidence,
-                "Split a loop by that width and vectorize it.",
-                (target.vector_bytes / size / lanes) ** 0.7,
-            )
+        registers = (32 if width >= 64 else 16) * width
+        elements = sum(a.count / a.shared / max(a.reuse, 1) for a in facts.far)
+        if held and lanes * size < width:
+            evidence = f"The sum is taken {lanes} at a time, and this CPU's vectors hold {width // size}."
+            advice = "Split a loop by that width and vectorize it."
+            yield Finding("vector width", evidence, advice, (width / size / lanes) ** 0.7)
         elif held > registers and any(loop.mode == "unroll" for loop in loops):
+            name = store.to.buffer.name
+            evidence = f"{name} takes {held} B, and the vector registers hold about {registers} B."
+            advice = "Use a smaller block of results."
+            yield Finding("spills", evidence, advice, 1 + min(held / registers - 0.8, 1.5))
+        elif 0 < held < 4 * width and facts.multiply_adds > 8 * elements:
+            sums = max(held // width, 1)
             evidence = (
-                f"{store.to.buffer.name} takes {held} B, and the vector registers hold about {registers} B."
+                f"Only {sums} sums are in progress, and each addition waits about 4 cycles for the last."
             )
-            yield Finding(
-                "spills", evidence, "Use a smaller block of results.", 1 + min(held / registers - 0.8, 1.5)
-            )
-        elif 0 < held < 4 * target.vector_bytes and facts.multiply_adds > 8 * sum(
-            a.count / a.shared / max(a.reuse, 1) for a in facts.far
-        ):
-            evidence = (
-                f"Only {max(held // target.vector_bytes, 1)} sums are in progress, and each addition waits "
-                "about 4 cycles for the last."
-            )
-            yield Finding(
-                "latency",
-                evidence,
-                "Unroll a loop over the results, so that 8 or more sums overlap.",
-                4 * target.vector_bytes / max(held, target.vector_bytes),
-            )
+            advice = "Unroll a loop over the results, so that 8 or more sums overlap."
+            yield Finding("latency", evidence, advice, 4 * width / max(held, width))
     if effects.synchronizes(facts.kernel.body):
         evidence = (
             f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state "
@@ -290,5 +228,5 @@ def findings(kernels: Sequence[KernelFacts]) -> list[Finding]:
         for found in (found for rule in (*rules, _few_groups, _rereads) for found in rule(facts)):
             slowdown = 1 + (found.slowdown - 1) * facts.least_cycles / total
             if slowdown >= max(_WORTH_SAYING, best[found.cause].slowdown if found.cause in best else 0):
-                best[found.cause] = Finding(found.cause, found.evidence, found.advice, slowdown)
+                best[found.cause] = replace(found, slowdown=slowdown)
     return sorted(best.values(), key=lambda found: -found.slowdown)[:_MOST_FINDINGS]

@@ -21,9 +21,8 @@ def _solvable(extents: Mapping[str, int], tests: Sequence[Expr]) -> dict[str, li
     found: dict[str, list[Expr]] = {}
     for name in sorted(extents, key=lambda name: -extents[name]):
         own = [test for test in tests if name in test.vars]
-        if all(
-            alg.compares_indices(t) and alg.slope(t.args[0], name) and not t.vars & found.keys() for t in own
-        ):
+        cuts = all(alg.compares_indices(t) and alg.slope(t.args[0], name) for t in own)
+        if cuts and not any(t.vars & found.keys() for t in own):
             found[name] = own
     return found
 
@@ -47,15 +46,12 @@ def _linked(loops: tuple[tuple[str, int], ...], tests: tuple[Expr, ...], size: i
         first: Any = 0
         stop: Any = extents[name]
         for test in own:
-            slope, room = (
-                alg.slope(test.args[0], name) or 1,
-                evaluate(alg.sub(test.args[1], test.args[0]), at, size),
-            )
-            first, stop = (
-                (first, np.minimum(stop, -(-room // slope)))
-                if slope > 0
-                else (np.maximum(first, room // slope + 1), stop)
-            )
+            slope = alg.slope(test.args[0], name) or 1
+            room = evaluate(alg.sub(test.args[1], test.args[0]), at, size)
+            if slope > 0:
+                stop = np.minimum(stop, -(-room // slope))
+            else:
+                first = np.maximum(first, room // slope + 1)
         passes = passes * np.maximum(stop - first, 0)
     return int(passes.sum()) * points // max(len(passes), 1), points <= _MOST_POINTS
 
@@ -67,9 +63,8 @@ def count(loops: Mapping[str, int], tests: Sequence[Expr], size: int) -> tuple[i
     for test in (test for test in tests if not test.reads):
         linked = [group for group in groups if group[0] & test.vars]
         groups = [group for group in groups if group not in linked]
-        groups.append(
-            (test.vars.union(*(names for names, _ in linked)), [test, *(t for _, own in linked for t in own)])
-        )
+        variables = test.vars.union(*(names for names, _ in linked))
+        groups.append((variables, [test, *(t for _, own in linked for t in own)]))
     total = math.prod(n for name, n in loops.items() if not any(name in names for names, _ in groups))
     for names, own in groups:
         found, certain = _linked(tuple((name, loops[name]) for name in sorted(names)), tuple(own), size)

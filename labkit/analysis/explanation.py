@@ -19,19 +19,12 @@ class Explanation:
         module, self._target = compiled.trace["barriers"], compiled.target
         self.accesses = accesses_of(compiled)
         registers = module.registers if self._target.ptx else None
-        said = [(feedback or {}).get(launch.kernel, {}) for launch in compiled.program.launches]
-        self.findings = findings(
-            [
-                KernelFacts(
-                    kernel,
-                    [a for a in self.accesses if a.kernel == kernel.name],
-                    self._target,
-                    registers,
-                    own,
-                )
-                for kernel, own in zip(module.kernels, said, strict=True)
-            ]
-        )
+        facts = []
+        for kernel, launch in zip(module.kernels, compiled.program.launches, strict=True):
+            own = [a for a in self.accesses if a.kernel == kernel.name]
+            said = (feedback or {}).get(launch.kernel, {})
+            facts.append(KernelFacts(kernel, own, self._target, registers, said))
+        self.findings = findings(facts)
 
     def __repr__(self) -> str:
         ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]

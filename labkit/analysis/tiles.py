@@ -43,12 +43,10 @@ def _touched(site: AccessSite, kernel: KernelFunction, group: dict[str, int], le
     tests = alg.all_of(test for test in site.tests if not test.reads)
     free = [loop.var for loop in site.loops if level < VECTOR or loop.mode == "vector"]
     free += [bound.var for bound in kernel.grid if bound.axis not in GROUP_AXES and level == GROUP]
-    spans = {
-        var.name: np.arange(min(extent_of(var), _MOST_POINTS)) for var in free if var.name in site.at.vars
-    }
-    while (
-        math.prod(map(len, spans.values())) > _MOST_POINTS
-    ):  # thin the longest loop out: the picture is coarser anyway
+    free = [var for var in free if var.name in site.at.vars]
+    spans = {var.name: np.arange(min(extent_of(var), _MOST_POINTS)) for var in free}
+    # Thin the longest loop out: the picture is coarser anyway.
+    while math.prod(map(len, spans.values())) > _MOST_POINTS:
         longest = max(spans, key=lambda name: len(spans[name]))
         spans[longest] = spans[longest][::2]
     values = {**group, **dict(zip(spans, np.ix_(*spans.values()), strict=True))}
@@ -61,11 +59,9 @@ def _window(touched: Any, extent: int) -> range:
     """The whole axis if the tile shows there, else the tile with some room around it."""
     low, high = int(touched.min()), int(touched.max()) + 1
     room = max(2 * (high - low), 16)
-    return (
-        range(extent)
-        if extent <= 2 * room + high - low
-        else range(max(low - room, 0), min(high + room, extent))
-    )
+    if extent <= 2 * room + high - low:
+        return range(extent)
+    return range(max(low - room, 0), min(high + room, extent))
 
 
 def footprints(compiled: Compiled, group: dict[str, int]) -> list[Footprint]:
@@ -77,21 +73,13 @@ def footprints(compiled: Compiled, group: dict[str, int]) -> list[Footprint]:
     own = [site for site in sites(kernel.body, functions) if site.at.buffer.scope in ("global", "texture")]
     for buffer in dict.fromkeys(site.at.buffer for site in own):
         shape = tuple(int(evaluate(extent, {}, SIZE)) for extent in buffer.shape)
-        points = {
-            level: [
-                np.concatenate(axis)
-                for axis in zip(
-                    *(_touched(site, kernel, group, level) for site in own if site.at.buffer is buffer),
-                    strict=True,
-                )
-            ]
-            for level in (GROUP, ITEM, VECTOR)
-        }
+        points = {}
+        for level in (GROUP, ITEM, VECTOR):
+            touched = [_touched(site, kernel, group, level) for site in own if site.at.buffer is buffer]
+            points[level] = [np.concatenate(axis) for axis in zip(*touched, strict=True)]
         if not points[GROUP][0].size:
             continue
-        windows = [
-            _window(axis, extent) for axis, extent in zip(points[GROUP], (1, 1, *shape)[-2:], strict=True)
-        ]
+        windows = list(map(_window, points[GROUP], (1, 1, *shape)[-2:]))
         cells = np.zeros([max(min(len(window), _MOST_CELLS), 1) for window in windows], np.uint8)
         for level, axes in points.items():
             scaled = [

@@ -21,14 +21,12 @@ def _count(extents: Iterable[Expr], sizes: Sizes) -> int:
 def _operations(body: Expr, sizes: Sizes) -> int:
     plain = walk(body, lambda node: not isinstance(node, Reduce))
     reductions = {arg for node in plain for arg in node.args if isinstance(arg, Reduce)} if plain else {body}
-    own = sum(
-        isinstance(n, Op) and n.dtype not in (INDEX, "bool") and n.op not in ("cast", "where") for n in plain
-    )
-    return own + sum(
-        _count((axis.extent for axis in node.axes), sizes) * (1 + _operations(node.body, sizes))
-        for node in reductions
-        if isinstance(node, Reduce)
-    )
+    on_elements = [node for node in plain if isinstance(node, Op) and node.dtype not in (INDEX, "bool")]
+    total = sum(node.op not in ("cast", "where") for node in on_elements)
+    for node in reductions:
+        if isinstance(node, Reduce):
+            total += _count((axis.extent for axis in node.axes), sizes) * (1 + _operations(node.body, sizes))
+    return total
 
 
 def flops(algorithm: Algorithm, sizes: Sizes) -> int:
@@ -44,9 +42,8 @@ def traffic(algorithm: Algorithm, sizes: Sizes) -> int:
     for stage in algorithm.stages:
         for node in walk(stage.body):
             if isinstance(node, Load) and node.buffer in reads:
-                reads[node.buffer] += _count(
-                    (var.extent for var in walk(node) if isinstance(var, Var)), sizes
-                )
+                extents = (var.extent for var in walk(node) if isinstance(var, Var))
+                reads[node.buffer] += _count(extents, sizes)
     outputs = [stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names]
     read = sum(
         min(count, _count(buffer.shape, sizes)) * itemsize(buffer.dtype) for buffer, count in reads.items()

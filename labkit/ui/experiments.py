@@ -62,9 +62,8 @@ class History(View):
         shown = [m for n, m in enumerate(trials) if n >= len(trials) - _MOST_POINTS or m is best]
         picture, points = plots.history(shown, state.setting)
         points = self.numbered(shown, points)
-        return markup.picture(picture, "The time of each setting tried", points) + markup.paragraph(
-            "Click a point to return to its setting.", muted=True
-        )
+        note = markup.paragraph("Click a point to return to its setting.", muted=True)
+        return markup.picture(picture, "The time of each setting tried", points) + note
 
 
 class Roofline(History):
@@ -81,9 +80,8 @@ class Roofline(History):
         points = [((m.flops or 0) / self._bytes(state, m), m) for m in shown]
         picture, spots = plots.roofline(points, state.setting, *roofs)
         note = "Bytes are counted from the IR. A point above the slope is being served by a cache."
-        return markup.picture(picture, "Roofline", self.numbered(shown, spots)) + markup.paragraph(
-            note, muted=True
-        )
+        drawn = markup.picture(picture, "Roofline", self.numbered(shown, spots))
+        return drawn + markup.paragraph(note, muted=True)
 
     def _bytes(self, state: State, m: Measurement) -> float:
         try:
@@ -102,10 +100,8 @@ class Compare(View):
         self.pinned: State | None = None
         self.swept = ""
         self.sweeping = False
-        return [
-            button("Pin this setting", self.pin),
-            button("Sweep the size", self.sweep, "Time both at several run-time sizes"),
-        ]
+        sweep = button("Sweep the size", self.sweep, "Time both at several run-time sizes")
+        return [button("Pin this setting", self.pin), sweep]
 
     def pin(self) -> None:
         self.pinned, self.swept = self.panel._state, ""
@@ -119,12 +115,8 @@ class Compare(View):
         session = session_of(state)
         sizes = [scalar.name for scalar in session.job(state.setting).program.scalars if scalar.is_size]
         given = session.job(state.setting).case.values
-        if (
-            not sizes
-            or not all(name in given for name in sizes)
-            or state.problem.revision
-            or not given[sizes[0]]
-        ):
+        all_given = sizes and all(name in given for name in sizes)
+        if not all_given or state.problem.revision or not given[sizes[0]]:
             raise LabkitError(
                 "Only a tensor expression with run-time sizes can be swept. Declare its extents with lk.size."
             )
@@ -143,9 +135,8 @@ class Compare(View):
         if self.sweeping:
             self.sweeping = False
             try:
-                self.swept = markup.picture(
-                    plots.sweep({name: self._timings(s) for name, s in states.items()}), "Time against size"
-                )
+                series = {name: self._timings(s) for name, s in states.items()}
+                self.swept = markup.picture(plots.sweep(series), "Time against size")
             except LabkitError as error:
                 self.swept = markup.paragraph(str(error))
             self.swept_for = state
@@ -154,14 +145,9 @@ class Compare(View):
             return markup.paragraph("Pin a setting, then move the knobs to see the two side by side.") + swept
 
         def side(name: str, own: State, other: State) -> str:
-            title = markup.paragraph(
-                f"{name}: {describe(own.setting)} on {own.target.name}{', cold' * own.cold}"
-            )
-            return (
-                title
-                + markup.verdict(own.measurement, "Not measured")
-                + markup.code(own.source, own.target.language.lexer, other.source)
-            )
+            title = f"{name}: {describe(own.setting)} on {own.target.name}{', cold' * own.cold}"
+            source = markup.code(own.source, own.target.language.lexer, other.source)
+            return markup.paragraph(title) + markup.verdict(own.measurement, "Not measured") + source
 
         return markup.pair(side("Pinned", self.pinned, state), side("Current", state, self.pinned)) + swept
 
@@ -176,11 +162,8 @@ class Sanitize(View):
             for f in report.faults[:5]
         ]
         head = "".join(found) or markup.paragraph("Oclgrind found no race and no overrun.")
-        return (
-            head
-            + markup.paragraph(report.coverage, muted=True)
-            + (markup.code(report.source, notes=notes) if found else "")
-        )
+        source = markup.code(report.source, notes=notes) if found else ""
+        return head + markup.paragraph(report.coverage, muted=True) + source
 
 
 class Tuning(View):
@@ -190,9 +173,8 @@ class Tuning(View):
         self.tuner: Tuner | None = None
         self.thread: threading.Thread | None = None
         self.progress = Progress(plot=False)
-        self.seconds = widgets.Dropdown(
-            options=[(f"{n} s", n) for n in (10, 30, 60, 300, 1800)], value=30, description="Budget"
-        )
+        budgets = [(f"{n} s", n) for n in (10, 30, 60, 300, 1800)]
+        self.seconds = widgets.Dropdown(options=budgets, value=30, description="Budget")
         self.axes = [self.watched(widgets.Dropdown(description=name)) for name in ("Across", "Down")]
         for control in (self.seconds, *self.axes):
             control.layout.width = "auto"
@@ -203,11 +185,8 @@ class Tuning(View):
         if self.tuner and self.thread and self.thread.is_alive():
             return self.tuner.stop.set()
         state = self.panel._state
-        self.tuner = Tuner(
-            session_of(state),
-            Budget(self.seconds.value, timeout=self.panel._timeout),
-            partial(self._report, state),
-        )
+        session, budget = session_of(state), Budget(self.seconds.value, timeout=self.panel._timeout)
+        self.tuner = Tuner(session, budget, partial(self._report, state))
         self.panel._tune.description = "Stop"
         self.thread = BACKGROUND.start_beside(partial(self._run, self.tuner, state), self.tuner.stop)
 
@@ -240,10 +219,10 @@ class Tuning(View):
         for control in self.axes:
             if list(control.options) != names:
                 control.options, control.value = names, ""
-        if not any(m.seconds for m in self.panel.trials) or not state.setting:
-            return markup.paragraph(
-                "Press Tune to search the knobs." if state.setting else "This kernel has no knobs."
-            )
+        if not state.setting:
+            return markup.paragraph("This kernel has no knobs.")
+        if not any(m.seconds for m in self.panel.trials):
+            return markup.paragraph("Press Tune to search the knobs.")
         x, y = (control.value or None for control in self.axes)
         figure = plots.study_figure(self.panel.trials, x, y, width=5.2)
         return markup.picture(plots.png(figure), "Best so far, a heat map, and which knobs matter")

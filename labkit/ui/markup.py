@@ -34,6 +34,7 @@ _TITLES = {
     "refused": "Cannot run",
     "flood": "Too much output",
 }
+_STYLES = {"ok": " lk-good", "inconclusive": " lk-doubtful", "unchecked": "", "interrupted": ""}
 
 
 class Pane(anywidget.AnyWidget):
@@ -65,11 +66,8 @@ def _highlighted(source: str, language: str) -> list[str]:
 
 def changed_lines(old: str, new: str) -> set[int]:
     matcher = difflib.SequenceMatcher(None, old.splitlines()[:_MOST_LINES], new.splitlines()[:_MOST_LINES])
-    return (
-        {n for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal" for n in range(start, end)}
-        if old
-        else set()
-    )
+    changes = [range(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
+    return {n for lines in changes for n in lines} if old else set()
 
 
 def code(
@@ -86,15 +84,12 @@ def code(
         note = (notes or {}).get(n + 1)
         style = " lk-faulty" if note else " lk-changed" if n in changed else ""
         made_by = f' data-steps="{" ".join(map(str, steps[n]))}"' if n < len(steps) and steps[n] else ""
-        lines.append(
-            f'<div class="lk-line{style}"{made_by}>{line}</div>'
-            + (f'<div class="lk-note">{escape(note)}</div>' if note else "")
-        )
-    cut = (
-        paragraph(f"Only the first {_MOST_LINES} lines are shown.", muted=True)
-        if len(shown) < len(source)
-        else ""
-    )
+        lines.append(f'<div class="lk-line{style}"{made_by}>{line}</div>')
+        if note:
+            lines.append(f'<div class="lk-note">{escape(note)}</div>')
+    cut = ""
+    if len(shown) < len(source):
+        cut = paragraph(f"Only the first {_MOST_LINES} lines are shown.", muted=True)
     return f'<div class="lk-code" data-scroll tabindex="0" aria-label="Source"><div>{"".join(lines)}</div></div>{cut}'
 
 
@@ -143,11 +138,8 @@ def figures(m: Measurement, numpy_seconds: float | None = None) -> list[str]:
     if m.seconds is None:
         return []
     found = [f"{duration(m.seconds)} ± {duration(m.spread or 0)} over {m.runs} run{'s' * (m.runs != 1)}"]
-    found += [
-        f"{rate:,.{0 if rate >= 100 else 2}f} {unit}"
-        for rate, unit in ((m.gflops, "GFLOP/s"), (m.gbps, "GB/s"))
-        if rate
-    ]
+    rates = {"GFLOP/s": m.gflops, "GB/s": m.gbps}
+    found += [f"{rate:,.{0 if rate >= 100 else 2}f} {unit}" for unit, rate in rates.items() if rate]
     if numpy_seconds and m.seconds:
         ratio = numpy_seconds / m.seconds
         found.append(f"numpy takes {duration(numpy_seconds)}, {ratio:.{2 if ratio < 10 else 0}f} × as long")
@@ -177,24 +169,17 @@ def verdict(
     """`extra` is markup. Without a measurement, the box says `waiting`."""
     style, title, body = "", waiting, ""
     if m:
-        style = {"ok": " lk-good", "inconclusive": " lk-doubtful", "unchecked": "", "interrupted": ""}.get(
-            m.status, " lk-bad"
-        )
-        title, body = (
-            _TITLES.get(m.status, m.status.capitalize()),
-            escape("  ·  ".join(figures(m, numpy_seconds))),
-        )
+        style = _STYLES.get(m.status, " lk-bad")
+        title = _TITLES.get(m.status, m.status.capitalize())
+        body = escape("  ·  ".join(figures(m, numpy_seconds)))
         if m.error:
-            body += (
-                f'<div class="lk-log{" lk-printed" * (m.status == "build error")}">{escape(m.error)}</div>'
-            )
+            printed = " lk-printed" * (m.status == "build error")
+            body += f'<div class="lk-log{printed}">{escape(m.error)}</div>'
         if m.output.strip() and m.status != "build error":
             body += f'<div class="lk-log lk-printed">{escape(m.output[:2000])}</div>'
-        transfer = (
-            [f"Copying to and from the device takes {duration(m.transfer_seconds)} more"]
-            if m.transfer_seconds
-            else []
-        )
+        transfer = []
+        if m.transfer_seconds:
+            transfer = [f"Copying to and from the device takes {duration(m.transfer_seconds)} more"]
         unchecked = ["Pass expect= or verify= to have the result checked"] * (m.status == "unchecked")
         notes = [*filter(None, [m.compared]), *unchecked, *transfer, *_feedback(m), *notes]
     small = paragraph(" ".join(f"{note.rstrip('.')}." for note in notes), muted=True) if notes else ""
@@ -203,10 +188,9 @@ def verdict(
 
 def snapshot(name: str, title: str, m: Measurement | None, source: str) -> str:
     """Plain markup for a saved or exported notebook. While the panel is live, it hides the class `name`."""
-    outcome = (
-        "Not measured."
-        if m is None
-        else f"{_TITLES.get(m.status, m.status.capitalize())}: {'; '.join([*figures(m), *filter(None, [m.error])])}"
-    )
+    outcome = "Not measured."
+    if m is not None:
+        details = "; ".join([*figures(m), *filter(None, [m.error])])
+        outcome = f"{_TITLES.get(m.status, m.status.capitalize())}: {details}"
     listing = f'<pre style="max-height:400px;overflow:auto">{escape(source)}</pre>'
     return f'<div class="{name}"><p><b>{escape(title)}</b></p>{paragraph(outcome)}{listing}</div>'

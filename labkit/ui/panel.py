@@ -51,12 +51,8 @@ def _control(name: str, knob: Knob, value: Any) -> Any:
     values = knob.values if value in knob.values else (*knob.values, value)
     options = [(str(option), option) for option in values]
     if any(isinstance(option, str | bool) for option in values):
-        return widgets.Dropdown(
-            options=options,
-            value=value,
-            description=name,
-            layout={"width": "auto", "margin": "2px 16px 2px 2px"},
-        )
+        layout = {"width": "auto", "margin": "2px 16px 2px 2px"}
+        return widgets.Dropdown(options=options, value=value, description=name, layout=layout)
     return widgets.SelectionSlider(options=options, value=value, description=name, tooltip=name)
 
 
@@ -76,13 +72,11 @@ class Panel:
     ) -> None:
         if view not in VIEWS:
             raise LabkitError(f"there is no view {view!r}. {choices(view, VIEWS)}")
-        self._problem, self._options, self._timeout, self._explain_for, self._alone = (
-            problem,
-            options,
-            timeout,
-            explain_for,
-            alone,
-        )
+        self._problem = problem
+        self._options = options
+        self._timeout = timeout
+        self._explain_for = explain_for
+        self._alone = alone
         self._generated: tuple[Problem, Setting] | None = None
         self._draft: tuple[Setting | None, str] = None, ""  # an edit is kept when one goes back
         self._measuring: State | None = None
@@ -169,17 +163,12 @@ class Panel:
         self._controls: dict[str, Any] = {}
         self._offered: dict[str, tuple[Any, ...]] = {}
         self._knob_row, self._left, self._right = row(), widgets.VBox([self._code]), widgets.VBox()
-        hidden = widgets.HTML(
-            f"<style>.{self._name} {{ display: none; }}</style>", layout={"display": "none"}
-        )
+        style = f"<style>.{self._name} {{ display: none; }}</style>"
+        hidden = widgets.HTML(style, layout={"display": "none"})
         bar = row(self._picker, self._again, self._best, self._tune, self._edit, self._cold)
         columns = widgets.HBox([self._left, self._right]).add_class("lk-columns")
-        whole = (
-            [self._knob_row, self._right]
-            if self._alone
-            else [self._knob_row, bar, self._verdict, self._tabs, columns]
-        )
-        self._widget = widgets.VBox([*whole, hidden]).add_class("lk-panel")
+        below = [self._right] if self._alone else [bar, self._verdict, self._tabs, columns]
+        self._widget = widgets.VBox([self._knob_row, *below, hidden]).add_class("lk-panel")
         self._picker.observe(lambda _: None if self._quiet else self._rebuild({}), "value")
         self._cold.observe(lambda _: self._update(), "value")
         self._tabs.observe(lambda _: None if self._quiet else self._redraw(), "value")
@@ -199,6 +188,9 @@ class Panel:
             self._offer([*found, self._picker.value], self._picker.value)
             self._quiet = False
 
+    def _chosen(self) -> Setting:
+        return {name: control.value for name, control in self._controls.items()}
+
     def _rebuild(self, setting: Setting) -> None:
         """Puts the controls to `setting`, after making them anew if the device or kernel has other knobs."""
         with self._lock:
@@ -208,15 +200,11 @@ class Panel:
             same = offered == self._offered and all(
                 value in knobs[name].values for name, value in setting.items()
             )
-            setting = settle(
-                knobs, ({name: c.value for name, c in self._controls.items()} if same else {}) | setting
-            )
+            setting = settle(knobs, (self._chosen() if same else {}) | setting)
             self._quiet = True
             if not same:
-                self._controls, self._offered = (
-                    {name: _control(name, knobs[name], setting[name]) for name in knobs},
-                    offered,
-                )
+                self._controls = {name: _control(name, knobs[name], setting[name]) for name in knobs}
+                self._offered = offered
                 self._knob_row.children = list(self._controls.values())
                 for control in self._controls.values():
                     control.observe(lambda _: None if self._quiet else self._update(), "value")
@@ -231,9 +219,8 @@ class Panel:
         self._again.disabled = self._cold.disabled = not on_device
         self._tune.disabled = self._best.disabled = not (on_device and has_knobs)
         editing = self._editor in self._left.children
-        self._edit.description = (
-            "Back to generated" if self._generated else "Show source" if editing else "Edit this kernel"
-        )
+        action = "Show source" if editing else "Edit this kernel"
+        self._edit.description = "Back to generated" if self._generated else action
         names = [name for name in VIEWS if not (handwritten and name in _NEED_IR) or self._alone]
         if names != [name for _, name in self._tabs.options]:
             opened = self._tabs.value
@@ -261,16 +248,12 @@ class Panel:
                 (self._problem, setting), self._generated = self._generated, None
         elif isinstance(state.problem, Editable) or (state.program and takes_opencl(state.target)):
             if not isinstance(state.problem, Editable):
-                self._generated, self._problem, setting = (
-                    (state.problem, setting),
-                    Edited(state.problem, setting, state.target),
-                    {},
-                )
+                self._problem = Edited(state.problem, setting, state.target)
+                self._generated, setting = (state.problem, setting), {}
             assert isinstance(self._problem, Editable)
             earlier, draft = self._draft
-            self._editor.value = (
-                draft if self._generated and earlier == self._generated[1] else self._problem.text
-            )
+            resumes = self._generated and earlier == self._generated[1]
+            self._editor.value = draft if resumes else self._problem.text
             self._left.children = [self._editor, row(self._apply)]
         else:
             self._verdict.value = markup.verdict(None, "Only OpenCL that compiles can be edited")
@@ -291,16 +274,14 @@ class Panel:
             if isinstance(where, Device) and (problem, where) not in self._sessions:
                 self._sessions[problem, where] = Session(problem, where, self._options)
             session = self._sessions.get((problem, where))
-            setting = {name: control.value for name, control in self._controls.items()}
-            state = self._state = State(
-                problem, session.target if session else NAMED[where], session, setting, self._cold.value
-            )
+            target, setting = session.target if session else NAMED[where], self._chosen()
+            state = self._state = State(problem, target, session, setting, self._cold.value)
             try:
                 state.program = problem.program(setting, state.target)
             except Exception as error:
                 state.measurement = failure(error, setting)
                 if isinstance(error, ScheduleError):
-                    BACKGROUND.submit(self, "measure", lambda e=error: self._suggest(state, e), priority=0)  # type: ignore[misc]
+                    BACKGROUND.submit(self, "measure", partial(self._suggest, state, error), priority=0)
             if state.program:
                 steps, before = state.program.line_steps, self._shown_source
                 if state.source != before or not self._code.value:
@@ -309,9 +290,8 @@ class Panel:
                 known = self._tried.get((session, state.cold), {}).get(tuple(setting.items()))
                 state.measurement = known if known and is_remembered(known) and not again else None
                 if session and (not self._alone or VIEWS[self._tabs.value].measures):
-                    BACKGROUND.submit(
-                        self, "measure", lambda: self._measure(state, session, again), priority=0
-                    )
+                    measure = partial(self._measure, state, session, again)
+                    BACKGROUND.submit(self, "measure", measure, priority=0)
                     self._cancel_stale_measurement()
             else:
                 self._code.value = ""
@@ -323,11 +303,8 @@ class Panel:
         started = BACKGROUND.started
 
         def abandon() -> None:
-            if (
-                BACKGROUND.running == (self, "measure")
-                and BACKGROUND.started == started
-                and (self._closed or self._measuring is not self._state)
-            ):
+            still_running = BACKGROUND.running == (self, "measure") and BACKGROUND.started == started
+            if still_running and (self._closed or self._measuring is not self._state):
                 SHARED_WORKER.abandon(BACKGROUND.thread)
 
         if BACKGROUND.running == (self, "measure") and not BACKGROUND.exiting:
@@ -336,9 +313,8 @@ class Panel:
             timer.start()
 
     def _suggest(self, state: State, error: ScheduleError) -> None:
-        state.measurement = failure(
-            state.problem.with_suggestion(error, state.setting, state.target), state.setting
-        )
+        suggestion = state.problem.with_suggestion(error, state.setting, state.target)
+        state.measurement = failure(suggestion, state.setting)
         self._show(state)
 
     def _remember(self, state: State, result: Measurement) -> None:
@@ -365,9 +341,8 @@ class Panel:
             state.measurement = result
             self._remember(state, result)
             if result.mismatch:
-                state.error_map = markup.picture(
-                    plots.error_map(result.mismatch), "Where the result is wrong"
-                )
+                picture = plots.error_map(result.mismatch)
+                state.error_map = markup.picture(picture, "Where the result is wrong")
             self._show(state)
             state.numpy_seconds = session.numpy_seconds(job, stopped)
             if first and not state.cold and not self._closed:
@@ -398,10 +373,8 @@ class Panel:
         return f"{state.problem.name}({describe(state.setting)}) on {state.target.name}"
 
     def _snapshot(self) -> dict[str, str]:
-        return {
-            "text/html": markup.snapshot(self._name, self._title(), self.measurement, self.source),
-            "text/plain": repr(self),
-        }
+        html = markup.snapshot(self._name, self._title(), self.measurement, self.source)
+        return {"text/html": html, "text/plain": repr(self)}
 
     def _show(self, state: State) -> None:
         with self._lock:
@@ -409,9 +382,8 @@ class Panel:
                 return
             notes = list(filter(None, [store().trouble]))
             waiting = "Measuring…" if state.session else "Source only: choose a device to run it"
-            self._verdict.value = markup.verdict(
-                state.measurement, waiting, notes, state.numpy_seconds, state.error_map
-            )
+            verdict = markup.verdict(state.measurement, waiting, notes, state.numpy_seconds, state.error_map)
+            self._verdict.value = verdict
             for handle in filter(None, self._snapshots if state.measurement or not state.session else ()):
                 handle.update(self._snapshot(), raw=True)
 
@@ -422,9 +394,8 @@ class Panel:
                 self._views[name] = VIEWS[name](self)
             self._right.children = [self._views[name].widget]
             self._right.layout.flex = "1 1 100%" if name == "compare" else None
-            self._left.layout.display = (
-                "none" if name == "compare" and self._editor not in self._left.children else None
-            )
+            hides_source = name == "compare" and self._editor not in self._left.children
+            self._left.layout.display = "none" if hides_source else None
             return self._views[name]
 
     def _redraw(self) -> None:

@@ -47,6 +47,16 @@ def _figure(height: float, rows: int = 1, columns: int = 1, width: float = 5.2) 
     return figure, axes
 
 
+def _grid(count: int, row_height: float, margin: float = 0) -> tuple[Figure, list[Any]]:
+    """That many plots, three to a row."""
+    columns = min(count, 3)
+    rows = math.ceil(count / columns)
+    figure, axes = _figure(row_height * rows + margin, rows, columns)
+    for ax in axes[count:]:
+        ax.set_visible(False)
+    return figure, axes[:count]
+
+
 def _text(text: object) -> str:
     """A dollar sign would start mathtext."""
     return str(text).replace("$", r"\$")
@@ -137,55 +147,33 @@ def roofline(
     _log_axis(ax.yaxis, [peak, line[0] * bandwidth, *(y for _, y in spots)], "FLOP/s")
     _log_axis(ax.xaxis, list(line), "")
     ax.xaxis.set_major_formatter("{x:g}")
-    _label(
-        ax,
-        f"Measured: {bandwidth / 1e9:,.0f} GB/s, {peak / 1e9:,.0f} GFLOP/s",
-        "operations for each byte of global memory accessed",
-    )
+    title = f"Measured: {bandwidth / 1e9:,.0f} GB/s, {peak / 1e9:,.0f} GFLOP/s"
+    _label(ax, title, "operations for each byte of global memory accessed")
     return _clickable(figure, ax, spots, trials)
 
 
 def error_map(mismatch: dict[str, Any]) -> bytes:
     figure, (ax,) = _figure(1.5)
     cells = np.array(mismatch["map"])
-    ax.imshow(
-        np.sign(cells) + (cells == 100),
-        cmap=ListedColormap(["#2e9e4f40", AMBER, RED]),
-        vmin=0,
-        vmax=2,
-        aspect="auto",
-    )
+    palette = ListedColormap(["#2e9e4f40", AMBER, RED])
+    ax.imshow(np.sign(cells) + (cells == 100), palette, vmin=0, vmax=2, aspect="auto")
     ax.set(xticks=[], yticks=[])
     _label(ax, f"{mismatch['name']}: red is all wrong, amber partly", "last axis", "other axes")
     return png(figure)
 
 
 def tiles(found: Sequence[Footprint]) -> bytes:
-    columns = min(len(found), 3)
-    figure, axes = _figure(
-        2.3 * math.ceil(len(found) / columns) + 0.4, math.ceil(len(found) / columns), columns
-    )
+    figure, axes = _grid(len(found), 2.3, margin=0.4)
     colours = ["#85858526", "#2f8fdd99", AMBER, RED]
-    for ax, tile in itertools.zip_longest(axes, found):
-        ax.set_visible(tile is not None)
-        if tile:
-            extent = (tile.columns.start, tile.columns.stop, tile.rows.stop, tile.rows.start)
-            ax.imshow(
-                tile.cells,
-                cmap=ListedColormap(colours),
-                vmin=0,
-                vmax=3,
-                extent=extent,
-                aspect="auto",
-                interpolation="nearest",
-            )
-            for axis in (ax.xaxis, ax.yaxis):
-                axis.set_major_locator(MaxNLocator(3, integer=True))
-            _label(ax, f"{tile.name} ({' × '.join(map(str, tile.shape))})")
-    keys = [
-        Patch(color=colour, label=label)
-        for colour, label in zip(colours[1:], ("the group", "its first item", "one access"), strict=True)
-    ]
+    for ax, tile in zip(axes, found, strict=True):
+        extent = (tile.columns.start, tile.columns.stop, tile.rows.stop, tile.rows.start)
+        palette = ListedColormap(colours)
+        ax.imshow(tile.cells, palette, vmin=0, vmax=3, extent=extent, aspect="auto", interpolation="nearest")
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_major_locator(MaxNLocator(3, integer=True))
+        _label(ax, f"{tile.name} ({' × '.join(map(str, tile.shape))})")
+    labels = ("the group", "its first item", "one access")
+    keys = [Patch(color=colour, label=label) for colour, label in zip(colours[1:], labels, strict=True)]
     figure.legend(
         handles=keys, loc="outside lower center", ncols=3, frameon=False, labelcolor=INK, fontsize=8
     )
@@ -194,23 +182,14 @@ def tiles(found: Sequence[Footprint]) -> bytes:
 
 def addresses(accesses: Sequence[Access]) -> bytes:
     """Where each work-item of a warp lands: the sector of global memory, or the bank of local memory."""
-    columns = min(len(accesses), 3)
-    figure, axes = _figure(
-        1.6 * math.ceil(len(accesses) / columns), math.ceil(len(accesses) / columns), columns
-    )
-    for ax, access in itertools.zip_longest(axes, accesses):
-        ax.set_visible(access is not None)
-        if access:
-            places, local = np.array(access.addresses), access.scope == "local"
-            ax.scatter(
-                range(len(places)),
-                places // 4 % BANKS if local else (places - places.min()) // SECTOR_BYTES,
-                s=7,
-                c=RED if access.waste > 1.3 else BLUE,
-            )
-            ax.yaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
-            ax.set_ylim(-1, BANKS) if local else ax.set_ylim(bottom=-0.05 * ax.get_ylim()[1] - 0.5)
-            _label(ax, f"{access.kind} {access.name}", "work-item", "bank" if local else "sector")
+    figure, axes = _grid(len(accesses), 1.6)
+    for ax, access in zip(axes, accesses, strict=True):
+        places, local = np.array(access.addresses), access.scope == "local"
+        landings = places // 4 % BANKS if local else (places - places.min()) // SECTOR_BYTES
+        ax.scatter(range(len(places)), landings, s=7, c=RED if access.waste > 1.3 else BLUE)
+        ax.yaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+        ax.set_ylim(-1, BANKS) if local else ax.set_ylim(bottom=-0.05 * ax.get_ylim()[1] - 0.5)
+        _label(ax, f"{access.kind} {access.name}", "work-item", "bank" if local else "sector")
     return png(figure)
 
 
@@ -234,38 +213,27 @@ def importance(trials: Sequence[Measurement]) -> dict[str, float]:
         groups = defaultdict(list)
         for knobs, time in timed:
             groups[knobs[name]].append(time)
-        left = sum(statistics.pvariance(group) * len(group) for group in groups.values()) / max(
-            len(timed) - len(groups), 1
-        )
-        shares[name] = (
-            max(1 - left * (len(timed) - 1) / len(timed) / total, 0) if total and len(groups) > 1 else 0.0
-        )
+        within = sum(statistics.pvariance(group) * len(group) for group in groups.values())
+        left = within / max(len(timed) - len(groups), 1)
+        varies = total and len(groups) > 1
+        shares[name] = max(1 - left * (len(timed) - 1) / len(timed) / total, 0) if varies else 0.0
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
 def _heat_map(ax: Any, timed: Sequence[Measurement], x: str, y: str) -> None:
-    across, down = (
-        sorted({m.knobs[name] for m in timed}, key=lambda v: (isinstance(v, str), v)) for name in (x, y)
-    )
+    values = ({m.knobs[name] for m in timed} for name in (x, y))
+    across, down = (sorted(own, key=lambda v: (isinstance(v, str), v)) for own in values)
     cells = np.full((len(down), len(across)), np.nan)
     for m in timed:
         at = down.index(m.knobs[y]), across.index(m.knobs[x])
         cells[at] = np.fmin(cells[at], m.seconds or np.nan)
     cells /= np.nanmin(cells)
-    ax.imshow(
-        cells, cmap="viridis_r", norm=LogNorm(1, max(np.nanmax(cells), 1.1)), origin="lower", aspect="auto"
-    )
+    worst = max(np.nanmax(cells), 1.1)
+    ax.imshow(cells, cmap="viridis_r", norm=LogNorm(1, worst), origin="lower", aspect="auto")
     for (row, column), ratio in np.ndenumerate(cells) if cells.size <= 64 else ():
         if ratio == ratio:
-            ax.text(
-                column,
-                row,
-                f"{ratio:.1f}",
-                ha="center",
-                va="center",
-                fontsize=7,
-                color="k" if ratio**2 <= max(np.nanmax(cells), 1.1) else "w",
-            )
+            colour = "k" if ratio**2 <= worst else "w"
+            ax.text(column, row, f"{ratio:.1f}", ha="center", va="center", fontsize=7, color=colour)
     ax.set_xticks(range(len(across)), list(map(_text, across)))
     ax.set_yticks(range(len(down)), list(map(_text, down)))
     _label(ax, "Time, against the best", x, y)
@@ -279,19 +247,14 @@ def study_figure(
     for name in (x, y):
         if name is not None and timed and name not in shares:
             raise LabkitError(f"there is no knob {name!r}. {choices(name, shares)}")
-    figure, (curve, heat, bars) = _figure(
-        2.6 if width > 6 else 5.4, *((1, 3) if width > 6 else (3, 1)), width=width
-    )
+    figure, (curve, heat, bars) = _figure(2.6, 1, 3, width) if width > 6 else _figure(5.4, 3, 1, width)
     dots = [(n, m) for n, m in enumerate(trials, 1) if m.seconds]
     times = [m.seconds or 0 for _, m in dots]
     curve.scatter([n for n, _ in dots], times, s=10, c=[_colour(m) for _, m in dots], alpha=0.6)
     right = any(m.status == "ok" for m in timed)
-    curve.step(
-        [n for n, m in dots if m.status == "ok" or not right],
-        list(itertools.accumulate((m.seconds or 0 for m in timed), min)),
-        where="post",
-        color=GREEN if right else INK,
-    )
+    numbers = [n for n, m in dots if m.status == "ok" or not right]
+    least = list(itertools.accumulate((m.seconds or 0 for m in timed), min))
+    curve.step(numbers, least, where="post", color=GREEN if right else INK)
     curve.xaxis.set_major_locator(MaxNLocator(integer=True))
     _time_axis(curve, times)
     _label(curve, "Best so far" if right else "Fastest so far, unproven", "trial")
@@ -311,14 +274,10 @@ def bars(results: dict[str, Measurement]) -> Figure:
     rates = [(m.gflops if computes else m.gbps) or 0 for m in results.values()]
     colours = [_colour(m) for m in results.values()]
     drawn = ax.barh(list(map(_text, results))[::-1], rates[::-1], color=colours[::-1])
-    notes = [
-        f"{rate:,.{0 if rate >= 100 else 1}f}{_doubt(m)}"
-        if m.ok
-        else "cannot run here"
-        if m.status == "refused"
-        else m.status
-        for rate, m in zip(rates, results.values(), strict=True)
-    ]
+    notes = []
+    for rate, m in zip(rates, results.values(), strict=True):
+        problem = "cannot run here" if m.status == "refused" else m.status
+        notes.append(f"{rate:,.{0 if rate >= 100 else 1}f}{_doubt(m)}" if m.ok else problem)
     ax.bar_label(drawn, notes[::-1], padding=3, color=INK, fontsize=8)
     ax.margins(x=0.1)
     _label(ax, x="GFLOP/s" if computes else "GB/s")

@@ -17,11 +17,9 @@ _SECONDS_BETWEEN_PLOTS = 3.0
 
 class Progress:
     def __init__(self, plot: bool = True) -> None:
-        self.bar, self.text, self.plot = (
-            widgets.FloatProgress(0, min=0, max=1),
-            markup.Pane(),
-            markup.Pane() if plot else None,
-        )
+        self.bar = widgets.FloatProgress(0, min=0, max=1)
+        self.text = markup.Pane()
+        self.plot = markup.Pane() if plot else None
         self.widget = widgets.VBox([self.bar, self.text, *filter(None, [self.plot])])
         self._drawn = 0.0
 
@@ -46,9 +44,8 @@ class Progress:
         if not finished and time.monotonic() - self._drawn < _SECONDS_BETWEEN_PLOTS:
             return False
         if self.plot and best:
-            self.plot.value = markup.picture(
-                plots.png(plots.study_figure(tuner.trials)), "The best time so far"
-            )
+            figure = plots.study_figure(tuner.trials)
+            self.plot.value = markup.picture(plots.png(figure), "The best time so far")
         self._drawn = time.monotonic()
         return True
 
