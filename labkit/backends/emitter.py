@@ -20,14 +20,14 @@ from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
 
 # As the IR's printer spells them, but for integer division.
-_ARITHMETIC = {op: (symbol, level) for op, (symbol, level) in printer._INFIX.items() if level in (ADD, MUL)}
+_ARITHMETIC = {op: (symbol, level) for op, (symbol, level) in printer.INFIX.items() if level in (ADD, MUL)}
 _ARITHMETIC |= {
     "truncated_divide": ("/", MUL),
     "truncated_remainder": ("%", MUL),
     "floor_divide": ("/", MUL),  # only indices that are never negative still have this, or "remainder"
 }
 _UPDATES = ("add", "accumulate", "subtract", "multiply", "rounded_multiply")  # printed as += and the like
-_COMPARISONS = {op: symbol for op, (symbol, level) in printer._INFIX.items() if level == COMPARE}
+_COMPARISONS = {op: symbol for op, (symbol, level) in printer.INFIX.items() if level == COMPARE}
 _ON_BITS = {
     "bitwise_and": "&",
     "bitwise_or": "|",

@@ -14,7 +14,7 @@ from labkit.ir.symbol import label_of, owner_of
 Text = tuple[str, int]
 CHOICE, OR, AND, COMPARE, BITS, ADD, MUL, UNARY, ATOM = range(9)
 
-_INFIX = {
+INFIX = {
     "add": ("+", ADD),
     "accumulate": ("+", ADD),
     "subtract": ("-", ADD),
@@ -101,8 +101,8 @@ def show(root: Expr | int) -> str:
                 text = args[0]
             case Op(op="where"):
                 text = f"{wrap(args[1], OR)} if {wrap(args[0], OR)} else {args[2][0]}", CHOICE
-            case Op() if node.op in _INFIX or (node.dtype == "bool" and node.op in _LOGICAL):
-                symbol, level = _INFIX.get(node.op) or _LOGICAL[node.op]
+            case Op() if node.op in INFIX or (node.dtype == "bool" and node.op in _LOGICAL):
+                symbol, level = INFIX.get(node.op) or _LOGICAL[node.op]
                 text = infix(args[0], symbol, args[1], level)
             case Op(op="invert", dtype="bool"):
                 text = f"not {wrap(args[0], ATOM)}", AND
