@@ -42,9 +42,16 @@ class Kernel:
         self._revision = problem.revision
         self._arguments = problem.binder(setting, device._target)
 
+    def _as_it_stands(self) -> Problem:
+        """A function object's source follows its fields, and not what one call put in their place."""
+        return self._problem.reloaded() if self._revision else self._problem
+
     @property
     def source(self) -> str:
-        return self._program.source
+        now = self._as_it_stands()
+        return (
+            self._program if now is self._problem else now.program(self._setting, self.device._target)
+        ).source
 
     @property
     def knobs(self) -> dict[str, Any]:
@@ -96,7 +103,7 @@ class Kernel:
         """A hand-written kernel with this source, which keeps the launch, the arguments and the check."""
         if isinstance(self._problem, Editable):
             return Kernel(self._problem.with_text(source), self._setting, self.device)
-        editable = Edited(self._problem, self._setting, self.device._target)
+        editable = Edited(self._as_it_stands(), self._setting, self.device._target)
         return Kernel(editable.with_text(source), {}, self.device)
 
     @checked

@@ -54,10 +54,9 @@ class Session:
 
     def job(self, setting: Setting) -> Job:
         """Raises if the setting is impossible, or the inputs do not fit."""
+        self.problem.take_inputs(self.target, self.options)
         program = self.problem.program(setting, self.target)
-        revision, case = self.problem.revision, self.problem.case(setting, self.target, self.options)
-        if self.problem.revision is not revision:
-            program = self.problem.program(setting, self.target)
+        case = self.problem.case(setting, self.target, self.options)
         try:
             bind(program, case.values, self.target)
         except NeedsWideIndices:

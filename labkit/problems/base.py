@@ -87,6 +87,9 @@ class Problem(ABC):
         """The problem with its arrays as they are now, not as they were when it was last measured."""
         return self
 
+    def take_inputs(self, target: Target, options: CheckOptions) -> None:  # noqa: B027
+        """Makes `program` give the one for these inputs, where it depends on them."""
+
     def allows(self, setting: Setting) -> bool:
         """A quick test that needs no compiling."""
         return True
@@ -102,6 +105,7 @@ class Problem(ABC):
         return self.compiled(setting, other)
 
     def sanitize(self, setting: Setting, target: Target, options: CheckOptions) -> sanitizer.Report:
+        self.take_inputs(target, options)
         program = self._program_on(setting, target, sanitizer.portable(target))
         return sanitizer.sanitize(program, self.case(setting, target, options).values, target)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from labkit.backends.opencl.target import takes_opencl
 from labkit.errors import LabkitError
+from labkit.frontend.python.translation import Translation
 from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.problems import sources
@@ -56,26 +57,27 @@ class Edited(Editable):
         text = f"{sources.line_marker(1, self.filename)}\n{self.text}"
         return replace(self.generated, source=text, line_steps=(), handwritten=True)
 
+    def _accepted(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A function object's source may take more for granted than these arguments allow."""
+        if self.original.revision is self._revision or not isinstance(self._revision, Translation):
+            return values
+        arrays = self.original.program(self.setting, self.target).arrays
+        had = tuple(array for array in self.generated.arrays if array.role != "status")
+        if arrays in (had, self.generated.arrays) and self._revision.is_safe_for(values):
+            return values
+        raise LabkitError(
+            "these arguments need another kernel than the one that was edited: two fields no longer "
+            "hold one array, or an index needs a test. Set the fields to them, and edit that source."
+        )
+
     def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
-        return self.original.case(self.setting, self.target, options)
+        case = self.original.case(self.setting, self.target, options)
+        self._accepted(case.values)
+        return case
 
     def binder(self, setting: Setting, target: Target) -> Binder:
         original = self.original.binder(self.setting, self.target)
-
-        def bind(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-            values = original(args, named)
-            if self.original.revision is self._revision:
-                return values
-            # A kernel that tests its indices serves arguments that need no test, but not the reverse.
-            arrays, had = self.original.program(self.setting, self.target).arrays, self.generated.arrays
-            if arrays not in (had, tuple(array for array in had if array.role != "status")):
-                raise LabkitError(
-                    "these arguments need another kernel than the one that was edited: two fields no longer "
-                    "hold one array, or an index needs a test. Call the original with them, and edit it again."
-                )
-            return values
-
-        return bind
+        return lambda args, named: self._accepted(original(args, named))
 
     def result(self, written: list[Any]) -> Any:
         return self.original.result(written)

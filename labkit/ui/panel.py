@@ -277,6 +277,7 @@ class Panel:
             target, setting = session.target if session else NAMED[where], self._chosen()
             state = self._state = State(problem, target, session, setting, self._cold.value)
             try:
+                problem.take_inputs(state.target, self._options)
                 state.program = problem.program(setting, state.target)
             except Exception as error:
                 state.measurement = failure(error, setting)

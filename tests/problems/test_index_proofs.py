@@ -87,6 +87,52 @@ def test_an_edit_without_the_test_refuses_arguments_that_need_it():
         kernel.edit(kernel.source)(n=60)
 
 
+class Shifted:
+    def __init__(self, by):
+        self.x, self.y, self.by = np.arange(12, dtype="float32"), np.zeros(8, "float32"), by
+        self.picks = np.arange(8, dtype="int32")
+
+    def __call__(self, i):
+        self.y[i] = self.x[i + self.by]
+
+
+class ShiftedAndPicked(Shifted):
+    def __call__(self, i):
+        self.y[i] = self.x[i + self.by] + self.x[self.picks[i]]
+
+
+@pytest.mark.parametrize("body", [Shifted, ShiftedAndPicked])
+def test_an_edit_never_runs_where_its_proofs_fail(body):
+    kernel = lk.parallel_for(8, body(2))
+    edited = kernel.edit(kernel.source + "\n")
+    assert edited.measure({"by": 4}).status == "ok"
+    for use in (
+        lambda: edited(by=-3),
+        lambda: edited.measure({"by": -3}),
+        lambda: lk.sanitize(edited, inputs={"by": -3}),
+    ):
+        with pytest.raises(lk.LabkitError, match="an index needs a test"):
+            use()
+
+
+def test_the_source_follows_the_fields_and_not_one_call():
+    kernel = lk.parallel_for(8, body := Shifted(2))
+    kernel(by=-3)
+    assert "checked_index" not in kernel.source
+    body.by = -3
+    edited = kernel.edit(kernel.source + "\n")
+    assert [edited.measure({"by": by}).status for by in (-3, 2)] == ["ok", "ok"]
+
+
+def test_the_panel_and_the_sanitizer_take_the_kernel_for_their_inputs(oclgrind):
+    kernel = lk.parallel_for(8, Shifted(2))
+    assert not lk.sanitize(kernel, inputs={"by": -3}).faults
+    panel = lk.lab(kernel, inputs={"by": -3})
+    assert "checked_index" in panel.source
+    panel.wait()
+    assert panel.measurement.status == "ok"
+
+
 def _index(rng, depth):
     if depth == 0 or rng.random() < 0.25:
         return rng.choice(["i", "i", "k", "k", "n", "m", "len(x)", str(rng.randrange(-2, 5))])

@@ -68,6 +68,13 @@ class Translation:
         read = effects.reads(self.module.everything)
         return {a.buffer.name: a.buffer not in read for a in self.module.arrays if a.role == "inout"}
 
+    def is_safe_for(self, values: Mapping[str, Any]) -> bool:
+        """Whether each index that it does not test is in range for these arguments too."""
+        found = {path: values[part.name] for path, part in self.parts.items()}
+        shape = [values[name] for name in self.range_names]
+        claims = Claims(partial(_size_of, parts=self.parts, found=found, ranges=self.ranges, shape=shape))
+        return all(claims.decide(claim) for claim, proved in self.answers.items() if proved)
+
     def serves(self, found: Fields, shape: tuple[int, ...]) -> bool:
         """Whether the same indices need a test at run time."""
         size = partial(_size_of, parts=self.parts, found=found, ranges=self.ranges, shape=shape)
