@@ -113,3 +113,9 @@ def test_float16_is_converted_for_each_work_item_after_a_barrier(scope):
     s = lk.schedule(lk.ops.matmul(lk.tensor("A", a.shape, "float16"), lk.tensor("B", b.shape, "float16")))
     s = s.cache_write("matmul", scope, at="j").bind(j="local.x").cache_read("A", "local", at="j")
     np.testing.assert_array_equal(lk.build(s.reorder("j", "k", "i"))(a, b), a @ b)
+
+
+def test_the_source_for_pocl_runs_on_other_drivers(oclgrind):
+    x = lk.tensor("x", 8, "float16")
+    kernel = lk.build(lk.schedule(lk.compute("y", 8, lambda i: x[i] * 2)).bind(i="local.x"))
+    assert not lk.sanitize(kernel).faults and not lk.sanitize(kernel.edit(kernel.source)).faults

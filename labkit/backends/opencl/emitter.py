@@ -176,7 +176,7 @@ class OpenCLEmitter(Emitter):
             case "from_half" | "to_half" | "exactly_half":
                 key = "from_half" if node.op == "from_half" else "to_half"
                 if node.lanes == 1 and self.target.pocl:
-                    return call(self.helper(f"pocl_{key}"), *args)
+                    self.helper("for_pocl")
                 return call(self.helper(key, lanes=node.lanes, n=node.lanes if node.lanes > 1 else ""), *args)
             case "contracted":
                 return call(self.helper("add_product", node.dtype, node.lanes), *args)
