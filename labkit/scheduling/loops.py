@@ -90,7 +90,18 @@ class Loops:
     def __iter__(self) -> Iterator[Loop]:
         return iter(self.loops)
 
-    def __getitem__(self, name: str) -> Loop:
+    def __len__(self) -> int:
+        return len(self.loops)
+
+    def __repr__(self) -> str:
+        return repr(self.loops)
+
+    def __contains__(self, loop: object) -> bool:
+        return loop in (*self.loops, *self.names)
+
+    def __getitem__(self, name: str | int) -> Loop:
+        if not isinstance(name, str):
+            return self.loops[name]
         for loop in self.loops:
             if loop.name == name:
                 return loop

@@ -37,7 +37,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Stage:
-    definition: Definition
+    definition: Definition = field(repr=False)
     loops: Loops
 
     @staticmethod
@@ -90,7 +90,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Plan:
-    algorithm: Algorithm
+    algorithm: Algorithm = field(repr=False)
     stages: Mapping[str, Stage]  # producers first
     caches: tuple[Cache, ...] = ()
     pipelines: tuple[Pipeline, ...] = ()

@@ -183,3 +183,9 @@ def test_a_stage_cannot_be_both_packed_and_computed_in_place():
     s = lk.schedule(lk.compute("z", 8, lambda i: y[i] + 1)).split("i", 4)
     with pytest.raises(lk.ScheduleError, match="cannot be packed"):
         lk.source(s.cache_read("y", "global").compute_at("y", at="io"), "nvidia")
+
+
+def test_a_stages_loops_are_found_by_position_and_by_name():
+    loops = lk.schedule(lk.ops.permute(lk.tensor("x", (8, 6)))).split("j", 4).plan.stages["permute"].loops
+    assert [loop.name for loop in reversed(loops)] == ["ji", "jo", "i"] and len(loops) == 3
+    assert loops[-1] is loops["ji"] and loops[:1] == (loops[0],) and "jo" in loops and "j" not in loops
