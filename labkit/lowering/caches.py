@@ -1,7 +1,5 @@
 """Puts a cache into a loop nest: declares it, fills it, and points the reads at it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -2,8 +2,6 @@
 them.
 """
 
-from __future__ import annotations
-
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed

@@ -1,7 +1,5 @@
 """Refuses what a target cannot run, with the need, the limit and a way out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

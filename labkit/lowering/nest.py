@@ -1,8 +1,7 @@
 """Builds the loop IR that a schedule describes: a kernel for each stage that is stored."""
 
-from __future__ import annotations
-
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -164,7 +163,9 @@ def _share_of_an_item(stage: Stage) -> str:
     ragged = any(loop.var.name in guard.vars for guard in loops.guards for loop in loops if not loop.reduces)
     elements = "one element" if count == 1 else f"{'up to ' * ragged}{count} elements"
     amount = "its part" if count is None else elements
-    return f"Each {'warp' if loops.on_tensor_cores else 'item'} computes {amount} of {stage.name}."
+    team = math.prod(loop.extent or 1 for loop in loops if loop.reduces and loop.axis)
+    who = "warp" if loops.on_tensor_cores else f"set of {team} items" if team > 1 else "item"
+    return f"Each {who} computes {amount} of {stage.name}."
 
 
 def loop_nest(plan: Plan, target: Target | None = None) -> Module:

@@ -1,7 +1,5 @@
 """Lowering, as one list of passes. Each takes a module and a target, and gives a module."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import NamedTuple

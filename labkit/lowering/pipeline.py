@@ -1,7 +1,5 @@
 """Software pipelining: a loop fills the caches of a later pass while it computes the present one."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -1,7 +1,5 @@
 """Turns one stage's loops and body into statements: accumulators, guards and all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce

@@ -1,7 +1,5 @@
 """Works out which tile of a tensor some reads need, and how a cache of it is indexed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
 from labkit.ir.stmt import Hint
-from labkit.ir.symbol import Symbol, fresh, label_of
+from labkit.ir.symbol import Symbol, fresh, label_of, owner_of
 
 
 @dataclass(frozen=True)
@@ -111,5 +109,8 @@ def gathered(read: Load, inner: Sequence[Var], hints: Sequence[Hint] | None) -> 
         axes.append(_tile_axis(label, alg.product(extents)))
         values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
     slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
-    moved = tuple((name, alg.substitute(e, values)) for name, e in hints or () if e.vars & values.keys())
+    # The names in another tensor's tile only happen to use these loops.
+    owners = {"", read.buffer.name, *(owner_of(var.name) for var in loops)}
+    own = [(name, e) for name, e in hints or () if e.vars & values.keys() and owner_of(name) in owners]
+    moved = tuple((name, alg.substitute(e, values)) for name, e in own)
     return Region(tuple(axes), tuple(alg.substitute(at, values) for at in read.args), {read: slot}, moved)

@@ -120,3 +120,12 @@ def test_a_padded_sparse_product_is_not_unrolled_into_hundreds_of_index_tests(de
     result = kernel(**arrays)
     expected = np.bincount(np.repeat(np.arange(200), np.diff(starts)), values * vector[columns], 200)
     np.testing.assert_array_equal(result, expected)
+
+
+def test_an_index_that_two_tiles_share_is_named_after_neither():
+    p, q, k = lk.tensor("P", (48, 32)), lk.tensor("Q", (48, 32)), lk.axis("k", 32)
+    s = lk.schedule(lk.compute("D", (48, 48), lambda i, j: lk.sum(p[i, k] * q[j, k], k)))
+    s = s.split("i", 8).split("j", 8).split("k", 8).reorder("io", "jo", "ii", "ji", "ko", "ki")
+    s = s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+    source = lk.source(s.cache_read("P", "local", at="ko").cache_read("Q", "local", at="ko"), "nvidia")
+    assert "tile_k" in source and not re.search(r"\b[PQ]_k\b", source)

@@ -1,7 +1,5 @@
 """Decides how each vector reaches memory, and so how each local array must be aligned."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -4,8 +4,6 @@ They are packed at their natural size, widest first so that nothing needs paddin
 while they fit the device's limit, and all in one buffer beyond it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.errors import ScheduleError

@@ -4,8 +4,6 @@ Signed integers wrap, narrow ones are computed in 32 bits, float16 is computed i
 rounded after each operation, and bools are stored as bytes.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Turns the asynchronous stores of a pipeline into cp.async. One that does not suit it stays a plain store."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import stmt as st

@@ -4,8 +4,6 @@ It goes by the effects of statements. One thing is taken on trust: that a single
 work-items, writes no element twice between two reads.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 

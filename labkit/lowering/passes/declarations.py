@@ -1,7 +1,5 @@
 """Declares a private variable where it gets its first value."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import effects

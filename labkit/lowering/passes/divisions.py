@@ -1,7 +1,5 @@
 """Leaves an index division as C's own where nothing is negative, and calls a helper elsewhere."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import proofs

@@ -4,8 +4,6 @@ The source then depends on an element's size and not its type, every bit survive
 needs no arithmetic for the type. Constants among such data become arguments.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -1,7 +1,5 @@
 """Decides which float products may be fused with an addition: those of a sum. numpy rounds any other first."""
 
-from __future__ import annotations
-
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float

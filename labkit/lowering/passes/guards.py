@@ -5,8 +5,6 @@ One that depends on unrolled or vector loops is tested once for the whole tile, 
 edge: some of its work-items would then take the slow copy anyway.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -1,7 +1,5 @@
 """Names indices after the axes that they are, and defines each at the outermost place where it is known."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -38,7 +36,12 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
         # A tile's name for `lane % 4`, or for a piece of the stage's axis, would mislead outside the tile.
         axes = (other for other, known in found.items() if not known.owner)
         if not owner or not (e.depth == 1 and isinstance(e, Op) or any(_is_piece(e, axis) for axis in axes)):
-            found.setdefault(e, Symbol(f"{owner}_{label}" if owner and label in own else label, owner))
+            new = Symbol(f"{owner}_{label}" if owner and label in own else label, owner)
+            first = found.setdefault(e, new)
+            if isinstance(part, st.KernelFunction) and first.owner and e is st.item_number(part.grid):
+                found[e] = Symbol("item_number", first.owner)
+            elif owner and first.owner not in ("", owner) and first.label == f"{first.owner}_{label}":
+                found[e] = Symbol(f"tile_{label}", first.owner)  # two tiles share it
     return found
 
 

@@ -3,8 +3,6 @@
 With run-time sizes, the choice is left to the call, by requirements that bound every index in terms of them.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

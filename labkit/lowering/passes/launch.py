@@ -1,7 +1,5 @@
 """Folds a grid that the target might not launch (65,535 groups a dimension, often) into one that it can."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -1,7 +1,5 @@
 """Turns the indices of an element into its place in storage: an offset, a texel, or a swizzled column."""
 
-from __future__ import annotations
-
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st

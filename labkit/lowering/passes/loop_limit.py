@@ -5,8 +5,6 @@ loop after one pass. What is sure to get there is refused before launch. What on
 a loop of two passes, and reports it if that makes just one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

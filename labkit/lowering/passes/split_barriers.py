@@ -1,7 +1,5 @@
 """Lowers the halves of a split barrier to what the target has: Intel's extension, mbarrier, or a full barrier."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

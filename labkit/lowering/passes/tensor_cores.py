@@ -3,8 +3,6 @@
 The PTX manual fixes which lane of a warp holds which element; the index maps here follow it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NoReturn
 

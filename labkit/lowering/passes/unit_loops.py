@@ -1,7 +1,5 @@
 """Removes loops of one pass or none."""
 
-from __future__ import annotations
-
 from labkit.ir import stmt as st
 from labkit.ir.expr import ONE, ZERO
 from labkit.ir.target import Target

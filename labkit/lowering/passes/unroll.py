@@ -4,8 +4,6 @@ Each index that is tested at run time is a branch, and a driver's compiler takes
 them in a row. A loop that would unroll to so many stays a loop.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg

@@ -1,7 +1,5 @@
 """Names values that a statement uses twice, and cuts expressions that are too deep to read or compile."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from dataclasses import replace

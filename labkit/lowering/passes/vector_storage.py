@@ -1,7 +1,5 @@
 """Declares an array as one of vectors when every vector access to it is a whole, aligned element."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 

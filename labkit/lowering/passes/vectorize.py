@@ -3,8 +3,6 @@
 What has no vector form (a strided read, a division) is done lane by lane and packed.
 """
 
-from __future__ import annotations
-
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, itemsize

@@ -3,8 +3,6 @@
 An index that passes 32 bits on its way to a remainder, a comparison or a value is computed in int64.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
