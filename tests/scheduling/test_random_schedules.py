@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from random_programs import expression, scheduled
 
@@ -32,7 +32,11 @@ def check(seed, device, with_recipe=False, longer=0.4):
 
 @given(seeds)
 def test_no_schedule_changes_a_result(device, seed):
-    check(seed, device)
+    try:
+        check(seed, device)
+    except lk.LabkitError as error:
+        assume("lavapipe stops a work-item's loops" not in str(error))  # a limit that only a call meets
+        raise
 
 
 def test_the_random_schedules_reach_every_step_and_long_loops():
