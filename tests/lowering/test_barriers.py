@@ -119,3 +119,15 @@ def test_the_source_for_pocl_runs_on_other_drivers(oclgrind):
     x = lk.tensor("x", 8, "float16")
     kernel = lk.build(lk.schedule(lk.compute("y", 8, lambda i: x[i] * 2)).bind(i="local.x"))
     assert not lk.sanitize(kernel).faults and not lk.sanitize(kernel.edit(kernel.source)).faults
+
+
+def test_float16_is_converted_for_each_work_item_beside_vectors_of_it():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 9, shape).astype("f2") for shape in [(8, 33), (33, 8)])
+    x, y, k = lk.tensor("A", a.shape, "float16"), lk.tensor("B", b.shape, "float16"), lk.axis("k", 33)
+    c = lk.compute("C", (8, 8), lambda i, j: lk.sum(x[i, k].astype("float32") * y[k, j].astype("float32"), k))
+    s = lk.schedule(c).split("k", 24, into=("part", "rest")).partial("part").inline("C_partial")
+    s = s.cache_read("B", "private", at="i", vector=2).reorder("j", "i", "part").split("j", 1)
+    s = s.reduce_across("part", "local.y").split("ji", 64).split("jio", 8).bind(jioi="local.x")
+    kernel = lk.build(s.texture("C", packing="last").texture("B", packing="weight"))
+    np.testing.assert_array_equal(kernel(a, b), a.astype("f4") @ b)

@@ -8,7 +8,7 @@ import numpy as np
 
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.names import Symbols
-from labkit.backends.opencl.helpers import HELPERS
+from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
@@ -58,6 +58,8 @@ class OpenCLEmitter(Emitter):
         if "rounded_multiply" in self.operations:
             comment = "// Round a * b + c twice, as numpy does. Only sums fuse the two."
             found.append(f"{comment}\n#pragma OPENCL FP_CONTRACT OFF")
+        if self.target.pocl and self.prelude.keys() & {"from_half", "to_half"}:
+            found.append(HALVES_ON_POCL)
         return found
 
     def type(self, dtype: str, lanes: int = 1) -> str:
@@ -175,8 +177,6 @@ class OpenCLEmitter(Emitter):
                 return call(self.helper("lane_of"), *args)
             case "from_half" | "to_half" | "exactly_half":
                 key = "from_half" if node.op == "from_half" else "to_half"
-                if node.lanes == 1 and self.target.pocl:
-                    self.helper("for_pocl")
                 return call(self.helper(key, lanes=node.lanes, n=node.lanes if node.lanes > 1 else ""), *args)
             case "contracted":
                 return call(self.helper("add_product", node.dtype, node.lanes), *args)

@@ -15,6 +15,14 @@ inline void $name(__local void *to, __global const void *from) {
 _WRAPPING = """
 // a %s b, which wraps as in numpy. In C, a signed overflow is undefined.
 $type $name($type a, $type b) { return as_$type(as_u$type(a) %s as_u$type(b)); }"""
+HALVES_ON_POCL = """\
+// With vload_half or vstore_half, PoCL may let work-items share a variable. Clang's own do not.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#undef vload_half
+#undef vstore_half
+#define vload_half(n, at) __builtin_load_halff((at) + (n))
+#define vstore_half(x, n, at) __builtin_store_halff(x, (at) + (n))
+#endif"""
 
 HELPERS = {
     "maximum": """
@@ -38,14 +46,6 @@ $type $name(ushort$n bits) { return vload_half$n(0, (const half *)&bits); }""",
     "to_half": """
 // Rounds to float16, and gives its bits.
 ushort$n $name($type x) { ushort$n bits; vstore_half$n(x, 0, (half *)&bits); return bits; }""",
-    "for_pocl": """
-// With vload_half or vstore_half, PoCL may let work-items share a variable. Clang's own do not.
-#ifdef POCL_DEVICE_ADDRESS_BITS
-#undef vload_half
-#undef vstore_half
-#define vload_half(n, at) __builtin_load_halff((at) + (n))
-#define vstore_half(x, n, at) __builtin_store_halff(x, (at) + (n))
-#endif""",
     "lane_of": """
 // A lane of a texel that only run time knows.
 float $name(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; }""",
