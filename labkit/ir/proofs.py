@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import is_float
 from labkit.ir.expr import ZERO, Expr, Load, Var, is_op
+from labkit.ir.operations import COMPARISONS
 
 
 def operand_facts(node: Expr) -> list[list[Expr]]:
@@ -103,5 +104,5 @@ def always_safe(e: Expr, given: Sequence[Expr] = ()) -> bool:
 def guards_reads(choice: Expr) -> bool:
     """Whether a `where` may be what keeps the reads in its branches in range."""
     test = choice.args[0]
-    on_floats = is_op(test, "less", "less_equal", "equal", "not_equal") and is_float(test.args[0].dtype)
+    on_floats = is_op(test, *COMPARISONS) and is_float(test.args[0].dtype)
     return not (on_floats and test.reads) or choice.checks

@@ -149,16 +149,19 @@ class FunctionObject(Problem):
         return FunctionObject(self.shape, self.body, self._originals)
 
     def take_inputs(self, target: Target, options: CheckOptions) -> None:
-        made, _ = self._with_replaced(target, options.inputs)
+        self._with_inputs(target, options)
+
+    def _with_inputs(self, target: Target, options: CheckOptions) -> tuple[Translation, Fields]:
+        made, found = self._with_replaced(target, options.inputs)
         if made.kinds != (own := self._translation(target)).kinds:
             raise LabkitError(
                 "inputs= changes which fields hold one array, and that makes another kernel. Set the fields instead."
             )
         self.revision, self._of_call = made, None if made is own else made
+        return made, found
 
     def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
-        self.take_inputs(target, options)
-        made, found = self._with_replaced(target, options.inputs)
+        made, found = self._with_inputs(target, options)
         if self._case is None or self._case[:2] != (options, made):
             values = {name: self._originals.of(value) for name, value in self._values(made, found).items()}
             # An array that is only written may still hold an earlier run's results, which would pass for these.

@@ -148,9 +148,8 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
     shape = stages[name].definition.buffer.shape
     width = max(itemsize(stages[member].definition.buffer.dtype) for member in members)
     items, vector = _row_knobs(target, int(shape[-1].hi), max(width, 4))
-    if target.gpu and shape[-1].hi % (
-        items * vector
-    ):  # a guarded turn waits for its own read, so take about 3
+    # A guarded turn waits for its own read, so a ragged row takes about 3.
+    if target.gpu and shape[-1].hi % (items * vector):
         items = min(max(items, power_above(shape[-1].hi / (3 * vector))), 512, target.max_items)
     between = [member for member in members if not main_reductions(stages[member].definition.body)]
     # A CPU keeps a row of each stage between. A GPU computes it again, which costs less than the memory.

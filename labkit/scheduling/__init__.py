@@ -1,1 +1,1 @@
-"""The plan, the steps that change it, and their legality."""
+"""The plan, and the rules that it must keep."""

@@ -231,7 +231,7 @@ class OpenCLDriver(Driver):
         after the launches before it have finished, while the event is SUBMITTED, and before its profiled
         start. So a caller waits for each launch in turn, with `by_launch`. Other drivers need not ever report RUNNING.
         """
-        if run.work and self.device.driver.startswith("PoCL"):
+        if run.work and self.device._target.pocl:
             self.queue.flush()
             while run.work[-1].command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(0.0005)

@@ -45,8 +45,6 @@ def _as_index(root: Expr, sizes: Sizes) -> Expr | None:
             new = Var(node.name, _as_index(node.extent, sizes) or node.extent)
         elif is_op(node, "cast", "in_range") and args[0].dtype == INDEX and node.dtype != "bool":
             new = args[0]
-        elif is_op(node, "negative"):
-            new = alg.mul(args[0], -1)
         elif isinstance(node, Sum) or is_op(node, "where", *(_ON_BOOLS if on_bools else alg.INDEX_OPS)):
             new = alg.rebuild(node, args)
         else:

@@ -123,7 +123,7 @@ def guarded(node: Op, line: int) -> Expr:
     op, args = node.op, node.args
     if op in ("negative", "absolute"):
         negated = guarded(Op("subtract", (const(0, node.dtype), *args), node.dtype), line)
-        below = Op("less", (*args, const(0, node.dtype)), "bool")
+        below = alg.compare("less", args[0], const(0, node.dtype))
         return negated if op == "negative" else alg.where(below, negated, args[0])
     return Guard(Symbol(f"exact_{op}_{args[0].dtype}"), (*args, const(line)), node.dtype, op)
 

@@ -193,4 +193,4 @@ class Slots:
         values = {kind: as_kind(read(self.holder(kind)), kind, span) for kind, span in spans.items()}
         if len(values) == 1:
             return next(iter(values.values()))
-        return mix((Op("equal", (read(TAG), self.tag(kind)), "bool"), x) for kind, x in values.items())
+        return mix((alg.compare("equal", read(TAG), self.tag(kind)), x) for kind, x in values.items())

@@ -1,1 +1,1 @@
-"""The lowering passes, one to a file. `labkit.compiler` lists them in order."""
+"""The lowering passes, one to a file. `lowering/order.py` lists them in order."""

@@ -27,6 +27,7 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
     """An axis is named at its first lane. A tile's index says whose it is, if the stage has one of that name."""
     live = outer | {loop.var.name for loop in st.loops_in(part.body)}
     own = {name for name, _ in part.hints if not owner_of(name)}
+    item = st.item_number(part.grid) if isinstance(part, st.KernelFunction) else None
     found: dict[Expr, Symbol] = {}
     for name, value in part.hints:
         e = alg.substitute(value, dict.fromkeys(value.vars - live, ZERO))
@@ -38,7 +39,7 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
         if not owner or not (e.depth == 1 and isinstance(e, Op) or any(_is_piece(e, axis) for axis in axes)):
             new = Symbol(f"{owner}_{label}" if owner and label in own else label, owner)
             first = found.setdefault(e, new)
-            if isinstance(part, st.KernelFunction) and first.owner and e is st.item_number(part.grid):
+            if first.owner and e is item:
                 found[e] = Symbol("item_number", first.owner)
             elif owner and first.owner not in ("", owner) and first.label == f"{first.owner}_{label}":
                 found[e] = Symbol(f"tile_{label}", first.owner)  # two tiles share it
@@ -90,7 +91,7 @@ class _Namer:
             if scale > 1 and alg.mul(left, scale) is hint and max(hint.hi, abs(limit) * scale) <= INT_MAX:
                 left, limit = hint, limit * scale
                 break
-        return Op("less", (self.linear(*alg.terms_of(alg.sub(left, limit))), ZERO), "bool")
+        return alg.compare("less", self.linear(*alg.terms_of(alg.sub(left, limit))), ZERO)
 
     def expr(self, root: Expr) -> Expr:
         stack = [root]
