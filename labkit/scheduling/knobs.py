@@ -40,6 +40,7 @@ _TEXT = rule_for(Annotated[str, Takes("a string, as its values are")])
 class Knob:
     values: tuple[Any, ...]
     default: Any
+    help: str
     rule: Rule  # for a chosen value, which need not be among `values`
 
 
@@ -54,8 +55,8 @@ class _StrKnob(Knob, str): ...
 
 
 @checked
-def knob(*values: KnobValue | Iterable[KnobValue], default: KnobValue = _FIRST) -> Any:
-    """A choice among `values`. It starts at `default`, or else at the first."""
+def knob(*values: KnobValue | Iterable[KnobValue], default: KnobValue = _FIRST, help: str = "") -> Any:
+    """A choice among `values`. It starts at `default`, or else at the first. The panel shows `help` beside it."""
     given = values[0] if len(values) == 1 and isinstance(values[0], tuple) else values
     options = tuple(dict.fromkeys(ANY_VALUE.check(value, "knob", "each of values") for value in given))
     if not options:
@@ -65,7 +66,7 @@ def knob(*values: KnobValue | Iterable[KnobValue], default: KnobValue = _FIRST) 
         raise LabkitError(f"the default {start!r} is not among the knob's values {shown(options)}. Add it.")
     kind = _IntKnob if isinstance(start, int) else _FloatKnob if isinstance(start, float) else _StrKnob
     made: Knob = kind(start)
-    made.values, made.default = options, start
+    made.values, made.default, made.help = options, start, help
     texts = sum(isinstance(value, str) for value in options)
     made.rule = _TEXT if texts == len(options) else ANY_VALUE if texts else _NUMBER
     return made
@@ -73,7 +74,7 @@ def knob(*values: KnobValue | Iterable[KnobValue], default: KnobValue = _FIRST) 
 
 def with_rule(old: Knob, rule: Rule) -> Knob:
     made: Knob = type(old)(old.default)  # type: ignore[call-arg]
-    made.values, made.default, made.rule = old.values, old.default, rule
+    vars(made).update(vars(old), rule=rule)
     return made
 
 
