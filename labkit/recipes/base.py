@@ -18,6 +18,9 @@ from labkit.scheduling.plan import Stage
 # What a size that is known only at run time is taken to be.
 _TYPICAL_SIZE = 1021
 
+VECTOR_HELP = "Elements in one vector instruction"
+ITEMS_HELP = "Work-items in each work-group"
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -27,9 +30,9 @@ class Pattern:
     apply: Callable[..., None]
 
 
-def knob_around(default: Any, *values: Any) -> Any:
+def knob_around(default: int, values: Sequence[int], help: str) -> Any:
     """A knob over `values` that starts at `default`, which need not be among them."""
-    return knob(sorted({default, *values}), default=default)
+    return knob(sorted({default, *values}), default=default, help=help)
 
 
 def power_below(n: float) -> int:

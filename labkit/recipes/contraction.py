@@ -9,12 +9,21 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find, is_op
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, StageSteps, knob_around, power_below, typical_extent
+from labkit.recipes.base import VECTOR_HELP, Pattern, StageSteps, knob_around, power_below, typical_extent
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 from labkit.scheduling.plan import BarrierKind, Fetch, Stage, main_reductions
 
 _REGISTERS_A_GROUP = 65536
+
+# The help of the knobs that both recipes for a GPU have.
+_ROWS = "Rows of the result for each work-group"
+_COLUMNS = "Columns of the result for each group"
+_DEPTH = "Terms of the sum in each local tile. More take more local memory, and meet fewer barriers."
+_STAGES = "Copies of each tile, for loading ahead. With 1, loading and computing take turns."
+_BARRIER = "Stop at once, or arrive and wait later. Work that needs no local memory goes in between."
+_PACK = "Inputs to lay out tile by tile first. An extra kernel does it, so that every load is wide."
+_REGISTERS = "Most registers for an item; 0 is no cap. Fewer let more groups run at once, or spill."
 
 
 @dataclass(frozen=True)
@@ -122,11 +131,19 @@ def _on_cpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
             steps.cache(c.b.buffer.name, "private", packed_at, min(fill, vector), c.b.buffer.name in fused)
 
     knobs = {
-        "rows": knob_around(6 if height % 6 == 0 or height > 128 else 4, 1, 2, 4, 6, 8, 12),
-        "vectors": knob_around(columns, 1, 2, 3, 4),
-        "vector": knob_around(lanes, 4, 8, 16),
-        "depth": knob_around(deepest, 128, 256, 512, 1024),
-        "unroll": knob_around(2, 1, 4),
+        "rows": knob_around(
+            6 if height % 6 == 0 or height > 128 else 4,
+            [1, 2, 4, 6, 8, 12],
+            "Height of the register block, in rows",
+        ),
+        "vectors": knob_around(columns, [1, 2, 3, 4], "Width of the register block, in vectors"),
+        "vector": knob_around(lanes, [4, 8, 16], VECTOR_HELP),
+        "depth": knob_around(
+            deepest,
+            [128, 256, 512, 1024],
+            "Terms of the sum in each packed panel. It should fit the L2 cache.",
+        ),
+        "unroll": knob_around(2, [1, 4], "Terms of the sum in one pass of the loop"),
     }
     return Pattern(knobs, apply)
 
@@ -217,21 +234,27 @@ def _on_gpu(steps: StageSteps, c: Contraction, target: Target, fused: set[str]) 
     step_bytes = 2 * (sum(tile) + 8) * max(itemsize(c.a.dtype), itemsize(c.b.dtype), 4)  # two padded stages
     each = 8 if max(tile) > 64 else 4
     knobs = {
-        "rows": knob_around(tile[0], 32, 64, 128, 256),
-        "columns": knob_around(tile[1], 32, 64, 128, 256),
-        "depth": knob_around(min(16, power_below(target.local_bytes / step_bytes)), 8, 16, 32),
-        "item_rows": knob_around(8 if tile[0] >= 64 and not wide else 4, 4, 8, 16),
-        "item_columns": knob_around(each, 4, 8, 16),
-        "stages": knob_around(2, 1, 3, 4),
-        "unroll": knob(False, True),
-        "barrier": knob("full", "split"),
+        "rows": knob_around(tile[0], [32, 64, 128, 256], _ROWS),
+        "columns": knob_around(tile[1], [32, 64, 128, 256], _COLUMNS),
+        "depth": knob_around(min(16, power_below(target.local_bytes / step_bytes)), [8, 16, 32], _DEPTH),
+        "item_rows": knob_around(
+            8 if tile[0] >= 64 and not wide else 4, [4, 8, 16], "Rows that each item keeps in registers"
+        ),
+        "item_columns": knob_around(each, [4, 8, 16], "Columns each item keeps in registers"),
+        "stages": knob_around(2, [1, 3, 4], _STAGES),
+        "unroll": knob(
+            False, True, help="Unroll the loop over a tile's copies. Their addresses become constants."
+        ),
+        "barrier": knob("full", "split", help=_BARRIER),
     }
     if _packable(c, fused):
         large = min(steps.extent(*c.rows), steps.extent(*c.columns)) >= 1000
         packs = large and min(a_lanes, b_lanes) < 4
-        knobs["pack"] = knob("none", "a", "both", default="both" if packs else "none")
+        knobs["pack"] = knob("none", "a", "both", default="both" if packs else "none", help=_PACK)
     if target.ptx:  # with no cap, ptxas saves registers by putting off the fetch of the next tile
-        knobs["registers"] = knob_around(168 if max(tile) >= 64 and not wide else 0, 0, 96, 128, 168, 255)
+        knobs["registers"] = knob_around(
+            168 if max(tile) >= 64 and not wide else 0, [0, 96, 128, 168, 255], _REGISTERS
+        )
     return Pattern(knobs, apply)
 
 
@@ -262,19 +285,21 @@ def _on_tensor_cores(steps: StageSteps, c: Contraction, target: Target, fused: s
         _overlap(steps, ko, tiling, tiling.registers)
 
     knobs = {
-        "rows": knob_around(tile[0], 64, 128, 256),
-        "columns": knob_around(tile[1], 64, 128, 256),
-        "depth": knob_around(32, 16, 64),
-        "warp_rows": knob_around(tile[0] // 2, 32, 64, 128),
-        "warp_columns": knob_around(tile[1] // 2, 32, 64, 128),
-        "stages": knob_around(3, 1, 2, 4, 5),
-        "barrier": knob("full", "split"),
-        "band": knob_around(8, 1, 4, 16),
-        "fetch": knob("auto", "registers"),
-        "registers": knob_around(0, 128, 168, 255),
+        "rows": knob_around(tile[0], [64, 128, 256], _ROWS),
+        "columns": knob_around(tile[1], [64, 128, 256], _COLUMNS),
+        "depth": knob_around(32, [16, 64], _DEPTH),
+        "warp_rows": knob_around(tile[0] // 2, [32, 64, 128], "Rows of the result for each warp"),
+        "warp_columns": knob_around(tile[1] // 2, [32, 64, 128], "Columns of the result for each warp"),
+        "stages": knob_around(3, [1, 2, 4, 5], _STAGES),
+        "barrier": knob("full", "split", help=_BARRIER),
+        "band": knob_around(8, [1, 4, 16], "Rows of tiles that run side by side. They share the L2 cache."),
+        "fetch": knob("auto", "registers", help="How a later tile reaches local memory. auto uses cp.async."),
+        "registers": knob_around(0, [128, 168, 255], _REGISTERS),
     }
     if _packable(c, fused):
-        knobs["pack"] = knob("none", "a", "both", default="both" if min(lanes.values()) < 8 else "none")
+        knobs["pack"] = knob(
+            "none", "a", "both", default="both" if min(lanes.values()) < 8 else "none", help=_PACK
+        )
     return Pattern(knobs, apply)
 
 

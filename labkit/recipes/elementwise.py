@@ -8,7 +8,15 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, Var, is_op, walk
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, StageSteps, knob_around, power_above, power_below
+from labkit.recipes.base import (
+    ITEMS_HELP,
+    VECTOR_HELP,
+    Pattern,
+    StageSteps,
+    knob_around,
+    power_above,
+    power_below,
+)
 from labkit.schedules import Schedule
 
 _SHORT = 8  # a loop this short is unrolled rather than tiled
@@ -125,17 +133,21 @@ def _transposing(
 
     if not target.gpu:
         knobs = {
-            "tile": knob_around(128 if width <= 8 else 64, 16, 32, 64, 256),
-            "vector": knob_around(16, 1, 4, 8),
-            "pad": knob_around(1, 0, 4),
+            "tile": knob_around(
+                128 if width <= 8 else 64, [16, 32, 64, 256], "Side of the tile turned in the cache"
+            ),
+            "vector": knob_around(16, [1, 4, 8], VECTOR_HELP),
+            "pad": knob_around(
+                1, [0, 4], "Gap after each tile row, in 16 bytes. It spreads a column over the cache."
+            ),
         }
         return Pattern(knobs, on_cpu)
     tile = 64 if 65 * 64 * max(width, 4) <= target.local_bytes else 32
     knobs = {
-        "tile": knob_around(tile, 16, 32, 64, 128),
-        "vector": knob_around(max(4 // width, 1) if aligned else 1, 1, 2, 4, 8),
-        "items": knob_around(min(512 if width >= 4 else 128, target.max_items), 128, 256, 512),
-        "pad": knob_around(1, 0),
+        "tile": knob_around(tile, [16, 32, 64, 128], "Side of the tile turned in local memory"),
+        "vector": knob_around(max(4 // width, 1) if aligned else 1, [1, 2, 4, 8], VECTOR_HELP),
+        "items": knob_around(min(512 if width >= 4 else 128, target.max_items), [128, 256, 512], ITEMS_HELP),
+        "pad": knob_around(1, [0], "Gap after each row of the tile. It spreads a column over the banks."),
     }
     return Pattern(knobs, on_gpu)
 
@@ -193,8 +205,12 @@ def _on_gpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
     deep = len(loops) > 3
     in_flight = 32 if deep or (width < 4 and vector > 1) else 16  # bytes; more where indices are dear
     unroll = max(min(in_flight // (vector * width * steps.extent(*near)), 16), 1) if narrow or deep else 1
-    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16), "unroll": knob_around(unroll, 1, 2, 4, 8, 16, 32)}
-    return Pattern(knobs | {"items": knob_around(min(256, target.max_items), 64, 128, 512)}, apply)
+    knobs = {
+        "vector": knob_around(vector, [1, 2, 4, 8, 16], VECTOR_HELP),
+        "unroll": knob_around(unroll, [1, 2, 4, 8, 16, 32], "Vectors that each work-item handles"),
+        "items": knob_around(min(256, target.max_items), [64, 128, 512], ITEMS_HELP),
+    }
+    return Pattern(knobs, apply)
 
 
 def _on_cpu(steps: StageSteps, target: Target, near: list[str], width: int) -> Pattern:
@@ -232,8 +248,11 @@ def _on_cpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
     chunk = max(min(_CPU_BYTES_A_GROUP // width, power_below(total // (4 * target.compute_units))), 1024)
     contiguous = {steps.stride(at, last) for at in steps.accesses()} <= {0, 1, -1}
     widest = min(max(target.vector_bytes // width, 1), 16, power_below(steps.extent(last)))
-    knobs = {"vector": knob_around(widest if contiguous else 1, 1, 2, 4, 8, 16)}
-    return Pattern(knobs | {"chunk": knob_around(chunk, 1024, 4096, 16384, 65536)}, apply)
+    knobs = {
+        "vector": knob_around(widest if contiguous else 1, [1, 2, 4, 8, 16], VECTOR_HELP),
+        "chunk": knob_around(chunk, [1024, 4096, 16384, 65536], "Elements that a core takes at a time"),
+    }
+    return Pattern(knobs, apply)
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:

@@ -15,6 +15,7 @@ from labkit.scheduling.knobs import Knob, knob, strict
 from labkit.scheduling.plan import main_reductions
 
 _OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
+_STORAGE_HELP = "Keep the arrays in buffers, or in images. A texel holds four channels, and is read whole."
 
 
 def _patterns(s: Schedule, target: Target) -> dict[str, Pattern]:
@@ -58,7 +59,7 @@ def recipe_for(outputs: Any, target: Target) -> Callable[..., Schedule]:
         labels[name] = {own: prefix + own for own in pattern.knobs}
         knobs |= {prefix + own: strict(k, own in _OFF_AT_ZERO) for own, k in pattern.knobs.items()}
     if images := _image_like(start, target):
-        knobs["storage"] = strict(knob("buffer", "texture"))
+        knobs["storage"] = strict(knob("buffer", "texture", help=_STORAGE_HELP))
 
     def recipe(**chosen: Any) -> Schedule:
         setting, s = {name: chosen.get(name, k.default) for name, k in knobs.items()}, start

@@ -5,8 +5,9 @@ from __future__ import annotations
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
 from labkit.ir.target import Target
-from labkit.recipes.base import Pattern, StageSteps, knob_around, power_above, power_below
+from labkit.recipes.base import ITEMS_HELP, Pattern, StageSteps, knob_around, power_above, power_below
 from labkit.schedules import Schedule
+from labkit.scheduling.knobs import Knob
 from labkit.scheduling.plan import main_reductions
 
 _LONG = 64  # a shorter reduction is not worth sharing out
@@ -48,13 +49,22 @@ def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vec
         steps.item_per_pass(spatial, min(items, power_above(steps.extent(*spatial))))
 
 
-def _row_knobs(target: Target, length: int, width: int) -> tuple[int, int]:
+def _row_defaults(target: Target, length: int, width: int) -> tuple[int, int]:
     """Default items and lanes for a row of `length` elements."""
     lanes = max(target.vector_bytes // width, 1)
     if not target.gpu:
         return 1, min(4 * lanes, 64, power_below(length))
     lanes = min(lanes, 4) if length % min(lanes, 4) == 0 else 1
     return min(max(power_below(length // (4 * lanes)), 32), 256, target.max_items), lanes
+
+
+def _sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
+    lanes = "Elements of a row taken at a time" if along_rows else "Results that one item works on at once"
+    knobs = {"vector": knob_around(vector, [1, 2, 4, 8, 16], lanes)}
+    if target.gpu:
+        group = "Work-items that share each row" if along_rows else ITEMS_HELP
+        knobs["items"] = knob_around(items, [32, 64, 128, 256, 512], group)
+    return knobs
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
@@ -68,7 +78,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         outputs == 1 or source is None or steps.stride(source, steps.reducing[-1]) == 1
     )
     if along_rows:
-        items, vector = _row_knobs(target, length, width)
+        items, vector = _row_defaults(target, length, width)
         busy = outputs
     else:
         items = min(128, target.max_items) if target.gpu else 1
@@ -97,9 +107,12 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         else:
             _finish(steps, target, along_rows, items, vector)
 
-    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
-    knobs |= {"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}
-    knobs |= {"parts": knob_around(parts, 1, 4, 16, 64, 256, 1024)} if can_part else {}
+    knobs = _sharing_knobs(target, items, vector, along_rows)
+    if can_part:
+        meaning = (
+            "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
+        )
+        knobs["parts"] = knob_around(parts, [1, 4, 16, 64, 256, 1024], meaning)
     return Pattern(knobs, apply)
 
 
@@ -147,7 +160,7 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
     stages = s.plan.stages
     shape = stages[name].definition.buffer.shape
     width = max(itemsize(stages[member].definition.buffer.dtype) for member in members)
-    items, vector = _row_knobs(target, int(shape[-1].hi), max(width, 4))
+    items, vector = _row_defaults(target, int(shape[-1].hi), max(width, 4))
     # A guarded turn waits for its own read, so a ragged row takes about 3.
     if target.gpu and shape[-1].hi % (items * vector):
         items = min(max(items, power_above(shape[-1].hi / (3 * vector))), 512, target.max_items)
@@ -178,6 +191,4 @@ def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pa
                 lanes = min(vector, 16) if member in between else 1
                 steps.cache(member, "private", row, lanes, computed=True)
 
-    knobs = {"vector": knob_around(vector, 1, 2, 4, 8, 16)}
-    knobs |= {"items": knob_around(items, 32, 64, 128, 256, 512)} if target.gpu else {}
-    return Pattern(knobs, apply)
+    return Pattern(_sharing_knobs(target, items, vector, along_rows=True), apply)
