@@ -33,10 +33,12 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.target import Target
 from labkit.kernel import Inputs, Kernel
 from labkit.measuring.best_setting import best_stored
+from labkit.problems.advising import advise
 from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
+from labkit.problems.retargeting import carried_over
 from labkit.runtime.devices import pick, target_of
 from labkit.runtime.worker import TIMEOUT
 from labkit.schedules import Schedule
@@ -120,25 +122,30 @@ def _target_for(x: Any, target: TargetName) -> Target:
     return target_of(x.device if isinstance(x, Kernel) and target is None else target)
 
 
-def _without_device(x: Any, target: TargetName, knobs: Knobs, what: str) -> Any:
+def _without_device(x: Any, target: TargetName, knobs: Knobs) -> tuple[Problem, Setting, Target]:
+    """With a setting that the target accepts."""
     problem, chosen = problem_of(x), _target_for(x, target)
-    setting = setting_of(x, problem, chosen, knobs)
+    start = carried_over(problem, x.knobs, x.device._target, chosen) if isinstance(x, Kernel) else {}
+    setting = settle(problem.knobs(chosen), start | dict(knobs or {}))
     try:
-        return getattr(problem, what)(setting, chosen)
+        problem.program(setting, chosen)
     except ScheduleError as error:
         raise problem.with_suggestion(error, setting, chosen) from None
+    return problem, setting, chosen
 
 
 @checked
 def source(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> str:
     """The source for a device, or for "nvidia", "intel", "adreno" or "mali", which need no device."""
-    return str(_without_device(x, target, knobs, "program").source)
+    problem, setting, chosen = _without_device(x, target, knobs)
+    return problem.program(setting, chosen).source
 
 
 @checked
 def explain(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> Explanation:
     """Why a schedule is fast or slow on a target, from its IR alone. `.findings` is ranked."""
-    return Explanation(_without_device(x, target, knobs, "compiled"))
+    problem, setting, chosen = _without_device(x, target, knobs)
+    return advise(problem, setting, chosen, chosen)
 
 
 @checked

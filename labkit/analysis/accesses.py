@@ -3,74 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from labkit.analysis.counting import count
+from labkit.analysis.indices import Sizes
+from labkit.analysis.redundancy import Executed, remaining
+from labkit.analysis.sites import Site, Sites
+from labkit.analysis.warps import BANKS as BANKS
+from labkit.analysis.warps import SECTOR_BYTES as SECTOR_BYTES
+from labkit.analysis.warps import bank_cost, sector_cost
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
-from labkit.ir import effects, proofs
-from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Call, Expr, Load, Name, Var, find
-from labkit.ir.stmt import LOCAL_AXES, For, KernelFunction
+from labkit.ir.expr import Expr, Load, Name, walk
+from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, KernelFunction, Module
+from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
-from labkit.lowering.passes import layout
 
-SIZE = 1024  # what a size that is known only at run time is taken to be
-SECTOR_BYTES, BANKS = 32, 32
-
-
-@dataclass(frozen=True)
-class AccessSite:
-    """A read or write in the IR, with the loops and conditions around it."""
-
-    at: Load
-    kind: str
-    loops: tuple[For, ...]
-    tests: tuple[Expr, ...]
-
-
-def sites(
-    block: st.Block,
-    functions: dict[str, st.Function],
-    loops: tuple[For, ...] = (),
-    tests: tuple[Expr, ...] = (),
-) -> Iterator[AccessSite]:
-    for stmt in block:
-        written = stmt.to if isinstance(stmt, st.Store) else None
-        for e in (*stmt.to.args, stmt.value) if isinstance(stmt, st.Store) else st.own_exprs(stmt):
-            for node, facts in proofs.guarded(e, lambda node: isinstance(node, Load | Call)):
-                if isinstance(node, Load):
-                    yield AccessSite(node, "read", loops, tests + facts)
-                elif isinstance(node, Call):
-                    function = functions[node.function]
-                    table: dict[Expr, Expr] = dict(zip(function.params, node.args, strict=True))
-                    body = st.map_exprs(function.body, lambda e, table=table: alg.replace(e, table))  # type: ignore[misc]
-                    yield from sites(body, functions, loops, tests + facts)
-        if written:
-            yield AccessSite(written, "write", loops, tests)
-        match stmt:
-            case For():
-                yield from sites(stmt.body, functions, (*loops, stmt), tests)
-            case st.If():
-                yield from sites(stmt.body, functions, loops, (*tests, *alg.conjuncts(stmt.test)))
-                yield from sites(stmt.otherwise, functions, loops, (*tests, alg.negate(stmt.test)))
-            case st.Section():
-                yield from sites(stmt.body, functions, loops, tests)
-            case st.Repeat():
-                yield from sites(stmt.body, functions, loops, (*tests, Name("again", "bool")))
+LOWERED = "vectorize"  # the pass after which each access has its address and its width
 
 
 @dataclass(frozen=True)
 class Access:
-    """`count` is elements over the whole launch. The rest describes one request by one warp in the middle of it.
+    """`count` is the elements moved over the whole launch. The rest describes one request by one warp.
 
     `transactions` are 32-byte sectors of global memory, or cycles of local memory; `ideal` is the fewest
     that could serve the same bytes. `stride` is the bytes between two passes of the innermost loop.
@@ -82,118 +43,158 @@ class Access:
     kind: str
     count: int
     exact: bool
+    open_ended: bool  # it is in a loop that only data can end, so `count` may be far out
+    shape: tuple[int, ...]  # as it is stored: that of an image is its height, its width and 4
     element_bytes: int
     lanes: int
-    addresses: tuple[int, ...]
+    addresses: tuple[int, ...]  # none, if data decides where each work-item lands
     transactions: int
     ideal: int
     stride: int | None
     in_flight: int  # bytes that one work-item asks for at once, counting unrolled loops
-    shared: int  # uses that one load serves: the passes of vector and unrolled loops that do not move it
-    reuse: float  # loads for each element of the buffer; of a local one, for each element stored
+    requests: float  # of warps, over the whole launch
+    reuse: float  # this kind of access, for each element of the array; if it is local, for each one stored
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.element_bytes
 
     @property
     def instructions(self) -> float:
-        return self.count / (self.lanes * self.shared)
-
-    @property
-    def requests(self) -> float:
-        return self.instructions / max(len(self.addresses), 1)
+        return self.count / self.lanes
 
     @property
     def waste(self) -> float:
         return self.transactions / max(self.ideal, 1)
 
-
-def extent_of(var: Var) -> int:
-    return max(int(evaluate(var.extent, {}, SIZE)), 0)
-
-
-def _bank_cycles(addresses: Sequence[int], width: int) -> tuple[int, int]:
-    """Local memory serves 128 bytes a cycle, so a warp of wide accesses goes in halves or quarters."""
-    together = max(BANKS * 4 // max(width, 4), 1)
-    cycles = []
-    for start in range(0, len(addresses), together):
-        served = addresses[start : start + together]
-        words = {address // 4 + n for address in served for n in range(max(width // 4, 1))}
-        cycles.append(max(Counter(word % BANKS for word in words).values()))
-    return sum(cycles), len(cycles)
+    @property
+    def gap(self) -> int:
+        """The usual bytes between neighbouring work-items that differ; 0 if they all share one address."""
+        gaps = Counter(abs(b - a) for a, b in pairwise(self.addresses) if a != b)
+        return gaps.most_common(1)[0][0] if gaps else 0
 
 
-def _sectors(addresses: Sequence[int], width: int) -> tuple[int, int]:
-    spans = (range(a // SECTOR_BYTES, (a + width - 1) // SECTOR_BYTES + 1) for a in addresses)
-    sectors = {sector for span in spans for sector in span}
-    return len(sectors), -(-len(set(addresses)) * width // SECTOR_BYTES)
+def _warps(site: Site, items: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Loop values at which the site may run: in the middle group if possible, else at an end of the grid."""
+    for group, loop_at in ((0.5, 0), (0.5, 0.5), (0, 0), (1, 0), (1, 1)):
+        shares = ((loop, group if loop.mode in GROUP_AXES else loop_at) for loop in site.place.loops)
+        yield {loop.var.name: int(max(loop.passes - 1, 0) * share) for loop, share in shares} | items
 
 
-def _describe(
-    site: AccessSite, kernel: KernelFunction, warp: dict[str, Any], target: Target, is_row: bool
-) -> Access:
-    at, size = site.at, itemsize(site.at.dtype)
-    shape = [alg.index(int(evaluate(n, {}, SIZE))) for n in at.buffer.shape]
-    texels = [alg.index(n) for n in (1, target.max_image[1], 4)]
-    extents = texels if at.buffer.scope == "texture" else shape
-    address = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, extents)
-    variables = [b.var for b in kernel.grid] + [loop.var for loop in site.loops]
-    loops = {var.name: extent_of(var) for var in variables}
-    total, exact = count(loops, site.tests, SIZE)
-    vector = next((loop.var for loop in site.loops if loop.mode == "vector"), None)
-    lanes = 1
-    if vector and alg.slope(address, vector.name) == 1:
-        lanes = min(extent_of(vector), max(target.vector_bytes // size, 4))
-    elif is_row:  # ldmatrix reads 8 elements from the address that each lane gives
-        lanes, total = 8, 8 * total
-    known = alg.all_of(test for test in site.tests if not test.reads)
-    for attempt in (warp, {name: value if np.ndim(value) else 0 for name, value in warp.items()}):
-        places, active, _ = np.broadcast_arrays(
-            evaluate(address, attempt, SIZE), evaluate(known, attempt, SIZE), warp["#"]
-        )
-        if active.any():
+def _landings(site: Site, address: Expr, items: dict[str, Any], lanes: int) -> tuple[Any, dict[str, Any]]:
+    """The addresses of the fullest warp that is found, and its loop values."""
+    known = alg.all_of(test for test in site.place.conditions if not test.reads)
+    best: tuple[Any, dict[str, Any]] | None = None
+    for warp in _warps(site, items):
+        active = np.broadcast_to(evaluate(known, warp), lanes)
+        if best is None or active.sum() > best[0].sum():
+            best = active, warp
+        if active.all():
             break
-    addresses = tuple(int(place) * size for place in (places[active] if active.any() else places))
-    found = (_bank_cycles if at.buffer.scope == "local" else _sectors)(addresses, lanes * size)
-    moving = [b.var for b in kernel.grid if b.axis == "local.x"]
-    moving += [x.var for x in site.loops if x.mode == "serial"]
-    inner = vector if vector and vector.name in address.vars else moving[-1] if moving else None
-    stride = None
-    if inner is not None:
-        stride = size * abs(int(evaluate(address, {inner.name: 1}, SIZE) - evaluate(address, {}, SIZE)))
-    scattered = any(node.vars & {n for n, v in warp.items() if np.ndim(v)} for node in find(address, Load))
-    at_once = [loop.var for loop in site.loops if loop.mode != "serial" and loop.var.name in address.vars]
-    unrolled = math.prod(map(extent_of, at_once))
-    tight = takewhile(lambda loop: loop.mode != "serial", reversed(site.loops))
-    shared = math.prod(extent_of(loop.var) for loop in tight if loop.var.name not in address.vars) or 1
-    reuse = total / shared / max(math.prod(int(n.hi) for n in shape), 1)
+    assert best
+    places = np.broadcast_to(evaluate(address, best[1]), lanes)
+    return places[best[0]] if best[0].any() else places, best[1]
+
+
+def _stride(made: Executed, address: Expr, warp: dict[str, Any]) -> int | None:
+    moving = [loop for loop in made.place.loops if loop.mode in ("local.x", "serial") and loop.passes != 1]
+    if not moving:
+        return None
+    first = {name: value[0] if np.ndim(value) else value for name, value in warp.items()}
+    name = moving[-1].var.name
+    return abs(int(evaluate(address, first | {name: first[name] + 1})) - int(evaluate(address, first)))
+
+
+def _storage(site: Site, module: Module, sites: Sites) -> tuple[tuple[int, ...], int]:
+    """The shape that it is stored in, and the bytes of an element. A kernel sees every image as float32."""
+    buffer = site.at.buffer
+    if buffer.scope == "texture":
+        array = next(array for array in module.arrays if array.buffer.name == buffer.name)
+        assert array.packing
+        return (*map(sites.indices.extent, array.packing.image(buffer.shape)), 4), itemsize(array.dtype)
+    return tuple(map(sites.indices.extent, buffer.shape)), itemsize(buffer.dtype)
+
+
+def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sites, target: Target) -> Access:
+    site, at = made.site, made.site.at
+    shape, size = _storage(site, module, sites)
+    address = at.args[0] if at.buffer.scope == "global" else alg.flat(at.args, map(alg.index, shape))
+    lanes = min(kernel.items, target.warp)
+    ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(range(lanes), kernel.group_shape[::-1]), strict=True))
+    items = {loop.var.name: ids[loop.mode] for loop in sites.grid if loop.mode in ids}
+    places, warp = _landings(site, address, items, lanes)
+    data = [node for node in walk(address, lambda node: node.reads) if isinstance(node, Load | Name)]
+    scattered = any(isinstance(node, Name) or node.vars & items.keys() for node in data)
+    # Narrow elements are computed in 32 bits, so their vectors come in pieces. Those count as one request.
+    pieces = math.gcd(made.adjacent, max(target.vector_bytes // (at.lanes * size), 1)) if size < 4 else 1
+    width = pieces * at.lanes * size
+    # Where data decides, the best is assumed: no finding rests on a guess.
+    addresses = tuple(range(0, len(places) * width, width)) if scattered else tuple((places * size).tolist())
+    transactions, ideal = (bank_cost if at.buffer.scope == "local" else sector_cost)(addresses, width)
+    runs, exact = made.place.runs()
+    stride = None if data else _stride(made, address, warp)
+    unrolled = math.prod(loop.passes for loop in made.place.loops if loop.mode == "unroll")
     return Access(
-        kernel.name, at.buffer.name, at.buffer.scope, site.kind, total, exact and not scattered, size, lanes,
-        addresses, *found, stride, unrolled * size, shared, reuse,
-    )  # fmt: skip
+        kernel=label_of(kernel.name),
+        name=label_of(at.buffer.name),
+        scope=at.buffer.scope,
+        kind=site.kind,
+        count=runs * made.times * at.lanes,
+        exact=exact,
+        open_ended=made.place.open_ended,
+        shape=shape,
+        element_bytes=size,
+        lanes=pieces * at.lanes,
+        addresses=() if scattered else addresses,
+        transactions=transactions,
+        ideal=ideal,
+        stride=None if stride is None else stride * size,
+        in_flight=unrolled * made.times * at.lanes * size,
+        requests=runs * made.times / pieces / len(addresses),
+        reuse=0,
+    )
 
 
-def first_warp(kernel: KernelFunction, target: Target) -> dict[str, Any]:
-    """The loop values of a warp in the middle group. "#" numbers its work-items."""
-    items = np.arange(min(kernel.items, target.warp))
-    ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(items, kernel.group_shape[::-1]), strict=True))
-    values = {b.var.name: ids.get(b.axis, max(extent_of(b.var) - 1, 0) // 2) for b in kernel.grid}
-    return {"#": items, **values}
+def of_kernel(module: Module, kernel: KernelFunction, sites: Sites, target: Target) -> list[Access]:
+    """One for each place in the source that runs."""
+    found = [_describe(made, module, kernel, sites, target) for made in remaining(sites.accesses)]
+    totals = Counter[tuple[str, str]]()
+    for a in found:
+        totals[a.name, a.kind] += a.count
+    elements = (totals[a.name, "write"] if a.scope == "local" else math.prod(a.shape) for a in found)
+    pairs = zip(found, elements, strict=True)
+    return [replace(a, reuse=totals[a.name, a.kind] / max(n, 1)) for a, n in pairs if a.count]
 
 
-def accesses_of(compiled: Compiled) -> list[Access]:
-    """Those to global memory, images and local memory. Private arrays are taken to be registers."""
-    module = layout.run(compiled.trace["barriers"], compiled.target)
-    functions, found = {function.name: function for function in module.functions}, []
-    for kernel in module.kernels:
-        warp = first_warp(kernel, compiled.target)
-        by_address = effects.by_address(kernel.body)
-        own = [
-            _describe(site, kernel, warp, compiled.target, site.at in by_address)
-            for site in sites(kernel.body, functions)
-            if site.at.buffer.scope != "private"
-        ]
-        stored = Counter[str]()
-        for access in own:
-            stored[access.name] += access.count * (access.kind == "write")
+def accesses_of(compiled: Compiled, sizes: Sizes = None) -> list[Access]:
+    """Those to global memory, images and local memory."""
+    module = compiled.trace[LOWERED]
+    each = (of_kernel(module, k, Sites(module, k, sizes), compiled.target) for k in module.kernels)
+    return [access for own in each for access in own]
+
+
+def merged(accesses: Iterable[Access]) -> list[Access]:
+    """One for each kernel, array and kind. It has the pattern that costs the most in all."""
+    alike: dict[tuple[str, str, str], list[Access]] = defaultdict(list)
+    for a in accesses:
+        alike[a.kernel, a.name, a.kind].append(a)
+    rows = []
+    for own in alike.values():
+        costs = Counter[tuple[int, int]]()
         for a in own:
-            reuse = a.count / a.shared / max(stored[a.name], 1)
-            found.append(replace(a, reuse=reuse) if a.scope == "local" else a)
-    return found
+            costs[a.lanes, a.transactions] += math.ceil(a.requests * a.transactions)
+        main = max(own, key=lambda a: (costs[a.lanes, a.transactions], a.count))
+        rows.append(
+            replace(
+                main,
+                count=sum(a.count for a in own),
+                requests=sum(a.requests for a in own),
+                exact=all(a.exact for a in own),
+                open_ended=any(a.open_ended for a in own),
+            )
+        )
+    return rows
+
+
+def summary(compiled: Compiled, sizes: Sizes = None) -> list[Access]:
+    return merged(accesses_of(compiled, sizes))

@@ -1,136 +1,95 @@
-"""Ranks the reasons why a kernel is slower than it could be.
+"""The rules that find why a kernel is slower than it could be.
 
 Each reason gets an estimated slowdown, from a coarse model of one compute unit: it is for ranking, not
-prediction.
+prediction. A rule's advice names an aim and never a step, since a step has to be tried first.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from labkit.analysis.accesses import SECTOR_BYTES, Access, extent_of
+from labkit.analysis.facts import KernelFacts
 from labkit.ir import effects
-from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
-from labkit.ir.expr import is_op
-from labkit.ir.stmt import GROUP_AXES, KernelFunction
-from labkit.ir.target import Target
+from labkit.ir.symbol import label_of
 from labkit.lowering.limits import declared
+from labkit.scheduling.knobs import describe
 
-_WORTH_SAYING, _MOST_FINDINGS = 1.15, 3
-# Bytes that one GPU compute unit gets each cycle from memory, and from its caches; and its multiply-adds.
-_MEMORY_RATE, _CACHE_RATE, _ARITHMETIC_RATE = 16, 64, 128
 _ITEMS_TO_HIDE_LATENCY, _MOST_REGISTERS, _SPARE_REGISTERS, _LINE_BYTES = 256, 255, 24, 64
+_SMALL_KERNEL = 1 << 15  # accesses. With fewer, the launch takes longer than the work
+_NEAREST_CACHE_BYTES = 1 << 15
+_TABLE_BYTES = 1 << 10  # an array this small, such as a filter's weights, costs nothing to read again
 
 
 @dataclass(frozen=True)
 class Finding:
+    """`steps` and `knobs` are changes that were applied and analysed again. `advice` ends with the steps."""
+
     cause: str
     evidence: str
     advice: str
     slowdown: float  # an estimate
+    array: str = ""  # the one that it is about, if any
+    kernel: str = ""
+    steps: str = ""
+    knobs: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
-        return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}"
+        knobs = f" Try {describe(self.knobs)}." if self.knobs else ""
+        return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"
 
 
-def _passes(loops: Iterable[st.For]) -> int:
-    return math.prod(extent_of(loop.var) for loop in loops)
-
-
-@dataclass(frozen=True)
-class KernelFacts:
-    """What the rules know about one kernel. `feedback` is the driver's own report, if it has been built."""
-
-    kernel: KernelFunction
-    accesses: Sequence[Access]
-    target: Target
-    registers: int | None
-    feedback: Mapping[str, int]
-
-    @cached_property
-    def groups(self) -> int:
-        return math.prod(extent_of(bound.var) for bound in self.kernel.grid if bound.axis in GROUP_AXES)
-
-    @cached_property
-    def far(self) -> list[Access]:
-        return [access for access in self.accesses if access.scope == "global" and access.count]
-
-    @cached_property
-    def updates(self) -> list[tuple[st.Store, list[st.For]]]:
-        """Each step of a sum, with its loops."""
-
-        def visit(block: st.Block, loops: list[st.For]) -> Iterator[tuple[st.Store, list[st.For]]]:
-            for stmt in block:
-                if isinstance(stmt, st.Store):
-                    if is_op(stmt.value, "accumulate") and stmt.to.buffer.scope != "local":
-                        yield stmt, loops
-                elif isinstance(stmt, st.For | st.If | st.Section):
-                    yield from visit(stmt.body, [*loops, stmt] if isinstance(stmt, st.For) else loops)
-
-        return list(visit(self.kernel.body, []))
-
-    @cached_property
-    def multiply_adds(self) -> int:
-        return self.groups * self.kernel.items * sum(_passes(loops) for _, loops in self.updates)
-
-    def cycles(self, access: Access, transactions: int) -> float:
-        cached = access.kind == "read" and access.reuse > 2
-        per = 1 if access.scope == "local" else SECTOR_BYTES / (_CACHE_RATE if cached else _MEMORY_RATE)
-        return access.requests * max(transactions * per, 1)
-
-    @cached_property
-    def least_cycles(self) -> float:
-        memory = sum(self.cycles(a, a.ideal) for a in self.accesses if a.scope != "local")
-        local = sum(self.cycles(a, a.ideal) for a in self.accesses if a.scope == "local")
-        return max(memory, local, self.multiply_adds / _ARITHMETIC_RATE, 1)
+def counted(n: float, noun: str) -> str:
+    return f"{n:,.0f} {noun}{'s' * (round(n) != 1)}"
 
 
 def _few_groups(facts: KernelFacts) -> Iterator[Finding]:
     units, groups, items = facts.target.compute_units, facts.groups, facts.kernel.items
     waiting = math.sqrt(units * _ITEMS_TO_HIDE_LATENCY / max(groups * items, 1)) if facts.target.gpu else 1
-    if sum(access.count for access in facts.far) > 1 << 15:
-        evidence = f"The launch has {groups:,} work-groups of {items} for {units} compute units."
-        advice = "Use smaller tiles, bind more loops to groups, or split a sum with .partial."
+    if sum(access.count for access in facts.far) > _SMALL_KERNEL:
+        evidence = (
+            f"The launch has {counted(groups, 'work-group')} of {counted(items, 'work-item')} for "
+            f"{counted(units, 'compute unit')}."
+        )
+        advice = "Share the work among more of them."
         yield Finding("too few groups", evidence, advice, max(units / max(groups, 1), waiting))
 
 
 def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
-    base = facts.least_cycles
     for scope in ("global", "local"):
-        wasteful = [a for a in facts.accesses if a.scope == scope and a.waste > 1.3]
-        own = [a for a in wasteful if a.transactions > a.ideal + (scope == "global")]
-        extra = [facts.cycles(a, a.transactions) - facts.cycles(a, a.ideal) for a in own]
+        own = [a for a in facts.accesses if a.scope == scope and a.waste > 1.3]
+        if scope == "global":  # a slice that moves each of its sectors only once can do no better
+            own = [a for a in own if a.transactions > a.ideal + 1 and a.reuse * a.waste > 1.05]
         if not own:
             continue
-        worst = own[extra.index(max(extra))]
-        gap = abs(worst.addresses[1] - worst.addresses[0])
+        extra = [facts.cycles(a, a.transactions) - facts.cycles(a) for a in own]
+        worst, slowdown = own[extra.index(max(extra))], 1 + sum(extra) / facts.least_cycles
+        together = worst.gap <= worst.width
         if scope == "global":
+            where = "in short runs that lie apart" if together else f"at addresses {worst.gap:,} bytes apart"
             evidence = (
-                f"Neighbouring work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart, so a "
-                f"request moves {worst.transactions} sectors of 32 B where {worst.ideal} would do."
+                f"Neighbouring work-items {worst.kind} {worst.name} {where}, so a request moves "
+                f"{worst.transactions} sectors of 32 B where {worst.ideal} would do."
             )
-            advice = (
-                f"Bind the loop that runs along {worst.name}'s last axis to local.x, or turn a tile in "
-                "local memory with cache_read."
-            )
-            yield Finding("coalescing", evidence, advice, 1 + sum(extra) / base)
+            advice = f"A warp should run along the last axis of {worst.name}."
+            yield Finding("coalescing", evidence, advice, slowdown, worst.name)
         else:
+            where = "in runs that share banks" if together else f"at addresses {worst.gap:,} bytes apart"
             evidence = (
-                f"Work-items {worst.kind} {worst.name} at addresses {gap:,} bytes apart: a "
-                f"{worst.waste:.0f}-way conflict in its 32 banks."
+                f"Work-items {worst.kind} {worst.name} {where}, so its 32 banks take {worst.transactions} "
+                f"cycles for a request where {worst.ideal} would do."
             )
-            advice = f"Add .pad_cache({worst.name!r}, 1), or swizzle_cache."
-            yield Finding("bank conflict", evidence, advice, 1 + sum(extra) / base)
+            advice = "The work-items of a warp should land in different banks."
+            yield Finding("bank conflict", evidence, advice, slowdown, worst.name)
 
 
 def _spills(facts: KernelFacts) -> Iterator[Finding]:
-    cap = facts.registers or _MOST_REGISTERS
+    cap = (facts.module.registers if facts.target.ptx else None) or _MOST_REGISTERS
     arrays = [b for b in declared(facts.kernel, "private") if b.shape]
-    advice = "Give each work-item a smaller tile, unroll the loops over it, or raise limit_registers."
+    advice = "Each work-item should hold less, and index what it holds only by unrolled loops."
     if "spill_bytes" in facts.feedback:
         if spilled := max(facts.feedback["spill_bytes"], facts.feedback.get("stack_bytes", 0)):
             evidence = f"The driver keeps {spilled} B of each work-item in memory, not in registers."
@@ -143,90 +102,138 @@ def _spills(facts: KernelFacts) -> Iterator[Finding]:
 
 
 def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
-    streamed = [a for a in facts.far if a.reuse <= 2 and a.waste <= 1.3]
-    share = sum(facts.cycles(a, a.ideal) for a in streamed) / facts.least_cycles
-    in_flight = sum(a.in_flight for a in streamed if a.kind == "read") or sum(a.in_flight for a in streamed)
-    if streamed and in_flight < 16:
+    streamed = [a for a in facts.far if a.reuse <= 2 and a.waste <= 1.3 and a.addresses]
+    share = sum(map(facts.cycles, streamed)) / facts.least_cycles
+    reads = (a for a in facts.accesses if a.scope != "local" and a.kind == "read")
+    in_flight = sum(a.in_flight for a in reads) or sum(a.in_flight for a in streamed)
+    is_large = sum(a.count for a in streamed) > _SMALL_KERNEL
+    if is_large and in_flight < 16 and not facts.open_ended:
         evidence = (
             f"Each work-item has only {in_flight} B on their way from memory at a time; it takes about 16 "
             "to keep it busy."
         )
-        advice = "Split the innermost loop and vectorize it."
+        advice = "Each work-item should move several elements at once."
         yield Finding("vector width", evidence, advice, 1 + min(share, 1) * ((16 / in_flight) ** 0.5 - 1))
     items, warp = facts.kernel.items, facts.target.warp
     if items < warp and facts.groups > 1:
         evidence = f"A group of {items} leaves {warp - items} of a warp's {warp} lanes idle."
-        yield Finding("small groups", evidence, "Bind a loop of 64 to 256 passes to local.x.", warp / items)
+        yield Finding("small groups", evidence, "A group should fill a warp at least.", warp / items)
+
+
+def _doubles(facts: KernelFacts) -> Iterator[Finding]:
+    given = (array for array in facts.module.arrays if array.role in ("input", "inout"))
+    if facts.flops["float64"] and not any(array.dtype == "float64" for array in given):
+        evidence = (
+            "It computes in float64, though no array that it is given has that type. A GPU does that at half "
+            "the rate of float32 at best, and most at 1/32 or less."
+        )
+        advice = (
+            "A Python float is a float64 here, as in Python: start from np.float32 values."
+            if facts.module.struct
+            else "As in numpy, a Python float makes an integer a float64: convert it with .astype('float32')."
+        )
+        share = facts.flops["float64"] / facts.flops.total()
+        yield Finding("float64", evidence, advice, 1 + (1 if facts.open_ended else share**0.5))
 
 
 def _rereads(facts: KernelFacts) -> Iterator[Finding]:
-    reads = [a for a in facts.far if a.kind == "read" and a.reuse >= 8]
-    for_each_sum = sum(a.instructions for a in reads) / max(facts.multiply_adds, 1)
-    if reads and facts.multiply_adds and for_each_sum > 0.2:
-        worst = max(reads, key=lambda a: a.instructions)
+    reads = [a for a in facts.far if a.kind == "read" and a.reuse >= 8 and a.addresses]
+    reads = [a for a in reads if math.prod(a.shape) * a.element_bytes > _TABLE_BYTES]
+    if facts.target.gpu:  # one load serves a whole warp that shares an address
+        reads = [a for a in reads if a.gap or len(a.addresses) == 1]
+    elif not facts.updates:  # the nearest cache serves a stencil
+        reads = [a for a in reads if a.reuse >= 32]
+    each = sum(a.instructions for a in reads) / max(facts.operations + facts.matrix_flops, 1)
+    if facts.operations and each > 0.1:
+        worst = max(reads, key=lambda a: a.reuse * math.prod(a.shape) / a.lanes)
         evidence = (
-            f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times: "
-            f"{for_each_sum:.2g} reads for each multiply-add."
-        )
-        keep = ", share tiles with cache_read(..., 'local')," if facts.target.gpu else ""
-        advice = f"Tile the loops{keep} and hold a block of results with cache_write."
-        yield Finding("reuse", evidence, advice, 1 + 2 * for_each_sum)
+            f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times: a load for "
+            f"every {max(1 / each, 1):.2g} operations."
+        ).replace("every 1 operations", "every operation")
+        held = "local memory or in registers" if facts.target.gpu else "registers"
+        advice = f"What is loaded should be kept in {held}, and serve several results."
+        yield Finding("reuse", evidence, advice, 1 + 4 * min(each, 1), worst.name)
 
 
-def _on_cpu(facts: KernelFacts) -> Iterator[Finding]:
-    width, total = facts.target.vector_bytes, sum(a.instructions for a in facts.accesses) or 1
+def _texels(facts: KernelFacts) -> Iterator[Finding]:
+    images = [a for a in facts.accesses if a.scope == "texture" and a.kind == "read" and a.reuse >= 2]
+    for name, reuse in {a.name: a.reuse for a in images}.items():
+        own = [a for a in images if a.name == name]
+        used = facts.elements_used(name) / sum(a.count for a in own)
+        if 0 < used <= 0.5:
+            evidence = (
+                f"Each texel of {name} is fetched {reuse:,.0f} times, and a fetch uses only {4 * used:.2g} "
+                "of its 4 lanes."
+            )
+            advice = "A work-item should use the four elements that share a texel together."
+            wasted = sum(map(facts.cycles, own)) * (1 - min(max(used, 1 / reuse), 1))
+            slowdown = facts.least_cycles / max(facts.least_cycles - wasted, 1)
+            yield Finding("texels", evidence, advice, slowdown, name)
+
+
+def _strides(facts: KernelFacts) -> Iterator[Finding]:
     strided = [a for a in facts.far if (a.stride or 0) >= _LINE_BYTES and a.in_flight < _LINE_BYTES // 2]
-    jumping = [a for a in strided if a.count / a.shared / a.reuse * a.element_bytes > 1 << 15]
-    if jumping:
+    large = [a for a in strided if math.prod(a.shape) * a.element_bytes > _NEAREST_CACHE_BYTES]
+    # An array of which one element in each line is wanted can be read in no better order.
+    if jumping := [a for a in large if a.reuse * _LINE_BYTES > 1.05 * a.element_bytes]:
         worst = max(jumping, key=lambda a: a.count)
         evidence = (
             f"The innermost loop jumps {worst.stride:,} bytes at a time through {worst.name}, using "
             f"{worst.in_flight} B of each 64 B cache line."
         )
         advice = (
-            "Reorder so that the innermost loop runs along its last axis, or copy a tile with "
-            "cache_read(..., 'private')."
+            f"The innermost loop should run along the last axis of {worst.name}, or stay in a small tile."
         )
-        yield Finding("stride", evidence, advice, 1 + 8 * sum(a.instructions for a in jumping) / total)
-    if facts.updates:
-        store, loops = max(facts.updates, key=lambda update: _passes(update[1]))
-        size = itemsize(store.to.dtype)
-        lanes = _passes(loop for loop in loops if loop.mode == "vector")
-        held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
-        registers = (32 if width >= 64 else 16) * width
-        elements = sum(a.count / a.shared / max(a.reuse, 1) for a in facts.far)
-        if held and lanes * size < width:
-            evidence = f"The sum is taken {lanes} at a time, and this CPU's vectors hold {width // size}."
-            advice = "Split a loop by that width and vectorize it."
-            yield Finding("vector width", evidence, advice, (width / size / lanes) ** 0.7)
-        elif held > registers and any(loop.mode == "unroll" for loop in loops):
-            name = store.to.buffer.name
-            evidence = f"{name} takes {held} B, and the vector registers hold about {registers} B."
-            advice = "Use a smaller block of results."
-            yield Finding("spills", evidence, advice, 1 + min(held / registers - 0.8, 1.5))
-        elif 0 < held < 4 * width and facts.multiply_adds > 8 * elements:
-            sums = max(held // width, 1)
-            evidence = (
-                f"Only {sums} sums are in progress, and each addition waits about 4 cycles for the last."
-            )
-            advice = "Unroll a loop over the results, so that 8 or more sums overlap."
-            yield Finding("latency", evidence, advice, 4 * width / max(held, width))
-    if effects.synchronizes(facts.kernel.body):
+        share = sum(a.instructions for a in jumping) / sum(a.instructions for a in facts.accesses)
+        yield Finding("stride", evidence, advice, 1 + 8 * share, worst.name)
+
+
+def _sums_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
+    if not facts.updates:
+        return
+    store, loops = max(facts.updates, key=lambda update: facts.passes(update[1]))
+    width, size = facts.target.vector_bytes, itemsize(store.to.dtype)
+    lanes = facts.passes(loop for loop in loops if loop.mode == "vector")
+    held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
+    registers = (32 if width >= 64 else 16) * width
+    elements = sum({a.name: math.prod(a.shape) for a in facts.far}.values())
+    if held and lanes * size < width:
+        evidence = f"The sum is taken {lanes} at a time, and this CPU's vectors hold {width // size}."
+        advice = "A loop should run across the lanes of a vector."
+        yield Finding("vector width", evidence, advice, (width / size / lanes) ** 0.7)
+    elif held > registers and any(loop.mode == "unroll" for loop in loops):
+        name = label_of(store.to.buffer.name)
+        evidence = f"{name} takes {held} B, and the vector registers hold about {registers} B."
+        yield Finding(
+            "spills",
+            evidence,
+            "The block of results should be smaller.",
+            1 + min(held / registers - 0.8, 1.5),
+        )
+    elif 0 < held < 4 * width and facts.multiply_adds > 8 * elements:
+        sums = max(held // width, 1)
+        evidence = (
+            f"Only {counted(sums, 'sum')} {'is' if sums == 1 else 'are'} in progress, and each addition waits "
+            "about 4 cycles for the last."
+        )
+        advice = "Each work-item should work on 8 or more sums at once."
+        yield Finding("latency", evidence, advice, 4 * width / max(held, width))
+
+
+def _barriers_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
+    if facts.kernel.items > 1 and effects.synchronizes(facts.kernel.body):
         evidence = (
             f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state "
             "at every barrier."
         )
-        yield Finding("barriers", evidence, "Use groups of one work-item, with private caches.", 1.5)
+        yield Finding(
+            "barriers", evidence, "A CPU prefers groups of one work-item, with private caches.", 1.5
+        )
 
 
-def findings(kernels: Sequence[KernelFacts]) -> list[Finding]:
-    """The worst few, each cause once. A small kernel's faults count for less than a large one's."""
-    best: dict[str, Finding] = {}
-    total = sum(facts.least_cycles for facts in kernels)
-    for facts in kernels:
-        rules = (_wasted_transactions, _spills, _narrow_on_gpu) if facts.target.gpu else (_on_cpu,)
-        for found in (found for rule in (*rules, _few_groups, _rereads) for found in rule(facts)):
-            slowdown = 1 + (found.slowdown - 1) * facts.least_cycles / total
-            if slowdown >= max(_WORTH_SAYING, best[found.cause].slowdown if found.cause in best else 0):
-                best[found.cause] = replace(found, slowdown=slowdown)
-    return sorted(best.values(), key=lambda found: -found.slowdown)[:_MOST_FINDINGS]
+def findings(facts: KernelFacts) -> list[Finding]:
+    """All that apply, however slight."""
+    on_gpu = (_wasted_transactions, _spills, _narrow_on_gpu, _doubles)
+    on_cpu = (_strides, _sums_on_cpu, _barriers_on_cpu)
+    rules = (*(on_gpu if facts.target.gpu else on_cpu), _few_groups, _rereads, _texels)
+    return [found for rule in rules for found in rule(facts) if found.slowdown > 1]

@@ -11,9 +11,10 @@ import numpy as np
 
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Expr
+from labkit.ir.expr import Expr, is_op
 
 _MOST_POINTS = 1 << 14
+_MOST_OPPOSITES = 3  # each doubles the work
 
 
 def _solvable(extents: Mapping[str, int], tests: Sequence[Expr]) -> dict[str, list[Expr]]:
@@ -28,7 +29,7 @@ def _solvable(extents: Mapping[str, int], tests: Sequence[Expr]) -> dict[str, li
 
 
 @lru_cache(maxsize=1024)
-def _linked(loops: tuple[tuple[str, int], ...], tests: tuple[Expr, ...], size: int) -> tuple[int, bool]:
+def _linked(loops: tuple[tuple[str, int], ...], tests: tuple[Expr, ...]) -> tuple[int, bool]:
     """Solves for the long loops at each point of the short ones; at a sample, if those are too many."""
     extents = dict(loops)
     solved = _solvable(extents, tests)
@@ -41,13 +42,13 @@ def _linked(loops: tuple[tuple[str, int], ...], tests: tuple[Expr, ...], size: i
         values = [rng.integers(0, extent, _MOST_POINTS) for extent in rest.values()]
     at = dict(zip(rest, values, strict=True))
     passes: Any = np.ones(min(points, _MOST_POINTS), np.int64)
-    passes = passes * evaluate(alg.all_of(test for test in tests if not test.vars & solved.keys()), at, size)
+    passes = passes * evaluate(alg.all_of(test for test in tests if not test.vars & solved.keys()), at)
     for name, own in solved.items():
         first: Any = 0
         stop: Any = extents[name]
         for test in own:
             slope = alg.slope(test.args[0], name) or 1
-            room = evaluate(alg.sub(test.args[1], test.args[0]), at, size)
+            room = evaluate(alg.sub(test.args[1], test.args[0]), at)
             if slope > 0:
                 stop = np.minimum(stop, -(-room // slope))
             else:
@@ -56,8 +57,14 @@ def _linked(loops: tuple[tuple[str, int], ...], tests: tuple[Expr, ...], size: i
     return int(passes.sum()) * points // max(len(passes), 1), points <= _MOST_POINTS
 
 
-def count(loops: Mapping[str, int], tests: Sequence[Expr], size: int) -> tuple[int, bool]:
+def count(loops: Mapping[str, int], tests: Sequence[Expr]) -> tuple[int, bool]:
     """The count, and whether it is exact. A test on data counts as true."""
+    opposites = [t for t in tests if is_op(t, "invert") and is_op(t.args[0], "bitwise_and") and not t.reads]
+    if 0 < len(opposites) <= _MOST_OPPOSITES:  # an edge is the whole, less the interior
+        rest = [test for test in tests if test is not opposites[0]]
+        whole, whole_is_exact = count(loops, rest)
+        interior, interior_is_exact = count(loops, [*rest, *alg.conjuncts(opposites[0].args[0])])
+        return max(whole - interior, 0), whole_is_exact and interior_is_exact
     exact = not any(test.reads for test in tests)
     groups: list[tuple[frozenset[str], list[Expr]]] = []
     for test in (test for test in tests if not test.reads):
@@ -67,6 +74,6 @@ def count(loops: Mapping[str, int], tests: Sequence[Expr], size: int) -> tuple[i
         groups.append((variables, [test, *(t for _, own in linked for t in own)]))
     total = math.prod(n for name, n in loops.items() if not any(name in names for names, _ in groups))
     for names, own in groups:
-        found, certain = _linked(tuple((name, loops[name]) for name in sorted(names)), tuple(own), size)
+        found, certain = _linked(tuple((name, loops[name]) for name in sorted(names)), tuple(own))
         total, exact = total * found, exact and certain
     return total, exact

@@ -2,30 +2,67 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 
-from labkit.analysis.accesses import accesses_of
-from labkit.analysis.advice import KernelFacts, findings
+from labkit.analysis.accesses import merged
+from labkit.analysis.advice import Finding, findings
+from labkit.analysis.facts import KernelFacts
+from labkit.analysis.indices import Sizes
 from labkit.compiler import Compiled
+from labkit.ir.symbol import label_of
+
+Feedback = Mapping[str, Mapping[str, int]] | None  # what the driver reports of each kernel that it has built
+_WORTH_SAYING, _MOST_FINDINGS = 1.15, 3
+
+
+class Analysis:
+    """Every finding, with no step or knob to try. `cycles` is an estimate that ranks two schedules of one algorithm."""
+
+    def __init__(self, compiled: Compiled, sizes: Sizes = None, feedback: Feedback = None) -> None:
+        self.target = compiled.target
+        launches = enumerate(compiled.program.launches)
+        kernels = [KernelFacts(compiled, n, sizes, (feedback or {}).get(x.kernel, {})) for n, x in launches]
+        self.accesses = [access for facts in kernels for access in facts.accesses]
+        found = [(facts, findings(facts)) for facts in kernels]
+        self.cycles = sum(facts.least_cycles * math.prod(f.slowdown for f in own) for facts, own in found)
+        total = sum(facts.least_cycles for facts in kernels)
+        # A small kernel's faults count for less than a large one's.
+        self.findings = [
+            replace(
+                f,
+                kernel=label_of(facts.kernel.name),
+                slowdown=1 + (f.slowdown - 1) * facts.least_cycles / total,
+            )
+            for facts, own in found
+            for f in own
+        ]
+
+    def worst(self) -> list[Finding]:
+        """The few that are worth saying, each cause once."""
+        ranked: dict[str, Finding] = {}
+        for found in sorted(self.findings, key=lambda found: -found.slowdown):
+            ranked.setdefault(found.cause, found)
+        return [found for found in ranked.values() if found.slowdown >= _WORTH_SAYING][:_MOST_FINDINGS]
+
+    def slowdown(self, like: Finding) -> float:
+        """That of the same cause in the same kernel."""
+        own = (f.slowdown for f in self.findings if (f.cause, f.kernel) == (like.cause, like.kernel))
+        return max(own, default=1)
 
 
 class Explanation:
     """`findings` are ranked, each with a `cause`, `evidence`, `advice` and an estimated `slowdown`.
 
-    `accesses` describes every read and write of global and local memory.
+    `accesses` describes the reads, and the writes, of each array in global or local memory.
     """
 
-    def __init__(self, compiled: Compiled, feedback: Mapping[str, Mapping[str, int]] | None = None) -> None:
-        module, self._target = compiled.trace["barriers"], compiled.target
-        self.accesses = accesses_of(compiled)
-        registers = module.registers if self._target.ptx else None
-        facts = []
-        for kernel, launch in zip(module.kernels, compiled.program.launches, strict=True):
-            own = [a for a in self.accesses if a.kernel == kernel.name]
-            said = (feedback or {}).get(launch.kernel, {})
-            facts.append(KernelFacts(kernel, own, self._target, registers, said))
-        self.findings = findings(facts)
+    def __init__(self, compiled: Compiled, feedback: Feedback = None, sizes: Sizes = None) -> None:
+        self._analysis = Analysis(compiled, sizes, feedback)
+        self.accesses = merged(self._analysis.accesses)
+        self.findings = self._analysis.worst()
 
     def __repr__(self) -> str:
         ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
-        return "\n".join([f"On {self._target.name}:", *(ranked or ["Nothing stands out."])])
+        return "\n".join([f"On {self._analysis.target.name}:", *(ranked or ["Nothing stands out."])])

@@ -1,91 +1,155 @@
-"""Which elements of each tensor one work-group, one work-item and one vector touch."""
+"""Which elements of each tensor one work-group, its first work-item and one access touch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from labkit.analysis.accesses import SIZE, AccessSite, extent_of, sites
+from labkit.analysis.indices import Sizes
+from labkit.analysis.sites import Loop, Site, Sites
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
+from labkit.ir.dtypes import itemsize
 from labkit.ir.evaluate import evaluate
-from labkit.ir.stmt import GROUP_AXES, KernelFunction
+from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
+from labkit.ir.symbol import label_of
 
-GROUP, ITEM, VECTOR = 1, 2, 3
-_MOST_POINTS, _MOST_CELLS = 1 << 20, 192
+GROUP, ITEM, ACCESS = 1, 2, 3
+_MOST_POINTS = 1 << 19
+_MARGIN = 1  # untouched elements that are shown around a tile
+_MOST_SHOWN, _HEAD, _TAIL = 66, 25, 5  # of a longer axis, only the start and the end are shown
+_LINE = 32  # a tile of one row is folded into lines of this many
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """`cells` covers the window `rows` x `columns` of the last two axes, with the finest level that touches
-    each.
+    """`ranges` bounds what each level touches, along every axis. A level that touches nothing is left out.
+
+    `cells` has the finest level that touches each element, 0 for none, or -1 past the tensor's end. Its
+    `rows` and `columns` are indices along the two `axes`; where they jump, the middle of a long axis is left
+    out. With one axis, it is folded into lines, and an element's index is its row plus its column.
     """
 
     name: str
     shape: tuple[int, ...]
-    rows: range
-    columns: range
+    kinds: tuple[str, ...]  # "read", "write" or both
+    scattered: bool  # data decides where some of its accesses land, and those are left out
+    ranges: dict[int, tuple[range, ...]]
+    axes: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
     cells: Any
 
 
-def main_kernel(compiled: Compiled) -> KernelFunction | None:
-    return next(reversed(compiled.trace["nest"].kernels), None)
+def kernels(compiled: Compiled) -> list[str]:
+    return [label_of(kernel.name) for kernel in compiled.trace["nest"].kernels]
 
 
-def group_counts(kernel: KernelFunction) -> dict[str, int]:
-    return {bound.var.name: extent_of(bound.var) for bound in kernel.grid if bound.axis in GROUP_AXES}
+def _sites(compiled: Compiled, kernel: int, sizes: Sizes) -> Sites:
+    module = compiled.trace["nest"]
+    return Sites(module, module.kernels[kernel], sizes)
 
 
-def _touched(site: AccessSite, kernel: KernelFunction, group: dict[str, int], level: int) -> tuple[Any, Any]:
-    tests = alg.all_of(test for test in site.tests if not test.reads)
-    free = [loop.var for loop in site.loops if level < VECTOR or loop.mode == "vector"]
-    free += [bound.var for bound in kernel.grid if bound.axis not in GROUP_AXES and level == GROUP]
-    free = [var for var in free if var.name in site.at.vars]
-    spans = {var.name: np.arange(min(extent_of(var), _MOST_POINTS)) for var in free}
-    # Thin the longest loop out: the picture is coarser anyway.
-    while math.prod(map(len, spans.values())) > _MOST_POINTS:
-        longest = max(spans, key=lambda name: len(spans[name]))
-        spans[longest] = spans[longest][::2]
-    values = {**group, **dict(zip(spans, np.ix_(*spans.values()), strict=True))}
-    indices = [evaluate(at, values, SIZE) for at in site.at.args[-2:]]
-    rows, columns, active = np.broadcast_arrays(*[0, 0, *indices][-2:], evaluate(tests, values, SIZE))
-    return rows[active], columns[active]
+def _groups(sites: Sites) -> list[Loop]:
+    return [loop for loop in sites.grid if loop.mode in GROUP_AXES]
 
 
-def _window(touched: Any, extent: int) -> range:
-    """The whole axis if the tile shows there, else the tile with some room around it."""
-    low, high = int(touched.min()), int(touched.max()) + 1
-    room = max(2 * (high - low), 16)
-    if extent <= 2 * room + high - low:
-        return range(extent)
-    return range(max(low - room, 0), min(high + room, extent))
+def group_counts(compiled: Compiled, kernel: int, sizes: Sizes = None) -> list[tuple[str, int]]:
+    """Each loop that runs across work-groups, with its passes."""
+    return [(label_of(loop.var.name), loop.passes) for loop in _groups(_sites(compiled, kernel, sizes))]
 
 
-def footprints(compiled: Compiled, group: dict[str, int]) -> list[Footprint]:
-    """For the last kernel, the given group, and its first work-item."""
-    kernel, found = main_kernel(compiled), []
-    if kernel is None:
-        return []
-    functions = {function.name: function for function in compiled.trace["nest"].functions}
-    own = [site for site in sites(kernel.body, functions) if site.at.buffer.scope in ("global", "texture")]
-    for buffer in dict.fromkeys(site.at.buffer for site in own):
-        shape = tuple(int(evaluate(extent, {}, SIZE)) for extent in buffer.shape)
-        points = {}
-        for level in (GROUP, ITEM, VECTOR):
-            touched = [_touched(site, kernel, group, level) for site in own if site.at.buffer is buffer]
-            points[level] = [np.concatenate(axis) for axis in zip(*touched, strict=True)]
-        if not points[GROUP][0].size:
-            continue
-        windows = list(map(_window, points[GROUP], (1, 1, *shape)[-2:]))
-        cells = np.zeros([max(min(len(window), _MOST_CELLS), 1) for window in windows], np.uint8)
-        for level, axes in points.items():
-            scaled = [
-                ((axis - w.start) * n // max(len(w), 1)).clip(0, n - 1)
-                for axis, w, n in zip(axes, windows, cells.shape, strict=True)
-            ]
-            cells[tuple(scaled)] = level
-        found.append(Footprint(buffer.name, shape, windows[0], windows[1], cells))
+def _touched(site: Site, fixed: dict[str, Any]) -> Any:
+    """A row of indices for each element, in the order of the loops. Very long loops lose their middles."""
+    known = alg.all_of(test for test in site.place.conditions if not test.reads)
+    free = (loop for loop in site.place.loops if loop.var.name not in fixed)
+    passes = {loop.var.name: loop.passes for loop in free if loop.var.name in site.at.vars | known.vars}
+    kept = dict(passes)
+    while math.prod(kept.values()) > _MOST_POINTS:
+        longest = max(kept, key=lambda name: kept[name] ** (1 if name in site.at.vars else 3))
+        kept[longest] = (kept[longest] + 1) // 2
+    spans = [np.r_[: n - n // 2, passes[name] - n // 2 : passes[name]] for name, n in kept.items()]
+    values = fixed | dict(zip(kept, np.ix_(*spans), strict=True))
+    indices = [evaluate(index, values) for index in site.at.args] or [0]
+    active = np.broadcast_to(evaluate(known, values), tuple(kept.values()))
+    active = active & all(loop.passes for loop in site.place.loops)
+    return np.stack([np.broadcast_to(index, active.shape)[active] for index in indices], axis=-1)
+
+
+def _first_access(site: Site, touched: Any, vector_bytes: int) -> Any:
+    """The first element, and those that follow it in one vector."""
+    lanes = next((loop for loop in site.place.loops if loop.mode == "vector"), None)
+    if lanes is None:
+        return touched[:1]
+    start = touched[: min(lanes.passes, max(vector_bytes // itemsize(site.at.dtype), 4))]
+    steps = np.abs(start - start[0])
+    along = steps.max(axis=1) if site.at.buffer.scope == "texture" else steps[:, -1]
+    adjacent = (
+        (along == np.arange(len(start))) & (steps.sum(axis=1) == along) & (lanes.var.name in site.at.vars)
+    )
+    return start[: max(int(np.cumprod(adjacent).sum()), 1)]
+
+
+def _shown(span: range, extent: int) -> list[int]:
+    wider = range(max(span.start - _MARGIN, 0), min(span.stop + _MARGIN, extent))
+    return list(wider) if len(wider) <= _MOST_SHOWN else [*wider[:_HEAD], *wider[-_TAIL:]]
+
+
+def _footprint(name: str, shape: tuple[int, ...], own: Sequence[Site], points: dict[int, Any]) -> Footprint:
+    kinds = tuple(dict.fromkeys(site.kind for site in own))
+    scattered = any(map(_is_scattered, own))
+    ranges = {level: tuple(map(range, at.min(axis=0), at.max(axis=0) + 1)) for level, at in points.items()}
+    if not points:
+        return Footprint(name, shape, kinds, scattered, {}, (), (), (), np.zeros((0, 0), np.int8))
+    spans, extents = ranges[GROUP], shape or (1,)
+    axes = tuple(n for n, span in enumerate(spans) if len(span) > 1)[-2:] or (len(spans) - 1,)
+    if len(axes) == 2:
+        rows, columns = (_shown(spans[axis], extents[axis]) for axis in axes)
+        places = {level: (at[:, axes[0]], at[:, axes[1]]) for level, at in points.items()}
+        cells = np.zeros((len(rows), len(columns)), np.int8)
+    else:
+        span = spans[axes[0]]
+        lines = range(span.start, span.stop, _LINE)
+        rows = list(lines) if len(lines) <= _LINE else [*lines[: _HEAD // 2], *lines[-_TAIL // 2 :]]
+        columns = list(range(min(len(span), _LINE)))
+        offsets = {level: (at[:, axes[0]] - span.start) % _LINE for level, at in points.items()}
+        places = {level: (at[:, axes[0]] - offsets[level], offsets[level]) for level, at in points.items()}
+        cells = -(np.add.outer(rows, columns) >= extents[axes[0]]).astype(np.int8)
+    for level, (down, across) in places.items():
+        seen = np.isin(down, rows) & np.isin(across, columns)
+        cells[np.searchsorted(rows, down[seen]), np.searchsorted(columns, across[seen])] = level
+    return Footprint(name, shape, kinds, scattered, ranges, axes, tuple(rows), tuple(columns), cells)
+
+
+def _is_scattered(site: Site) -> bool:
+    endless = (loop.var.name for loop in site.place.loops if loop.var.extent.reads)
+    return any(index.reads for index in site.at.args) or not site.at.vars.isdisjoint(endless)
+
+
+def footprints(compiled: Compiled, kernel: int, group: Sequence[int], sizes: Sizes = None) -> list[Footprint]:
+    """`group` has a pass of each loop of `group_counts`. One that is missing is 0; one too large is the last."""
+    sites = _sites(compiled, kernel, sizes)
+    chosen = zip(_groups(sites), (*group, 0, 0, 0), strict=False)
+    in_group = {loop.var.name: max(min(n, loop.passes - 1), 0) for loop, n in chosen}
+    in_item = in_group | {loop.var.name: 0 for loop in sites.grid if loop.mode in LOCAL_AXES}
+    far = [site for site in sites.accesses if site.at.buffer.scope != "local"]
+    found = []
+    for buffer in dict.fromkeys(site.at.buffer for site in far):
+        own = [site for site in far if site.at.buffer is buffer]
+        known = [site for site in own if not _is_scattered(site)]
+        by_item = [(site, at) for site in known if len(at := _touched(site, in_item))]
+        parts = {
+            GROUP: [at for site in known if len(at := _touched(site, in_group))],
+            ITEM: [at for _, at in by_item],
+            ACCESS: [_first_access(site, at, compiled.target.vector_bytes) for site, at in by_item[:1]],
+        }
+        parts[GROUP] += parts[ITEM]
+        points = {level: np.concatenate(rows) for level, rows in parts.items() if rows}
+        if points or len(known) < len(own):
+            shape = tuple(map(sites.indices.extent, buffer.shape))
+            found.append(_footprint(label_of(buffer.name), shape, own, points))
     return found

@@ -27,6 +27,7 @@ from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 from labkit.problems.base import Binder, CheckOptions, Problem
 from labkit.problems.originals import OriginalArrays
+from labkit.problems.retargeting import carried_over
 from labkit.runtime import aliases
 from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
@@ -108,6 +109,13 @@ class FunctionObject(Problem):
     def compiled(self, setting: Setting, target: Target, wide: bool = False) -> Compiled:
         self.revision = made = self._of_call or self._translation(target)
         return _compile(made, setting["group"], setting["per_item"], setting["route"], target, wide)
+
+    def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
+        return self.compiled(carried_over(self, setting, own, other), other)
+
+    def arguments(self, target: Target) -> dict[str, Any]:
+        """The arrays, the scalars and the range that a call would pass now, by name."""
+        return self._values(*self._look_up(target, {}))
 
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         return self.compiled(setting, target, wide).program

@@ -1,0 +1,134 @@
+"""Gives each finding a knob value or steps to try: only such as were applied, analysed again, and found better."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+from labkit.analysis.advice import Finding
+from labkit.analysis.explanation import Analysis, Explanation, Feedback
+from labkit.analysis.indices import Sizes
+from labkit.analysis.remedies import remedies
+from labkit.compiler import Compiled, compile_schedule
+from labkit.errors import ignoring_refusals
+from labkit.ir.target import Target
+from labkit.problems.base import Problem
+from labkit.problems.expression import Expression, fingerprint
+from labkit.problems.function_object import FunctionObject
+from labkit.schedules import Schedule, history
+from labkit.scheduling.knobs import Setting
+
+Change = TypeVar("Change")
+_LEAST_GAIN = 1.1  # in the estimate as a whole
+_MOST_LEFT = 0.7  # of the finding's own cost
+_MOST_SOURCE = 60_000  # characters compiled for knobs, and as many for steps, which bounds the time
+
+
+def _cures(found: Finding, before: Analysis, after: Analysis) -> bool:
+    cost = before.slowdown(found) - 1
+    eased = cost > 0 and after.slowdown(found) - 1 <= _MOST_LEFT * cost
+    return eased and after.cycles * _LEAST_GAIN <= before.cycles
+
+
+def _users_schedule(problem: Problem, setting: Setting, own: Target) -> Schedule | None:
+    """None if it is the library's, to which there is nowhere to add a step."""
+    given = problem._given if isinstance(problem, Expression) else None
+    made = given(**setting) if callable(given) else given
+    return made if isinstance(made, Schedule) else None
+
+
+class _Adviser:
+    def __init__(
+        self,
+        problem: Problem,
+        setting: Setting,
+        own: Target,
+        target: Target,
+        sizes: Sizes,
+        stopped: Callable[[], bool],
+    ) -> None:
+        self.problem, self.setting, self.own, self.target = problem, setting, own, target
+        self.sizes, self.stopped = sizes, stopped
+        self.compiled = problem.retargeted(setting, own, target)
+        self.tries = _MOST_SOURCE // max(len(self.compiled.program.source), 1)
+
+    def analysed(
+        self, changes: Iterable[Change], apply: Callable[[Change, Target], Compiled]
+    ) -> list[tuple[Change, Analysis]]:
+        """Those that the target accepts."""
+        found = []
+        for change in changes:
+            if self.stopped():
+                break
+            with ignoring_refusals():
+                found.append((change, Analysis(apply(change, self.target), self.sizes)))
+        return found
+
+    def best(
+        self,
+        found: Finding,
+        before: Analysis,
+        tried: Iterable[tuple[Change, Analysis]],
+        apply: Callable[[Change, Target], Compiled],
+    ) -> Change | None:
+        """It must also run on the device that times it, which need not be the target that is explained."""
+        for change, after in sorted(tried, key=lambda pair: pair[1].cycles):
+            if _cures(found, before, after) and not self.stopped():
+                with ignoring_refusals():
+                    if self.own != self.target:
+                        apply(change, self.own)
+                    return change
+        return None
+
+    def knob_changes(self) -> Iterator[Setting]:
+        """A knob that chooses another algorithm, such as another type, is no way to make this one faster."""
+        for change in islice(self.problem.nearby(self.setting, self.own), self.tries):
+            same = not isinstance(self.problem, Expression)
+            with ignoring_refusals():
+                same = same or self.algorithm(self.setting | change) == self.algorithm(self.setting)
+            if same:
+                yield change
+
+    def algorithm(self, setting: Setting) -> str:
+        assert isinstance(self.problem, Expression)
+        return fingerprint(self.problem.algorithm(setting, self.own))
+
+    def with_knobs(self, change: Setting, target: Target) -> Compiled:
+        return self.problem.retargeted(self.setting | change, self.own, target)
+
+    def with_advice(self, findings: list[Finding], before: Analysis) -> Iterator[Finding]:
+        by_knobs = self.analysed(self.knob_changes(), self.with_knobs)
+        s = _users_schedule(self.problem, self.setting, self.own)
+        for found in findings:
+            if knobs := self.best(found, before, by_knobs, self.with_knobs):
+                found = replace(found, knobs=knobs)
+            elif s is not None:
+                guesses = remedies(s, self.compiled, found, before.accesses)
+                by_steps = self.analysed(islice(guesses, -(-self.tries // len(findings))), compile_schedule)
+                if longer := self.best(found, before, by_steps, compile_schedule):
+                    steps = "".join(str(step) for step, _ in history(longer)[len(history(s)) :])
+                    found = replace(found, steps=steps, advice=f"{found.advice} Add {steps}")
+            yield found
+
+
+def advise(
+    problem: Problem,
+    setting: Setting,
+    own: Target,
+    target: Target,
+    sizes: Sizes = None,
+    feedback: Feedback = None,
+    stopped: Callable[[], bool] = bool,
+) -> Explanation:
+    """Explains, for `target`, what `setting` means on `own`. Once `stopped`, it tries nothing more."""
+    if sizes is None and isinstance(problem, FunctionObject):
+        sizes = problem.arguments(own)
+    adviser = _Adviser(problem, setting, own, target, sizes, stopped)
+    explained = Explanation(adviser.compiled, feedback, sizes)
+    if explained.findings:
+        # No driver reports on a change, so it is set against an estimate that had no report either.
+        before = Analysis(adviser.compiled, sizes) if feedback else explained._analysis
+        explained.findings = list(adviser.with_advice(explained.findings, before))
+    return explained
