@@ -65,7 +65,8 @@ def faults_in(log: str) -> tuple[Fault, ...]:
 
 def portable(target: Target) -> Target:
     """The target for Oclgrind: OpenCL C that has no vendor's instructions in it."""
-    return replace(with_opencl(target), ptx=0, intel_split_barrier=False, exact_divide=False)
+    name = f"Oclgrind (standing in for {target.name})"
+    return replace(with_opencl(target), name=name, ptx=0, intel_split_barrier=False, exact_divide=False)
 
 
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:

@@ -63,7 +63,8 @@ def check_image(name: str, height: float, width: float, target: Target) -> None:
     if height > target.max_image[0] or width > target.max_image[1]:
         raise ScheduleError(
             f"as a texture, {name} is {width} x {height} texels, and {target.name} allows "
-            f"{target.max_image[1]} x {target.max_image[0]}. Choose another packing, or leave it in a buffer."
+            f"{target.max_image[1]} x {target.max_image[0]}. Leave it in a buffer, or see whether another "
+            "packing fits."
         )
 
 

@@ -11,6 +11,8 @@ from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section,
 from labkit.lowering.realize import KernelContext
 from labkit.scheduling.plan import Pipeline
 
+_AFTER_THE_WAIT = ". It follows the wait, since others may still be reading its slot"
+
 
 def _single_store(fill: Section) -> tuple[list[For], Store] | None:
     """The loops and the store of a fill that is one plain nest."""
@@ -109,7 +111,7 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
         *registers,
         *later("fetch a later tile into registers", fetch),
         *wait,
-        *later("start on a later tile", issue),
+        *later("start on a later tile" + (_AFTER_THE_WAIT if split else ""), issue),
         *commit,
         *at_pass(rest, var),
         *later("move the fetched tile into its slot", land),

@@ -1,12 +1,17 @@
 """Pipelining, split barriers and tensor cores."""
 
+import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from examples import data, matmul, on_tensor_cores, pipelined, tiled
 
 import labkit as lk
+from labkit.backends.opencl.target import NAMED
+from labkit.backends.vulkan.target import with_vulkan
+from labkit.recipes.library import recipe_for
 
 
 def running_blur(barrier):
@@ -53,6 +58,17 @@ def test_only_nvidia_fetches_with_cp_async_and_only_if_allowed():
     assert "cp.async" not in lk.source(pipelined(40, 3, "full"), "adreno")
 
 
+@pytest.mark.parametrize(
+    ("target", "fetch", "reads_first"),
+    [("nvidia", "registers", True), ("intel", "auto", True), ("nvidia", "auto", False)],
+)
+def test_only_a_fetch_into_registers_comes_before_the_wait(target, fetch, reads_first):
+    loop = lk.source(pipelined(40, 2, "split", fetch), target).partition("for (int ko")[2]
+    before, after = loop.split("barrier_wait")[:2]
+    assert bool(re.search(r"\bA( \+|\[)", before)) == reads_first
+    assert ("It follows the wait" in after) != reads_first
+
+
 def test_intel_split_barriers_become_the_spirv_instructions(program, tmp_path):
     clang = program("clang-15", "apt install clang-15")
     translator = program("llvm-spirv-19", "micromamba install -c conda-forge llvm-spirv-19")
@@ -81,6 +97,21 @@ def test_tensor_cores_are_refused_elsewhere_and_for_float32():
     assert "mma" not in lk.source(
         lk.ops.matmul(lk.tensor("A", (512, 512)), lk.tensor("B", (512, 512))), "nvidia"
     )
+
+
+def test_a_refusal_of_tensor_cores_names_what_lacks_them(oclgrind):
+    s, gpu = on_tensor_cores(64, 64, 64), NAMED["nvidia"]
+    with pytest.raises(lk.ScheduleError, match="only in OpenCL C .* would be WGSL on nvidia"):
+        lk.source(s, with_vulkan(gpu))
+    with pytest.raises(lk.ScheduleError, match="would be OpenCL C on Oclgrind"):
+        lk.sanitize(s, gpu)
+    with pytest.raises(lk.ScheduleError, match=r"would be OpenCL C on T4 \(sm_75\)"):
+        lk.source(s, replace(gpu, name="T4", ptx=75))
+
+
+def test_the_librarys_float32_matmul_works_where_tensor_cores_are_refused(oclgrind):
+    s = recipe_for(matmul(32, 32, 32), NAMED["nvidia"])()
+    assert "@compute" in lk.source(s, with_vulkan(NAMED["nvidia"])) and lk.sanitize(s, "nvidia").ok
 
 
 @pytest.mark.parametrize("flip_a", [False, True])

@@ -110,9 +110,11 @@ def _lower(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     if not any(_marked((stmt,)) for stmt in st.statements(kernel.body)):
         return kernel
     if not target.ampere:
-        _refuse(
-            f"it needs an NVIDIA GPU of sm_80 or later, through OpenCL, and the target is {target.name}. "
-            "Remove the step."
+        generation = f" (sm_{target.ptx})" if target.ptx else ""
+        raise ScheduleError(  # it names no step, since the schedule may be the library's
+            "this schedule reaches tensor cores by inline PTX, which works only in OpenCL C on an NVIDIA GPU of "
+            f"sm_80 or later, and this would be {target.language.name} on {target.name}{generation}. "
+            "Use a schedule without tensor cores here, such as the library's for float32 inputs."
         )
     lane = next(bound.var for bound in kernel.grid if bound.axis == "local.x")
     held: dict[Buffer, Buffer] = {}
