@@ -1,0 +1,6 @@
+"""The course's exercises. They are judged on the result and on analysis, never on a clock."""
+
+from labkit.course.catalogue import EXERCISES, exercise
+from labkit.course.judging import Exercise
+
+__all__ = ["EXERCISES", "Exercise", "exercise"]

@@ -1,0 +1,139 @@
+"""Each exercise takes any answer that meets its goals, and says what a near miss lacks."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import labkit as lk
+from labkit.course import EXERCISES
+
+
+def tiles(s, rows, columns):
+    s = s.split("i", rows).split("j", columns).reorder("io", "jo", "ii", "ji")
+    return s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+
+
+def shared(s, side=16, depth=16, tensors="AB"):
+    s = tiles(s, side, side).split("k", depth)
+    for name in tensors:
+        s = s.cache_read(name, "local", at="ko")
+    return s
+
+
+def turned(s, side=32):
+    s = s.split("i", side).split("j", side).split("ii", 8, into=("turn", "row"))
+    s = s.reorder("io", "jo", "turn", "row", "ji").bind(
+        io="group.y", jo="group.x", row="local.y", ji="local.x"
+    )
+    return s.cache_read("x", "local", at="jo")
+
+
+def one_item_to_a_tile(s):
+    s = s.split("i", 16).split("j", 16).split("k", 16).reorder("io", "jo", "ko", "ii", "ji", "ki")
+    return (
+        s.bind(io="group.y", jo="group.x").cache_read("A", "local", at="ko").cache_read("B", "local", at="ko")
+    )
+
+
+# A warp is 32 work-items, a sector 32 bytes, and local memory has 32 banks of 4 bytes.
+NEAR_MISSES = [
+    ("vectorize", lambda s: s, "2 bytes wide"),
+    ("vectorize", lambda s: s.vectorize("i"), "Split it"),
+    ("vectorize", lambda s: s.split("i", 4).vectorize("ii"), "8 bytes wide"),
+    ("vectorize", lambda s: s.split("i", 8).unroll("ii"), "2 bytes wide"),
+    ("vectorize", lambda s: s.split("i", 16).vectorize("ii"), "32 sectors, where 16"),
+    ("vectorize", lambda s: s.split("i", 9).vectorize("ii"), "sectors"),
+    ("vectorize", lambda s: s.split("i", 4096).vectorize("ii"), "32 sectors, where 16"),
+    ("vectorize", lambda s: s.split("i", 125_001).vectorize("io"), "2 bytes wide"),
+    ("vectorize", lambda s: s.split("i", 8).vectorize("ii").bind(io="group.x"), "of 1 work-item,"),
+    ("reuse", lambda s: s, "256 times"),
+    ("reuse", lambda s: tiles(s, 16, 16), "256 times"),
+    ("reuse", lambda s: shared(s, tensors="A"), "B is fetched 256 times"),
+    ("reuse", lambda s: shared(s, side=8), "32 times"),
+    ("reuse", lambda s: shared(s, tensors="A").cache_read("B", "global"), "256 times"),
+    ("reuse", lambda s: shared(s, tensors="A").texture("B"), "B is fetched"),
+    ("reuse", lambda s: shared(s, tensors="A").cache_read("B", "private", at="ko"), "256 times"),
+    ("reuse", one_item_to_a_tile, "of 1 work-item,"),
+    ("coalesce", lambda s: tiles(s, 8, 32), "read of x touches 32 sectors, where 4"),
+    ("coalesce", lambda s: s.reorder("j", "i"), "write of y touches 32 sectors, where 4"),
+    ("coalesce", turned, "32 cycles"),
+    ("coalesce", lambda s: turned(s).pad_cache("x", 2), "2 cycles"),
+    ("coalesce", lambda s: turned(s).pad_cache("x", 4), "4 cycles"),
+    ("coalesce", lambda s: turned(s, 16).pad_cache("x", 1), "2 cycles"),
+    ("coalesce", lambda s: turned(s).transpose_cache("x"), "write of x_local .* 32 cycles"),
+    ("coalesce", lambda s: s.bind(i="group.y", j="group.x"), "of 1 work-item,"),
+    ("row sum", lambda s: s, "32 sectors, where 4"),
+    ("row sum", lambda s: s.bind(i="group.x"), "of 1 work-item,"),
+    ("row sum", lambda s: s.bind(i="group.x").split("k", 8).reduce_across("ki"), "of 8 work-items"),
+    ("row sum", lambda s: s.bind(i="group.x").split("k", 32).reduce_across("ko"), "32 sectors, where 4"),
+    (
+        "row sum",
+        lambda s: s.split("i", 4).bind(io="group.x").split("k", 64).reduce_across("ki"),
+        "64 work-groups",
+    ),
+    ("fuse", lambda s: s, "2 kernels"),
+    ("fuse", lambda s: s.inline("blur_x"), "25 times"),
+    (
+        "fuse",
+        lambda s: tiles(s, 4, 32).compute_at("blur_x", at="jo"),
+        r"(10|9\.\d+) times",
+    ),  # 5 x (4 + 4) / 4
+    ("fuse", lambda s: tiles(s, 16, 16).compute_at("blur_x", at="ji"), r"(25|24\.\d) times"),
+    ("fuse", lambda s: s.split("i", 16).bind(io="group.x").compute_at("blur_x", at="io"), "of 1 work-item,"),
+    ("overlap", shared, "ko has 2 barriers"),
+    ("overlap", lambda s: shared(s).unroll("ko"), "ko has 2 barriers"),
+    ("overlap", lambda s: shared(s, depth=128), "No loop refills"),
+    ("overlap", lambda s: shared(s, tensors="A").pipeline("ko"), "B is fetched 256 times"),
+    ("overlap", lambda s: shared(s, side=8).pipeline("ko"), "32 times"),
+    ("overlap", lambda s: one_item_to_a_tile(s).pipeline("ko"), "0 barriers"),
+]
+
+OTHER_ANSWERS = [
+    (
+        "vectorize",
+        lambda s: s.split("i", 8).split("io", 64).bind(ioo="group.x", ioi="local.x").vectorize("ii"),
+    ),
+    ("reuse", lambda s: tiles(s, 16, 16).cache_read("A", "local", at="jo").cache_read("B", "local", at="jo")),
+    ("coalesce", lambda s: turned(s).pad_cache("x", 3)),
+    (
+        "row sum",
+        lambda s: s.bind(i="group.x").split("k", 4).split("ko", 32).reduce_across("koi").vectorize("ki"),
+    ),
+    ("fuse", lambda s: tiles(s, 16, 16).inline("blur_x").cache_read("x", "local", at="jo")),
+    ("overlap", lambda s: shared(s).pipeline("ko", 3, "split", unroll=True)),
+]
+
+
+@pytest.mark.parametrize(("name", "steps", "reason"), NEAR_MISSES)
+def test_a_near_miss_is_told_what_it_lacks(name, steps, reason):
+    task = lk.exercise(name)
+    try:
+        verdict = repr(task.check(steps(task.start)))
+    except lk.ScheduleError as error:
+        verdict = f"Not yet. {error}"
+    assert re.match(f"Not yet.*{reason}", verdict), verdict
+
+
+@pytest.mark.parametrize(("name", "steps"), OTHER_ANSWERS)
+def test_an_answer_need_not_be_the_solution(name, steps):
+    task = lk.exercise(name)
+    verdict = task.check(steps(task.start))
+    assert verdict, verdict
+
+
+def test_every_exercise_has_near_misses_and_another_answer():
+    assert {case[0] for case in NEAR_MISSES} == {case[0] for case in OTHER_ANSWERS} == set(EXERCISES)
+
+
+def test_the_solution_for_vectors_moves_16_bytes_with_one_instruction():
+    source = lk.source(lk.exercise("vectorize").solution(), "nvidia")
+    assert re.search(r"\(__global const (u?short8|uint4) \*\)", source)
+    assert re.search(r"\(__global (u?short8|uint4) \*\)", source)
+
+
+def test_hints_go_on_when_a_cell_makes_its_exercise_again():
+    script = "import labkit as lk\nfor name in ['coalesce'] * 4 + ['fuse']: lk.exercise(name).hint()"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "".join(re.findall(r"Hint (\d)", printed)) == "1" + "12" + "123" + "123" + "1"
