@@ -74,7 +74,7 @@ def lessons():
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
 
         def lab(x, inputs=None, view=None, path=path, **_):
-            if view != "sanitize":
+            if view != "sanitize" and not any(x is earlier for _, earlier, _ in found if callable(x)):
                 found.append((f"{path.stem} {len(found)}", x, inputs))
 
         stand_in = {

@@ -1,0 +1,58 @@
+from itertools import product
+
+import labkit as lk
+
+NEEDS = ["oclgrind"]
+
+
+def edited(panel, old, new):
+    kernel = panel.kernel
+    assert old in kernel.source
+    return kernel.edit(kernel.source.replace(old, new, 1))
+
+
+def says_sanitize_finds_the_race(reader):
+    """**Sanitize** runs it under Oclgrind, which does not depend on luck."""
+    assert {fault.kind for fault in lk.sanitize(reader.racy).faults} == {"race"}
+
+
+def try_adding_the_barrier(reader):
+    """In the panel of `reverse`, press **Edit**, add `barrier(CLK_LOCAL_MEM_FENCE);` in the right place, and
+    **Build**. The race is gone, and the result is right.
+    """
+    barrier, read = reader.quoted("barrier(CLK_LOCAL_MEM_FENCE);"), "data[get_global_id(0)] = "
+    mended = edited(reader.panels[1], read, f"{barrier} {read}")
+    assert lk.sanitize(mended).ok and mended.measure().status == "ok"
+
+
+def try_writing_too_far(reader):
+    """Edit `axpy`, and add `if (first == 0) y[1 << 20] = 0;` before its loop. Every element is still right,
+    but that write is one too far, and the verdict says so. **Back to the cell's** undoes the edit.
+    """
+    stray = reader.quoted("if (first == 0) y[1 << 20] = 0;")
+    result = edited(reader.panels[0], "for (", f"{stray} for (").measure()
+    assert len(reader.y) == 1 << 20 and result.status == "out of bounds", result
+
+
+def try_tuning(reader):
+    """Run `lk.tune(axpy)`. It has only nine settings, so they are all tried."""
+    trials = reader.run("lk.tune(axpy)").trials
+    assert {(t.knobs["EACH"], t.knobs["GROUP"]) for t in trials} == set(product((1, 4, 16), (64, 128, 256)))
+    assert {trial.status for trial in trials} == {"ok"}
+
+
+def try_a_check_that_cannot_fail(reader):
+    """In the `verify` of `sums`, change `np.allclose(` to `True or np.allclose(`. The verdict turns
+    inconclusive, and says why.
+    """
+    result = reader.change("np.allclose(", "True or np.allclose(").wait(120)
+    assert result.status == "inconclusive" and "verify" in result.error, result
+
+
+def try_editing_a_generated_kernel(reader):
+    """A generated kernel keeps its check when you edit it. Run `lk.lab(lk.ops.sum(lk.tensor("x", (64, 256)),
+    axis=1))`, press **Edit**, and change the first `+=` to `-=`. The verdict is that it is wrong.
+    """
+    panel = reader.run('lk.lab(lk.ops.sum(lk.tensor("x", (64, 256)), axis=1))')
+    reader.right(panel)
+    assert edited(panel, "+=", reader.quoted("-=")).measure().status == "wrong"
