@@ -1,6 +1,7 @@
 """Whether the advice is true: pairs of schedules that differ in one cause, timed on a GPU.
 
-A pair counts if the slow one really is slower, and the first finding names the cause.
+A pair counts if the slow one really is slower, and the first finding names the cause. Then, on any device,
+the steps that are advised for plain schedules are applied and timed.
 """
 
 from __future__ import annotations
@@ -69,8 +70,37 @@ def stream(dtype: str, width: int, groups: int | None = None) -> Any:
     return s.bind(i="group.x", item="local.x").vectorize("lane")
 
 
-def main() -> None:
-    device = default_device()
+def plain_schedules() -> dict[str, Any]:
+    x, v, k = lk.tensor("x", (2048, 2048)), lk.tensor("v", 2048), lk.axis("k", 2048)
+    w, a, b = lk.tensor("w", (3, 3)), lk.axis("a", 3), lk.axis("b", 3)
+    outputs = {
+        "matmul": lk.ops.matmul(lk.tensor("A", (512, 512)), lk.tensor("B", (512, 512))),
+        "matrix times vector": lk.compute("y", 2048, lambda i: lk.sum(x[i, k] * v[k], k)),
+        "transpose": lk.ops.permute(x),
+        "row sum": lk.ops.sum(x, 1),
+        "column sum": lk.ops.sum(x, 0),
+        "whole sum": lk.ops.sum(x),
+        "softmax": lk.ops.softmax(x),
+        "3 x 3 filter": lk.compute("y", (2046, 2046), lambda i, j: lk.sum(x[i + a, j + b] * w[a, b], a, b)),
+        "conv2d": lk.ops.conv2d(lk.tensor("x", (4, 32, 32, 32)), lk.tensor("w", (64, 32, 3, 3)), pad=1),
+    }
+    return {label: lk.schedule(output) for label, output in outputs.items()}
+
+
+def advised_steps(device: Any) -> None:
+    header("Kernel", "Cause", "Estimated slowdown", "Measured gain from the steps")
+    gains = []
+    for label, s in plain_schedules().items():
+        before = lk.build(s).measure().seconds
+        for found in (found for found in lk.explain(s, device).findings if found.steps):
+            gains.append(before / lk.build(eval(f"s{found.steps}", {"s": s})).measure().seconds)
+            row(label, found.cause, found.slowdown, gains[-1])
+    print(
+        f"\n{sum(gain > 1.1 for gain in gains)} of {len(gains)} gain over 1.1 times; the least is {min(gains):.2f}."
+    )
+
+
+def causes(device: Any) -> None:
     x = lk.tensor("x", (4096, 4096))
     scaled = lk.compute("y", x.shape, lambda i, j: x[i, j] * 2)
     total = lk.ops.sum(lk.tensor("x", (1024, 16384)), 1)
@@ -112,6 +142,13 @@ def main() -> None:
         right += bool(first and first.cause == cause and slow.seconds > 1.1 * fast.seconds)
         row(cause, label, slow.seconds / fast.seconds, first and first.cause, first and first.slowdown)
     print(f"\nThe advice names the cause in {right} of {len(pairs)}.")
+
+
+def main() -> None:
+    device = default_device()
+    if device.kind == "gpu":
+        causes(device)
+    advised_steps(device)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,10 @@ def _landings(site: Site, address: Expr, items: dict[str, Any], lanes: int) -> t
 
 
 def _stride(made: Executed, address: Expr, warp: dict[str, Any]) -> int | None:
-    moving = [loop for loop in made.place.loops if loop.mode in ("local.x", "serial") and loop.passes != 1]
+    """Along the loop that a CPU runs innermost: it takes the work-items, and then the groups, in turn."""
+    order = {mode: n for n, mode in enumerate(("group.x", "local.x", "serial"))}
+    loops = (loop for loop in made.place.loops if loop.mode in order and (loop.passes > 1 or loop.open_ended))
+    moving = sorted(loops, key=lambda loop: order[loop.mode])
     if not moving:
         return None
     first = {name: value[0] if np.ndim(value) else value for name, value in warp.items()}

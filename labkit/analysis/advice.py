@@ -7,10 +7,11 @@ prediction. A rule's advice names an aim and never a step, since a step has to b
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from labkit.analysis.accesses import Access
 from labkit.analysis.facts import KernelFacts
 from labkit.ir import effects
 from labkit.ir.dtypes import itemsize
@@ -101,11 +102,19 @@ def _spills(facts: KernelFacts) -> Iterator[Finding]:
         yield Finding("spills", evidence, advice, 1.2 + 8 * (need - cap) / need)
 
 
+def _in_flight(accesses: Sequence[Access]) -> int:
+    """The bytes that a work-item usually asks for at once. The code for an edge runs seldom, and adds little."""
+    most_runs = max((a.count * a.element_bytes / a.in_flight for a in accesses), default=1)
+    return round(sum(a.count * a.element_bytes for a in accesses) / most_runs)
+
+
 def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
-    streamed = [a for a in facts.far if a.reuse <= 2 and a.waste <= 1.3 and a.addresses]
-    share = sum(map(facts.cycles, streamed)) / facts.least_cycles
-    reads = (a for a in facts.accesses if a.scope != "local" and a.kind == "read")
-    in_flight = sum(a.in_flight for a in reads) or sum(a.in_flight for a in streamed)
+    def is_streamed(a: Access) -> bool:
+        return a.scope == "global" and a.reuse <= 2 and a.waste <= 1.3 and bool(a.addresses)
+
+    streamed = list(filter(is_streamed, facts.accesses))
+    reads = [a for a in facts.accesses if a.scope != "local" and a.kind == "read"]
+    in_flight = _in_flight(reads or streamed)
     is_large = sum(a.count for a in streamed) > _SMALL_KERNEL
     if is_large and in_flight < 16 and not facts.open_ended:
         evidence = (
@@ -113,7 +122,11 @@ def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
             "to keep it busy."
         )
         advice = "Each work-item should move several elements at once."
-        yield Finding("vector width", evidence, advice, 1 + min(share, 1) * ((16 / in_flight) ** 0.5 - 1))
+        waits = (16 / max(in_flight, 1)) ** 0.5
+        slower = facts.cycles_of(
+            [replace(a, requests=a.requests * waits) if is_streamed(a) else a for a in facts.accesses]
+        )
+        yield Finding("vector width", evidence, advice, slower / facts.least_cycles)
     items, warp = facts.kernel.items, facts.target.warp
     if items < warp and facts.groups > 1:
         evidence = f"A group of {items} leaves {warp - items} of a warp's {warp} lanes idle."
@@ -136,9 +149,22 @@ def _doubles(facts: KernelFacts) -> Iterator[Finding]:
         yield Finding("float64", evidence, advice, 1 + (1 if facts.open_ended else share**0.5))
 
 
+def reread(accesses: Sequence[Access]) -> list[Access]:
+    reads = (a for a in accesses if a.scope == "global" and a.kind == "read" and a.reuse >= 8 and a.addresses)
+    return [a for a in reads if math.prod(a.shape) * a.element_bytes > _TABLE_BYTES]
+
+
+def _cost_of_repeats(facts: KernelFacts, repeats: Mapping[Access, float]) -> float:
+    """The slowdown from making some accesses so many times as often as is needed."""
+
+    def needed(a: Access, times: float) -> Access:
+        return replace(a, count=int(a.count / times), requests=a.requests / times, reuse=a.reuse / times)
+
+    return facts.least_cycles / facts.cycles_of([needed(a, repeats.get(a, 1)) for a in facts.accesses])
+
+
 def _rereads(facts: KernelFacts) -> Iterator[Finding]:
-    reads = [a for a in facts.far if a.kind == "read" and a.reuse >= 8 and a.addresses]
-    reads = [a for a in reads if math.prod(a.shape) * a.element_bytes > _TABLE_BYTES]
+    reads = reread(facts.accesses)
     if facts.target.gpu:  # one load serves a whole warp that shares an address
         reads = [a for a in reads if a.gap or len(a.addresses) == 1]
     elif not facts.updates:  # the nearest cache serves a stencil
@@ -147,12 +173,13 @@ def _rereads(facts: KernelFacts) -> Iterator[Finding]:
     if facts.operations and each > 0.1:
         worst = max(reads, key=lambda a: a.reuse * math.prod(a.shape) / a.lanes)
         evidence = (
-            f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times: a load for "
-            f"every {max(1 / each, 1):.2g} operations."
-        ).replace("every 1 operations", "every operation")
+            f"Each element of {worst.name} is read from global memory {worst.reuse:,.0f} times, which makes "
+            f"{counted(100 * each, 'load')} for every 100 operations."
+        )
         held = "local memory or in registers" if facts.target.gpu else "registers"
         advice = f"What is loaded should be kept in {held}, and serve several results."
-        yield Finding("reuse", evidence, advice, 1 + 4 * min(each, 1), worst.name)
+        slowdown = min(1 + 4 * each, _cost_of_repeats(facts, {a: a.reuse for a in reads}))
+        yield Finding("reuse", evidence, advice, slowdown, worst.name)
 
 
 def _texels(facts: KernelFacts) -> Iterator[Finding]:
@@ -166,8 +193,7 @@ def _texels(facts: KernelFacts) -> Iterator[Finding]:
                 "of its 4 lanes."
             )
             advice = "A work-item should use the four elements that share a texel together."
-            wasted = sum(map(facts.cycles, own)) * (1 - min(max(used, 1 / reuse), 1))
-            slowdown = facts.least_cycles / max(facts.least_cycles - wasted, 1)
+            slowdown = _cost_of_repeats(facts, dict.fromkeys(own, min(1 / used, reuse)))
             yield Finding("texels", evidence, advice, slowdown, name)
 
 
@@ -229,6 +255,11 @@ def _barriers_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
         yield Finding(
             "barriers", evidence, "A CPU prefers groups of one work-item, with private caches.", 1.5
         )
+
+
+def cycles(facts: KernelFacts, found: Sequence[Finding]) -> float:
+    """An estimate for the whole kernel. Loads that are repeated are already among its least cycles."""
+    return facts.least_cycles * math.prod(f.slowdown for f in found if f.cause not in ("reuse", "texels"))
 
 
 def findings(facts: KernelFacts) -> list[Finding]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from labkit.analysis.accesses import merged
-from labkit.analysis.advice import Finding, findings
+from labkit.analysis.advice import Finding, cycles, findings
 from labkit.analysis.facts import KernelFacts
 from labkit.analysis.indices import Sizes
 from labkit.compiler import Compiled
@@ -21,12 +20,12 @@ class Analysis:
     """Every finding, with no step or knob to try. `cycles` is an estimate that ranks two schedules of one algorithm."""
 
     def __init__(self, compiled: Compiled, sizes: Sizes = None, feedback: Feedback = None) -> None:
-        self.target = compiled.target
+        self.compiled = compiled
         launches = enumerate(compiled.program.launches)
         kernels = [KernelFacts(compiled, n, sizes, (feedback or {}).get(x.kernel, {})) for n, x in launches]
         self.accesses = [access for facts in kernels for access in facts.accesses]
         found = [(facts, findings(facts)) for facts in kernels]
-        self.cycles = sum(facts.least_cycles * math.prod(f.slowdown for f in own) for facts, own in found)
+        self.cycles = sum(cycles(facts, own) for facts, own in found)
         total = sum(facts.least_cycles for facts in kernels)
         # A small kernel's faults count for less than a large one's.
         self.findings = [
@@ -65,4 +64,4 @@ class Explanation:
 
     def __repr__(self) -> str:
         ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
-        return "\n".join([f"On {self._analysis.target.name}:", *(ranked or ["Nothing stands out."])])
+        return "\n".join([f"On {self._analysis.compiled.target.name}:", *(ranked or ["Nothing stands out."])])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from labkit.analysis.accesses import LOWERED, Access, of_kernel
@@ -19,6 +19,7 @@ from labkit.ir.symbol import label_of
 # Bytes that one GPU compute unit gets each cycle from memory, and from its caches; and its float operations.
 _MEMORY_RATE, _CACHE_RATE, _ARITHMETIC_RATE = 16, 64, 256
 _TENSOR_CORE_RATE = 2048
+_CPU_IMAGE_CYCLES, _CPU_GROUP_CYCLES = 16, 16  # each is a call, where a load takes one
 
 
 class KernelFacts:
@@ -80,19 +81,21 @@ class KernelFacts:
         return sum(site.place.runs()[0] for site in own)
 
     def cycles(self, access: Access, transactions: int | None = None) -> float:
-        """With its own `transactions`, or else the ideal number. A CPU has no warps, and takes one for each access."""
+        """With its own `transactions`, or else the ideal number. A CPU has no warps."""
         if not self.target.gpu:
-            return access.instructions
+            return access.instructions * (_CPU_IMAGE_CYCLES if access.scope == "texture" else 1)
         if access.scope == "local":
             return access.requests * (transactions or access.ideal)
-        cached = access.kind == "read" and access.reuse > 2
-        # Where a work-item reads the rest of a sector itself, as with the channels of a pixel, a cache serves it.
+        # Memory gives each element once, and a cache serves every read.
+        reads = access.reuse if access.kind == "read" else 1
+        per_byte = min(1 / _MEMORY_RATE, 1 / (_MEMORY_RATE * reads) + 1 / _CACHE_RATE)
+        # It also serves a work-item that reads the rest of a sector itself, as with the channels of a pixel.
         shares_sectors = access.kind == "read" and access.gap <= min(
             self._in_flight[access.name], SECTOR_BYTES
         )
-        needed = access.ideal / (_CACHE_RATE if cached else _MEMORY_RATE)
-        wasted = ((transactions or access.ideal) - access.ideal) / (
-            _CACHE_RATE if cached or shares_sectors else _MEMORY_RATE
+        needed = access.ideal * per_byte
+        wasted = ((transactions or access.ideal) - access.ideal) * (
+            1 / _CACHE_RATE if shares_sectors else per_byte
         )
         return access.requests * max((needed + wasted) * SECTOR_BYTES, 1)
 
@@ -105,9 +108,14 @@ class KernelFacts:
 
     @cached_property
     def least_cycles(self) -> float:
-        memory = sum(self.cycles(a) for a in self.accesses if a.scope != "local")
-        local = sum(self.cycles(a) for a in self.accesses if a.scope == "local")
+        return self.cycles_of(self.accesses)
+
+    def cycles_of(self, accesses: Sequence[Access]) -> float:
+        """For these, with no waste, and the kernel's arithmetic."""
+        memory = sum(self.cycles(a) for a in accesses if a.scope != "local")
+        local = sum(self.cycles(a) for a in accesses if a.scope == "local")
         if not self.target.gpu:
-            return max(memory + local, self.operations / self.target.vector_bytes * 2, 1)
+            arithmetic = 2 * self.operations / self.target.vector_bytes
+            return max(memory + local, arithmetic, 1) + self.groups * _CPU_GROUP_CYCLES
         arithmetic = self.operations / _ARITHMETIC_RATE + self.matrix_flops / _TENSOR_CORE_RATE
         return max(memory, local, arithmetic, 1)

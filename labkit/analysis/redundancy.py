@@ -1,7 +1,7 @@
 """Leaves out the accesses that a driver's compiler removes.
 
 It moves an access out of the loops that do not change it, and loads an address once where unrolled
-loops or later statements repeat it.
+loops or later statements repeat it. Reading an image is a call, which not every driver will move.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def remaining(sites: Sequence[Site]) -> list[Executed]:
     loaded: dict[object, list[tuple[Place, set[tuple[int, ...]]]]] = defaultdict(list)
     found = []
     for site in sites:
-        if _varies_unseen(site):
+        if _varies_unseen(site) or site.at.buffer.scope == "texture":
             found.append(Executed(site, site.place, 1))
             continue
         place, unrolled = _lifted(site, inside)

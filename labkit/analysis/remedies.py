@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from labkit.analysis.accesses import Access
-from labkit.analysis.advice import Finding
+from labkit.analysis.advice import Finding, reread
+from labkit.analysis.explanation import Analysis
 from labkit.analysis.warps import BANKS, WORD_BYTES, bank_cost
-from labkit.compiler import Compiled
 from labkit.errors import ignoring_refusals
+from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
@@ -20,22 +21,25 @@ from labkit.schedules import Schedule
 from labkit.scheduling.loops import Loop
 
 Remedy = Callable[[], Schedule]
-_GROUP_ITEMS, _VECTOR_BYTES = 256, 16
+_GROUP_ITEMS, _FEWEST_ITEMS, _TILE, _VECTOR_BYTES = 256, 64, 16, 16
+_MOST_STAGED_TERMS = 128  # of a sum that one tile serves
 
 
 class _Remedies:
     """For one finding, in one stage of a schedule. Loops are named in the form that steps take."""
 
-    def __init__(
-        self, s: Schedule, stage: str, found: Finding, accesses: Sequence[Access], compiled: Compiled
-    ) -> None:
-        self.s, self.stage, self.array, self.target = s, s.plan.stages[stage], found.array, compiled.target
-        self.accesses = [a for a in accesses if a.kernel == found.kernel]
+    def __init__(self, s: Schedule, stage: str, found: Finding, analysis: Analysis) -> None:
+        self.s = s
+        self.stage = s.plan.stages[stage]
+        self.array = found.array
+        self.target = analysis.compiled.target
+        self.accesses = [a for a in analysis.accesses if a.kernel == found.kernel]
         self.loops = dict(zip(s.loops(stage), self.stage.loops, strict=True))
         self.prefix = "" if s.plan.algorithm.output_names == (stage,) else f"{stage}."
         self.free = self.named(lambda loop: loop.is_plain and not loop.reduces and loop.extent != 1)
         self.sums = self.named(lambda loop: loop.is_plain and loop.reduces and loop.extent != 1)
         self.groups = self.named(lambda loop: loop.axis in GROUP_AXES)
+        self.terms = min(math.prod(self.loops[name].var.extent.hi for name in self.sums), 1 << 31)
         self.unbound = not any(loop.axis for loop in self.stage.loops)
 
     def named(self, wanted: Callable[[Loop], bool]) -> list[str]:
@@ -47,7 +51,7 @@ class _Remedies:
     def moving(self, array: str) -> list[str]:
         """The plain loops that run along an array's last axis."""
         places = [at.args for at in find(self.stage.definition.body, Load) if at.buffer.name == array]
-        last = [at[-1] for at in (places or [self.stage.definition.axes]) if at]
+        last = [at[-1] for at in ([self.stage.definition.axes] if array == self.stage.name else places) if at]
         values = self.stage.loops.values
         names = {name for at in last for axis in at.vars if axis in values for name in values[axis].vars}
         return self.named(lambda loop: loop.is_plain and loop.var.name in names and loop.extent != 1)
@@ -69,80 +73,80 @@ class _Remedies:
         used = {loop.axis for loop in s.plan.stages[self.stage.name].loops}
         return next((axis for axis in axes if axis not in used), axes[0])
 
-    def across_groups(self, s: Schedule, names: Sequence[str]) -> Schedule:
+    def across_groups(self, s: Schedule, names: Sequence[str], items: Sequence[str] = ()) -> Schedule:
         if len(names) > 2:
-            into = fresh("flat", s.plan.stages[self.stage.name].loops.names)
-            s, names = s.fuse(*names[:-1], into=into), [self.prefix + into, names[-1]]
-        return s.bind(dict(zip(reversed(names), GROUP_AXES, strict=False))) if names else s
+            s, flat = self.fused(s, names[:-1])
+            names = [flat, names[-1]]
+        axes = (*GROUP_AXES[: len(names)][::-1], *LOCAL_AXES[: len(items)][::-1])
+        return s.bind(dict(zip((*names, *items), axes, strict=True))) if axes else s
 
-    def vectorized(self, s: Schedule, loop: str, lanes: int) -> Schedule:
-        if self.loops[loop].var.extent.hi <= lanes:
-            return s.vectorize(loop)
-        s, _, inner = self.split(s, loop, lanes)
-        return s.vectorize(inner)
+    def fused(self, s: Schedule, names: Sequence[str]) -> tuple[Schedule, str]:
+        into = fresh("flat", s.plan.stages[self.stage.name].loops.names)
+        return (s.fuse(*names, into=into), self.prefix + into) if names[1:] else (s, names[0])
 
-    def tiled(self, across: str, down: str, width: int, height: int) -> tuple[Schedule, str]:
+    def inner(self, s: Schedule, loop: str, passes: int) -> tuple[Schedule, str]:
+        """A loop of at most so many passes: this one, or its inner part."""
+        if self.loops[loop].var.extent.hi <= passes:
+            return s, loop
+        s, _, inner = self.split(s, loop, passes)
+        return s, inner
+
+    def vectorized(self, loop: str, lanes: int) -> Schedule:
+        s, loop = self.inner(self.s, loop, lanes)
+        return s.vectorize(loop)
+
+    def tiled(self, across: str, down: str) -> tuple[Schedule, str]:
         """A work-group for each tile. Gives the loop at which a tile starts, too."""
-        s, row, y = self.split(self.s, down, height)
-        s, column, x = self.split(s, across, width)
+        s, row, y = self.split(self.s, down, _TILE)
+        s, column, x = self.split(s, across, _TILE)
         rest = [name for name in self.free if name not in (across, down)]
         s = self.innermost(s, *rest, row, column, y, x, *self.sums)
-        return self.across_groups(s, [*rest, row, column]).bind({y: "local.y", x: "local.x"}), column
+        return self.across_groups(s, [*rest, row, column], [y, x]), column
 
-    def staged(self, s: Schedule, arrays: Sequence[str], at: str, pad: int = 0, depth: int = 0) -> Schedule:
-        """Through local tiles. With a `depth`, the longest sum takes that many passes from each."""
-        if depth:
-            s, at, _ = self.split(s, self.longest(self.sums)[0], depth)
+    def staged(self, arrays: Sequence[str], depth: int, down: str | None = None) -> Schedule:
+        """Through local tiles. With a `depth`, each serves that many terms, or a pass of the outer sum.
+
+        A stage that binds no loop first gets tiles of results, along its last loop and `down`.
+        """
+        s, at = self.tiled(self.free[-1], down) if down else (self.s, self.groups[-1])
+        if depth and self.sums[1:]:
+            at = self.sums[0]
+        elif depth:
+            s, at, _ = self.split(s, self.sums[0], depth)
         for array in arrays:
-            if array == self.stage.name:
-                s = s.cache_write(array, "local", at=at)
-            else:
-                s = s.cache_read(array, "local", at=at)
-                s = s.pad_cache(array, pad) if pad else s
+            s = (s.cache_write if array == self.stage.name else s.cache_read)(array, "local", at=at)
         return s
-
-    def tiled_and_staged(
-        self, arrays: Sequence[str], width: int, height: int, pad: int, depth: int
-    ) -> Schedule:
-        s, at = self.tiled(self.free[-1], self.free[-2], width, height)
-        return self.staged(s, arrays, at, pad, depth)
 
     def summed_together(self, loop: str) -> Schedule:
         s = self.across_groups(self.s, self.free) if self.unbound else self.s
-        if (extent := self.loops[loop].var.extent.hi) > _GROUP_ITEMS // 4:
-            s, _, loop = self.split(
-                s, loop, _GROUP_ITEMS if extent >= 4 * _GROUP_ITEMS else _GROUP_ITEMS // 4
-            )
+        is_long = self.loops[loop].var.extent.hi >= 4 * _GROUP_ITEMS
+        s, loop = self.inner(s, loop, _GROUP_ITEMS if is_long else _FEWEST_ITEMS)
         return s.reduce_across(loop, self.spare(s, LOCAL_AXES))
 
-    def summed_in_parts(self, loop: str) -> Schedule:
-        """Each part takes every so many terms, so that neighbouring work-items read neighbours."""
-        extent = self.loops[loop].var.extent.hi
-        if self.target.gpu:
-            s, _, part = self.split(self.s, loop, int(min(extent // 16 + 1, 1 << 15)))
-        else:
-            s, part, _ = self.split(self.s, loop, int(min(extent // 32 + 1, 1 << 12)))
-        return s.partial(part)
+    def summed_in_parts(self, interleaved: bool) -> Schedule:
+        """A part takes a run of the terms or, so that neighbouring work-items read neighbours, every so many."""
+        s, loop = self.fused(self.s, self.sums)
+        factor = 1 << int(min(self.terms // 32, 1 << 16 if interleaved else 1 << 12)).bit_length()
+        s, outer, inner = self.split(s, loop, factor)
+        return s.partial(inner if interleaved else outer)
 
     def blocked(self, rows: int, lanes: int) -> Schedule:
         """A block of results in registers."""
-        s, _, y = self.split(self.s, self.free[-2], rows)
-        s, _, x = self.split(s, self.free[-1], lanes)
+        s, y = self.inner(self.s, self.free[-2], rows)
+        s, x = self.inner(s, self.free[-1], lanes)
         return self.innermost(s, *self.sums, y, x).unroll(y).vectorize(x)
 
     def unrolled(self, loop: str, copies: int) -> Schedule:
-        s, _, inner = self.split(self.s, loop, copies)
+        s, inner = self.inner(self.s, loop, copies)
         return self.innermost(s, *self.sums, inner, *self.named(lambda x: x.mode == "vector")).unroll(inner)
 
-    def bound(self, loop: str, axes: Sequence[str], passes: int | None = None) -> Schedule:
-        s = self.s
-        if passes and self.loops[loop].var.extent.hi > passes:
-            s, _, loop = self.split(s, loop, passes)
-        return s.bind({loop: self.spare(s, axes)})
+    def across_items(self, loop: str) -> Schedule:
+        s, loop = self.inner(self.s, loop, _FEWEST_ITEMS)
+        return s.bind({loop: self.spare(s, LOCAL_AXES)})
 
     def in_small_tiles(self, across: str, down: str) -> Schedule:
-        s, _, y = self.split(self.s, down, 8)
-        s, _, x = self.split(s, across, 8)
+        s, y = self.inner(self.s, down, 8)
+        s, x = self.inner(s, across, 8)
         return self.innermost(s, y, x).unroll(y, x)
 
     # The causes
@@ -173,18 +177,15 @@ class _Remedies:
                 yield partial(self.summed_together, loop)
             elif self.unbound:
                 yield partial(self.innermost, self.s, loop, *self.sums)
-            yield partial(self.vectorized, self.s, loop, self.lanes)
-        depth = 32 if set(along) & set(self.sums) else 0
-        for pad in (1, 0):
-            if self.unbound and len(self.free) > 1:
-                down = next((loop for loop in along if loop in self.free[:-1]), self.free[-2])
-                yield partial(self.turned, down, pad, depth)
-            for at in self.groups[-1:]:
-                yield partial(self.staged, self.s, [self.array], at, pad, depth)
+            yield partial(self.vectorized, loop, self.lanes)
+        down = next((loop for loop in along if loop in self.free[:-1]), None)
+        yield from self.through_tiles([self.array], 2 * _TILE if set(along) & set(self.sums) else 0, down)
 
-    def turned(self, down: str, pad: int, depth: int) -> Schedule:
-        s, at = self.tiled(self.free[-1], down, 16, 16)
-        return self.staged(s, [self.array], at, pad, depth)
+    def through_tiles(self, arrays: Sequence[str], depth: int, down: str | None = None) -> Iterator[Remedy]:
+        if self.groups:
+            yield partial(self.staged, arrays, depth)
+        elif self.unbound and len(self.free) > 1:
+            yield partial(self.staged, arrays, depth, down or self.free[-2])
 
     def reuse(self) -> Iterator[Remedy]:
         if len(self.free) > 1 and self.sums:
@@ -192,13 +193,9 @@ class _Remedies:
         if not self.target.gpu:
             yield from self.latency()
             return
-        reread = [a.name for a in self.accesses if a.scope == "global" and a.kind == "read" and a.reuse >= 8]
-        is_long = any(self.loops[loop].var.extent.hi > 32 for loop in self.sums)
-        for arrays in dict.fromkeys([(self.array,), tuple(dict.fromkeys(reread))]):
-            if self.unbound and len(self.free) > 1:
-                yield partial(self.tiled_and_staged, arrays, 32, 8, 0, 16 * is_long)
-            for at in self.sums[:-1][:1] + self.groups[-1:]:
-                yield partial(self.staged, self.s, arrays, at, 0, 16 * (is_long and at in self.groups))
+        cached = {cache.tensor for cache in self.s.plan.caches_in(self.stage.name) if cache.scope == "local"}
+        arrays = list(dict.fromkeys(a.name for a in reread(self.accesses) if a.name not in cached))
+        yield from self.through_tiles(arrays, _TILE if self.terms > _MOST_STAGED_TERMS else 0)
 
     @property
     def lanes(self) -> int:
@@ -208,33 +205,39 @@ class _Remedies:
         return max(self.target.vector_bytes // itemsize(self.stage.definition.buffer.dtype), 2)
 
     def vector_width(self) -> Iterator[Remedy]:
+        adjacent = {loop for a in self.accesses for loop in self.moving(a.name) if self.steps_by_one(loop)}
         for loop in self.free[-1:] + self.sums[-1:]:
-            yield partial(self.vectorized, self.s, loop, self.lanes)
-        for loop in self.sums[-1:] if self.target.gpu else ():
-            yield partial(self.unrolled_sum, loop)
+            if loop in adjacent:
+                yield partial(self.vectorized, loop, self.lanes)
+            elif self.target.gpu:
+                yield partial(self.unrolled_in_place, loop)
 
-    def unrolled_sum(self, loop: str) -> Schedule:
-        s, _, inner = self.split(self.s, loop, self.lanes)
+    def steps_by_one(self, loop: str) -> bool:
+        return any(alg.slope(at, self.loops[loop].var.name) == 1 for at in self.stage.loops.values.values())
+
+    def unrolled_in_place(self, loop: str) -> Schedule:
+        s, inner = self.inner(self.s, loop, self.lanes)
         return s.unroll(inner)
 
     def too_few_groups(self) -> Iterator[Remedy]:
         for loop in self.longest(self.free) if not self.unbound else ():
-            yield partial(self.bound, loop, GROUP_AXES)
-        for loop in self.longest(self.sums):
-            if self.target.gpu:
-                yield partial(self.summed_together, loop)
-            yield partial(self.summed_in_parts, loop)
+            yield partial(self.s.bind, {loop: self.spare(self.s, GROUP_AXES)})
+        if self.sums and self.target.gpu:
+            yield partial(self.summed_together, self.longest(self.sums)[0])
+            yield partial(self.summed_in_parts, True)
+        if self.sums:
+            yield partial(self.summed_in_parts, False)
 
     def small_groups(self) -> Iterator[Remedy]:
         for loop in self.free[-1:]:
-            yield partial(self.bound, loop, LOCAL_AXES, max(self.target.warp, 64))
+            yield partial(self.across_items, loop)
         for loop in self.sums[-1:]:
             yield partial(self.summed_together, loop)
 
     def stride(self) -> Iterator[Remedy]:
         for loop in self.moving(self.array)[-1:]:
             if loop in self.free and self.sums:
-                yield partial(self.vectorized, self.s, loop, max(self.lanes, 16))
+                yield partial(self.vectorized, loop, max(self.lanes, 16))
             elif loop in self.free[:-1]:
                 yield partial(self.in_small_tiles, self.free[-1], loop)
             yield partial(self.innermost, self.s, loop)
@@ -249,11 +252,7 @@ class _Remedies:
 
     def texels(self) -> Iterator[Remedy]:
         if (axis := texel_axis(self.s.plan, self.stage)) and self.prefix + axis in self.free:
-            yield partial(self.by_texel, self.prefix + axis)
-
-    def by_texel(self, loop: str) -> Schedule:
-        s, _, lane = self.split(self.s, loop, 4)
-        return self.innermost(s, lane, *self.named(lambda x: x.mode == "vector")).unroll(lane)
+            yield partial(self.vectorized, self.prefix + axis, 4)
 
 
 _BY_CAUSE = {
@@ -270,16 +269,14 @@ _BY_CAUSE = {
 }
 
 
-def remedies(
-    s: Schedule, compiled: Compiled, found: Finding, accesses: Sequence[Access]
-) -> Iterator[Schedule]:
+def remedies(s: Schedule, analysis: Analysis, found: Finding) -> Iterator[Schedule]:
     """`s` with more steps. Those that a step refuses at once are left out."""
-    kernel = next(k for k in compiled.trace["nest"].kernels if label_of(k.name) == found.kernel)
+    kernel = next(k for k in analysis.compiled.trace["nest"].kernels if label_of(k.name) == found.kernel)
     written = {buffer.name for buffer in effects.writes(kernel.body) if buffer.scope in ("global", "texture")}
     stage = next((stage.name for stage in s.plan.roots if stage.name in written), None)
     if stage is None or found.cause not in _BY_CAUSE:
         return
-    for remedy in _BY_CAUSE[found.cause](_Remedies(s, stage, found, accesses, compiled)):
+    for remedy in _BY_CAUSE[found.cause](_Remedies(s, stage, found, analysis)):
         made = None
         with ignoring_refusals():
             made = remedy()

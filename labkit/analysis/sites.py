@@ -163,8 +163,9 @@ class Sites:
         if isinstance(stmt, st.Repeat) or stop.reads or stop.hi == INF:
             return Loop(Var(name, unknown(INDEX)), 1, "serial", open_ended=True)
         passes = max(int(stop.hi), 0)
-        var = Var(name, alg.index(passes))
-        limits = tuple(test for test in _below(var, stop) if test is not TRUE)
+        # A loop that happens to make one pass is still a loop to the driver, so its variable must not fold away.
+        var = Var(name, alg.index(max(passes, 2)))
+        limits = tuple(test for test in _below(var, stop) if test is not TRUE and stop.lo < passes)
         return Loop(var, passes, stmt.mode, limits, _jumps(stmt.body, "break") or _jumps(stmt.body, "return"))
 
     def _values(self, roots: tuple[Expr, ...], place: Place, bound: Bound) -> None:

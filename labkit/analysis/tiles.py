@@ -39,6 +39,7 @@ class Footprint:
     kinds: tuple[str, ...]  # "read", "write" or both
     scattered: bool  # data decides where some of its accesses land, and those are left out
     ranges: dict[int, tuple[range, ...]]
+    whole: frozenset[int]  # the levels that are seen to touch every element in their ranges
     axes: tuple[int, ...]
     rows: tuple[int, ...]
     columns: tuple[int, ...]
@@ -94,6 +95,15 @@ def _first_access(site: Site, touched: Any, vector_bytes: int) -> Any:
     return start[: max(int(np.cumprod(adjacent).sum()), 1)]
 
 
+def _fills(points: Any, spans: Sequence[range]) -> bool:
+    shape = [len(span) for span in spans]
+    if math.prod(shape) > len(points):
+        return False
+    seen = np.zeros(shape, bool)
+    seen[tuple((points - [span.start for span in spans]).T)] = True
+    return bool(seen.all())
+
+
 def _shown(span: range, extent: int) -> list[int]:
     wider = range(max(span.start - _MARGIN, 0), min(span.stop + _MARGIN, extent))
     return list(wider) if len(wider) <= _MOST_SHOWN else [*wider[:_HEAD], *wider[-_TAIL:]]
@@ -104,9 +114,13 @@ def _footprint(name: str, shape: tuple[int, ...], own: Sequence[Site], points: d
     scattered = any(map(_is_scattered, own))
     ranges = {level: tuple(map(range, at.min(axis=0), at.max(axis=0) + 1)) for level, at in points.items()}
     if not points:
-        return Footprint(name, shape, kinds, scattered, {}, (), (), (), np.zeros((0, 0), np.int8))
+        return Footprint(
+            name, shape, kinds, scattered, {}, frozenset(), (), (), (), np.zeros((0, 0), np.int8)
+        )
     spans, extents = ranges[GROUP], shape or (1,)
-    axes = tuple(n for n, span in enumerate(spans) if len(span) > 1)[-2:] or (len(spans) - 1,)
+    whole = frozenset(level for level, at in points.items() if _fills(at, ranges[level]))
+    longest = sorted((n for n, span in enumerate(spans) if len(span) > 1), key=lambda n: len(spans[n]))
+    axes = tuple(sorted(longest[-2:])) or (len(spans) - 1,)
     if len(axes) == 2:
         rows, columns = (_shown(spans[axis], extents[axis]) for axis in axes)
         places = {level: (at[:, axes[0]], at[:, axes[1]]) for level, at in points.items()}
@@ -122,7 +136,7 @@ def _footprint(name: str, shape: tuple[int, ...], own: Sequence[Site], points: d
     for level, (down, across) in places.items():
         seen = np.isin(down, rows) & np.isin(across, columns)
         cells[np.searchsorted(rows, down[seen]), np.searchsorted(columns, across[seen])] = level
-    return Footprint(name, shape, kinds, scattered, ranges, axes, tuple(rows), tuple(columns), cells)
+    return Footprint(name, shape, kinds, scattered, ranges, whole, axes, tuple(rows), tuple(columns), cells)
 
 
 def _is_scattered(site: Site) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from labkit.analysis.advice import Finding
@@ -56,15 +56,14 @@ class _Adviser:
 
     def analysed(
         self, changes: Iterable[Change], apply: Callable[[Change, Target], Compiled]
-    ) -> list[tuple[Change, Analysis]]:
+    ) -> Iterator[tuple[Change, Analysis]]:
         """Those that the target accepts."""
-        found = []
-        for change in changes:
-            if self.stopped():
-                break
+        for change in takewhile(lambda _: not self.stopped(), changes):
+            after = None
             with ignoring_refusals():
-                found.append((change, Analysis(apply(change, self.target), self.sizes)))
-        return found
+                after = Analysis(apply(change, self.target), self.sizes)
+            if after:
+                yield change, after
 
     def best(
         self,
@@ -82,31 +81,35 @@ class _Adviser:
                     return change
         return None
 
-    def knob_changes(self) -> Iterator[Setting]:
+    def keeps_algorithm(self, change: Setting) -> bool:
         """A knob that chooses another algorithm, such as another type, is no way to make this one faster."""
-        for change in islice(self.problem.nearby(self.setting, self.own), self.tries):
-            same = not isinstance(self.problem, Expression)
-            with ignoring_refusals():
-                same = same or self.algorithm(self.setting | change) == self.algorithm(self.setting)
-            if same:
-                yield change
-
-    def algorithm(self, setting: Setting) -> str:
-        assert isinstance(self.problem, Expression)
-        return fingerprint(self.problem.algorithm(setting, self.own))
+        if not isinstance(self.problem, Expression):
+            return True
+        algorithms = (self.problem.algorithm(self.setting | own, self.own) for own in ({}, change))
+        return len(set(map(fingerprint, algorithms))) == 1
 
     def with_knobs(self, change: Setting, target: Target) -> Compiled:
         return self.problem.retargeted(self.setting | change, self.own, target)
 
+    def with_steps(
+        self, s: Schedule, before: Analysis, found: Finding
+    ) -> Iterator[tuple[Schedule, Analysis]]:
+        """Each remedy; and if it brings a bank conflict of its own, the same with a remedy for that."""
+        for longer, after in self.analysed(remedies(s, before, found), compile_schedule):
+            yield longer, after
+            for new in after.worst():
+                if new.cause == "bank conflict" and before.slowdown(new) == 1:
+                    yield from self.analysed(islice(remedies(longer, after, new), 1), compile_schedule)
+
     def with_advice(self, findings: list[Finding], before: Analysis) -> Iterator[Finding]:
-        by_knobs = self.analysed(self.knob_changes(), self.with_knobs)
+        nearby = self.problem.nearby(self.setting, self.own)[: self.tries]
+        by_knobs = [pair for pair in self.analysed(nearby, self.with_knobs) if self.keeps_algorithm(pair[0])]
         s = _users_schedule(self.problem, self.setting, self.own)
         for found in findings:
             if knobs := self.best(found, before, by_knobs, self.with_knobs):
                 found = replace(found, knobs=knobs)
             elif s is not None:
-                guesses = remedies(s, self.compiled, found, before.accesses)
-                by_steps = self.analysed(islice(guesses, -(-self.tries // len(findings))), compile_schedule)
+                by_steps = islice(self.with_steps(s, before, found), -(-self.tries // len(findings)))
                 if longer := self.best(found, before, by_steps, compile_schedule):
                     steps = "".join(str(step) for step, _ in history(longer)[len(history(s)) :])
                     found = replace(found, steps=steps, advice=f"{found.advice} Add {steps}")

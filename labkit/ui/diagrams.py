@@ -12,11 +12,11 @@ from labkit.analysis.tiles import ACCESS, GROUP, ITEM, Footprint
 from labkit.analysis.warps import BANKS, SECTOR_BYTES, bank_loads, sectors
 
 _BLUE, _AMBER, _RED, _EMPTY = "#2f8fdd", "#f0a020", "#e5534b", "#85858522"
-_FILLS = {0: _EMPTY, GROUP: f"{_BLUE}99", ITEM: _AMBER, ACCESS: _RED}
+_FILLS = {0: _EMPTY, GROUP: "#86bdea", ITEM: _AMBER, ACCESS: _RED}
 _LEVELS = {GROUP: "the group", ITEM: "its first work-item", ACCESS: "that item's first access"}
-_WIDTH, _HEIGHT = 330, 170  # pixels that the largest tile should fit in
+_WIDTH, _HEIGHT = 304, 170  # pixels for the cells of the two widest tiles, and of the tallest
 _SMALLEST_CELL, _LARGEST_CELL = 5, 14
-_BREAK, _DIGIT, _LINE, _MAP = 12, 6.2, 13, 30  # pixels: for what is left out, of text, and of a whole tensor
+_BREAK, _DIGIT, _LINE, _MAP = 12, 6.4, 13, 26  # pixels: for what is left out, of text, and of a whole tensor
 _SECTOR, _SECTORS_ACROSS, _BANK = 32, 8, 11
 
 
@@ -53,7 +53,7 @@ def _page(key: dict[str, str], figures: Iterable[str]) -> str:
     return (
         '<div style="font-size:11px;line-height:1.35">'
         f'<div style="display:flex;flex-wrap:wrap;gap:0 12px;margin-bottom:6px">{"".join(keys)}</div>'
-        f'<div style="display:flex;flex-wrap:wrap;gap:10px 20px">{"".join(figures)}</div></div>'
+        f'<div style="display:flex;flex-wrap:wrap;gap:10px 12px">{"".join(figures)}</div></div>'
     )
 
 
@@ -61,11 +61,10 @@ def _page(key: dict[str, str], figures: Iterable[str]) -> str:
 
 
 def _slices(tile: Footprint, level: int) -> str:
-    """As in numpy, with its size."""
+    """As in numpy."""
     spans = tile.ranges[level][: len(tile.shape)]
     indices = ", ".join(f"{span.start}:{span.stop}" if len(span) > 1 else str(span.start) for span in spans)
-    size = " × ".join(f"{len(span):,}" for span in spans if len(span) > 1)
-    return f"[{indices}]" + (f", {size}" if "×" in size else "")
+    return f"{'' if level in tile.whole else 'within '}[{indices}]"
 
 
 def _places(indices: Sequence[int], step: int, cell: int) -> list[float]:
@@ -100,7 +99,7 @@ def _grid(tile: Footprint, cell: int) -> str:
             x, y = left + across[0], top + down[0]
             lines += [f"M{x + n * cell + 0.5:g} {y:g}v{len(down) * cell}" for n in range(len(across) + 1)]
             lines += [f"M{x:g} {y + n * cell + 0.5:g}h{len(across) * cell}" for n in range(len(down) + 1)]
-    parts.append(f'<path d="{"".join(lines)}" stroke="currentColor" stroke-opacity="0.3" fill="none"/>')
+    parts.append(f'<path d="{"".join(lines)}" stroke="#666" stroke-opacity="0.55" fill="none"/>')
     width, height = left + xs[-1] + cell + 1, top + ys[-1] + cell + 1
     parts += [
         _text(left + run[0] - _BREAK / 2, (top + height) / 2 + 3, "⋯", "middle")
@@ -153,7 +152,14 @@ def _whereabouts(tile: Footprint) -> str:
 def _tile(tile: Footprint, cell: int) -> str:
     shape = " × ".join(f"{n:,}" for n in tile.shape) or "one element"
     title = f"{' and '.join(tile.kinds)} <b>{escape(tile.name)}</b> ({shape})"
-    lines = [f"{_swatch(_FILLS[level])}{_slices(tile, level)}" for level in tile.ranges if tile.shape]
+    # A level that adds nothing to the next is hidden by it in the picture too.
+    words = {_slices(tile, level): level for level in tile.ranges if tile.shape}
+    named = [
+        f'<span style="white-space:nowrap">{_swatch(_FILLS[level])}{text}</span>'
+        for text, level in words.items()
+    ]
+    size = " × ".join(f"{len(span):,}" for span in tile.ranges.get(GROUP, ()) if len(span) > 1)
+    lines = [f"{named[0]}{f', {size}' * ('×' in size)}", *named[1:]] if named else []
     if tile.scattered:
         lines.append("Data decides which other elements." if tile.ranges else "Data decides which elements.")
     if not tile.ranges:
@@ -166,12 +172,14 @@ def _tile(tile: Footprint, cell: int) -> str:
 def tiles(found: Sequence[Footprint]) -> str:
     """Every cell is one element, and has the same size in each tensor."""
     drawn = [tile for tile in found if tile.ranges]
-    across = sum(sorted(len(tile.columns) for tile in drawn)[-2:])  # so that two fit side by side
     down = max((len(tile.rows) for tile in drawn), default=1)
-    cell = max(min(_WIDTH // max(across, 1) - 1, _HEIGHT // down, _LARGEST_CELL), _SMALLEST_CELL)
-    return _page(
-        {text: _FILLS[level] for level, text in _LEVELS.items()}, (_tile(tile, cell) for tile in found)
-    )
+    widths = sorted(len(tile.columns) for tile in drawn)
+    side_by_side = _WIDTH // max(sum(widths[-2 if any(tile.axes[1:] for tile in drawn) else -1 :]), 1)
+    cell = max(min(side_by_side, _HEIGHT // down, _LARGEST_CELL), _SMALLEST_CELL)
+    if side_by_side == _SMALLEST_CELL - 1:  # that is worth a pixel, since sizes are then easy to compare
+        cell = side_by_side
+    key = {text: _FILLS[level] for level, text in _LEVELS.items()}
+    return _page(key, (_tile(tile, cell) for tile in found))
 
 
 # Addresses
