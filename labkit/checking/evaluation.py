@@ -22,7 +22,7 @@ from labkit.checking.plan import ReferencePlan, factors_of, nodes_of, shrunk
 from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var
-from labkit.runtime.cases import STOP, Stopped
+from labkit.runtime.stopping import STOP, Stopped
 
 _PIECE = 1 << 18  # points; small enough to stay in a cache
 _SHORT_AXIS = 8  # numpy is slow when its innermost loop is shorter

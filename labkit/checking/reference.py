@@ -35,7 +35,8 @@ from labkit.frontend.expressions.tensors import Read, Tensor
 from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
 from labkit.ir.target import Target
-from labkit.runtime.cases import STOP, Check, Expected, InputSet, Stopped
+from labkit.runtime.cases import Check, Expected, InputSet
+from labkit.runtime.stopping import STOP, Stopped, stopping_when
 
 # Budgets, in `ReferencePlan.seconds`. The time that passes is up to about four times that.
 _IN_FULL = 1.2  # the timed inputs are compared in full up to here, and sampled beyond
@@ -286,11 +287,10 @@ def run_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> bool:
     if ReferencePlan(algorithm, values, fuse=False).seconds({}, plain=True) > _NUMPY_SECONDS:
         return False
     deadline = time.monotonic() + 2 * _NUMPY_SECONDS
-    token = STOP.set(lambda: time.monotonic() > deadline)
+    stopped = STOP.get()
     try:
-        with_numpy(algorithm, values)
+        with stopping_when(lambda: time.monotonic() > deadline or stopped()):
+            with_numpy(algorithm, values)
     except (Stopped, MemoryError):
         return False
-    finally:
-        STOP.reset(token)
     return True

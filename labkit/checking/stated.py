@@ -15,7 +15,7 @@ from labkit.checking.fitting import fitted
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, choices
 from labkit.ir.dtypes import is_float
-from labkit.runtime.cases import STOP, Stopped
+from labkit.runtime.stopping import check_stop
 from labkit.runtime.comparison import is_uniform
 
 _QUICK_SECONDS = 1.0  # a slower function is called only once
@@ -73,8 +73,7 @@ class StatedResults:
 
     def on(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The float results when some arguments are replaced; none if `expect` cannot give them."""
-        if STOP.get()():
-            raise Stopped
+        check_stop()
         try:
             with np.errstate(all="ignore"):
                 found = self._fit(self._call({**self.values, **changes})) if self.repeatable else {}

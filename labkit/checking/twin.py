@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
-from labkit.runtime.cases import STOP, Stopped
+from labkit.runtime.stopping import STOP, Stopped
 
 MakeTwin = Callable[[Mapping[str, Any]], Callable[..., Any]]
 NOBODY, SEVERAL = -1, -2

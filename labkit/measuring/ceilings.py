@@ -29,6 +29,7 @@ def _seconds(device: Device, program: Program, shape: int | tuple[int, ...]) -> 
     return result.seconds
 
 
+@cache
 def _bandwidth(device: Device) -> float:
     count = int(min(256 << 20 if device.kind == "gpu" else 96 << 20, device._target.max_buffer_bytes)) // 4
     x = tensor("x", count)
@@ -37,6 +38,7 @@ def _bandwidth(device: Device) -> float:
     return 8 * count / _seconds(device, program, count)
 
 
+@cache
 def _peak(device: Device) -> float:
     target = device._target
     items, lanes = (128, 1) if target.gpu else (1, target.vector_bytes // 4)
@@ -60,7 +62,6 @@ def _peak(device: Device) -> float:
     return 2 * int(np.prod(sizes)) * rounds.extent.hi / _seconds(device, program, sizes)
 
 
-@cache
 def ceilings(device: Device) -> tuple[float, float]:
     """Bytes a second, and operations a second."""
     return _bandwidth(device), _peak(device)

@@ -16,7 +16,8 @@ from labkit.problems.base import CheckOptions, Problem
 from labkit.runtime.binding import NeedsWideIndices, bind
 from labkit.runtime.cases import Case, digest
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED_WORKER, TIMEOUT, Abandoned, device_lock
+from labkit.runtime.worker import SHARED_WORKER, TIMEOUT, device_lock
+from labkit.runtime.stopping import STOP, check_stop
 from labkit.scheduling.knobs import Setting
 
 
@@ -95,26 +96,16 @@ class Session:
         SHARED_WORKER.warm_up()
         job.case.prepare(stopped)
 
-    def measure(
-        self,
-        job: Job,
-        timeout: float = TIMEOUT,
-        cold: bool = False,
-        stopped: Callable[[], bool] = bool,
-        **timing: Any,
-    ) -> Record:
+    def measure(self, job: Job, timeout: float = TIMEOUT, cold: bool = False, **timing: Any) -> Record:
         """A cold-cache time is not comparable with the others, so it is stored apart."""
-        self.prepare(job, stopped)  # before the device's lock is taken
-        if stopped():
-            raise Abandoned
+        self.prepare(job, STOP.get())  # before the device's lock is taken
+        check_stop()
         result = SHARED_WORKER.measure(self.device, job.case, job.program, timeout, cold=cold, **timing)
         return self.record(job.with_cold_caches() if cold else job, result, timeout)
 
-    def recall_or_measure(
-        self, job: Job, timeout: float = TIMEOUT, cold: bool = False, stopped: Callable[[], bool] = bool
-    ) -> Record:
+    def recall_or_measure(self, job: Job, timeout: float = TIMEOUT, cold: bool = False) -> Record:
         known = self.stored(job.with_cold_caches() if cold else job, timeout)
-        return known or self.measure(job, timeout, cold, stopped)
+        return known or self.measure(job, timeout, cold)
 
     def history(self, job: Job, recent: int = 100, fastest: int = 20) -> Iterator[Record]:
         """Verdicts that still hold, on the inputs of `job`: the best, then the most recent first."""
@@ -128,18 +119,18 @@ class Session:
                 if newest.made <= found.made or newest.ok == found.ok:
                     yield found
 
-    def numpy_seconds(self, job: Job, stopped: Callable[[], bool] = bool) -> float | None:
+    def numpy_seconds(self, job: Job, again: bool = False) -> float | None:
         """The best of a few runs of the same work in numpy; None if that is too much work."""
         baseline = job.case.baseline
-        if baseline and job.case_id not in self._numpy_seconds and not stopped():
+        if baseline and (again or job.case_id not in self._numpy_seconds):
             times: list[float] = []
-            with device_lock(replace(self.device, kind="cpu")):
+            with device_lock(None):
                 while len(times) < 5 and sum(times) < 0.3:
+                    check_stop()
                     started = time.perf_counter()
-                    if stopped():
-                        return None
                     if baseline() is False:
                         break
                     times.append(time.perf_counter() - started)
+            check_stop()
             self._numpy_seconds[job.case_id] = min(times, default=None)
         return self._numpy_seconds.get(job.case_id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,14 +13,9 @@ from typing import Any
 import numpy as np
 
 from labkit.runtime.measurement import Measurement
+from labkit.runtime.stopping import Stopped, stopping_when
 
-# Whether nobody waits any more for the reference that is being worked out. It is asked between pieces of work.
-STOP: ContextVar[Callable[[], bool]] = ContextVar("stop", default=bool)
 Review = Callable[[Measurement, dict[str, Any]], Measurement]
-
-
-class Stopped(Exception):
-    """The reference was given up, because `STOP` said so."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +90,8 @@ class Case:
 
     def prepare(self, stopped: Callable[[], bool] = bool) -> None:
         """Works the check out, if that is not done yet. Gives up, quietly, once `stopped()`."""
-        token = STOP.set(stopped)
-        try:
+        with suppress(Stopped), stopping_when(stopped):
             _ = self.check
-        except Stopped:
-            pass
-        finally:
-            STOP.reset(token)
 
     @cached_property
     def variant(self) -> str:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from labkit.backends.driver import Device
 from labkit.ir.program import Program
 from labkit.runtime.cases import Case, Review
 from labkit.runtime.measurement import Measurement
+from labkit.runtime.stopping import POLL_SECONDS, check_stop
 
 TIMEOUT = 30.0
 BUILD_TIMEOUT = 120.0
@@ -37,20 +39,23 @@ _STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try 
 
 
 @contextlib.contextmanager
-def device_lock(device: Device) -> Iterator[None]:
-    """One timing at a time on a device, across threads and processes. All CPU devices are one."""
-    from filelock import FileLock
+def device_lock(device: Device | None) -> Iterator[None]:
+    """One timing at a time on a device, across threads and processes. All CPU devices, and None, are the host."""
+    from filelock import FileLock, Timeout
 
-    name = f"{device.name} {device._number}" if device.kind == "gpu" else "cpu"
+    name = f"{device.name} {device._number}" if device and device.kind == "gpu" else "cpu"
     try:
         user = getpass.getuser()
     except (OSError, KeyError):
         user = ""
     key = hashlib.sha256(f"{user} {name}".encode()).hexdigest()[:16]
-    path = Path(tempfile.gettempdir(), f"labkit-{key}.lock")
+    lock = FileLock(Path(tempfile.gettempdir(), f"labkit-{key}.lock"))
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # with nowhere to write, measuring goes on unlocked
-            held.enter_context(FileLock(path).acquire(poll_interval=0.005))
+            while not lock.is_locked:
+                check_stop()
+                with contextlib.suppress(Timeout):
+                    held.enter_context(lock.acquire(POLL_SECONDS, poll_interval=0.005))
         yield
 
 
@@ -59,10 +64,6 @@ class Running:
     """What a worker sends ahead of its reply, when a launch starts to run and when it ends."""
 
     now: bool
-
-
-class Abandoned(Exception):
-    """Nobody waits for this measurement any more, so its worker was stopped."""
 
 
 class _Process:
@@ -80,7 +81,7 @@ class _Process:
         self.outputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.cases: list[str] = []
         self.builds = 0
-        self.flooded = self.abandoned = False
+        self.flooded = False
         threading.Thread(target=self._read_replies, args=(self.process.stdout,), daemon=True).start()
         threading.Thread(target=self._read_output, args=(self.process.stderr,), daemon=True).start()
 
@@ -104,6 +105,15 @@ class _Process:
                     text = b""
         self.outputs.put(text)
 
+    def reply(self, timeout: float) -> Any:
+        """A list of one message, or of none if the process has ended. Raises `queue.Empty` after `timeout`."""
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > POLL_SECONDS:
+            with contextlib.suppress(queue.Empty):
+                return self.replies.get(timeout=POLL_SECONDS)
+            check_stop()
+        return self.replies.get(timeout=max(left, 0))
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
@@ -119,7 +129,6 @@ class Worker:
         self._prefix, self._environment = prefix, environment or {}
         self._process: _Process | None = None
         self._stop: Any = None
-        self._asker: threading.Thread | None = None
         self._review: Review | None = None
         self._verdict = Measurement("unchecked")
         self.busy = threading.RLock()
@@ -141,12 +150,6 @@ class Worker:
         self._process = None
         self.busy = threading.RLock()
 
-    def abandon(self, asker: threading.Thread | None) -> None:
-        """Stops the request in flight, if that thread made it."""
-        if (child := self._process) and self._asker is asker:
-            child.abandoned = True
-            child.process.kill()
-
     def start(self) -> _Process:
         if self._process is None or self._process.process.poll() is not None:
             self.close()
@@ -166,9 +169,9 @@ class Worker:
         """The reply; or a failed measurement that says why none came.
 
         A launch that the worker reports has `run_timeout`. Everything else, such as compiling, has `timeout`.
+        If the caller is stopped meanwhile, so is the process.
         """
         child = self._process or self.start()
-        self._asker = threading.current_thread()
         running = method == "time"
         limit = timeout
         try:
@@ -176,7 +179,7 @@ class Worker:
                 assert child.process.stdin
                 pickle.dump((method, args), child.process.stdin, pickle.HIGHEST_PROTOCOL)
                 child.process.stdin.flush()
-            while reply := child.replies.get(timeout=min(limit, threading.TIMEOUT_MAX)):
+            while reply := child.reply(limit):
                 if not isinstance(reply[0], Running):
                     break
                 running = reply[0].now
@@ -192,11 +195,6 @@ class Worker:
         except BaseException:
             self.close()  # its reply would otherwise answer the next request
             raise
-        finally:
-            self._asker = None
-        if child.abandoned:
-            self.close()
-            raise Abandoned
         with contextlib.suppress(queue.Empty):
             printed = child.outputs.get(timeout=2).decode(errors="replace")
             self.output = (self.output + printed)[:_KEPT_OUTPUT_BYTES]
@@ -263,6 +261,12 @@ class Worker:
         with self.busy, device_lock(device):
             result = self.build(device, case, program, timeout) or self.check(timeout)
             return self.time(timeout, **timing) if result.ok else result
+
+    def build_ahead(self, device: Device, case: Case, program: Program, timeout: float) -> None:
+        """Leaves the build with the driver. A CPU's driver compiles at the first launch, so there it is run too."""
+        with self.busy, device_lock(device):
+            if self.build(device, case, program) is None and device.kind != "gpu":
+                self.ask("check", (), BUILD_TIMEOUT, timeout)  # which also finds a kernel that spoils memory
 
 
 # The panels and kernels of one notebook share a worker, so re-running a cell starts no process.

@@ -17,17 +17,17 @@ from labkit.measuring.session import Job
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import pick
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED_WORKER, Abandoned, Worker, device_lock
+from labkit.runtime.worker import SHARED_WORKER, Worker, device_lock
+from labkit.runtime.stopping import POLL_SECONDS, Stopped, check_stop, stopping_when
 
 _MOST_WORKERS = 16
 _RETRIES = 2
-_POLL_SECONDS = 0.05
 # The time above which a candidate whose check ended with this status cannot win.
 Cutoff = Callable[[str], float | None]
 
 
 class Pool(Protocol):
-    """`run` raises `Abandoned` soon after the study's `stop` is set."""
+    """`run` raises `Stopped` soon after the study's `stop` is set."""
 
     width: int
 
@@ -49,31 +49,32 @@ class LocalPool:
         self.device = device
         self.stop = stop
         self.workers = [Worker() for _ in range(self.width)]
-        self._asking: dict[Worker, threading.Thread] = {}
+        self._closed = False
+        self._threads: list[threading.Thread] = []
         for worker in self.workers:
             worker.start()
 
-    def _begin(self, worker: Worker, work: Callable[[], Measurement]) -> Future[Measurement]:
+    def _begin(self, work: Callable[[], Measurement]) -> Future[Measurement]:
         """In a daemon thread: Python would wait for an executor's, and its endless kernel, before exiting."""
         future: Future[Measurement] = Future()
 
         def run() -> None:
             try:
-                future.set_result(work())
+                with stopping_when(lambda: self._closed):
+                    future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
 
-        self._asking[worker] = threading.Thread(target=run, daemon=True)
-        self._asking[worker].start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads)]
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
         return future
 
-    def _side_by_side(self, tasks: dict[Worker, Callable[[], Measurement]]) -> list[Measurement]:
-        with device_lock(self.device):
-            futures = [] if self.stop.is_set() else [self._begin(*task) for task in tasks.items()]
-            while wait(futures, _POLL_SECONDS).not_done and not self.stop.is_set():
-                pass
-        if self.stop.is_set():
-            raise Abandoned
+    def _side_by_side(self, *tasks: Callable[[], Measurement]) -> list[Measurement]:
+        with stopping_when(self.stop.is_set), device_lock(self.device):
+            futures = [self._begin(task) for task in tasks]
+            while wait(futures, POLL_SECONDS).not_done:
+                check_stop()
         return [future.result() for future in futures]
 
     def run(
@@ -85,18 +86,17 @@ class LocalPool:
             return worker.build(self.device, job.case, job.program, timeout) or worker.check(timeout)
 
         pairs = list(zip(self.workers[: len(jobs)], jobs, strict=True))
-        checked = self._side_by_side({worker: partial(check, worker, job) for worker, job in pairs})
+        checked = self._side_by_side(*(partial(check, worker, job) for worker, job in pairs))
         for (worker, job), result in zip(pairs, checked, strict=True):
             if result.ok:
                 timing = partial(worker.time, timeout, repeats, cutoff(result.status))
-                (result,) = self._side_by_side({worker: timing})
+                (result,) = self._side_by_side(timing)
             yield job, result
 
     def close(self) -> None:
-        for worker, thread in self._asking.items():
-            while thread.is_alive():  # it may be between two requests, so once is not enough
-                worker.abandon(thread)
-                thread.join(_POLL_SECONDS)
+        self._closed = True
+        for thread in self._threads:
+            thread.join()
         for worker in self.workers:
             worker.close()
 
@@ -193,7 +193,7 @@ class DaskPool:
                 break
         future.cancel()
         if self.stop.is_set():
-            raise Abandoned
+            raise Stopped
         return None
 
     def close(self) -> None:

@@ -15,7 +15,8 @@ from labkit.measuring.session import Job, Session
 from labkit.measuring.store import Record, store
 from labkit.measuring.verdicts import is_fault
 from labkit.runtime.measurement import Measurement, failure, fastest, rank
-from labkit.runtime.worker import TIMEOUT, Abandoned
+from labkit.runtime.worker import TIMEOUT
+from labkit.runtime.stopping import Stopped
 from labkit.scheduling.knobs import Setting
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search
@@ -239,7 +240,7 @@ class Tuner:
             self._adopt((self.budget.trials or 0) - len(self.trials))
             if pool and not self.stop.is_set():
                 self._confirm(pool)
-        except Abandoned:
+        except Stopped:
             pass
         finally:
             if pool:
