@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,6 +75,16 @@ def device(request):
 def nvidia():
     found = [d for d in lk.devices() if d.api == "OpenCL" and d._target.ampere]
     return found[0] if found else pytest.skip("needs an NVIDIA GPU of sm_80 or later")
+
+
+@pytest.fixture(autouse=True)
+def _quiet_panels():
+    """A panel that a test leaves at work would measure into the next test's store."""
+    yield
+    if module := sys.modules.get("labkit.ui.background"):
+        for agenda in list(module.BACKGROUND._agendas):
+            agenda.closed = True
+            module.BACKGROUND.wake(agenda)
 
 
 @pytest.fixture

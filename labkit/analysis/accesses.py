@@ -14,8 +14,6 @@ import numpy as np
 from labkit.analysis.indices import Sizes
 from labkit.analysis.redundancy import Executed, remaining
 from labkit.analysis.sites import Site, Sites
-from labkit.analysis.warps import BANKS as BANKS
-from labkit.analysis.warps import SECTOR_BYTES as SECTOR_BYTES
 from labkit.analysis.warps import bank_cost, sector_cost
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg

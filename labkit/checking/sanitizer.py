@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from labkit.backends.opencl.build_log import own_place
 from labkit.backends.opencl.target import with_opencl
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
@@ -23,11 +24,15 @@ _MOST_ITEMS = 1 << 14  # a larger launch runs only its first and last groups
 
 @dataclass(frozen=True)
 class Fault:
-    """`kind` is "race", "overrun" or "other". `lines` count from 1 in the report's source."""
+    """`kind` is "race", "overrun" or "other". `lines` count from 1 in the report's source.
+
+    `places` are the same lines as the user's own file and line; generated source has no file's name.
+    """
 
     kind: str
     message: str
     lines: tuple[int, ...]
+    places: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,15 @@ class Report:
 
     def __repr__(self) -> str:
         lines = self.source.split("\n")
-        found = [
-            f"{f.kind}: {f.message}" + "".join(f"\n  {n}: {lines[n - 1].strip()}" for n in f.lines)
-            for f in self.faults
-        ]
+        found = []
+        for f in self.faults:
+            found.append(f"{f.kind}: {f.message}")
+            for n, (name, own) in zip(f.lines, f.places, strict=True):
+                found.append(f"  {name}{':' * bool(name)}{own}: {lines[n - 1].strip()}")
         return "\n".join([*(found or ["Oclgrind found no race and no overrun."]), self.coverage])
 
 
-def faults_in(log: str) -> tuple[Fault, ...]:
+def faults_in(log: str, source: str) -> tuple[Fault, ...]:
     """One fault for each kind and place, however many work-items met it."""
     found: dict[tuple[str, tuple[int, ...]], Fault] = {}
     for entry in re.split(r"\n(?=\S)", log):
@@ -59,7 +65,8 @@ def faults_in(log: str) -> tuple[Fault, ...]:
             overrun = re.match("Invalid (read|write)|Index", message)
             kind = "race" if "race" in message else "overrun" if overrun else "other"
             lines = tuple(sorted({int(n) for n in re.findall(r"At line (\d+)", entry)} - {0}))
-            found.setdefault((kind, lines), Fault(kind, message, lines))
+            places = tuple(own_place(source, line) or ("", line) for line in lines)
+            found.setdefault((kind, lines), Fault(kind, message, lines, places))
     return tuple(found.values())
 
 
@@ -70,7 +77,8 @@ def portable(target: Target) -> Target:
 
 
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:
-    # Without #line, Oclgrind counts the lines of the source as it is shown.
+    # Without #line, Oclgrind counts the lines of the report's source.
+    marked = program.source
     program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
     work = sum(getattr(value, "size", 1) for value in values.values())
     quick = work > _MOST_ITEMS
@@ -95,7 +103,7 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
             result = failed or worker.ask("run", (), _TIMEOUT, _TIMEOUT)
         finally:
             worker.close()
-        faults = faults_in(log.read_text(errors="replace") if log.exists() else "")
+        faults = faults_in(log.read_text(errors="replace") if log.exists() else "", marked)
     if not result.ok and not faults:
         smaller = " Oclgrind is slow: give it a smaller problem." if result.status == "timeout" else ""
         raise LabkitError(f"Oclgrind could not run the kernel: {result.error}{smaller}")

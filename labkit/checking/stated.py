@@ -15,8 +15,8 @@ from labkit.checking.fitting import fitted
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, choices
 from labkit.ir.dtypes import is_float
-from labkit.runtime.stopping import check_stop
 from labkit.runtime.comparison import is_uniform
+from labkit.runtime.stopping import check_stop
 
 _QUICK_SECONDS = 1.0  # a slower function is called only once
 

@@ -16,8 +16,8 @@ from labkit.problems.base import CheckOptions, Problem
 from labkit.runtime.binding import NeedsWideIndices, bind
 from labkit.runtime.cases import Case, digest
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED_WORKER, TIMEOUT, device_lock
 from labkit.runtime.stopping import STOP, check_stop
+from labkit.runtime.worker import SHARED_WORKER, TIMEOUT, device_lock
 from labkit.scheduling.knobs import Setting
 
 
@@ -27,6 +27,7 @@ class Job:
     program: Program
     case: Case
     key: Key
+    shapes: dict[str, tuple[int, ...]]  # of the program's arrays, with these inputs
 
     @property
     def case_id(self) -> tuple[str, str]:
@@ -59,12 +60,13 @@ class Session:
         program = self.problem.program(setting, self.target)
         case = self.problem.case(setting, self.target, self.options)
         try:
-            bind(program, case.values, self.target)
+            binding = bind(program, case.values, self.target)
         except NeedsWideIndices:
             program = self.problem.program(setting, self.target, wide=True)
+            binding = bind(program, case.values, self.target)
         recipe = self.archive.recipe_key(setting, program)
         key = Key(self.archive.identity, case.key, self.device._model, program_key(program), recipe)
-        return Job(setting, program, case, key)
+        return Job(setting, program, case, key, binding.shapes)
 
     def data(self, job: Job) -> str:
         if job.case_id not in self._digests:
@@ -119,10 +121,13 @@ class Session:
                 if newest.made <= found.made or newest.ok == found.ok:
                     yield found
 
-    def numpy_seconds(self, job: Job, again: bool = False) -> float | None:
+    def forget_numpy(self) -> None:
+        self._numpy_seconds.clear()
+
+    def numpy_seconds(self, job: Job) -> float | None:
         """The best of a few runs of the same work in numpy; None if that is too much work."""
         baseline = job.case.baseline
-        if baseline and (again or job.case_id not in self._numpy_seconds):
+        if baseline and job.case_id not in self._numpy_seconds:
             times: list[float] = []
             with device_lock(None):
                 while len(times) < 5 and sum(times) < 0.3:

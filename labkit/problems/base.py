@@ -90,6 +90,10 @@ class Problem(ABC):
     def take_inputs(self, target: Target, options: CheckOptions) -> None:  # noqa: B027
         """Makes `program` give the one for these inputs, where it depends on them."""
 
+    def essentials(self, setting: Setting, target: Target) -> Program:
+        """The program, but for what a knob leaves in it without changing what runs."""
+        return self.program(setting, target)
+
     def allows(self, setting: Setting) -> bool:
         """A quick test that needs no compiling."""
         return True
@@ -124,10 +128,14 @@ class Problem(ABC):
         changes.sort(key=lambda change: change[0])
         return [{name: value} for _, name, value in changes[:_MOST_SUGGESTIONS_TRIED]]
 
-    def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
-        """The refusal, ending with a nearby setting that is accepted, if there is one."""
+    def accepted_nearby(self, setting: Setting, target: Target) -> Setting | None:
+        """The smallest change of one knob that lifts a refusal."""
         for change in self.nearby(setting, target):
             with ignoring_refusals():
                 self.program(setting | change, target)
-                return ScheduleError(f"{error} Try {describe(change)}.")
-        return error
+                return change
+        return None
+
+    def with_suggestion(self, error: LabkitError, setting: Setting, target: Target) -> LabkitError:
+        change = self.accepted_nearby(setting, target)
+        return ScheduleError(f"{error} Try {describe(change)}.") if change else error

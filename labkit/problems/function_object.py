@@ -33,6 +33,12 @@ from labkit.runtime.cases import Case
 from labkit.runtime.comparison import poison
 from labkit.scheduling.knobs import Knob, Setting, knob, strict
 
+_HELP = {
+    "group": "Work-items in a work-group",
+    "per_item": "Points that each work-item takes",
+    "route": "How the scalars reach the kernel",
+}
+
 
 @lru_cache(maxsize=128)
 def _compile(
@@ -202,7 +208,9 @@ class FunctionObject(Problem):
 def _knobs(target: Target) -> dict[str, Knob]:
     groups = [n for n in (1, 16, 32, 64, 128, 256, 512, 1024) if n <= target.max_items]
     return {
-        "group": strict(knob(groups, default=min(256, groups[-1]) if target.gpu else 1)),
-        "per_item": strict(knob(1, 2, 4, 8, 16, 64, 256, 1024, default=1 if target.gpu else 256)),
-        "route": strict(knob(get_args(st.Route))),
+        "group": strict(knob(groups, default=min(256, groups[-1]) if target.gpu else 1, help=_HELP["group"])),
+        "per_item": strict(
+            knob((1, 2, 4, 8, 16, 64, 256, 1024), default=1 if target.gpu else 256, help=_HELP["per_item"])
+        ),
+        "route": strict(knob(get_args(st.Route), help=_HELP["route"])),
     }

@@ -9,6 +9,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -224,6 +225,11 @@ class Handwritten(Editable):
             handwritten=True,
             by_signature=True,
         )
+
+    def essentials(self, setting: Setting, target: Target) -> Program:
+        program = self.program(setting, target)
+        read = self._knobs_judged.union(*self._knobs_of.values())
+        return replace(program, source=sources.without_unused(program.source, setting.keys() - read))
 
     # Direct calls
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,13 @@ def read(path: Path) -> str:
     return tidy(str(found))
 
 
+def marked_name(name: str) -> str:
+    return re.sub(r"[^\w. -]", "_", name)
+
+
 def line_marker(number: int, name: str) -> str:
     """Makes the driver report the user's own file and line."""
-    plain = re.sub(r"[^\w. -]", "_", name)
-    return f'#line {number} "{plain}"'
+    return f'#line {number} "{marked_name(name)}"'
 
 
 def _definition(macro: str, value: Any) -> str:
@@ -65,6 +68,16 @@ def _with_knobs(text: str, setting: Mapping[str, Any]) -> str:
 def _without_comments(text: str) -> str:
     """Blanks them, so that all else keeps its line and column."""
     return _COMMENT_OR_LITERAL.sub(lambda part: re.sub(r".", " ", part[0]) if part[1] else part[0], text)
+
+
+def without_unused(source: str, macros: Iterable[str]) -> str:
+    """Drops the definitions of those macros that nothing mentions. Pasted tokens could spell any of them."""
+    code = _without_comments(source)
+    for macro in () if "##" in code else macros:
+        definition = re.compile(rf"(?m)^#define {macro} .*$")
+        if not re.search(rf"\b{macro}\b", definition.sub("", code)):
+            source = definition.sub("", source)
+    return source
 
 
 class _Assembly:

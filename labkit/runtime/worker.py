@@ -264,8 +264,9 @@ class Worker:
 
     def build_ahead(self, device: Device, case: Case, program: Program, timeout: float) -> None:
         """Leaves the build with the driver. A CPU's driver compiles at the first launch, so there it is run too."""
-        with self.busy, device_lock(device):
-            if self.build(device, case, program) is None and device.kind != "gpu":
+        on_gpu = device.kind == "gpu"
+        with self.busy, device_lock(device), device_lock(None) if on_gpu else contextlib.nullcontext():
+            if self.build(device, case, program) is None and not on_gpu:
                 self.ask("check", (), BUILD_TIMEOUT, timeout)  # which also finds a kernel that spoils memory
 
 

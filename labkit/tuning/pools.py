@@ -17,8 +17,8 @@ from labkit.measuring.session import Job
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import pick
 from labkit.runtime.measurement import Measurement
-from labkit.runtime.worker import SHARED_WORKER, Worker, device_lock
 from labkit.runtime.stopping import POLL_SECONDS, Stopped, check_stop, stopping_when
+from labkit.runtime.worker import SHARED_WORKER, Worker, device_lock
 
 _MOST_WORKERS = 16
 _RETRIES = 2

@@ -15,8 +15,8 @@ from labkit.measuring.session import Job, Session
 from labkit.measuring.store import Record, store
 from labkit.measuring.verdicts import is_fault
 from labkit.runtime.measurement import Measurement, failure, fastest, rank
-from labkit.runtime.worker import TIMEOUT
 from labkit.runtime.stopping import Stopped
+from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Setting
 from labkit.tuning.pools import Pool
 from labkit.tuning.search import Search

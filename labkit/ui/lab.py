@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any
 
 from labkit.api import Buildable, DeviceName, build, device_of, problem_of, setting_of
@@ -12,28 +13,56 @@ from labkit.arguments import Takes, Timeout, Tolerance, checked
 from labkit.backends.driver import Device
 from labkit.backends.opencl.target import NAMED
 from labkit.errors import LabkitError, choices
+from labkit.ir.target import Target
 from labkit.kernel import Inputs
-from labkit.problems.base import CheckOptions
+from labkit.measuring.store import store
+from labkit.problems.base import CheckOptions, Problem
+from labkit.problems.edited import Editable
 from labkit.runtime.measurement import failure
 from labkit.runtime.worker import TIMEOUT
 from labkit.scheduling.knobs import Knobs
 from labkit.ui import plots
+from labkit.ui.background import BACKGROUND
+from labkit.ui.drafts import Drafts, Owner
+from labkit.ui.model import Model
 from labkit.ui.panel import Panel
+from labkit.ui.snapshot import Subject, target_at
+from labkit.ui.views import VIEWS
 
 Labelled = Annotated[Mapping[Any, Any], Takes("a dict from a label to a schedule, tensor or kernel", len)]
 _BY_CELL: dict[str, tuple[str, list[Panel]]] = {}
 
 
-def _replace_earlier_runs(panel: Panel) -> None:
-    """Running a cell again closes the panels that it made last time."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+@cache
+def _watch_cells(shell: Any) -> None:
+    shell.events.register("pre_run_cell", BACKGROUND.cell_started)
+    shell.events.register("post_run_cell", BACKGROUND.cell_ended)
+    BACKGROUND.cell_started()
+
+
+def _enter_cell() -> tuple[str, list[Panel]]:
+    """The id of the cell that is running, and the list of its panels. Those of its last run are closed."""
+    if shell := _shell():
+        _watch_cells(shell)
     request = getattr(shell, "parent_header", None) or {}
     cell, run = request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id", "")
-    if cell:
-        last_run, panels = _BY_CELL.get(cell, (run, []))
-        for earlier in panels if last_run != run else ():
+    if not cell:
+        return "", []
+    last_run, panels = _BY_CELL.setdefault(cell, (run, []))
+    if last_run != run:
+        _BY_CELL[cell] = run, []
+        for earlier in panels:
             earlier.close()
-        _BY_CELL[cell] = run, [*(panels if last_run == run else ()), panel]
+    return str(cell), _BY_CELL[cell][1]
+
+
+def _drafts(problem: Problem, target: Target, cell: str) -> Drafts:
+    owner = Owner(str(problem.name), problem.identity(target), cell, not isinstance(problem, Editable))
+    return Drafts(store().path.parent / "edits", owner)
 
 
 def _open(
@@ -46,6 +75,8 @@ def _open(
     target: str | None,
     alone: bool,
 ) -> Panel:
+    if view not in VIEWS:
+        raise LabkitError(f"there is no view {view!r}. {choices(view, VIEWS)}")
     if target is not None and target not in NAMED:
         raise LabkitError(f"there is no target {target!r}. {choices(target, NAMED)}")
     problem = problem_of(x)
@@ -56,10 +87,11 @@ def _open(
         if device not in (None, *NAMED) or (device is None and os.environ.get("LABKIT_DEVICE")):
             raise
         where = str(device or target or "nvidia")  # with no device, the source can still be read
-    setting = setting_of(x, problem, NAMED[where] if isinstance(where, str) else where._target, knobs)
-    panel = Panel(problem, where, setting, options, timeout, view, target or "", alone)
-    _replace_earlier_runs(panel)
-    return panel
+    start = Subject(problem, where, cold=False).moved(setting_of(x, problem, target_at(where), knobs))
+    cell, panels = _enter_cell()
+    model = Model(start, options, _drafts(problem, start.target, cell), view, target or "")
+    panels.append(Panel(model, timeout, alone))
+    return panels[-1]
 
 
 @checked

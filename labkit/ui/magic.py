@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import re
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from labkit.api import opencl
 from labkit.errors import LabkitError
 
+if TYPE_CHECKING:
+    from labkit.ui.model import Model
+
 _FOR_THE_PANEL = ("device", "inputs", "rtol", "atol", "view", "timeout")
+
+
+def _follow(model: Model, variables: dict[str, Any], name: str) -> None:
+    """Until the notebook gives the variable another value."""
+    given = held = variables[name]
+
+    def update() -> None:
+        nonlocal held
+        if variables.get(name) is held:
+            shown = model.subject.problem
+            variables[name] = held = given if shown is model.original else shown
+
+    model.listeners.append(update)
 
 
 def register(shell: Any) -> None:
@@ -17,9 +33,10 @@ def register(shell: Any) -> None:
         """%%opencl [variable] args=..., global_size=..., ...
 
         The cell is OpenCL C, and the line holds the arguments of `lk.opencl` and `lk.lab`. It opens a
-        panel, and stores the kernel in `variable` for `lk.tune` and `lk.build`.
+        panel, and stores the kernel in `variable` for `lk.tune` and `lk.build`. The variable follows
+        the edits that are built in the panel.
         """
-        named = re.match(r"\s*(\w+)(?:\s+(?=[\w*])|\s*$)", line)
+        named = re.match(r"\s*(\w+)(?:\s*,|\s+(?=[\w*])|\s*$)", line)
         try:
             options = eval(f"dict({line[named.end() if named else 0 :]}\n)", {**shell.user_ns, "dict": dict})
         except SyntaxError:
@@ -30,6 +47,9 @@ def register(shell: Any) -> None:
         kernel = opencl(f"\n{cell}", **options)  # the magic's own line is line 1 of the cell
         if named:
             shell.user_ns[named[1]] = kernel
-        return import_module("labkit").lab(kernel, **for_panel)
+        panel = import_module("labkit").lab(kernel, **for_panel)
+        if named:
+            _follow(panel._model, shell.user_ns, named[1])
+        return panel
 
     shell.register_magic_function(run, "cell", "opencl")

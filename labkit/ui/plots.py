@@ -15,18 +15,13 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from labkit.analysis.accesses import BANKS, SECTOR_BYTES, Access
-from labkit.analysis.tiles import Footprint
 from labkit.errors import LabkitError, choices
-from labkit.runtime.measurement import Measurement, duration, fastest
-from labkit.scheduling.knobs import describe
+from labkit.runtime.measurement import Measurement
 
 INK, BLUE, GREEN, RED, AMBER = "#858585", "#2f8fdd", "#2e9e4f", "#e5534b", "#f0a020"
-Points = list[tuple[float, float, str]]
-DRAWING = threading.RLock()  # matplotlib is not safe across threads
+_DRAWING = threading.RLock()  # matplotlib is not safe across threads
 
 
 class Picture(Figure):
@@ -37,24 +32,15 @@ class Picture(Figure):
 
 
 def _figure(height: float, rows: int = 1, columns: int = 1, width: float = 5.2) -> tuple[Figure, list[Any]]:
-    figure = Picture((width, height), dpi=130, layout="constrained")
+    figure = Picture((width, height), dpi=130, layout="constrained", facecolor="none")
     FigureCanvasAgg(figure)
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for ax in axes:
+        ax.set_facecolor("none")
         ax.tick_params(colors=INK, labelsize=8, which="both")
         ax.spines[["top", "right"]].set_visible(False)
         ax.spines[["left", "bottom"]].set_color(INK)
     return figure, axes
-
-
-def _grid(count: int, row_height: float, margin: float = 0) -> tuple[Figure, list[Any]]:
-    """That many plots, three to a row."""
-    columns = min(count, 3)
-    rows = math.ceil(count / columns)
-    figure, axes = _figure(row_height * rows + margin, rows, columns)
-    for ax in axes[count:]:
-        ax.set_visible(False)
-    return figure, axes[:count]
 
 
 def _text(text: object) -> str:
@@ -68,22 +54,18 @@ def _label(ax: Any, title: str = "", x: str = "", y: str = "") -> None:
     ax.set_ylabel(_text(y), color=INK, fontsize=8)
 
 
-def _log_axis(axis: Any, values: Sequence[float], unit: str) -> None:
-    wide = max(values, default=1) > 300 * min(values, default=1)
-    axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
-    axis.set_major_formatter(EngFormatter(unit))
-    axis.set_minor_formatter(NullFormatter())
-
-
 def _time_axis(ax: Any, times: Sequence[float]) -> None:
+    low, high = min(times, default=1e-3), max(times, default=1e-3)
     ax.set_yscale("log")
-    ax.set_ylim(min(times, default=1e-3) / 2, max(times, default=1e-3) * 2)
-    _log_axis(ax.yaxis, times, "s")
+    ax.set_ylim(low / 2, high * 2)
+    ax.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    ax.yaxis.set_major_formatter(EngFormatter("s"))
+    ax.yaxis.set_minor_formatter(NullFormatter())
     ax.grid(axis="y", color=INK, alpha=0.2)
 
 
 def png(figure: Figure) -> bytes:
-    with DRAWING:
+    with _DRAWING:
         data = io.BytesIO()
         figure.savefig(data, format="png", transparent=True)
         return data.getvalue()
@@ -103,106 +85,14 @@ def _contenders(trials: Sequence[Measurement]) -> list[Measurement]:
     return [m for m in timed if m.status == "ok"] or timed
 
 
-def _clickable(
-    figure: Figure, ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement]
-) -> tuple[bytes, Points]:
-    data = png(figure)
-    places = [figure.transFigure.inverted().transform(ax.transData.transform(spot)) for spot in spots]
-    labels = [
-        f"{describe(m.knobs) or 'this kernel'}: {duration(m.seconds) if m.seconds else m.status}{_doubt(m)}"
-        for m in trials
-    ]
-    return data, [(x, 1 - y, label) for (x, y), label in zip(places, labels, strict=True)]
-
-
-def _dots(ax: Any, spots: Sequence[tuple[float, float]], trials: Sequence[Measurement], current: Any) -> None:
-    best = fastest(trials)
-    colours = [GREEN if m is best and m.status == "ok" else _colour(m) for m in trials]
-    ax.scatter(*np.reshape(spots, (-1, 2)).T, c=colours, s=28, zorder=3, clip_on=False)
-    for spot in (spot for spot, m in zip(spots, trials, strict=True) if m.knobs == current):
-        ax.scatter(*spot, s=130, facecolors="none", edgecolors=AMBER, linewidths=1.6, zorder=4, clip_on=False)
-
-
-def history(trials: Sequence[Measurement], current: Any) -> tuple[bytes, Points]:
-    figure, (ax,) = _figure(3.0)
-    times = [m.seconds for m in trials if m.seconds]
-    _time_axis(ax, times)
-    spots = [(n, m.seconds or ax.get_ylim()[1]) for n, m in enumerate(trials, 1)]
-    _dots(ax, spots, trials, current)
-    ax.set_xlim(0.5, max(len(trials), 6) + 0.5)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _label(ax, "Green: best. Ring: current. Grey: unproven. Red: failed.", "settings, in the order tried")
-    return _clickable(figure, ax, spots, trials)
-
-
-def roofline(
-    points: Sequence[tuple[float, Measurement]], current: Any, bandwidth: float, peak: float
-) -> tuple[bytes, Points]:
-    figure, (ax,) = _figure(3.2)
-    spots, trials = [(x, (m.flops or 0) / (m.seconds or 1)) for x, m in points], [m for _, m in points]
-    across = [peak / bandwidth, *(x for x, _ in spots)]
-    line = np.array([min(across) / 4, peak / bandwidth, max(across) * 4])
-    ax.loglog(line, np.minimum(line * bandwidth, peak), color=INK)
-    _dots(ax, spots, trials, current)
-    _log_axis(ax.yaxis, [peak, line[0] * bandwidth, *(y for _, y in spots)], "FLOP/s")
-    _log_axis(ax.xaxis, list(line), "")
-    ax.xaxis.set_major_formatter("{x:g}")
-    title = f"Measured: {bandwidth / 1e9:,.0f} GB/s, {peak / 1e9:,.0f} GFLOP/s"
-    _label(ax, title, "operations for each byte of global memory accessed")
-    return _clickable(figure, ax, spots, trials)
-
-
-def error_map(mismatch: dict[str, Any]) -> bytes:
+def error_map(mismatch: dict[str, Any]) -> Figure:
     figure, (ax,) = _figure(1.5)
     cells = np.array(mismatch["map"])
     palette = ListedColormap(["#2e9e4f40", AMBER, RED])
     ax.imshow(np.sign(cells) + (cells == 100), palette, vmin=0, vmax=2, aspect="auto")
     ax.set(xticks=[], yticks=[])
     _label(ax, f"{mismatch['name']}: red is all wrong, amber partly", "last axis", "other axes")
-    return png(figure)
-
-
-def tiles(found: Sequence[Footprint]) -> bytes:
-    figure, axes = _grid(len(found), 2.3, margin=0.4)
-    colours = ["#85858526", "#2f8fdd99", AMBER, RED]
-    for ax, tile in zip(axes, found, strict=True):
-        extent = (tile.columns.start, tile.columns.stop, tile.rows.stop, tile.rows.start)
-        palette = ListedColormap(colours)
-        ax.imshow(tile.cells, palette, vmin=0, vmax=3, extent=extent, aspect="auto", interpolation="nearest")
-        for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_locator(MaxNLocator(3, integer=True))
-        _label(ax, f"{tile.name} ({' × '.join(map(str, tile.shape))})")
-    labels = ("the group", "its first item", "one access")
-    keys = [Patch(color=colour, label=label) for colour, label in zip(colours[1:], labels, strict=True)]
-    figure.legend(
-        handles=keys, loc="outside lower center", ncols=3, frameon=False, labelcolor=INK, fontsize=8
-    )
-    return png(figure)
-
-
-def addresses(accesses: Sequence[Access]) -> bytes:
-    """Where each work-item of a warp lands: the sector of global memory, or the bank of local memory."""
-    figure, axes = _grid(len(accesses), 1.6)
-    for ax, access in zip(axes, accesses, strict=True):
-        places, local = np.array(access.addresses), access.scope == "local"
-        landings = places // 4 % BANKS if local else (places - places.min()) // SECTOR_BYTES
-        ax.scatter(range(len(places)), landings, s=7, c=RED if access.waste > 1.3 else BLUE)
-        ax.yaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
-        ax.set_ylim(-1, BANKS) if local else ax.set_ylim(bottom=-0.05 * ax.get_ylim()[1] - 0.5)
-        _label(ax, f"{access.kind} {access.name}", "work-item", "bank" if local else "sector")
-    return png(figure)
-
-
-def sweep(series: dict[str, list[tuple[int, float]]]) -> bytes:
-    figure, (ax,) = _figure(2.4)
-    for (label, points), colour in zip(series.items(), (BLUE, AMBER), strict=False):
-        ax.plot(*np.reshape(points, (-1, 2)).T, "o-", color=colour, label=label)
-    ax.set_xscale("log", base=2)
-    ax.xaxis.set_major_formatter("{x:,.0f}")
-    _time_axis(ax, [seconds for points in series.values() for _, seconds in points])
-    ax.legend(frameon=False, labelcolor=INK, fontsize=8)
-    _label(ax, x="every run-time size")
-    return png(figure)
+    return figure
 
 
 def importance(trials: Sequence[Measurement]) -> dict[str, float]:

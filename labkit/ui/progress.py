@@ -1,4 +1,4 @@
-"""The progress bar and live plot of a study."""
+"""How a search is going: in words, and as the bar and plot that `lk.tune` shows in a notebook."""
 
 from __future__ import annotations
 
@@ -10,47 +10,44 @@ from IPython.display import display
 from labkit.runtime.measurement import duration
 from labkit.scheduling.knobs import describe
 from labkit.tuning.tuner import Tuner
-from labkit.ui import markup, plots
+from labkit.ui import plots
+from labkit.ui.markup import picture, plural, tag
+from labkit.ui.snapshot import Tone, TuningStatus
 
 _SECONDS_BETWEEN_PLOTS = 3.0
+_BAR_STYLES = {"good": "success", "doubtful": "warning", "bad": "danger", "plain": ""}
+
+
+def status_of(tuner: Tuner, finished: bool) -> TuningStatus:
+    best, stopped = tuner.best, tuner.stop.is_set()
+    right = best is not None and best.status == "ok"
+    text = f"{plural(len(tuner.trials), 'trial')}, and {plural(len(tuner.dropped), 'setting')} dropped without a build."
+    if best:
+        title = "Best" if right else f"Fastest, but {best.status}"
+        text += f" {title}: {duration(best.seconds or 0)} with {describe(best.knobs)}."
+    if not finished:
+        return TuningStatus(text, "plain", tuner.progress, running=True)
+    tone: Tone = "good" if right and not stopped else "doubtful" if best or stopped else "bad"
+    heading = "Stopped" if stopped else "Done" if best else "No setting gave a right result"
+    return TuningStatus(f"{heading}: {text}", tone, tuner.progress if stopped else 1.0, running=False)
 
 
 class Progress:
-    def __init__(self, plot: bool = True) -> None:
+    def __init__(self) -> None:
         self.bar = widgets.FloatProgress(0, min=0, max=1)
-        self.text = markup.Pane()
-        self.plot = markup.Pane() if plot else None
-        self.widget = widgets.VBox([self.bar, self.text, *filter(None, [self.plot])])
+        self.text, self.plot = widgets.HTML(), widgets.HTML()
         self._drawn = 0.0
 
-    def update(self, tuner: Tuner, finished: bool = False) -> bool:
-        """Whether it is time to draw the plot again."""
-        best = tuner.best
-        right = best is not None and best.status == "ok"
-        leader = ""
-        if best:
-            title = "Best" if right else f"Fastest, but {best.status}"
-            leader = f" {title}: {duration(best.seconds or 0)} with {describe(best.knobs)}."
-        elif finished:
-            leader = " No setting gave a right result."
-        stopped = tuner.stop.is_set()
-        self.bar.value = 1.0 if finished and not stopped else tuner.progress
-        ending = "success" if right and not stopped else "warning" if best or stopped else "danger"
-        self.bar.bar_style = ending if finished else ""
-        trials = f"{len(tuner.trials)} trial{'s' * (len(tuner.trials) != 1)}"
-        counts = f"{trials}, and {len(tuner.dropped)} settings dropped without a build."
-        heading = "" if not finished else "Stopped: " if stopped else "Done: "
-        self.text.value = markup.paragraph(f"{heading}{counts}{leader}")
-        if not finished and time.monotonic() - self._drawn < _SECONDS_BETWEEN_PLOTS:
-            return False
-        if self.plot and best:
-            figure = plots.study_figure(tuner.trials)
-            self.plot.value = markup.picture(plots.png(figure), "The best time so far")
-        self._drawn = time.monotonic()
-        return True
+    def update(self, tuner: Tuner, finished: bool = False) -> None:
+        status = status_of(tuner, finished)
+        self.bar.value, self.bar.bar_style = status.fraction, _BAR_STYLES[status.tone]
+        self.text.value = tag("p", status.text)
+        if tuner.best and (finished or time.monotonic() - self._drawn > _SECONDS_BETWEEN_PLOTS):
+            self.plot.value = picture(plots.png(plots.study_figure(tuner.trials)), "The best time so far")
+            self._drawn = time.monotonic()
 
 
 def shown() -> Progress:
     progress = Progress()
-    display(progress.widget)  # type: ignore[no-untyped-call]
+    display(widgets.VBox([progress.bar, progress.text, progress.plot]))  # type: ignore[no-untyped-call]
     return progress

@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from examples import data, doubled, matmul, vectorized
+from panels import shown
 
 import labkit as lk
 from labkit.api import problem_of
@@ -228,10 +229,10 @@ def test_a_check_that_could_not_tell_says_so(out, options, reason):
 
 def test_the_verdict_says_what_was_compared_and_is_green_only_if_it_could_tell(home):
     panel = lk.lab(doubled(1000))
-    assert "all 1,000 elements of y" in panel.wait().compared and "whole numbers" in panel._verdict.value
+    assert "all 1,000 elements of y" in panel.wait().compared and "whole numbers" in shown(panel, "verdict")
     doubtful = lk.lab(doubled(1000), atol=100)
     doubtful.wait()
-    assert ["lk-good" in p._verdict.value for p in (panel, doubtful)] == [True, False]
+    assert [bool(shown(p, "verdict").having("good")) for p in (panel, doubtful)] == [True, False]
 
 
 def test_a_tolerance_of_ones_own_keeps_the_other_inputs():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from examples import data, doubled, vectorized
+from panels import press, shown
 
 import labkit as lk
 from labkit.measuring.session import Session
@@ -99,8 +100,8 @@ def test_measuring_elsewhere_does_not_displace_a_winner(device_says):
     for width in SECONDS:
         measure(width, {"n": 32})
     panel = lk.lab(widths, inputs={"n": 128}, view="compare")
-    panel._view().sweep()
-    assert panel.wait().ok and "Time against size" in panel._view().pane.value
+    press(panel, "Sweep the size")
+    assert panel.wait().ok and "Time against size" in shown(panel, "view").html
     device_says.outcomes[4] = Measurement("timeout", error="too slow")
     measure(4, {"n": 64}, timeout=1e-9)
     assert device_says.during(built) == (4, [])
@@ -147,7 +148,7 @@ def test_a_result_that_proves_nothing_never_beats_a_right_one(device_says, doubt
     assert tuner._cutoff("ok") > 2.0 and min(tuner.search.times.values()) == 2.0
     panel = lk.lab(widths)
     panel.wait()
-    panel._best.click()
+    press(panel, "Best")
     assert panel.knobs == {"width": 8}
 
 

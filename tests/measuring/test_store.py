@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from examples import doubled, vectorized
+from panels import shown
 
 import labkit as lk
 from labkit.api import problem_of
@@ -141,7 +142,7 @@ def test_the_lab_goes_on_with_nowhere_to_save(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="cannot be saved"):
         panel = lk.lab(doubled(8))
         assert panel.wait().ok
-    assert "cannot be saved" in panel._verdict.value
+    assert "cannot be saved" in shown(panel, "verdict")
 
 
 def test_an_edit_or_a_new_driver_inherits_no_time(home):

@@ -2,22 +2,17 @@
 
 import os
 import re
-import secrets
-import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from pathlib import Path
 
-import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
-
-from labkit.cli import copy_notebooks
+from browser import SESSION, jupyterlab, python, restart, run_all
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=60_000)
 TILED = """
 import numpy as np, labkit as lk
 A, B, k = lk.tensor("A", (lk.size("m"), 96)), lk.tensor("B", (96, 120)), lk.axis("k", 96)
@@ -41,32 +36,22 @@ lk.lab(lk.opencl(source, {"y": np.zeros(64, "int32")}, 64, 8, knobs={"STEP": [1,
 """
 
 
-class Lab:
-    def __init__(self, browser, folder, url):
-        self.browser, self.folder, self.url = browser, folder, url
-
-    def open(self, name, *cells, theme="light", height=1000):
-        if cells:
-            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-            nbformat.write(
-                nbformat.v4.new_notebook(
-                    cells=[nbformat.v4.new_code_cell(c.strip()) for c in cells], metadata=kernel
-                ),
-                self.folder / name,
-            )
-        page = self.browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=theme)
-        page.goto(self.url.replace("?", f"/lab/workspaces/{secrets.token_hex(4)}/tree/{name}?"))
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
-            timeout=90_000,
-        )
-        page.evaluate("jupyterapp.shell.collapseLeft()")
-        command(page, "notebook:run-all-cells")
-        return page
-
-
-def command(page, name):
-    page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
+SMALL = """
+import labkit as lk
+x = lk.tensor("x", 4096)
+y = lk.compute("y", x.shape, lambda i: 2 * x[i])
+def scale(width=lk.knob(1, 2, 4, 8), mode=lk.knob("plain", "unrolled")):
+    s = lk.schedule(y).split("i", width)
+    return s.vectorize("ii") if mode == "plain" else s.split("io", 2, into=("o", "u")).unroll("u", "ii")
+panel = lk.lab(scale)
+panel
+"""
+MAGIC = """
+%%opencl k, args={"y": np.zeros(8, "int32")}, global_size=8, expect={"y": np.arange(8)}, timeout=3600
+__kernel void count(__global volatile int *y) {
+    y[get_global_id(0)] = get_global_id(0);
+}
+"""
 
 
 def keep(locator, name):
@@ -75,141 +60,139 @@ def keep(locator, name):
 
 
 def nudge(panel, knob, key="ArrowRight"):
-    panel.locator(".widget-slider", has=panel.page.get_by_text(knob, exact=True)).locator(
-        ".noUi-handle"
-    ).press(key)
+    panel.get_by_role("slider", name=knob, exact=True).press(key)
 
 
 def press(panel, label):
-    panel.get_by_role("button", name=label, exact=True).click()
+    panel.get_by_role("button", name=label, exact=True).first.click()
+
+
+def says(panel, pattern):
+    expect(panel.locator(".lk-verdict")).to_contain_text(re.compile(pattern, re.S))
+
+
+def edit(panel, text):
+    """Types at the start of the second line."""
+    expect(panel.locator(".cm-content")).to_be_focused()
+    for key in ("Control+Home", "ArrowDown"):
+        panel.page.keyboard.press(key)
+    panel.page.keyboard.type(text)
+
+
+def saved(lab, page, name, text):
+    deadline = time.monotonic() + 30
+    while text not in (lab.folder / name).read_text():
+        assert time.monotonic() < deadline
+        page.wait_for_timeout(100)
+
+
+def in_sight(box, inner):
+    outer, own = box.bounding_box(), inner.first.bounding_box()
+    return outer["y"] - 1 <= own["y"] and own["y"] + own["height"] <= outer["y"] + outer["height"] + 1
+
+
+def history(panel):
+    dots = panel.locator("button.lk-dot").evaluate_all(
+        "all => all.map(x => [parseFloat(x.style.left), x.title])"
+    )
+    return [title.partition(",")[0] for _, title in sorted(dots)]
 
 
 @pytest.fixture(scope="module")
 def lab(program, tmp_path_factory):
-    chromium, folder, token = (
-        program("chromium", "apt install chromium"),
-        tmp_path_factory.mktemp("lab"),
-        secrets.token_hex(),
-    )
-    copy_notebooks(folder)
-    settings = folder / "settings"
-    for plugin, text in {
-        "apputils-extension/themes": '{"adaptive-theme": true}',
-        "apputils-extension/notification": '{"fetchNews": "false", "checkForUpdates": false}',
-        "notebook-extension/tracker": '{"windowingMode": "none"}',
-    }.items():
-        (path := settings / "@jupyterlab" / f"{plugin}.jupyterlab-settings").parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        path.write_text(text)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    flags = (
-        f"--no-browser --allow-root --ip=127.0.0.1 --port={port} --IdentityProvider.token={token} "
-        "--expose-app-in-browser"
-    )
-    offline = ["--LabApp.extension_manager=readonly"]
-    places = {
-        "JUPYTERLAB_SETTINGS_DIR": settings,
-        "JUPYTERLAB_WORKSPACES_DIR": folder / "spaces",
-        "LABKIT_HOME": folder / "home",
-    }
-    environment = {
-        **{k: v for k, v in os.environ.items() if k != "MPLBACKEND"},
-        **{k: str(v) for k, v in places.items()},
-    }
-    with (folder / "server.log").open("w") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *flags.split(), *offline],
-            cwd=folder,
-            env=environment,
-            stderr=log,
-        )
-    try:
-        for _ in range(300):
-            try:
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                    f"http://127.0.0.1:{port}/api"
-                ).close()
-                break
-            except OSError:
-                time.sleep(0.2)
-        with sync_playwright() as playwright:
-            yield Lab(
-                playwright.chromium.launch(executable_path=chromium),
-                folder,
-                f"http://127.0.0.1:{port}?token={token}",
-            )
-    finally:
-        server.terminate()
-        server.wait(60)
+    with jupyterlab(tmp_path_factory.mktemp("lab"), program("chromium", "apt install chromium")) as started:
+        yield started
+
+
+@pytest.fixture
+def opened(lab):
+    """Opens a notebook, and gives its first panel. No script may fail on the page."""
+    pages, errors = [], []
+
+    def open(*arguments, **options):
+        pages.append(page := lab.open(*arguments, **options))
+        page.on("pageerror", lambda error: "blob:" in (error.stack or "") and errors.append(error))
+        return page.locator(".lk-panel").first
+
+    yield open
+    for page in pages:
+        lab.close(page)
+    assert errors == []
 
 
 @pytest.fixture(scope="module")
 def panel(lab):
     page = lab.open("views.ipynb", TILED, theme="dark")
-    expect(page.locator(".lk-verdict")).to_contain_text("Correct")
-    return page.locator(".lk-panel")
+    says(page, "Correct")
+    yield page.locator(".lk-panel")
+    lab.close(page)
 
 
-def test_a_slider_gives_new_source_and_a_checked_time(lab):
-    page = lab.open("01-vector-width.ipynb")
-    panel = page.locator(".lk-panel").first
-    expect(panel.locator(".lk-verdict")).to_contain_text(re.compile(r"Correct.*s ± .*GB/s.*numpy takes"))
+def test_a_slider_gives_new_source_and_a_checked_time(opened):
+    panel = opened("01-vector-width.ipynb")
+    says(panel, r"Correct.*s ± .*of memory bandwidth.*GB/s.*than numpy|Correct.*from caches.*than numpy")
     expect(panel.locator(".lk-code")).not_to_contain_text("float4")
     nudge(panel, "width")
     nudge(panel, "width")
-    expect(
-        panel.locator(".lk-changed", has_text="vload4")
-        .or_(panel.locator(".lk-changed", has_text="float4"))
-        .first
-    ).to_be_visible()
-    expect(panel.locator(".lk-verdict")).to_contain_text("Correct")
+    expect(panel.locator(".lk-changed", has_text=re.compile("vload4|float4")).first).to_be_visible()
+    expect(panel.get_by_role("slider", name="width")).to_have_attribute("aria-valuetext", "4")
+    says(panel, "Correct.*(than|with) last.*width=4")
     panel.get_by_role("button", name="width=1, items=64").click()
     expect(panel.locator(".lk-code")).to_contain_text("computes one element")
-
-    command(page, "docmanager:save")
-    deadline = time.monotonic() + 30
-    while "Correct" not in (lab.folder / "01-vector-width.ipynb").read_text() and time.monotonic() < deadline:
-        page.wait_for_timeout(200)
-    exported = subprocess.check_output(
-        [sys.executable, "-m", "nbconvert", "--to=html", "--stdout", lab.folder / "01-vector-width.ipynb"],
-        text=True,
+    panel.get_by_label("items, as a number").fill("48")
+    panel.page.keyboard.press("Enter")
+    says(panel, "Correct.*items=48")
+    press(panel, "Copy")
+    assert panel.page.evaluate("navigator.clipboard.readText()").strip() == python(
+        panel.page, "print(panel.source)"
     )
-    assert "Correct: " in exported and "__kernel void compute_y" in exported
-    expect(page.locator("[class^=lk-snapshot]")).to_be_hidden()
 
 
-def test_the_matmul_notebook_runs_on_the_users_arrays(lab):
-    page = lab.open("02-matmul.ipynb")
-    for verdict in (page.locator(".lk-verdict").nth(n) for n in range(2)):
-        expect(verdict).to_contain_text(re.compile("Correct.*GFLOP/s"))
-    panel = page.locator(".lk-panel").first
-    panel.locator(".lk-code").evaluate("box => box.scrollTop = 90")
+def test_all_is_on_one_screen_and_nothing_jumps(opened):
+    cell = 'lk.lab(lk.ops.matmul(lk.tensor("A", (512, 384)), lk.tensor("B", (384, 640)), name="C"))'
+    panel = opened("matmul.ipynb", "import labkit as lk", cell)
+    page = panel.page
+    panel.evaluate("panel => panel.scrollIntoView({block: 'center'})")
+    parts = [".lk-knobs", ".lk-tools", ".lk-verdict", ".lk-source-side", ".lk-tabs", ".lk-region-view"]
+
+    def layout():
+        return [panel.locator(part).bounding_box() for part in parts]
+
+    before = layout()
+    expect(page.locator(".jp-FileBrowser")).to_be_visible()
+    says(panel, "Correct.*float32 peak")
     for knob, key in (
-        ("rows", "ArrowLeft"),
-        ("rows", "ArrowLeft"),
+        ("vectors", "ArrowLeft"),
+        ("unroll", "ArrowRight"),
         ("vectors", "ArrowRight"),
-        ("rows", "ArrowRight"),
+        ("rows", "ArrowLeft"),
     ):
-        points = panel.locator(".lk-plot button").count()
+        count = panel.locator("button.lk-dot").count()
         nudge(panel, knob, key)
-        expect(panel.locator(".lk-plot button")).not_to_have_count(points)
-    expect(panel.locator(".lk-verdict")).to_contain_text("numpy takes")
-    assert panel.locator(".lk-code").evaluate("box => box.scrollTop") == 90
+        expect(panel.locator("button.lk-dot")).to_have_count(count + 1)
+        assert layout() == before and in_sight(panel.locator(".lk-code"), panel.locator(".lk-changed"))
+    says(panel, "than numpy")
     keep(panel, "panel")
-    panel.evaluate("panel => panel.closest('.jp-Cell').scrollIntoView()")
-    keep(page, "notebook")
+    for view in ("Steps", "Tiles", "Compare", "Tuning"):
+        press(panel, view)
+        expect(panel.locator(f".lk-drawing[data-view={view.lower()}]:not(.lk-stale)")).to_be_visible()
+        assert layout() == before
+    assert all(in_sight(page.locator(".jp-WindowedPanel-outer"), panel.locator(part)) for part in parts)
+    assert panel.locator(".lk-source-side .lk-code").evaluate("box => box.scrollWidth <= box.clientWidth")
+    panel.get_by_label("Device").select_option("nvidia: source only")
+    says(panel, "Source only")
+    assert panel.locator(".lk-knobs").evaluate("box => box.scrollHeight <= box.clientHeight")
+    assert panel.locator(".lk-region-view").bounding_box()["height"] > 200
+    keep(page, "many-knobs")
 
 
-def test_an_impossible_setting_shows_its_reason_in_place(panel):
+def test_an_impossible_setting_is_marked_beforehand_and_shows_its_reason_in_place(panel):
+    expect(panel.locator(".lk-refused")).to_have_attribute("title", re.compile("128 would be refused.*16384"))
     nudge(panel, "tile", "End")
-    expect(panel.locator(".lk-verdict")).to_contain_text(
-        re.compile("Cannot run.*16384 work-items.*Try tile=16")
-    )
+    says(panel, "Cannot run.*16384 work-items.*Try tile=16")
+    keep(panel, "refused")
     nudge(panel, "tile", "Home")
-    expect(panel.locator(".lk-verdict")).to_contain_text("Correct")
+    says(panel, "Correct")
 
 
 @pytest.mark.parametrize(
@@ -217,9 +200,9 @@ def test_an_impossible_setting_shows_its_reason_in_place(panel):
     [
         ("Advice", ".lk-finding:has-text('estimated')"),
         ("Steps", ".lk-steps button:has-text('lowering: barriers')"),
-        ("Tiles", "img[alt*='one group']"),
+        ("Tiles", ".lk-drawing:has-text('(100 × 96)') svg"),
         ("Memory", "td:has-text('read A_local')"),
-        ("Roofline", "img[alt=Roofline]"),
+        ("Roofline", "[aria-label=Roofline] button"),
         ("Arguments", "td:has-text('int64 as int32')"),
         ("Targets", ".lk-line:has-text('workgroupBarrier')"),
         ("Sanitize", "p:has-text('no race and no overrun')"),
@@ -232,34 +215,35 @@ def test_a_view_is_drawn_when_it_is_opened(panel, oclgrind, view, shows):
     keep(panel, view)
 
 
-def test_a_pass_says_why_it_runs_where_it_does(panel):
-    panel.get_by_role("button", name="Steps", exact=True).press("Enter")
+def test_the_steps_slider_lights_source_and_scrolls_to_it(panel):
+    press(panel, "Steps")
+    current, source = panel.locator(".lk-steps [aria-current]"), panel.locator(".lk-source-side .lk-code")
+    expect(current).to_be_visible()
+    steps = panel.locator(".lk-steps button").all_inner_texts()
+    panel.get_by_role("slider", name="Step").fill(str(steps.index(".vectorize('jv')")))
+    expect(current).to_contain_text("vectorize")
+    nudge(panel, "Step", "ArrowLeft")
+    expect(panel.locator(".lk-lit", has_text="barrier").first).to_be_visible()
+    expect(panel.locator(".lk-changed", has_text="A_local: local")).to_be_visible()
+    assert in_sight(source, panel.locator(".lk-lit")) and in_sight(panel.locator(".lk-steps"), current)
+    keep(panel, "Steps-lit")
     panel.locator(".lk-steps button:has-text('lowering: guards')").click()
     expect(panel.locator("p:has-text('This pass runs after barriers')")).to_be_visible()
-
-
-def test_pointing_at_a_step_lights_its_lines(panel):
-    press(panel, "Steps")
     panel.locator(".lk-steps button", has_text="cache_read").hover()
     expect(panel.locator(".lk-lit", has_text="barrier").first).to_be_visible()
-    panel.locator(".lk-steps button", has_text="cache_read").click()
-    expect(panel.locator(".lk-changed", has_text="A_local: local")).to_be_visible()
-    keep(panel, "Steps-lit")
 
 
 def test_compare_pins_a_setting_and_sweeps_the_size(panel):
     press(panel, "Compare")
     press(panel, "Pin this setting")
     nudge(panel, "vec")
-    expect(panel.locator(".lk-pair")).to_contain_text(
-        re.compile("Pinned: tile=8, vec=1.*Correct.*Current: tile=8, vec=4.*Correct", re.S)
-    )
+    expect(panel.locator(".lk-pinned")).to_contain_text(re.compile("tile=8, vec=1.*Correct.*the one on show"))
     press(panel, "Sweep the size")
-    expect(panel.locator("img[alt='Time against size']")).to_be_visible()
-    panel.get_by_label("Cold caches").check()
-    expect(panel.locator(".lk-pair")).to_contain_text(re.compile(", cold.*Correct", re.S))
+    expect(panel.locator("[aria-label='Time against size'] polyline")).to_have_count(2)
     keep(panel, "Compare")
-    panel.get_by_label("Cold caches").uncheck()
+    panel.get_by_role("switch", name="Cold caches").check()
+    says(panel, "Correct.*cold caches")
+    panel.get_by_role("switch", name="Cold caches").uncheck()
 
 
 def test_the_tune_button_searches_and_draws(panel):
@@ -269,30 +253,156 @@ def test_the_tune_button_searches_and_draws(panel):
     keep(panel, "Tuning")
 
 
-def test_an_edited_kernel_keeps_its_check(panel):
-    press(panel, "Edit this kernel")
-    editor = panel.locator("textarea")
-    expect(editor).to_have_value(re.compile("__kernel"))
-    editor.fill(editor.input_value().replace("+= A_local", "-= A_local"))
-    press(panel, "Build and run")
-    expect(panel.locator(".lk-verdict")).to_contain_text(re.compile(r"Wrong result.*C\[0, 0\] is"))
-    keep(panel, "Edit")
+def test_keys_stay_in_the_panel_but_ctrl_s_saves_even_after_a_reload(lab, opened):
+    panel = opened("keys.ipynb", SMALL, "0")
+    page = panel.page
+    says(panel, "Correct")
+    nudge(panel, "width")
+    for key in ("ArrowDown", "m", "d", "d"):
+        panel.get_by_label("mode", exact=True).press(key)
+    says(panel, "Correct.*width=2, mode='unrolled'")
+    expect(page.locator(".jp-CodeCell")).to_have_count(2)
+    expect(panel.get_by_label("mode", exact=True)).to_be_focused()
+    page.keyboard.press("Control+s")
+    saved(lab, page, "keys.ipynb", "width=2, mode=")
+    expect(page.locator(".lk-saved")).to_be_hidden()
+
+    page.reload()
+    says(panel, "Correct.*width=2")
+    nudge(panel, "width")
+    says(panel, "Correct.*width=4")
+    page.keyboard.press("Control+s")
+    saved(lab, page, "keys.ipynb", "width=4, mode=")
+    convert = [sys.executable, "-m", "nbconvert", "--to=html", "--stdout", lab.folder / "keys.ipynb"]
+    exported = subprocess.check_output(convert, text=True)
+    assert (
+        "Correct: " in exported and "__kernel void compute_y" in exported and "width=2, mode" not in exported
+    )
+
+    page.evaluate(f"{SESSION}.shutdown()")
+    expect(panel).to_contain_text("This panel's Python has ended")
+    page.reload()
+    expect(page.locator(".lk-saved")).to_contain_text(re.compile("Run this cell.*width=4"))
+    expect(page.locator(".lk-saved")).to_be_visible()
+    keep(page, "no-kernel")
+
+
+def test_a_panel_whose_python_has_gone_says_so_and_history_comes_back_in_order(opened):
+    panel = opened("restart.ipynb", SMALL.replace("4096", "2048"))
+    says(panel, "Correct")
+    for width in ("8", "2", "4"):
+        panel.get_by_label("width, as a number").fill(width)
+        panel.page.keyboard.press("Enter")
+        says(panel, f"Correct.*width={width}")
+    restart(panel.page)
+    expect(panel).to_contain_text("This panel's Python has ended")
+    expect(panel.get_by_role("slider", name="width")).to_be_disabled()
+    expect(panel.locator(".lk-verdict")).to_have_css("filter", "grayscale(1)")
+    keep(panel, "gone")
+    run_all(panel.page)
+    expect(panel).not_to_contain_text("has ended")
+    expect(panel.locator("button.lk-dot")).to_have_count(4)
+    assert history(panel) == ["width=1", "width=8", "width=2", "width=4"]
+    panel.page.evaluate(f"void {SESSION}.session.kernel.requestExecute({{code: 'import os; os._exit(1)'}})")
+    expect(panel).to_contain_text("This panel's Python has ended")
+
+
+def test_the_whole_life_of_an_edit(lab, opened):
+    panel = opened("edit.ipynb", SMALL.replace("4096", "1024"))
+    page, text = panel.page, panel.locator(".cm-content")
+    says(panel, "Correct")
+    press(panel, "Edit")
+    edit(panel, "oops;\n")
+    expect(panel.locator(".lk-badge")).to_be_visible()
+    says(panel, "Not built")
+    page.keyboard.press("Shift+Enter")
+    says(panel, "Build error.*kernel.cl:2:")
+    expect(panel.locator(".cm-line.lk-faulty")).to_have_text("oops;")
+    expect(panel.locator(".cm-lineNumbers")).to_contain_text("123")
+    assert text.locator("span").count() > 10, "highlighted"
+    keep(panel, "build-error")
+    edit(panel, "// ")
+    page.keyboard.press("Control+s")
+    saved(lab, page, "edit.ipynb", "Build error")
+    page.keyboard.press("Shift+Enter")
+    says(panel, "Correct.*edit 2")
+    expect(panel.locator(".lk-faulty")).to_have_count(0)
+
+    edit(panel, "// unbuilt ")
+    panel.get_by_label("Device").select_option("intel: source only")
+    says(panel, "Not built.*intel")
+    for again in (run_all, lambda page: (restart(page), run_all(page))):
+        again(page)
+        expect(text).to_have_count(0)
+        press(panel, "Restore")
+        expect(text).to_contain_text("// unbuilt // oops;")
+    assert "// unbuilt" in python(page, "print(panel.draft)")
+
+    restart(page)
+    expect(panel).to_contain_text("has ended")
+    text.click()
+    edit(panel, "// unheard ")
+    run_all(page)
+    expect(text).to_have_count(0)
+    expect(panel.locator(".lk-kept > div")).to_have_count(1)
+    expect(panel.locator(".lk-behind")).to_have_count(0)
+    press(panel, "Restore")
+    expect(text).to_contain_text("// unheard // unbuilt")
+    page.keyboard.press("Control+s")
+    saved(lab, page, "edit.ipynb", python(page, "print(panel._widget.model_id)"))
+    page.reload()
+    expect(text).to_contain_text("// unheard // unbuilt")
     press(panel, "Back to generated")
-    expect(panel.locator(".lk-verdict").first).to_contain_text("Correct")
+    says(panel, "Correct.*width=1")
 
 
-def test_faults_show_on_their_lines_and_text_stays_text(lab, oclgrind):
-    page = lab.open("hostile.ipynb", HOSTILE)
-    panel = page.locator(".lk-panel")
+def test_an_edit_in_the_cell_magic_can_be_stopped_and_reaches_its_variable(opened):
+    panel = opened("magic.ipynb", "import numpy as np, labkit as lk", MAGIC)
+    page = panel.page
+    says(panel, "Correct")
+    press(panel, "Edit")
+    edit(panel, "")
+    page.keyboard.press("End")
+    page.keyboard.type("\nwhile (y[0] < 1) {}")
+    assert panel.locator(".cm-line").nth(2).text_content() == "    while (y[0] < 1) {}", "indented"
+    page.keyboard.press("Shift+Enter")
+    says(panel, "Measuring")
+    page.wait_for_timeout(2000)
+    press(panel, "Stop")
+    says(panel, "Stopped")
+    assert "while (y[0] < 1)" in python(page, "print(lk.source(k))")
+    assert python(page, "print(lk.lab(lk.ops.fill(8, 1)).wait().status)") == "ok"
+
+
+def test_without_jupyterlabs_editor_there_is_a_plain_one(opened):
+    panel = opened("plain.ipynb", SMALL.replace("4096", "512"))
+    says(panel, "Correct")
+    panel.page.evaluate(
+        "Object.keys(window).filter(x => /packChunk_jupyterlab_app/.test(x)).forEach(x => delete window[x])"
+    )
+    press(panel, "Edit")
+    box = panel.locator("textarea")
+    box.fill(box.input_value().replace("2.0f", "3.0f"))
+    box.press("Shift+Enter")
+    says(panel, r"Wrong result.*y\[0\] is")
+
+
+def test_faults_show_on_their_lines_and_text_stays_text(opened, oclgrind):
+    panel = opened("hostile.ipynb", HOSTILE)
     expect(panel.locator(".lk-code")).to_contain_text('<img src=x onerror="window.attacked = 1">')
     nudge(panel, "STEP")
-    expect(panel.locator(".lk-verdict")).to_contain_text("y[41] is 2, but should be 1")
+    says(panel, r"y\[41\] is 2, but should be 1")
+    panel.get_by_text("Details").click()
     expect(panel.locator("img[alt='Where the result is wrong']")).to_be_visible()
+    keep(panel, "details")
+    panel.page.keyboard.press("Escape")
     press(panel, "Sanitize")
-    expect(panel.locator(".lk-faulty", has_text="tile[7 -")).to_be_visible()
+    expect(panel.locator(".lk-line.lk-faulty", has_text="tile[7 -")).to_be_visible()
     keep(panel, "faults")
-    press(panel, "Edit this kernel")
-    panel.locator("textarea").fill('\n\n#error <img src=x onerror="window.attacked = 1">')
-    press(panel, "Build and run")
-    expect(panel.locator(".lk-verdict")).to_contain_text(re.compile(r"kernel.cl:3.*<img src=x"))
-    assert page.evaluate("window.attacked") is None
+    press(panel, "Edit")
+    expect(panel.locator(".cm-line.lk-faulty", has_text="tile[7 -")).to_be_visible()
+    edit(panel, '#error <img src=x onerror="window.attacked = 1">\n')
+    press(panel, "Build")
+    says(panel, r"kernel.cl:2.*<img src=x")
+    expect(panel.locator(".lk-editor .lk-mark")).to_contain_text("<img src=x")
+    assert panel.page.evaluate("window.attacked") is None

@@ -30,11 +30,16 @@ lk.compare = lambda named, compare=lk.compare: compared.update(named) or compare
 """
 # Waits for every panel, and fails on a verdict, a view or a bar that the notebook did not mean to show.
 AUDIT = """
+import sys
+sys.path.append({tests!r})
+from panels import shown
+
 def audit(panel):
     result = panel.wait(120)
-    assert panel.source and (result is None) == (panel._state.session is None), panel
+    assert panel.source and (result is None) == (not panel._model.subject.runs), panel
     assert result is None or result.status == "ok" or "reverse" in panel.source, panel
-    assert panel._view().pane.value and "could not be drawn" not in panel._view().pane.value, panel._view().pane.value
+    view = shown(panel, "view")
+    assert view.having("drawing")[0]["text"] and "could not be drawn" not in view, view.text
 
 for each in opened:
     audit(each)
@@ -43,8 +48,6 @@ for label, each in compared.items():
         assert lk.build(each).measure(repeats=1).status == "ok", label
 """
 READER = """
-import sys
-sys.path.append({tests!r})
 from lessons.reader import Reader
 reader = Reader(get_ipython(), {cells!r}, opened, audit)
 """
@@ -68,11 +71,11 @@ def calls(cell, names):
 def test_a_notebook_runs_and_does_what_it_says(path, tmp_path, home, request):
     notebook, number = nbformat.read(path, 4), path.name[:2]
     assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without outputs"
-    after = [AUDIT]
+    after = [AUDIT.format(tests=str(TESTS))]
     if path != NOTEBOOKS[0]:
         for fixture in getattr(module_of(number), "NEEDS", ()):
             request.getfixturevalue(fixture)
-        after.append(READER.format(tests=str(TESTS), cells=sources(path, "code")))
+        after.append(READER.format(cells=sources(path, "code")))
         after += [f"reader.follow({number!r}, {name!r})" for name in checks_of(number, "says_", "try_")]
     notebook.cells = [
         nbformat.v4.new_code_cell(NOTE_PANELS),

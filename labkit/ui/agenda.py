@@ -1,0 +1,262 @@
+"""The slow work that a panel's state calls for. Each task files what it finds under the subject that it is of."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from labkit.errors import LabkitError, ignoring_refusals
+from labkit.measuring.ceilings import ceilings
+from labkit.measuring.session import Session
+from labkit.measuring.store import Record
+from labkit.measuring.sweeping import times_by_size
+from labkit.runtime.devices import devices
+from labkit.runtime.measurement import failure
+from labkit.runtime.stopping import POLL_SECONDS, STOP, Stopped, check_stop
+from labkit.runtime.worker import SHARED_WORKER, device_lock
+from labkit.scheduling.knobs import describe
+from labkit.ui import markup, plots
+from labkit.ui.background import BACKGROUND, Task, Urgency
+from labkit.ui.model import Model
+from labkit.ui.snapshot import Result, Snapshot, Subject
+from labkit.ui.survey import neighbours, outcome_of
+from labkit.ui.views import VIEWS
+
+_PATIENCE = 1.5  # about what it costs to replace the worker and load its data again
+_PAUSE = 0.5  # after which a person is taken to be reading, not dragging
+_MOST_AHEAD = 12  # a driver keeps 16 builds
+_SLOWEST_AHEAD = 0.5  # seconds; beyond that, building is the small part of the wait
+
+
+class Agenda:
+    """Idle work is only for a panel that someone can see."""
+
+    def __init__(self, model: Model, timeout: float, alone: bool) -> None:
+        self.model = model
+        self.timeout = timeout
+        self.alone = alone
+        self.seen = self.closed = False
+        self._sessions: dict[Hashable, Session] = {}
+        self._histories: dict[Hashable, Iterator[Record]] = {}
+        self._done: set[Hashable] = set()
+
+    @property
+    def halted(self) -> bool:
+        return self.closed or self.model.stopped
+
+    def session(self, subject: Subject) -> Session:
+        key = subject.problem, subject.place
+        if key not in self._sessions:
+            self._sessions[key] = Session(subject.problem, subject.device, self.model.inputs)
+        return self._sessions[key]
+
+    # What is wanted
+
+    def tasks(self) -> Iterator[Task]:
+        if self.closed:
+            return
+        now = self.model.snapshot()
+        view = VIEWS[now.view]
+        if view.is_due(now) and not now.view_stopped:
+            urgency = Urgency.AT_ONCE if view.pace == "quick" else Urgency.LATER
+            yield Task(("view", view.key(now)), urgency, partial(self._draw, now))
+        if not self.alone:
+            yield from self._once("devices", Urgency.LAST, self._list_devices)
+        if not now.stopped:
+            yield from self._about_the_source(now)
+            if now.subject.runs and (view.measures or not self.alone):
+                yield from self._on_the_device(now)
+
+    def _once(
+        self, key: Hashable, urgency: Urgency, work: Callable[[], object], **timing: float
+    ) -> Iterator[Task]:
+        """For work that the panel can do without. It is not tried again if it fails, unless it was stopped."""
+
+        def run() -> None:
+            stopped = False
+            try:
+                with ignoring_refusals():
+                    work()
+            except Stopped:
+                stopped = True
+            finally:
+                self._done.update([] if stopped else [key])
+
+        if key not in self._done:
+            yield Task(key, urgency, run, **timing)
+
+    def _about_the_source(self, now: Snapshot) -> Iterator[Task]:
+        subject = now.subject
+        if now.result and not now.source.program:
+            suggest = partial(self._suggest, subject, now.result)
+            yield from self._once(("fix", subject, now.result.made), Urgency.AT_ONCE, suggest)
+        if self.seen and any(outlook.stale for outlook in now.outlooks.values()):
+            yield Task(("survey", subject), Urgency.IDLE, partial(self._survey, subject), pause=POLL_SECONDS)
+
+    def _on_the_device(self, now: Snapshot) -> Iterator[Task]:
+        subject, result = now.subject, now.result
+        for source, known in ((now.source, result), (now.pinned, now.pinned_entry)):
+            if source and source.program and source.subject.runs and not known:
+                measure = partial(self._measure, source.subject)
+                yield Task(("measure", source.subject), Urgency.VERDICT, measure, _PATIENCE)
+        for swept in now.to_sweep:
+            yield Task(("sweep", swept), Urgency.LATER, partial(self._sweep, swept), _PATIENCE)
+        if not (result and now.source.program):
+            return
+        annotate = partial(self._annotate, subject, result)
+        yield from self._once(("annotate", subject, result.made), Urgency.VERDICT, annotate)
+        if (series := ("recall", replace(subject, typed=()))) not in self._done:
+            yield Task(series, Urgency.LAST, partial(self._recall, series, subject), _PATIENCE)
+        if not result.measurement.ok or self.alone:
+            return
+        if not result.stored and not now.tuning_now:
+            with_numpy = partial(self._time_numpy, subject, result)
+            yield from self._once(("numpy", subject, result.made), Urgency.LAST, with_numpy)
+        if self.seen:
+            timing = {"patience": _PATIENCE, "pause": _PAUSE}
+            roofs = partial(self._find_ceilings, subject)
+            yield from self._once(("ceilings", subject.place), Urgency.IDLE, roofs, **timing)
+            if BACKGROUND.attended is self and (result.measurement.seconds or 0) < _SLOWEST_AHEAD:
+                for other in self._next_steps(now):
+                    build = partial(self._build_ahead, other, result)
+                    yield from self._once(("ahead", subject, other), Urgency.AHEAD, build, **timing)
+
+    def _next_steps(self, now: Snapshot) -> list[Subject]:
+        """One step of each knob, that of the knob which was moved last first."""
+        names = sorted(now.outlooks, key=lambda name: name != self.model.last_moved)
+        movable = (name for name in names if not now.outlooks[name].inert)
+        steps = (other for name in movable for other in neighbours(now.subject, name, now.knobs[name], 1))
+        return [other for other in steps if not self.model.result(other)][:_MOST_AHEAD]
+
+    # The work
+
+    def _draw(self, now: Snapshot) -> None:
+        view = VIEWS[now.view]
+        drawing = view.drawn(now)
+        with self.model.changing():
+            self.model.drawings[now.view] = view.key(now), drawing
+
+    def _list_devices(self) -> None:
+        """Vulkan takes a moment to start, so the menu is filled afterwards."""
+        found = devices()
+        with self.model.changing():
+            self.model.offer(found)
+
+    def _suggest(self, subject: Subject, result: Result) -> None:
+        if fix := subject.problem.accepted_nearby(subject.setting, subject.target):
+            advised = replace(result.measurement, error=f"{result.measurement.error} Try {describe(fix)}.")
+            with self.model.changing():
+                self.model.amend(subject, result, measurement=advised, fix=fix)
+
+    def _survey(self, subject: Subject) -> None:
+        survey, started = self.model.survey, time.monotonic()
+        found = {}
+        with device_lock(None):
+            for other in survey.missing(subject, subject.problem.knobs(subject.target)):
+                found[other] = outcome_of(other)
+                if time.monotonic() - started > POLL_SECONDS:
+                    break
+        with self.model.changing():
+            survey.outcomes.update(found)
+
+    def _measure(self, subject: Subject) -> None:
+        model = self.model
+
+        def left() -> bool:
+            shown = (source.subject for source in (model.source, model.pinned) if source)
+            gone = all((x.problem, x.place) != (subject.problem, subject.place) for x in shown)
+            return gone or self.halted or BACKGROUND.exiting
+
+        try:
+            session = self.session(subject)
+            job, again = session.job(subject.setting), subject in model.to_repeat
+            known = (
+                None
+                if again
+                else session.stored(job.with_cold_caches() if subject.cold else job, self.timeout)
+            )
+            if known is None:
+                session.prepare(job, left)  # the next setting needs it too, so a knob does not stop it
+                if left() or all(task.key != ("measure", subject) for task in self.tasks()):
+                    return
+                if again:
+                    session.forget_numpy()
+            found = known or session.measure(job, self.timeout, subject.cold)
+        except Stopped:
+            raise
+        except Exception as error:
+            with model.changing():
+                return model.deliver(subject, failure(error, subject.setting))
+        with model.changing():
+            model.shapes[subject] = job.shapes
+            model.deliver(subject, found, stored=known is not None)
+
+    def _annotate(self, subject: Subject, result: Result) -> None:
+        """What a verdict shows beside the measurement, wherever that came from."""
+        mismatch = result.measurement.mismatch
+        if subject in self.model.shapes and not mismatch:
+            return
+        shapes = self.session(subject).job(subject.setting).shapes
+        picture = (
+            markup.picture(plots.png(plots.error_map(mismatch)), "Where the result is wrong")
+            if mismatch
+            else ""
+        )
+        with self.model.changing():
+            self.model.shapes[subject] = shapes
+            self.model.amend(subject, result, error_map=picture)
+
+    def _time_numpy(self, subject: Subject, result: Result) -> None:
+        session = self.session(subject)
+        seconds = session.numpy_seconds(session.job(subject.setting))
+        with self.model.changing():
+            self.model.amend(subject, result, numpy_seconds=seconds)
+
+    def _recall(self, series: Hashable, subject: Subject) -> None:
+        """Each stored result is compiled to see that it still holds, so they are taken a few to a turn."""
+        found, started = [], time.monotonic()
+        self._done.add(series)  # nothing here asks whether it is still wanted
+        with ignoring_refusals():
+            if series not in self._histories:
+                job = self.session(subject).job(subject.setting)
+                self._histories[series] = self.session(subject).history(
+                    job.with_cold_caches() if subject.cold else job
+                )
+            for record in self._histories[series]:
+                found.append(record)
+                if time.monotonic() - started > POLL_SECONDS:
+                    self._done.discard(series)
+                    break
+        with self.model.changing():
+            for record in found:
+                self.model.deliver(subject.moved(record.knobs), record, stored=True)
+
+    def _sweep(self, subject: Subject) -> None:
+        found: list[tuple[int, float]] | str
+        try:
+            found = times_by_size(self.session(subject), subject.setting, self.timeout, subject.cold)
+        except Stopped:
+            raise
+        except Exception as error:
+            found = str(error) if isinstance(error, LabkitError) else failure(error, {}).error or ""
+        with self.model.changing():
+            self.model.sweeps[subject] = found
+            self.model.to_sweep = [other for other in self.model.to_sweep if other != subject]
+
+    def _find_ceilings(self, subject: Subject) -> None:
+        found = ceilings(subject.device)
+        with self.model.changing():
+            self.model.ceilings[subject.device] = found
+
+    def _build_ahead(self, subject: Subject, beside: Result) -> None:
+        session = self.session(subject)
+        with device_lock(None):
+            job = session.job(subject.setting)
+            if session.stored(job.with_cold_caches() if subject.cold else job, self.timeout):
+                return
+            session.prepare(job, STOP.get())
+        check_stop()
+        timeout = min(1 + 10 * (beside.measurement.seconds or 0), self.timeout)
+        SHARED_WORKER.build_ahead(subject.device, job.case, job.program, timeout)

@@ -1,0 +1,80 @@
+"""Source as HTML: highlighted and numbered, with what has changed and what is at fault marked."""
+
+from __future__ import annotations
+
+import difflib
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pygments import token
+from pygments.lexers import get_lexer_by_name
+
+from labkit.ui.markup import Html, join, note, tag
+
+_CLASSES = (
+    (token.Comment.Preproc, "macro"),
+    (token.Comment, "comment"),
+    (token.Keyword, "keyword"),
+    (token.Number, "number"),
+    (token.String, "string"),
+)
+_MOST_LINES = 3000
+
+
+@lru_cache(maxsize=16)
+def _highlighted(source: str, language: str) -> list[Html]:
+    """Each line, without the spaces that it starts with."""
+    lines: list[list[object]] = [[]]
+    lexer: Any = get_lexer_by_name(language, stripnl=False)
+    for kind, text in lexer.get_tokens(source):
+        style = next((name for family, name in _CLASSES if kind in family), None)
+        for n, part in enumerate(text.split("\n")):
+            lines += [[] for _ in range(n > 0)]
+            if part := part if lines[-1] else part.lstrip(" "):
+                lines[-1].append(tag(f"span.{style}", part) if style else part)
+    return [join(line) for line in lines[:-1]]
+
+
+def _changed(old: str, new: Sequence[str]) -> set[int]:
+    """A line that follows a deletion counts too, or the deletion would not show."""
+    matcher = difflib.SequenceMatcher(None, old.split("\n")[:_MOST_LINES], new)
+    changes = [
+        range(start, max(end, start + 1)) for op, _, _, start, end in matcher.get_opcodes() if op != "equal"
+    ]
+    return {n for lines in changes for n in lines} if old else set()
+
+
+@lru_cache(maxsize=16)
+def _listing(
+    source: str,
+    language: str,
+    before: str,
+    steps: Sequence[Sequence[int]],
+    marks: tuple[tuple[int, str], ...],
+) -> Html:
+    every = source.split("\n")
+    lines, notes, rows = every[:_MOST_LINES], dict(marks), []
+    changed = _changed(before, lines)
+    for n, (text, line) in enumerate(zip(lines, _highlighted("\n".join(lines), language), strict=False)):
+        depth = len(text) - len(text.lstrip(" "))
+        style = "faulty" if n + 1 in notes else "changed" if n in changed else ""
+        made_by = " ".join(map(str, steps[n])) if n < len(steps) and steps[n] else None
+        indent = tag("span.indent", " " * depth)
+        rows.append(tag(f"div.line.{style}", indent, line, style=f"--depth:{depth}", data_steps=made_by))
+        rows += [tag("div.mark", notes[n + 1])] if n + 1 in notes else []
+    cut = len(every) > _MOST_LINES and note(f"Only the first {_MOST_LINES:,} lines are shown.")
+    version = zlib.crc32(ascii((source, marks)).encode())
+    return tag("div.code", rows, cut, data_scroll=version, tabindex=0, role="group", aria_label="Source")
+
+
+def listing(
+    source: str,
+    language: str = "c",
+    before: str = "",
+    steps: Sequence[Sequence[int]] = (),
+    marks: Mapping[int, str] | None = None,
+) -> Html:
+    """Marks the lines that differ from `before`. `marks` go under their lines, which count from 1."""
+    return _listing(source, language, before, steps, tuple((marks or {}).items()))

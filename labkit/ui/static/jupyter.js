@@ -1,0 +1,34 @@
+// What the panel takes from JupyterLab. Other front ends lack these, and the panel does without.
+
+// A module that JupyterLab shares with its extensions. A widget is no extension, so it asks the page's
+// bundler, by handing it an empty chunk.
+async function sharedModule(name) {
+  const chunks = Object.keys(window).find((key) => /packChunk_jupyter.*(application|notebook|app)/i.test(key));
+  let bundler;
+  window[chunks].push([[Symbol()], {}, (found) => (bundler = found)]);
+  const [shared] = Object.values(bundler.S.default[name]);
+  return (await shared.get())();
+}
+
+// Calls `gone` when the Python that made the panel has ended. Gives a function that stops watching.
+function watchKernel(model, gone) {
+  const manager = model.widget_manager;
+  const signals = [manager?.kernel?.statusChanged, manager?.kernel?.disposed, manager?.context?.sessionContext.kernelChanged];
+  const hear = (_, status) => {
+    if (typeof status !== "string" || /restarting|terminating|dead/.test(status)) gone();
+  };
+  for (const signal of signals) signal?.connect(hear);
+  model.on("comm:close", gone);
+  return () => signals.forEach((signal) => signal?.disconnect(hear));
+}
+
+// Once the tab has been reloaded, JupyterLab no longer knows which output Python's updates are for.
+function updateSavedCopy(model) {
+  const [html, { name }] = [model.get("saved"), model.get("setup")];
+  for (const cell of model.widget_manager?.context?.model.cells ?? [])
+    for (let n = 0; n < (cell.outputs?.length ?? 0); n++) {
+      const held = [cell.outputs.get(n).data["text/html"] ?? ""].flat().join("");
+      if (held.includes(name) && held !== html)
+        cell.outputs.set(n, { output_type: "display_data", data: { "text/html": html }, metadata: {} });
+    }
+}

@@ -1,0 +1,70 @@
+"""What a view is, and when its drawing still holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from labkit.errors import LabkitError
+from labkit.problems.edited import Editable
+from labkit.runtime.measurement import failure
+from labkit.runtime.stopping import Stopped
+from labkit.ui.markup import note, sentence
+from labkit.ui.snapshot import Drawing, Snapshot
+
+
+@dataclass(frozen=True)
+class View:
+    """An "instant" view is drawn with the page. The others are drawn in the background, when they are open:
+    a "quick" one before the kernel is measured, a "slow" one after. `head` is always instant.
+    """
+
+    name: str
+    draw: Callable[[Snapshot], Drawing | str]
+    pace: Literal["instant", "quick", "slow"] = "quick"
+    head: Callable[[Snapshot], object] = lambda _: None
+    choices: tuple[str, ...] = ()  # of the views' controls, those that its drawing depends on
+    depends: Callable[[Snapshot], Hashable] = lambda _: None  # and whatever else, beside the subject
+    of_source: bool = True  # whether it is about the kernel on show, not about all that were tried
+    needs_ir: bool = False
+    measures: bool = False  # whether it shows measurements
+    waiting: str = "Drawing…"
+
+    def key(self, now: Snapshot) -> Hashable:
+        return self.name, now.subject, tuple(map(now.choices.get, self.choices)), self.depends(now)
+
+    def suits(self, now: Snapshot) -> bool:
+        return not (self.needs_ir and isinstance(now.subject.problem, Editable))
+
+    def current(self, now: Snapshot) -> Drawing | None:
+        """The drawing of this very snapshot, if there is one yet."""
+        if self.pace == "instant":
+            return self.drawn(now)
+        key, drawing = now.drawings.get(self.name, (None, None))
+        return drawing if key == self.key(now) else None
+
+    def is_due(self, now: Snapshot) -> bool:
+        return self.pace != "instant" and self.current(now) is None
+
+    def drawn(self, now: Snapshot) -> Drawing:
+        try:
+            if not self.suits(now):
+                raise LabkitError(
+                    "this view is drawn from the compiler's IR, which hand-written source lacks."
+                )
+            if self.of_source and now.source.program is None:
+                raise LabkitError("this setting has no kernel.")
+            drawn = self.draw(now)
+        except Stopped:
+            raise
+        except LabkitError as error:
+            drawn = note(sentence(str(error)))
+        except Exception as error:
+            drawn = note(f"This view could not be drawn: {failure(error, {}).error}")
+        return drawn if isinstance(drawn, Drawing) else Drawing(drawn)
+
+
+def chosen_number(now: Snapshot, name: str, count: int) -> int:
+    """Where a view's slider stands, of `count` places."""
+    return max(min(int(now.choices.get(name, 0)), count - 1), 0)

@@ -1,0 +1,77 @@
+"""The widget that shows a panel, and the copy of it that a saved notebook keeps."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.display import display
+
+from labkit.ui import page, verdict
+from labkit.ui.actions import Actions
+
+_STATIC = Path(__file__).parent / "static"
+_SCRIPTS = ("patch.js", "jupyter.js", "editor.js", "panel.js")  # a widget has one module, so they are joined
+
+
+def _synced() -> Any:
+    return traitlets.Any("").tag(sync=True)
+
+
+class PanelWidget(anywidget.AnyWidget):
+    """Each region is a trait, so only those that change are sent. `heard` counts each page's messages."""
+
+    _esm = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
+    _css = (_STATIC / "panel.css").read_text("utf-8")
+    setup, heard = _synced(), _synced()
+    knobs, tools, verdict, bar, source, kept, tabs, view, code, saved = (_synced() for _ in range(10))
+
+    def __init__(self, actions: Actions) -> None:
+        self._actions, self._model = actions, actions.model
+        self._name = f"saved-{uuid.uuid4().hex}"
+        self._heard: dict[str, int] = {}
+        self._copies: list[Any] = []
+        owner = hashlib.sha256(ascii(self._model.editing.drafts.owner).encode()).hexdigest()
+        setup = {"name": f"lk-{self._name}", "owner": owner, "alone": actions.agenda.alone}
+        with self._model.changing():
+            super().__init__(setup=setup, **self._state())
+            self._model.listeners.append(self._publish)
+        self.on_msg(self._hear)
+
+    def _state(self) -> dict[str, Any]:
+        now = self._model.snapshot()
+        saved = verdict.saved(now, self._name)
+        return page.regions(now, self._actions.agenda.alone) | {"saved": saved, "heard": dict(self._heard)}
+
+    def _hear(self, _: object, message: dict[str, Any], __: object) -> None:
+        with self._model.changing():
+            self._heard[message["page"]] = message["count"]
+            self._actions.perform(message)
+
+    def _publish(self) -> None:
+        if self._actions.agenda.closed:
+            return
+        before = self.saved
+        with self.hold_sync():
+            for name, value in self._state().items():
+                setattr(self, name, value)
+        for handle in filter(None, self._copies if self.saved != before else ()):
+            handle.update(self._copy(), raw=True)
+
+    def _copy(self) -> dict[str, str]:
+        now = self._model.snapshot()
+        return {
+            "text/html": self.saved,
+            "text/plain": f"{verdict.subject_line(now)}: {now.result and now.result.measurement}",
+        }
+
+    def show(self) -> None:
+        show: Any = display
+        bundle: Any = self._repr_mimebundle_()
+        with self._model.changing():
+            show({**bundle[0], "text/plain": ""}, raw=True)
+            self._copies.append(show(self._copy(), raw=True, display_id=True))
