@@ -17,8 +17,8 @@ from browser import jupyterlab, python
 CELL = """
 import os
 os.environ.update(LABKIT_HOME={home!r}, POCL_CACHE_DIR={home!r}, CUDA_CACHE_PATH={home!r})
-import labkit as lk, labkit.ui.agenda
-labkit.ui.agenda._MOST_AHEAD *= {ahead}
+import labkit as lk, labkit.ui.ahead
+labkit.ui.ahead._MOST_AHEAD *= {ahead}
 panel = lk.lab(lk.ops.matmul(lk.tensor("A", (512, 384)), lk.tensor("B", (384, 640)), name="C"))
 panel
 """
@@ -26,18 +26,22 @@ panel
 STEP = """async ([slider, by, timed]) => {
     const text = (selector) => document.querySelector(selector)?.textContent;
     const [source, subject, started] = [text(".lk-code"), text(".lk-subject"), performance.now()];
-    const until = async (test) => {
-        while (!test()) await new Promise((done) => setTimeout(done, 2));
-        await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-        return performance.now() - started;
-    };
+    const until = (test) => new Promise((done) => {
+        const watcher = new MutationObserver(() => {
+            if (!test()) return;
+            watcher.disconnect();
+            requestAnimationFrame(() => setTimeout(() => done(performance.now() - started)));
+        });
+        watcher.observe(slider.closest(".lk-panel"), { subtree: true, attributes: true, characterData: true });
+    });
+    const moved = () => text(".lk-subject") !== subject;
+    const waits = [until(moved), timed && until(() => moved() && document.querySelector(".lk-good"))];
     slider.value = Number(slider.value) + by;
     slider.dispatchEvent(new Event("input", { bubbles: true }));
-    const shown = await until(() => text(".lk-subject") !== subject);
-    const checked = timed && await until(() => document.querySelector(".lk-verdict:not(.lk-plain)"));
+    const [shown, checked] = await Promise.all(waits);
     return text(".lk-code") !== source && [shown, checked];
 }"""
-STEPS, PAUSE, QUICK = 12, 10.0, 0.2
+STEPS, PAUSE, QUICK = 12, 7.0, 0.2
 
 
 def walk(lab: Any, ahead: bool, pause: float, seed: int) -> list[list[float]]:

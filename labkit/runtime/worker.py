@@ -259,15 +259,27 @@ class Worker:
         """Builds, checks and times. A build takes its turn too, since on a CPU it would disturb a timing."""
         case.prepare()
         with self.busy, device_lock(device):
-            result = self.build(device, case, program, timeout) or self.check(timeout)
-            return self.time(timeout, **timing) if result.ok else result
+            return self._measure(device, case, program, timeout, **timing)
 
-    def build_ahead(self, device: Device, case: Case, program: Program, timeout: float) -> None:
-        """Leaves the build with the driver. A CPU's driver compiles at the first launch, so there it is run too."""
-        on_gpu = device.kind == "gpu"
-        with self.busy, device_lock(device), device_lock(None) if on_gpu else contextlib.nullcontext():
-            if self.build(device, case, program) is None and not on_gpu:
-                self.ask("check", (), BUILD_TIMEOUT, timeout)  # which also finds a kernel that spoils memory
+    def _measure(
+        self, device: Device, case: Case, program: Program, timeout: float, **timing: Any
+    ) -> Measurement:
+        result = self.build(device, case, program, timeout) or self.check(timeout)
+        return self.time(timeout, **timing) if result.ok else result
+
+    def measure_ahead(
+        self, device: Device, case: Case, program: Program, timeout: float, cold: bool
+    ) -> Measurement | None:
+        """For a setting that nobody has asked for yet, so it keeps clear of timings on the host too.
+
+        On a GPU a hand-written kernel is only built: it might hang one that drives a display.
+        """
+        if device.kind != "gpu":
+            return self.measure(device, case, program, timeout, cold=cold)
+        with self.busy, device_lock(device), device_lock(None):
+            if program.handwritten:
+                return self.build(device, case, program)
+            return self._measure(device, case, program, timeout, cold=cold)
 
 
 # The panels and kernels of one notebook share a worker, so re-running a cell starts no process.

@@ -37,6 +37,8 @@ class Actions:
 
     def perform(self, message: Mapping[str, Any]) -> None:
         """A message is made by `markup.action`. One from a page that has since changed may come to nothing."""
+        if message["do"] != "hello" or BACKGROUND.attended is None or BACKGROUND.attended.halted:
+            BACKGROUND.attend(self.agenda)
         with self.model.changing():
             if message["do"] not in ("hello", "near"):
                 self.model.complaint = ""
@@ -44,8 +46,6 @@ class Actions:
                 self._perform(message)
             except LabkitError as error:
                 self.model.complaint = str(error)
-        if message["do"] != "hello" or BACKGROUND.attended is None or BACKGROUND.attended.halted:
-            BACKGROUND.attend(self.agenda)
 
     def stop(self) -> None:
         self.model.stop()

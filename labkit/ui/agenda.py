@@ -14,20 +14,20 @@ from labkit.measuring.store import Record
 from labkit.measuring.sweeping import times_by_size
 from labkit.runtime.devices import devices
 from labkit.runtime.measurement import failure
-from labkit.runtime.stopping import POLL_SECONDS, STOP, Stopped, check_stop
-from labkit.runtime.worker import SHARED_WORKER, device_lock
+from labkit.runtime.stopping import POLL_SECONDS, Stopped
+from labkit.runtime.worker import device_lock
 from labkit.scheduling.knobs import describe
 from labkit.ui import markup, plots
+from labkit.ui.ahead import Ahead
 from labkit.ui.background import BACKGROUND, Task, Urgency
 from labkit.ui.model import Model
 from labkit.ui.snapshot import Result, Snapshot, Subject
-from labkit.ui.survey import neighbours, outcome_of
+from labkit.ui.survey import outcome_of
 from labkit.ui.views import VIEWS
 
 _PATIENCE = 1.5  # about what it costs to replace the worker and load its data again
 _PAUSE = 0.5  # after which a person is taken to be reading, not dragging
-_MOST_AHEAD = 12  # a driver keeps 16 builds
-_SLOWEST_AHEAD = 0.5  # seconds; beyond that, building is the small part of the wait
+_MOST_TO_PAINT = 0.3
 
 
 class Agenda:
@@ -38,6 +38,10 @@ class Agenda:
         self.timeout = timeout
         self.alone = alone
         self.seen = self.closed = False
+        self.painting = (
+            False  # whether a page has yet to show the last move. That would disturb a CPU's timing
+        )
+        self.ahead = Ahead(timeout)
         self._sessions: dict[Hashable, Session] = {}
         self._histories: dict[Hashable, Iterator[Record]] = {}
         self._done: set[Hashable] = set()
@@ -93,14 +97,15 @@ class Agenda:
             suggest = partial(self._suggest, subject, now.result)
             yield from self._once(("fix", subject, now.result.made), Urgency.AT_ONCE, suggest)
         if self.seen and any(outlook.stale for outlook in now.outlooks.values()):
-            yield Task(("survey", subject), Urgency.IDLE, partial(self._survey, subject), pause=POLL_SECONDS)
+            yield Task(("survey", subject), Urgency.IDLE, partial(self._survey, subject), pause=_PAUSE)
 
     def _on_the_device(self, now: Snapshot) -> Iterator[Task]:
         subject, result = now.subject, now.result
         for source, known in ((now.source, result), (now.pinned, now.pinned_entry)):
             if source and source.program and source.subject.runs and not known:
                 measure = partial(self._measure, source.subject)
-                yield Task(("measure", source.subject), Urgency.VERDICT, measure, _PATIENCE)
+                pause = _MOST_TO_PAINT * (self.painting and source.subject not in self.ahead)
+                yield Task(("measure", source.subject), Urgency.VERDICT, measure, _PATIENCE, pause)
         for swept in now.to_sweep:
             yield Task(("sweep", swept), Urgency.LATER, partial(self._sweep, swept), _PATIENCE)
         if not (result and now.source.program):
@@ -118,17 +123,9 @@ class Agenda:
             timing = {"patience": _PATIENCE, "pause": _PAUSE}
             roofs = partial(self._find_ceilings, subject)
             yield from self._once(("ceilings", subject.place), Urgency.IDLE, roofs, **timing)
-            if BACKGROUND.attended is self and (result.measurement.seconds or 0) < _SLOWEST_AHEAD:
-                for other in self._next_steps(now):
-                    build = partial(self._build_ahead, other, result)
-                    yield from self._once(("ahead", subject, other), Urgency.AHEAD, build, **timing)
-
-    def _next_steps(self, now: Snapshot) -> list[Subject]:
-        """One step of each knob, that of the knob which was moved last first."""
-        names = sorted(now.outlooks, key=lambda name: name != self.model.last_moved)
-        movable = (name for name in names if not now.outlooks[name].inert)
-        steps = (other for name in movable for other in neighbours(now.subject, name, now.knobs[name], 1))
-        return [other for other in steps if not self.model.result(other)][:_MOST_AHEAD]
+            for other in self.ahead.wanted(now, self.model.last_moved) if BACKGROUND.attended is self else ():
+                measure = partial(self.ahead.measure, self.session(other), other, result)
+                yield from self._once(("ahead", subject, other), Urgency.AHEAD, measure, **timing)
 
     # The work
 
@@ -172,18 +169,17 @@ class Agenda:
         try:
             session = self.session(subject)
             job, again = session.job(subject.setting), subject in model.to_repeat
-            known = (
-                None
-                if again
-                else session.stored(job.with_cold_caches() if subject.cold else job, self.timeout)
-            )
-            if known is None:
+            filed = job.with_cold_caches() if subject.cold else job
+            known = None if again else session.stored(filed, self.timeout)
+            ready = self.ahead.take(subject) if not (known or again) else None
+            found = known or (ready and session.record(filed, ready, self.timeout))
+            if found is None:
                 session.prepare(job, left)  # the next setting needs it too, so a knob does not stop it
                 if left() or all(task.key != ("measure", subject) for task in self.tasks()):
                     return
                 if again:
                     session.forget_numpy()
-            found = known or session.measure(job, self.timeout, subject.cold)
+                found = session.measure(job, self.timeout, subject.cold)
         except Stopped:
             raise
         except Exception as error:
@@ -249,14 +245,3 @@ class Agenda:
         found = ceilings(subject.device)
         with self.model.changing():
             self.model.ceilings[subject.device] = found
-
-    def _build_ahead(self, subject: Subject, beside: Result) -> None:
-        session = self.session(subject)
-        with device_lock(None):
-            job = session.job(subject.setting)
-            if session.stored(job.with_cold_caches() if subject.cold else job, self.timeout):
-                return
-            session.prepare(job, STOP.get())
-        check_stop()
-        timeout = min(1 + 10 * (beside.measurement.seconds or 0), self.timeout)
-        SHARED_WORKER.build_ahead(subject.device, job.case, job.program, timeout)

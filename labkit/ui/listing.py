@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from pygments import token
@@ -23,18 +23,29 @@ _CLASSES = (
 _MOST_LINES = 3000
 
 
-@lru_cache(maxsize=16)
-def _highlighted(source: str, language: str) -> list[Html]:
+@cache
+def _lexer(language: str) -> Any:
+    return get_lexer_by_name(language, stripnl=False)
+
+
+@lru_cache(maxsize=4096)
+def _lexed(text: str, language: str) -> list[Html]:
     """Each line, without the spaces that it starts with."""
     lines: list[list[object]] = [[]]
-    lexer: Any = get_lexer_by_name(language, stripnl=False)
-    for kind, text in lexer.get_tokens(source):
+    for kind, token_text in _lexer(language).get_tokens(f"{text}\n"):
         style = next((name for family, name in _CLASSES if kind in family), None)
-        for n, part in enumerate(text.split("\n")):
+        for n, part in enumerate(token_text.split("\n")):
             lines += [[] for _ in range(n > 0)]
             if part := part if lines[-1] else part.lstrip(" "):
                 lines[-1].append(tag(f"span.{style}", part) if style else part)
     return [join(line) for line in lines[:-1]]
+
+
+def _highlighted(lines: Sequence[str], language: str) -> list[Html]:
+    """A knob changes few lines, so they are lexed apart, unless a comment or a macro spans several."""
+    whole = "\n".join(lines)
+    pieces = [whole] if "/*" in whole or "\\\n" in whole else lines
+    return [line for piece in pieces for line in _lexed(piece, language)]
 
 
 def _changed(old: str, new: Sequence[str]) -> set[int]:
@@ -54,10 +65,10 @@ def _listing(
     steps: Sequence[Sequence[int]],
     marks: tuple[tuple[int, str], ...],
 ) -> Html:
-    every = source.split("\n")
+    every = source.removesuffix("\n").split("\n")
     lines, notes, rows = every[:_MOST_LINES], dict(marks), []
     changed = _changed(before, lines)
-    for n, (text, line) in enumerate(zip(lines, _highlighted("\n".join(lines), language), strict=False)):
+    for n, (text, line) in enumerate(zip(lines, _highlighted(lines, language), strict=False)):
         depth = len(text) - len(text.lstrip(" "))
         style = "faulty" if n + 1 in notes else "changed" if n in changed else ""
         made_by = " ".join(map(str, steps[n])) if n < len(steps) and steps[n] else None

@@ -13,6 +13,7 @@ from IPython.display import display
 
 from labkit.ui import page, verdict
 from labkit.ui.actions import Actions
+from labkit.ui.background import BACKGROUND
 
 _STATIC = Path(__file__).parent / "static"
 _SCRIPTS = ("patch.js", "jupyter.js", "editor.js", "panel.js")  # a widget has one module, so they are joined
@@ -35,6 +36,7 @@ class PanelWidget(anywidget.AnyWidget):
         self._name = f"saved-{uuid.uuid4().hex}"
         self._heard: dict[str, int] = {}
         self._copies: list[Any] = []
+        self._page_saves = False  # whether a page keeps the copies up to date, at less cost
         owner = hashlib.sha256(ascii(self._model.editing.drafts.owner).encode()).hexdigest()
         setup = {"name": f"lk-{self._name}", "owner": owner, "alone": actions.agenda.alone}
         with self._model.changing():
@@ -48,8 +50,14 @@ class PanelWidget(anywidget.AnyWidget):
         return page.regions(now, self._actions.agenda.alone) | {"saved": saved, "heard": dict(self._heard)}
 
     def _hear(self, _: object, message: dict[str, Any], __: object) -> None:
+        agenda = self._actions.agenda
+        if message["do"] == "painted":
+            agenda.painting = False
+            return BACKGROUND.wake(agenda)
         with self._model.changing():
+            agenda.painting |= message["do"] not in ("hello", "near")
             self._heard[message["page"]] = message["count"]
+            self._page_saves |= message.get("saves", False)
             self._actions.perform(message)
 
     def _publish(self) -> None:
@@ -59,7 +67,7 @@ class PanelWidget(anywidget.AnyWidget):
         with self.hold_sync():
             for name, value in self._state().items():
                 setattr(self, name, value)
-        for handle in filter(None, self._copies if self.saved != before else ()):
+        for handle in filter(None, self._copies if self.saved != before and not self._page_saves else ()):
             handle.update(self._copy(), raw=True)
 
     def _copy(self) -> dict[str, str]:

@@ -15,6 +15,7 @@ from panels import control, do, press, shown
 
 import labkit as lk
 from labkit.backends.registry import BACKENDS
+from labkit.measuring.store import store
 from labkit.problems.base import Problem
 from labkit.runtime import devices
 from labkit.runtime.cases import Case
@@ -410,14 +411,12 @@ def test_a_fix_does_not_wait_for_the_sanitizer_on_the_old_text(monkeypatch):
     assert panel.wait().ok and "no race" in shown(panel, "view") and not shown(panel, "view").having("stale")
 
 
-def test_neighbours_are_built_ahead_but_not_timed_and_never_while_anything_is(monkeypatch):
-    built = []
-    monkeypatch.setattr(
-        Worker, "build_ahead", lambda _, device, case, program, timeout: built.append(program.source)
-    )
+def test_neighbours_are_measured_ahead_but_never_while_anything_is_timed(monkeypatch):
     monkeypatch.setattr("labkit.ui.agenda.ceilings", lambda _: (1e9, 1e9))
     panel = lk.lab(widths, knobs={"width": 2})
     panel.wait()
+    built, build = [], Worker.build
+    monkeypatch.setattr(Worker, "build", lambda *args: built.append(args[3].source) or build(*args))
     BACKGROUND.cell_started()
     do(panel, "near")
     time.sleep(1)
@@ -425,9 +424,14 @@ def test_neighbours_are_built_ahead_but_not_timed_and_never_while_anything_is(mo
         BACKGROUND.cell_ended()
         time.sleep(1)
         assert built == []
-    until(lambda: len(built) == 2)
-    assert built == [lk.source(widths(4)), lk.source(widths(1))] and len(panel.trials) == 1
-    panel.close()
+    until(lambda: not list(panel._agenda.tasks()))
+    assert built == [lk.source(widths(4)), lk.source(widths(1))]
+    assert len(panel.trials) == len(store().everything()) == 1
+    panel._agenda.seen = False
+    panel.set(width=4)
+    assert panel.wait().status == "ok" and len(built) == len(store().everything()) == 2
+    press(panel, "Re-measure")
+    assert panel.wait().status == "ok" and len(built) == 3
 
 
 def test_a_kernel_that_is_built_ahead_cannot_hang_or_spoil_the_next():

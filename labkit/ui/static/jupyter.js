@@ -22,13 +22,25 @@ function watchKernel(model, gone) {
   return () => signals.forEach((signal) => signal?.disconnect(hear));
 }
 
-// Once the tab has been reloaded, JupyterLab no longer knows which output Python's updates are for.
-function updateSavedCopy(model) {
-  const [html, { name }] = [model.get("saved"), model.get("setup")];
-  for (const cell of model.widget_manager?.context?.model.cells ?? [])
-    for (let n = 0; n < (cell.outputs?.length ?? 0); n++) {
-      const held = [cell.outputs.get(n).data["text/html"] ?? ""].flat().join("");
-      if (held.includes(name) && held !== html)
-        cell.outputs.set(n, { output_type: "display_data", data: { "text/html": html }, metadata: {} });
-    }
+// Keeps the notebook's saved copy of the panel up to date: soon after a change, and before any save. Python
+// could not, once the tab has been reloaded. Gives a function that stops it; or nothing, outside JupyterLab.
+function keepSavedCopy(model) {
+  const context = model.widget_manager?.context;
+  if (!context?.model?.cells) return undefined;
+  const update = () => {
+    const [html, { name }] = [model.get("saved"), model.get("setup")];
+    for (const cell of context.model?.cells ?? [])
+      for (let n = 0; n < (cell.outputs?.length ?? 0); n++) {
+        const held = [cell.outputs.get(n).data["text/html"] ?? ""].flat().join("");
+        if (held.includes(name) && held !== html)
+          cell.outputs.set(n, { output_type: "display_data", data: { "text/html": html }, metadata: {} });
+      }
+  };
+  let timer;
+  const soon = () => (clearTimeout(timer), (timer = setTimeout(update, 1000)));
+  const saving = (_, state) => state === "started" && update();
+  context.saveState.connect(saving);
+  model.on("change:saved", soon);
+  soon();
+  return () => context.saveState.disconnect(saving);
 }

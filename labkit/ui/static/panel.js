@@ -18,6 +18,7 @@ function connect(model, changed) {
   const held = new Map();
   let count = 0;
   let needed = 0; // the last message that could change what is shown
+  let painted = 0;
   const post = (message) => model.send({ ...message, page, count: ++count });
   const heard = () => model.get("heard")[page] ?? 0;
   const release = () => {
@@ -32,6 +33,12 @@ function connect(model, changed) {
       else release(), post(message), (needed = count);
       if (heard() >= needed) release();
       changed(message);
+    },
+    // Python waits for this before it times anything.
+    afterPaint() {
+      if (heard() < needed || painted === needed) return;
+      const shown = (painted = needed);
+      requestAnimationFrame(() => setTimeout(() => shown === needed && post({ do: "painted" })));
     },
     resume: () => heard() >= needed && release(),
   };
@@ -97,6 +104,7 @@ function render({ model, el }) {
     light(moved);
     editor?.update(() => model.get("code").editor, link.caughtUp, wantsFocus);
     wantsFocus &&= !caughtUp;
+    link.afterPaint();
     showState();
   }
 
@@ -150,12 +158,11 @@ function render({ model, el }) {
 
   if (!alone) editor = draftEditor(find(".lk-editor"), owner, (message) => gone || link.send(message), showState);
   const unwatch = watchKernel(model, () => ((gone = true), showState()));
+  const unkeep = keepSavedCopy(model);
   model.on("change", draw);
-  model.on("change:saved", () => setTimeout(updateSavedCopy, 0, model));
-  link.tell({ do: "hello" });
+  link.tell({ do: "hello", saves: Boolean(unkeep) });
   draw();
-  updateSavedCopy(model);
-  return () => (unwatch(), editor?.destroy());
+  return () => (unwatch(), unkeep?.(), editor?.destroy());
 }
 
 export default { render };
