@@ -152,6 +152,7 @@ VALID = {
     "Kernel.export": dict(folder="exported", inputs={"x": DATA}),
     "Study.export": dict(path="trials.csv"),
     "Study.plot": {},
+    "Panel.edit": dict(source="__kernel void k() {}"),
     "Panel.set": dict(knobs={"tile": 4}),
     **dict.fromkeys(["Panel.wait", "Panel.close", "Exercise.hint", "Exercise.solution"], {}),
     "Exercise.check": dict(answer=PLAIN),

@@ -104,13 +104,15 @@ class _Remedies:
         return self.across_groups(s, [*rest, row, column], [y, x]), column
 
     def staged(self, arrays: Sequence[str], depth: int, down: str | None = None) -> Schedule:
-        """Through local tiles. With a `depth`, each serves that many terms, or a pass of the outer sum.
+        """Through local tiles. With a `depth`, each serves that many terms, or some passes of the outer sum.
 
         A stage that binds no loop first gets tiles of results, along its last loop and `down`.
         """
         s, at = self.tiled(self.free[-1], down) if down else (self.s, self.groups[-1])
-        if depth and self.sums[1:]:
-            at = self.sums[0]
+        inner = math.prod(self.loops[name].var.extent.hi for name in self.sums[1:])
+        if depth and inner > 1:  # a barrier for every few terms would cost more than the tile saves
+            passes = 1 << int(_MOST_STAGED_TERMS // inner // 2).bit_length()
+            s, at, _ = self.split(s, self.sums[0], passes) if passes > 1 else (s, self.sums[0], "")
         elif depth:
             s, at, _ = self.split(s, self.sums[0], depth)
         for array in arrays:

@@ -29,7 +29,12 @@ _MOST_SOURCE = 60_000  # characters compiled for knobs, and as many for steps, w
 def _cures(found: Finding, before: Analysis, after: Analysis) -> bool:
     cost = before.slowdown(found) - 1
     eased = cost > 0 and after.slowdown(found) - 1 <= _MOST_LEFT * cost
-    return eased and after.cycles * _LEAST_GAIN <= before.cycles
+    # The estimate flatters a GPU with idle units: a matmul that it put 1.4 times ahead ran 1.8 times slower.
+    idle = [
+        max((f.slowdown for f in x.findings if f.cause == "too few groups"), default=1)
+        for x in (before, after)
+    ]
+    return eased and idle[1] <= _LEAST_GAIN * idle[0] and after.cycles * _LEAST_GAIN <= before.cycles
 
 
 def _users_schedule(problem: Problem, setting: Setting, own: Target) -> Schedule | None:

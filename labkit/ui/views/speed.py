@@ -160,11 +160,12 @@ def _roofline(now: Snapshot) -> Html:
     line = [(x, min(x * bandwidth, peak) / 1e9) for x in (across.low, ridge, across.high)]
     up = charts.log_axis("GFLOP/s", [line[0][1], peak / 1e9, *(p.y for p in points)], "{:,g}".format)
     keys = {style: KEYS[style] for style in ("best", "right", "unproven", "now")}
-    cached = (
-        any(p.y > 1.05 * p.x * bandwidth / 1e9 for p in points)
-        and " A point above the slope is served by a cache."
+    cached = any(p.y > 1.05 * p.x * bandwidth / 1e9 for p in points)
+    matrix = any(p.y > 1.2 * peak / 1e9 for p in points)
+    above = (
+        " Above the slope, a cache is serving the loads." * cached + " Tensor cores pass the peak." * matrix
     )
-    return join(charts.chart("Roofline", across, up, points, keys, {"roof": line}), note(roofs, cached))
+    return join(charts.chart("Roofline", across, up, points, keys, {"roof": line}), note(roofs, above))
 
 
 def _timeline(now: Snapshot) -> Hashable:
