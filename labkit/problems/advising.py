@@ -24,17 +24,19 @@ Change = TypeVar("Change")
 _LEAST_GAIN = 1.1  # in the estimate as a whole
 _MOST_LEFT = 0.7  # of the finding's own cost
 _MOST_SOURCE = 60_000  # characters compiled for knobs, and as many for steps, which bounds the time
+# Changes that brought these on were estimated to gain, and ran 2 to 3 times slower. So none may.
+_UNDERRATED = ("too few groups", "barriers")
+
+
+def _worst(analysis: Analysis, cause: str) -> float:
+    return max((found.slowdown for found in analysis.findings if found.cause == cause), default=1)
 
 
 def _cures(found: Finding, before: Analysis, after: Analysis) -> bool:
     cost = before.slowdown(found) - 1
     eased = cost > 0 and after.slowdown(found) - 1 <= _MOST_LEFT * cost
-    # The estimate flatters a GPU with idle units: a matmul that it put 1.4 times ahead ran 1.8 times slower.
-    idle = [
-        max((f.slowdown for f in x.findings if f.cause == "too few groups"), default=1)
-        for x in (before, after)
-    ]
-    return eased and idle[1] <= _LEAST_GAIN * idle[0] and after.cycles * _LEAST_GAIN <= before.cycles
+    safe = all(_worst(after, cause) <= _LEAST_GAIN * _worst(before, cause) for cause in _UNDERRATED)
+    return eased and safe and after.cycles * _LEAST_GAIN <= before.cycles
 
 
 def _users_schedule(problem: Problem, setting: Setting, own: Target) -> Schedule | None:

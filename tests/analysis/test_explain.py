@@ -106,6 +106,20 @@ def test_advised_steps_can_be_pasted_cure_the_cause_and_give_the_right_result(s,
     assert lk.build(better).measure(repeats=1).status == "ok"
 
 
+def test_no_advice_leaves_a_gpu_idle_or_brings_barriers_to_a_cpu():
+    product = lk.ops.matmul(lk.tensor("A", (512, 512)), lk.tensor("B", (512, 512)))
+    s = lk.schedule(product)
+    assert "too few groups" not in by_cause(pasted(s, by_cause(s, "nvidia")["reuse"]), "nvidia")
+
+    def tiled(cache=lk.knob(False, True)):
+        own = s.split("i", 8).split("j", 8).split("k", 8).reorder("io", "jo", "ii", "ji", "ko", "ki")
+        own = own.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+        return own.cache_read("A", "local", at="ko").cache_read("B", "local", at="ko") if cache else own
+
+    findings = lk.explain(tiled, "cpu").findings
+    assert findings and not any(found.knobs for found in findings)
+
+
 def test_padding_is_advised_by_the_amount_that_parts_the_rows_of_a_warp():
     s = box(2).cache_read("x", "local", at="jo")
     pad = int(re.fullmatch(r"\.pad_cache\('x_local', (\d+)\)", by_cause(s)["bank conflict"].steps)[1])
