@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +45,7 @@ _TIMED_SAMPLE, _OTHER_SAMPLE = 0.1, 0.02
 _PERTURBED = 4.0  # for evaluating a deep graph again, where nothing else can tell
 _ALL_OTHERS = 0.7  # for the other sets together, where samples cannot make them cheap
 _TOO_MUCH = 30.0
+_LEAST_SECONDS_A_STAGE = 0.001  # walking a stage takes some 0.1 ms, which a numpy user would not pay
 _NUMPY_SECONDS = 3.0
 
 _FEW_SAMPLED, _MOST_OTHER_RESULTS = 256, 1 << 19
@@ -276,21 +278,29 @@ def with_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> list[Any]:
 
     It goes in pieces only where numpy's temporaries would be larger than any input or output.
     """
-    plan = ReferencePlan(algorithm, values, fuse=False)
+    return _plain_work(ReferencePlan(algorithm, values, fuse=False), values)()
+
+
+def _plain_work(plan: ReferencePlan, values: Mapping[str, Any]) -> Callable[[], list[Any]]:
     evaluator = Evaluator(plan, values, Plain(), max(1 << 22, plan.most_elements))
-    with np.errstate(all="ignore"):
-        return [made.value for made in evaluator.outputs({}, threads=False, routines=True).values()]
+
+    def work() -> list[Any]:
+        with np.errstate(all="ignore"):
+            return [made.value for made in evaluator.outputs({}, threads=False, routines=True).values()]
+
+    return work
 
 
-def run_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> bool:
-    """Runs `with_numpy`, for its time. False if that would take, or has taken, more than a few seconds."""
-    if ReferencePlan(algorithm, values, fuse=False).seconds({}, plain=True) > _NUMPY_SECONDS:
-        return False
-    deadline = time.monotonic() + 2 * _NUMPY_SECONDS
-    stopped = STOP.get()
-    try:
-        with stopping_when(lambda: time.monotonic() > deadline or stopped()):
-            with_numpy(algorithm, values)
-    except (Stopped, MemoryError):
-        return False
-    return True
+def time_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> float | None:
+    """The seconds of `with_numpy`, less its planning. None if they are too many to wait for, or too few to trust."""
+    plan = ReferencePlan(algorithm, values, fuse=False)
+    if plan.seconds({}, plain=True) > _NUMPY_SECONDS:
+        return None
+    deadline, stopped = time.monotonic() + 2 * _NUMPY_SECONDS, STOP.get()
+    with suppress(Stopped, MemoryError), stopping_when(lambda: time.monotonic() > deadline or stopped()):
+        work = _plain_work(plan, values)
+        started = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - started
+        return seconds if seconds >= _LEAST_SECONDS_A_STAGE * len(algorithm.stages) else None
+    return None

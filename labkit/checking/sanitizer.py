@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from labkit.backends.opencl.build_log import own_place
+from labkit.backends.opencl.build_log import own_place, with_own_lines
 from labkit.backends.opencl.target import with_opencl
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
@@ -106,6 +106,7 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
         faults = faults_in(log.read_text(errors="replace") if log.exists() else "", marked)
     if not result.ok and not faults:
         smaller = " Oclgrind is slow: give it a smaller problem." if result.status == "timeout" else ""
-        raise LabkitError(f"Oclgrind could not run the kernel: {result.error}{smaller}")
+        said = with_own_lines((result.error or "").replace("input.cl:", "<source>:"), marked)
+        raise LabkitError(f"Oclgrind could not run the kernel: {said}{smaller}")
     coverage = "It ran the first and last work-group of each launch." if quick else "It ran every work-group."
     return Report(program.source, faults, coverage)

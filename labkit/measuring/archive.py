@@ -65,11 +65,16 @@ class ProblemRecords:
     def can_compile(self, setting: Setting) -> bool:
         return self._program_key(setting) is not None
 
-    def is_own(self, record: Record) -> bool:
-        """Whether it is of a setting on offer, with no edit since. The compiler may have changed."""
+    def is_own(self, record: Record, listed: bool = True) -> bool:
+        """Whether it is of a setting on offer, with no edit since. The compiler may have changed.
+
+        Unless it must be `listed`, a value that was typed in counts too.
+        """
         setting = record.knobs
         same_knobs = setting.keys() == self.knobs.keys()
-        if not same_knobs or any(setting[name] not in knob.values for name, knob in self.knobs.items()):
+        if not same_knobs or (
+            listed and any(setting[name] not in self.knobs[name].values for name in setting)
+        ):
             return False
         if not record.key.recipe:  # the first check's rows have only a name and a program to go by
             return record.name == self.problem.name or record.key.program == self._program_key(setting)
@@ -77,9 +82,9 @@ class ProblemRecords:
             return record.key.recipe == self.recipe_key(setting)
         return False
 
-    def is_current(self, record: Record) -> bool:
+    def is_current(self, record: Record, listed: bool = True) -> bool:
         """Whether its time and verdict are those of today's program and check."""
-        if record.check != CHECK or not self.is_own(record):
+        if record.check != CHECK or not self.is_own(record, listed):
             return False
         return record.key.program == self._program_key(record.knobs)
 

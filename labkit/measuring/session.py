@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -109,13 +108,15 @@ class Session:
         known = self.stored(job.with_cold_caches() if cold else job, timeout)
         return known or self.measure(job, timeout, cold)
 
-    def history(self, job: Job, recent: int = 100, fastest: int = 20) -> Iterator[Record]:
+    def history(
+        self, job: Job, recent: int = 100, fastest: int = 20, listed: bool = True
+    ) -> Iterator[Record]:
         """Verdicts that still hold, on the inputs of `job`: the best, then the most recent first."""
         key = job.key
         rows = store().fastest(key.problem, key.device, key.inputs, 5 * fastest)[:fastest]
         rows += store().recent(key.problem, key.device, recent)
         for found in {row.key: row for row in rows if is_verdict(row)}.values():
-            if found.key.inputs == key.inputs and self.archive.is_current(found):
+            if found.key.inputs == key.inputs and self.archive.is_current(found, listed):
                 others = store().of_data(found.key, found.data)
                 newest = next((x for x in others if x.check == CHECK and is_decisive(x)), found)
                 if newest.made <= found.made or newest.ok == found.ok:
@@ -125,17 +126,16 @@ class Session:
         self._numpy_seconds.clear()
 
     def numpy_seconds(self, job: Job) -> float | None:
-        """The best of a few runs of the same work in numpy; None if that is too much work."""
+        """The best of a few runs of the same work in numpy; None if that is too much work, or too little."""
         baseline = job.case.baseline
         if baseline and job.case_id not in self._numpy_seconds:
             times: list[float] = []
             with device_lock(None):
                 while len(times) < 5 and sum(times) < 0.3:
                     check_stop()
-                    started = time.perf_counter()
-                    if baseline() is False:
+                    times.append(baseline() or 0)
+                    if not times[-1]:
                         break
-                    times.append(time.perf_counter() - started)
             check_stop()
-            self._numpy_seconds[job.case_id] = min(times, default=None)
+            self._numpy_seconds[job.case_id] = min(times) or None
         return self._numpy_seconds.get(job.case_id)

@@ -9,7 +9,7 @@ from typing import Any
 
 from labkit.analysis.work import flops, traffic
 from labkit.checking.inputs import inputs_for
-from labkit.checking.reference import check_for, run_numpy
+from labkit.checking.reference import check_for, time_numpy
 from labkit.compiler import Compiled, compile_schedule
 from labkit.errors import LabkitError, ignoring_refusals
 from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
@@ -130,7 +130,7 @@ class Expression(Problem):
             values = inputs_for(algorithm, options.inputs, target)
             self._cases = dict(list(self._cases.items())[-1:])
             check = partial(check_for, algorithm, values, options.inputs, target, options.rtol, options.atol)
-            with_numpy = partial(run_numpy, algorithm, values)
+            with_numpy = partial(time_numpy, algorithm, values)
             work = flops(algorithm, values), traffic(algorithm, values)
             self._cases[key] = Case(values, check, f"{key[0]} {options.salt}", with_numpy, *work)
         return self._cases[key]

@@ -198,7 +198,8 @@ class FunctionObject(Problem):
                 options.rtol,
                 options.atol,
             )
-            nbytes = sum(values[a.buffer.name].nbytes * (1 + (a.role == "inout")) for a in made.module.arrays)
+            passed = (array.buffer.name for array in made.module.arrays)
+            nbytes = sum(values[name].nbytes * (1 + (made.written.get(name) is False)) for name in passed)
             case = Case(values, meaning.check, self.identity(target) + options.salt, nbytes=nbytes)
             self._case = options, made, case
         return self._case[2]

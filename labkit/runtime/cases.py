@@ -73,7 +73,9 @@ class Case:
     values: dict[str, Any]
     reference: Callable[[], Check] = field(default=Check, repr=False)
     salt: str = ""  # whatever else decides the verdict: the algorithm, the tolerances
-    baseline: Callable[[], bool] | None = None  # does the same work in numpy; False if that takes too long
+    baseline: Callable[[], float | None] | None = (
+        None  # times the same work in numpy, unless that takes too long
+    )
     flops: float | None = None
     nbytes: float | None = None
 

@@ -35,7 +35,7 @@ _MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 1 << 19, 1 << 15
 _BUILDS_A_LIFE = 100
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT")  # no kernel causes these
 _SPOILING = ("launch error", "out of bounds", "internal error")  # a worker's context, or its memory
-_STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try lk.sanitize."
+_STRAY_ACCESS = "A kernel that reads or writes far out of bounds does this; try Sanitize, or lk.sanitize."
 
 
 @contextlib.contextmanager

@@ -97,7 +97,12 @@ class Agenda:
             suggest = partial(self._suggest, subject, now.result)
             yield from self._once(("fix", subject, now.result.made), Urgency.AT_ONCE, suggest)
         if self.seen and any(outlook.stale for outlook in now.outlooks.values()):
-            yield Task(("survey", subject), Urgency.IDLE, partial(self._survey, subject), pause=_PAUSE)
+            yield Task(
+                ("survey", subject),
+                Urgency.IDLE,
+                partial(self._survey, subject, now.choices["target"]),
+                pause=_PAUSE,
+            )
 
     def _on_the_device(self, now: Snapshot) -> Iterator[Task]:
         subject, result = now.subject, now.result
@@ -147,12 +152,12 @@ class Agenda:
             with self.model.changing():
                 self.model.amend(subject, result, measurement=advised, fix=fix)
 
-    def _survey(self, subject: Subject) -> None:
+    def _survey(self, subject: Subject, explained_for: str) -> None:
         survey, started = self.model.survey, time.monotonic()
         found = {}
         with device_lock(None):
-            for other in survey.missing(subject, subject.problem.knobs(subject.target)):
-                found[other] = outcome_of(other)
+            for other in survey.missing(subject, explained_for):
+                found[other, explained_for] = outcome_of(other, explained_for)
                 if time.monotonic() - started > POLL_SECONDS:
                     break
         with self.model.changing():
@@ -217,9 +222,8 @@ class Agenda:
         with ignoring_refusals():
             if series not in self._histories:
                 job = self.session(subject).job(subject.setting)
-                self._histories[series] = self.session(subject).history(
-                    job.with_cold_caches() if subject.cold else job
-                )
+                filed = job.with_cold_caches() if subject.cold else job
+                self._histories[series] = self.session(subject).history(filed, listed=False)
             for record in self._histories[series]:
                 found.append(record)
                 if time.monotonic() - started > POLL_SECONDS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from labkit.scheduling.knobs import Knob
@@ -11,7 +12,7 @@ from labkit.ui.snapshot import Outlook, Place, Snapshot
 from labkit.ui.survey import values_of
 from labkit.ui.views import VIEWS
 
-_MOST_TICKS, _MOST_NAMED_TICKS = 33, 8
+_MOST_TICKS, _LONG_NAME = 33, 14
 
 
 def place_name(place: Place) -> str:
@@ -45,7 +46,8 @@ def _slider(name: str, values: list[Any], value: Any, outlook: Outlook, **common
         aria_valuetext=f"{value}{', refused' * (value in outlook.refusals)}",
         **common,
     )
-    styles = f"{'named' * (len(values) <= _MOST_NAMED_TICKS)}.{'stale' * outlook.stale}"
+    width = len(values) * (1 + max(len(str(x)) for x in values))  # in characters, to name every tick
+    styles = f"{'named' if width <= 20 else 'named-if-wide' * (width <= 44)}.{'stale' * outlook.stale}"
     return tag("div.slider", track, tag(f"div.ticks.{styles}", ticks))
 
 
@@ -71,8 +73,13 @@ def _knob(name: str, knob: Knob, value: Any, outlook: Outlook, locked: bool) -> 
             "input.value", type="text", value=value, aria_label=f"{name}, as a number", **does, **common
         )
         control = box, len(values) > 1 and _slider(name, values, value, outlook, **does, **common)
-    help = tag("div.help", knob.help.partition(". ")[0], title=knob.help)
-    return tag("div.knob", tag("div.control", tag("b", name, title=name), control), help, data_knob=name)
+    help = tag("div.help", re.split(r"\. (?=[A-Z])", knob.help)[0], title=knob.help)
+    return tag(
+        f"div.knob.{'long' * (len(name) > _LONG_NAME)}",
+        tag("div.control", tag("b", name, title=name), control),
+        help,
+        data_knob=name,
+    )
 
 
 def knobs(now: Snapshot) -> Html:
@@ -98,7 +105,7 @@ def is_busy(now: Snapshot) -> bool:
 def tools(now: Snapshot) -> Html:
     subject, best = now.subject, now.best
     places = {name: name for name in map(place_name, now.places)}
-    tuning = now.tuning if now.tuning_now else None
+    tuning = now.tuning_now
     tunable = subject.runs and bool(subject.setting) and not tuning
     cold = _switch("Cold caches", subject.cold, action("cold"), disabled=not subject.runs)
     return tag(
@@ -110,7 +117,7 @@ def tools(now: Snapshot) -> Html:
             "Best", action("best"), title=best and f"Go to {best.label or 'the original'}", disabled=not best
         ),
         button(
-            f"Tuning {tuning.fraction:.0%}" if tuning else "Tune",
+            "Tuning…" if tuning else "Tune",
             action("tune"),
             "tune",
             disabled=not tunable,

@@ -232,7 +232,9 @@ def _request(access: Access) -> str:
     local = access.scope == "local"
     cost = counted(access.transactions, "cycle" if local else "sector")
     cost += f", where {access.ideal} would do" if access.waste > 1 else ", with no conflict" * local
-    apart = f"{access.gap:,} B apart" if access.gap else "at one address"
+    places = len(set(access.addresses))
+    shared = f"at {places} addresses " * (places < len(access.addresses))
+    apart = f"{shared}{access.gap:,} B apart" if access.gap else "at one address"
     pattern = f"{counted(len(access.addresses), 'work-item')}, {access.width} B each"
     pattern += f", {apart}" * (len(access.addresses) > 1)
     picture = (_banks if local else _sectors)(access, f"{access.kind} {access.name}: {cost}")

@@ -55,21 +55,28 @@ class Editing:
         return self._bases[key]
 
     def _open(self, base: Editable, text: str) -> None:
-        origin = (
-            (base.target.name, base.setting)
-            if base is not self.original and isinstance(base, Edited)
-            else None
-        )
-        fresh = Draft.new(text, *(origin or ("", {})))
+        """Under a new id, so that no two editors ever write to one draft."""
+        fresh = Draft.new(text, "", {})
+        if isinstance(base, Edited) and base is not self.original:
+            fresh = Draft.new(text, base.target.name, base.setting)
         same = (
             d for d in self.drafts.all() if (d.text, d.target, d.knobs) == (text, fresh.target, fresh.knobs)
         )
-        self.draft, self._base, self._typed = next(same, fresh), base, False
-        self._save()
+        self.draft, self._base, self._typed = fresh, base, False
+        self.drafts.open = fresh.id
+        self._save(next(same, None))
 
-    def _save(self) -> None:
-        assert self.draft
-        (self.drafts.save if self.touched else self.drafts.delete)(self.draft)
+    def _save(self, successor_of: Draft | None = None) -> None:
+        assert self.draft and self._base
+        old = set(self._base.text.split("\n"))
+        change = next(
+            (line.strip() for line in self.draft.text.split("\n") if line.strip() and line not in old), ""
+        )
+        self.draft = replace(self.draft, change=change[:200])
+        if self.touched:
+            self.drafts.save(self.draft, successor_of)
+        else:
+            self.drafts.delete(self.draft)
 
     def begin(self, subject: Subject) -> None:
         if self.draft is None:
@@ -78,6 +85,7 @@ class Editing:
 
     def close(self) -> None:
         self.draft = self._base = None
+        self.drafts.open = ""
 
     def type(self, draft: Draft) -> None:
         """Text for a draft that is no longer open, which was on its way or could not be sent, is kept too."""

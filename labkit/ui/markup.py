@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -47,7 +48,11 @@ def plural(count: int, noun: str) -> str:
 
 
 def sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+    """A message may start with the user's name for a loop or a knob, so only a plain word gets a capital."""
+    text = re.sub(
+        r"^(?:the|this|these|there|nothing|a(?= [a-z]+-))\b", lambda word: word[0].capitalize(), text
+    )
+    return f"{text.rstrip('.')}."
 
 
 def note(*children: object) -> Html:

@@ -228,6 +228,8 @@ class Model:
     def _take_snapshot(self) -> Snapshot:
         now, editing = self.subject, self.editing
         knobs, setting = self._setting_at(now.place)
+        if editing.draft and editing.draft.knobs and editing.draft.knobs.keys() == knobs.keys():
+            setting = editing.draft.knobs
         timeline = [
             e for e in self._entries.values() if (e.subject.place, e.subject.cold) == (now.place, now.cold)
         ]
@@ -248,7 +250,10 @@ class Model:
             places=tuple(self.places),
             knobs=knobs,
             setting=setting,
-            outlooks={name: self.survey.outlook(now, name, knob) for name, knob in own.items()},
+            outlooks={
+                name: self.survey.outlook(now, self.choices["target"], name, knob)
+                for name, knob in own.items()
+            },
             generated=editing.drafts.owner.generated,
             draft=editing.draft,
             unbuilt=editing.draft is not None and editing.draft.text != self.source.text,

@@ -10,6 +10,7 @@ from labkit.backends.opencl.build_log import messages_by_line
 from labkit.backends.opencl.target import takes_opencl
 from labkit.problems.edited import Editable
 from labkit.problems.sources import marked_name
+from labkit.scheduling.knobs import describe
 from labkit.ui import controls
 from labkit.ui.listing import listing
 from labkit.ui.markup import Html, action, button, join, knob_button, note, sentence, tag
@@ -40,7 +41,7 @@ def _source_tools(now: Snapshot) -> Html:
         return join(tag("b", now.subject.target.language.name if now.generated else "OpenCL C"), edit, copy)
     state = tag("b", "Editing", tag(f"span.badge.{'shown' * now.unbuilt}", "not built"))
     back = button(
-        "Back to generated" if now.generated else "Back to the cell's",
+        "Back to generated" if now.generated else "Back to original",
         action("back"),
         title="The edit is kept",
     )
@@ -69,17 +70,13 @@ def _source(now: Snapshot) -> Html:
 def _kept(now: Snapshot) -> Html:
     rows = []
     for draft in now.kept:
-        origin = ", ".join(f"{name}={value!r}" for name, value in draft.knobs.items())
-        label = time.strftime("Your edit of %d %b, %H:%M:%S", time.localtime(draft.made))
-        restore, delete = (button(x, action(x.lower(), id=draft.id)) for x in ("Restore", "Delete"))
-        rows.append(
-            tag(
-                "div",
-                tag("span", label, origin and f", from {origin}", title=origin or None),
-                restore,
-                delete,
-            )
+        when = time.strftime("Edit of %d %b %H:%M", time.localtime(draft.made))
+        origin = draft.knobs and f", from {describe(draft.knobs)}"
+        label = tag(
+            "span", when, " ", tag("code", draft.change), title=f"{when}{origin or ''}\n{draft.change}"
         )
+        delete = button("Delete", action("delete", id=draft.id), data_confirm="For good?")
+        rows.append(tag("div", label, button("Restore", action("restore", id=draft.id)), delete))
     return tag("div.kept", rows) if rows else Html()
 
 

@@ -83,6 +83,7 @@ class Panel:
         with self._model.changing():
             self._agenda.closed = True
             self._actions.stop()
+            self._model.editing.drafts.open = ""
             if self._widget:
                 self._widget.close()
 

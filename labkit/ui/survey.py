@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from labkit.backends.opencl.target import NAMED
 from labkit.measuring.store import program_key
 from labkit.runtime.measurement import failure
 from labkit.scheduling.knobs import Knob
@@ -16,17 +18,23 @@ _REACH = 16  # values on each side of a knob's own
 
 @dataclass(frozen=True)
 class Outcome:
-    """The key of a setting's program, or why it has none."""
+    """What tells a setting's kernel from another, or why it has none."""
 
-    program: str = ""
+    kernel: Hashable = None
     refusal: str = ""
 
 
-def outcome_of(subject: Subject) -> Outcome:
+def outcome_of(subject: Subject, explained_for: str) -> Outcome:
+    """A knob that does nothing on the device may matter to the GPU that the views explain."""
+    problem, setting, elsewhere = subject.problem, subject.setting, None
     try:
-        return Outcome(program_key(subject.problem.essentials(subject.setting, subject.target)))
+        program = problem.essentials(setting, subject.target)
     except Exception as error:
         return Outcome(refusal=failure(error, {}).error or "refused")
+    if explained_for:
+        with suppress(Exception):
+            elsewhere = program_key(problem.retargeted(setting, subject.target, NAMED[explained_for]).program)
+    return Outcome((program_key(program), tuple(array.dtype for array in program.arrays), elsewhere))
 
 
 def values_of(knob: Knob, value: Any) -> list[Any]:
@@ -48,22 +56,22 @@ def neighbours(subject: Subject, name: str, knob: Knob, reach: int = _REACH) -> 
 
 class Survey:
     def __init__(self) -> None:
-        self.outcomes: dict[Subject, Outcome] = {}
+        self.outcomes: dict[tuple[Subject, str], Outcome] = {}  # by the target that is explained, too
         self._latest: dict[tuple[str, int], Outlook] = {}
 
-    def missing(self, subject: Subject, knobs: Mapping[str, Knob]) -> Iterator[Subject]:
-        subject = replace(subject, cold=False)
+    def missing(self, subject: Subject, explained_for: str) -> Iterator[Subject]:
+        subject, knobs = replace(subject, cold=False), subject.problem.knobs(subject.target)
         around = (other for name, knob in knobs.items() for other in neighbours(subject, name, knob))
-        return (other for other in (subject, *around) if knobs and other not in self.outcomes)
+        return (other for other in (subject, *around) if (other, explained_for) not in self.outcomes)
 
-    def outlook(self, subject: Subject, name: str, knob: Knob) -> Outlook:
+    def outlook(self, subject: Subject, explained_for: str, name: str, knob: Knob) -> Outlook:
         """Until the new one is known, the last one stands, so that the controls do not flicker."""
         subject, key = replace(subject, cold=False), (name, id(knob))
-        row = [subject, *neighbours(subject, name, knob)]
-        if any(other not in self.outcomes for other in row):
-            return replace(self._latest.get(key, Outlook()), stale=True)
-        outcomes = {other.setting[name]: self.outcomes[other] for other in row}
+        row, latest = [subject, *neighbours(subject, name, knob)], self._latest.get(key, Outlook())
+        if any((other, explained_for) not in self.outcomes for other in row):
+            return replace(latest, stale=True)
+        outcomes = {other.setting[name]: self.outcomes[other, explained_for] for other in row}
         refusals = {value: outcome.refusal for value, outcome in outcomes.items() if outcome.refusal}
         alike = len(set(outcomes.values())) == 1 and len(row) >= max(len(knob.values), 2)
-        self._latest[key] = Outlook(refusals, alike and not refusals)
+        self._latest[key] = Outlook(refusals, alike and (latest.inert or not refusals))
         return self._latest[key]

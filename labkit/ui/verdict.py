@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from labkit.ir.printer import show
 from labkit.ir.program import STATUS
 from labkit.runtime.measurement import Measurement, duration
-from labkit.ui.markup import Html, join, plural, sentence, tag
+from labkit.scheduling.knobs import describe
+from labkit.ui.markup import Html, plural, sentence, tag
 from labkit.ui.snapshot import Result, Snapshot, Tone
 
 _TITLES = {"ok": "Correct", "wrong": "Wrong result", "refused": "Cannot run", "flood": "Too much output"}
@@ -34,8 +35,13 @@ def tone_of(m: Measurement) -> Tone:
     return _TONES.get(m.status, "bad")
 
 
+def _spread(m: Measurement) -> str:
+    """A search gives a single run to a setting that is far behind."""
+    return " (one run: rough)" if m.runs == 1 else f" ± {duration(m.spread or 0)}"
+
+
 def timing(m: Measurement) -> str:
-    return "" if m.seconds is None else f"{duration(m.seconds)} ± {duration(m.spread or 0)}"
+    return "" if m.seconds is None else f"{duration(m.seconds)}{_spread(m)}"
 
 
 def rate(value: float, unit: str) -> str:
@@ -99,6 +105,8 @@ def subject_line(now: Snapshot) -> str:
         f"{a.name} {'×'.join(map(show, now.shapes.get(a.name, a.shape))) or '1'}" for a in named
     )
     name = f"{now.subject.problem.name.removesuffix(', edited')}({now.label})"
+    if now.unbuilt and now.draft and now.generated:
+        return f"An edit of {now.draft.target}'s kernel{f' at {describe(now.draft.knobs)}' * bool(now.draft.knobs)}"
     return " · ".join(filter(None, [name, sizes, "cold caches" * now.subject.cold, now.subject.target.name]))
 
 
@@ -145,13 +153,16 @@ def verdict(now: Snapshot) -> Html:
     else:
         m = result.measurement
         tone, title = tone_of(m), title_of(m)
-        said = [sentence(m.error) if m.error and m.status == "refused" else m.error]
+        errors = [
+            line for line in (m.error or "").split("\n") if "error:" in line and m.status == "build error"
+        ]
+        said = [" · ".join(errors) or (m.error and sentence(m.error))]
         if m.ok:
             doubt = m.error or "Pass expect= or verify= to have the result checked" * (
                 m.status == "unchecked"
             )
             figures = " · ".join(filter(None, [doubt, *_rates(result)]))
-            spread, standing = f" ± {duration(m.spread or 0)}", (f" · {x}" for x in _standing(now, m))
+            spread, standing = _spread(m), (f" · {x}" for x in _standing(now, m))
             said = [tag("b.time", duration(m.seconds or 0)), spread, standing, tag("div.rates", figures)]
             style = "timed"
     foot = tag("div.warning", now.notes[0]) if now.notes else tag("div.subject", subject_line(now))
@@ -161,13 +172,19 @@ def verdict(now: Snapshot) -> Html:
 
 def saved(now: Snapshot, name: str) -> Html:
     """Plain markup for a saved or exported notebook. While the panel is on the page, it hides `name`."""
-    outcome = "Not measured."
-    if now.result:
+    outcome = "Not built." if now.unbuilt else "Not measured."
+    if now.result and not now.unbuilt:
         m = now.result.measurement
         facts = [timing(m), *(_rates(now.result) if m.ok else ()), m.error]
         outcome = f"{title_of(m)}: {'; '.join(filter(None, facts))}"
     hint = tag("p", tag("i", "A saved copy of a live panel. Run this cell to use it."))
-    source = tag("pre", now.source.text, style="max-height:400px;overflow:auto")
+    source = tag(
+        "pre", now.draft.text if now.draft else now.source.text, style="max-height:400px;overflow:auto"
+    )
+    # With no Python, JupyterLab shows an error in the place of the widget above.
+    hide = tag(
+        "style", Html(".jp-OutputArea-child:has(+ * .lk-saved):not(:has(.lk-panel)) { display: none; }")
+    )
     return tag(
-        f"div.saved.{name}", join(hint, tag("p", tag("b", subject_line(now))), tag("p", outcome), source)
+        f"div.saved.{name}", hide, hint, tag("p", tag("b", subject_line(now))), tag("p", outcome), source
     )

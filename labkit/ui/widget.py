@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import uuid
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,13 @@ from labkit.ui.background import BACKGROUND
 
 _STATIC = Path(__file__).parent / "static"
 _SCRIPTS = ("patch.js", "jupyter.js", "editor.js", "panel.js")  # a widget has one module, so they are joined
+_ACTIONS = weakref.WeakValueDictionary[str, Actions]()  # by the name that a page knows
+
+
+def stop(name: str) -> None:
+    """A page calls this beside a running cell, which its messages would wait for."""
+    if actions := _ACTIONS.get(name):
+        actions.perform({"do": "stop"})
 
 
 def _synced() -> Any:
@@ -39,6 +47,7 @@ class PanelWidget(anywidget.AnyWidget):
         self._page_saves = False  # whether a page keeps the copies up to date, at less cost
         owner = hashlib.sha256(ascii(self._model.editing.drafts.owner).encode()).hexdigest()
         setup = {"name": f"lk-{self._name}", "owner": owner, "alone": actions.agenda.alone}
+        _ACTIONS[f"lk-{self._name}"] = actions
         with self._model.changing():
             super().__init__(setup=setup, **self._state())
             self._model.listeners.append(self._publish)

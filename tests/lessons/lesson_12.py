@@ -27,7 +27,7 @@ def try_adding_the_barrier(reader):
 
 def try_writing_too_far(reader):
     """Edit `axpy`, and add `if (first == 0) y[1 << 20] = 0;` before its loop. Every element is still right,
-    but that write is one too far, and the verdict says so. **Back to the cell's** undoes the edit.
+    but that write is one too far, and the verdict says so. **Back to original** undoes the edit.
     """
     stray = reader.quoted("if (first == 0) y[1 << 20] = 0;")
     result = edited(reader.panels[0], "for (", f"{stray} for (").measure()

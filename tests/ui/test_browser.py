@@ -130,7 +130,7 @@ def panel(lab):
 
 def test_a_slider_gives_new_source_and_a_checked_time(opened):
     panel = opened("01-vector-width.ipynb")
-    says(panel, r"Correct.*s ± .*of memory bandwidth.*GB/s.*than numpy|Correct.*from caches.*than numpy")
+    says(panel, r"Correct.*s ± .*memory bandwidth.*GB/s")
     expect(panel.locator(".lk-code")).not_to_contain_text("float4")
     nudge(panel, "width")
     nudge(panel, "width")
@@ -171,7 +171,6 @@ def test_all_is_on_one_screen_and_nothing_jumps(opened):
         nudge(panel, knob, key)
         expect(panel.locator("button.lk-dot")).to_have_count(count + 1)
         assert layout() == before and in_sight(panel.locator(".lk-code"), panel.locator(".lk-changed"))
-    says(panel, "than numpy")
     keep(panel, "panel")
     for view in ("Steps", "Tiles", "Compare", "Tuning"):
         press(panel, view)
@@ -184,6 +183,10 @@ def test_all_is_on_one_screen_and_nothing_jumps(opened):
     assert panel.locator(".lk-knobs").evaluate("box => box.scrollHeight <= box.clientHeight")
     assert panel.locator(".lk-region-view").bounding_box()["height"] > 200
     keep(page, "many-knobs")
+    page.set_viewport_size({"width": 900, "height": 720})
+    page.wait_for_function("document.querySelector('.lk-panel').clientWidth < 600")
+    assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+    keep(page, "narrow")
 
 
 def test_an_impossible_setting_is_marked_beforehand_and_shows_its_reason_in_place(panel):
@@ -284,6 +287,7 @@ def test_keys_stay_in_the_panel_but_ctrl_s_saves_even_after_a_reload(lab, opened
     page.reload()
     expect(page.locator(".lk-saved")).to_contain_text(re.compile("Run this cell.*width=4"))
     expect(page.locator(".lk-saved")).to_be_visible()
+    expect(page.get_by_text("model not found")).to_be_hidden()
     keep(page, "no-kernel")
 
 
@@ -322,15 +326,17 @@ def test_the_whole_life_of_an_edit(lab, opened):
     assert text.locator("span").count() > 10, "highlighted"
     keep(panel, "build-error")
     edit(panel, "// ")
+    says(panel, "Not built")
     page.keyboard.press("Control+s")
-    saved(lab, page, "edit.ipynb", "Build error")
+    saved(lab, page, "edit.ipynb", "// oops;")
     page.keyboard.press("Shift+Enter")
     says(panel, "Correct.*edit 2")
     expect(panel.locator(".lk-faulty")).to_have_count(0)
 
     edit(panel, "// unbuilt ")
     panel.get_by_label("Device").select_option("intel: source only")
-    says(panel, "Not built.*intel")
+    expect(panel.get_by_role("button", name="Re-measure")).to_be_disabled()
+    says(panel, "Not built")
     for again in (run_all, lambda page: (restart(page), run_all(page))):
         again(page)
         expect(text).to_have_count(0)
@@ -354,9 +360,13 @@ def test_the_whole_life_of_an_edit(lab, opened):
     expect(text).to_contain_text("// unheard // unbuilt")
     press(panel, "Back to generated")
     says(panel, "Correct.*width=1")
+    keep(panel, "kept")
+    press(panel, "Delete")
+    press(panel, "For good?")
+    expect(panel.locator(".lk-kept")).to_have_count(0)
 
 
-def test_an_edit_in_the_cell_magic_can_be_stopped_and_reaches_its_variable(opened):
+def test_an_edit_in_the_cell_magic_can_be_stopped_while_a_cell_runs_and_reaches_its_variable(lab, opened):
     panel = opened("magic.ipynb", "import numpy as np, labkit as lk", MAGIC)
     page = panel.page
     says(panel, "Correct")
@@ -368,8 +378,12 @@ def test_an_edit_in_the_cell_magic_can_be_stopped_and_reaches_its_variable(opene
     page.keyboard.press("Shift+Enter")
     says(panel, "Measuring")
     page.wait_for_timeout(2000)
+    busy = "import os, time\\nwhile not os.path.exists('go on'): time.sleep(0.05)"
+    page.evaluate(f'void {SESSION}.session.kernel.requestExecute({{code: "{busy}"}})')
     press(panel, "Stop")
     says(panel, "Stopped")
+    expect(panel).to_contain_text("Python is busy with a cell")
+    (lab.folder / "go on").touch()
     assert "while (y[0] < 1)" in python(page, "print(lk.source(k))")
     assert python(page, "print(lk.lab(lk.ops.fill(8, 1)).wait().status)") == "ok"
 

@@ -1,10 +1,13 @@
 """An edit's life, without a browser."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 from examples import doubled, vectorized
+from hypothesis import given
+from hypothesis import strategies as some
 from IPython.core.interactiveshell import InteractiveShell
 from panels import control, do, lines, press, regions, shown, type_in
 
@@ -55,9 +58,10 @@ def test_an_edit_is_offered_by_the_next_panel_with_the_launch_that_it_began_with
     type_in(first, text := f"// mine\n{first.source}")
     first.close()
     panel = lk.lab(widths)
-    assert panel.draft == text and "from width=4" in shown(panel, "kept") and "mine" not in panel.source
+    assert panel.draft == text and "// mine" in shown(panel, "kept") and "mine" not in panel.source
     assert lk.lab(doubled(999)).draft is None
     press(panel, "Restore")
+    assert "at width=4" in shown(panel, "verdict") and control(panel, "width")["aria-valuetext"] == "4"
     press(panel, "Build")
     assert panel.wait().status == "ok" and "// mine" in panel.kernel.source
 
@@ -67,12 +71,45 @@ def test_a_new_edit_does_not_replace_an_older_one_and_only_delete_removes_one():
     for word in ("one", "two"):
         press(panel, "Edit")
         type_in(panel, f"{RACY} // {word}")
-        press(panel, "Back to the cell's")
+        press(panel, "Back to original")
     panel = lk.lab(racy())
     press(panel, "Delete")
     assert lk.lab(racy()).draft == f"{RACY} // one"
     press(panel, "Delete")
     assert lk.lab(racy()).draft is None
+
+
+@given(
+    some.lists(
+        some.tuples(
+            some.integers(0, 1),
+            some.sampled_from(["type", "type", "Restore", "Back to original", "Delete", "reopen"]),
+        ),
+        min_size=12,
+        max_size=30,
+    )
+)
+def test_two_panels_on_one_kernel_never_destroy_each_others_edits(tmp_path_factory, steps):
+    """A text may go only when its own editor, or one that restored it later, moves on; or when it is deleted."""
+    with mock.patch.dict("os.environ", LABKIT_HOME=str(tmp_path_factory.mktemp("home"))):
+        panels, owed = [lk.lab(racy(), "mali") for _ in range(2)], set()
+        for count, (n, step) in enumerate(steps):
+            panel = panels[n]
+            if step == "reopen":
+                panel.close()
+                panels[n] = lk.lab(racy(), "mali")
+            elif step == "type":
+                do(panel, "edit")
+                owed.discard(panel.draft)
+                type_in(panel, f"{RACY} // {count}")
+                owed.add(panel.draft)
+            elif control(panel, step):
+                owed -= {panel._model.snapshot().kept[0].text} if step == "Delete" else set()
+                press(panel, step)
+            open_texts = {draft.text for x in panels if (draft := x._model.snapshot().draft)}
+            assert owed | open_texts <= {
+                draft.text for draft in lk.lab(racy(), "mali")._model.snapshot().kept
+            }
 
 
 def test_text_that_arrives_after_the_editor_has_closed_is_kept():
@@ -117,7 +154,7 @@ def test_the_listing_a_build_error_and_the_sanitizer_count_the_same_lines(oclgri
     assert "\n  kernel.cl:3: tile[get_local_id(0)]" in repr(lk.sanitize(racy()))
     panel.edit(RACY.replace("[GROUP]", "[GRUOP]"))
     assert "kernel.cl:2:" in panel.wait().error
-    assert "GRUOP" in regions(panel)["code"]["editor"]["marks"][2]
+    assert "GRUOP" in regions(panel)["code"]["editor"]["marks"][2] and "kernel.cl:2:" in shown(panel, "view")
 
 
 def test_messages_are_found_in_each_drivers_form():
@@ -135,7 +172,7 @@ def test_the_magics_variable_follows_the_edits_that_are_built(line):
     panel = shell.run_cell_magic("opencl", line, source)
     panel.edit(source.replace("1", "7"))
     assert lk.build(shell.user_ns["k"])()[0] == 7
-    press(panel, "Back to the cell's")
+    press(panel, "Back to original")
     assert lk.build(shell.user_ns["k"])()[0] == 1
     shell.user_ns["k"] = "something else"
     panel.edit(source.replace("1", "8"))
@@ -166,5 +203,5 @@ def test_with_nowhere_to_save_an_edit_lasts_as_long_as_its_panel_and_that_is_sai
     (home / "edits").touch()
     panel = lk.lab(racy())
     panel.edit(f"{RACY} ")
-    press(panel, "Back to the cell's")
+    press(panel, "Back to original")
     assert "Edits cannot be saved" in shown(panel, "verdict") and control(panel, "Restore")

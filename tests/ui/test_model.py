@@ -72,7 +72,7 @@ class Person:
         self.send("width", value=str(width))
 
     def press(self, label):
-        self.send({"Back": "Back to generated" if self.generated else "Back to the cell's"}.get(label, label))
+        self.send({"Back": "Back to generated" if self.generated else "Back to original"}.get(label, label))
 
     def type(self, number):
         if editor := regions(self)["code"]["editor"]:

@@ -103,13 +103,14 @@ def test_closing_a_panel_stops_its_reference(monkeypatch):
     assert lk.lab(doubled(9)).wait(120).ok
 
 
-def test_there_is_no_numpy_time_when_numpy_gave_up():
+@pytest.mark.parametrize(
+    ("limit", "said"), [({}, True), ({"_NUMPY_SECONDS": 0}, False), ({"_LEAST_SECONDS_A_STAGE": 1e9}, False)]
+)
+def test_numpy_is_left_out_if_it_would_take_too_long_or_too_little(limit, said, monkeypatch):
+    for name, value in ({"_LEAST_SECONDS_A_STAGE": 0} | limit).items():
+        monkeypatch.setattr(f"labkit.checking.reference.{name}", value)
     panel = lk.lab(widths)
-    session = panel._agenda.session(panel._model.subject)
-    assert panel.wait().ok and "numpy's" in shown(panel, "verdict")
-    job = session.job(panel.knobs)
-    job.case.baseline = lambda: False
-    assert type(session)(session.problem, session.device, session.options).numpy_seconds(job) is None
+    assert panel.wait().ok and ("numpy's" in shown(panel, "verdict").having("said")[0]["text"]) == said
 
 
 BUSY_AT_EXIT = """
@@ -178,17 +179,17 @@ def test_a_click_on_an_older_chart_goes_to_the_point_that_was_clicked():
     assert panel.knobs == {"width": 1} and in_order(panel) == ["width=2", "width=1", "width=4"]
 
 
-def test_history_comes_back_in_the_order_tried_with_twins_and_cold_points():
+def test_history_comes_back_in_the_order_tried_with_twins_typed_values_and_cold_points():
     def twins(width=lk.knob(1, 2, 4, 8)):
         return vectorized(Y, min(width, 4))
 
     panel = lk.lab(twins, knobs={"width": 8})
-    visit(panel, 8, 1, 4, 2)
+    visit(panel, 8, 1, 3, 4, 2)
     press(panel, "Cold caches", value="True")
     visit(panel, 2, 8, 4)
     reopened = lk.lab(twins)
     reopened.wait()
-    assert in_order(reopened) == ["width=8", "width=1", "width=4", "width=2"]
+    assert in_order(reopened) == ["width=8", "width=1", "width=3", "width=4", "width=2"]
     press(reopened, "Cold caches", value="True")
     reopened.wait()
     assert in_order(reopened) == ["width=2", "width=8", "width=4", "width=1"]
@@ -222,7 +223,8 @@ def test_ratios_read_the_right_way_round_and_noise_is_no_gain():
     assert nearness(streams, 1e9, 1e11) == "5.0 × memory bandwidth, from caches"
 
 
-def test_a_stored_time_says_so_and_is_not_set_against_a_fresh_numpy_time():
+def test_a_stored_time_says_so_and_is_not_set_against_a_fresh_numpy_time(monkeypatch):
+    monkeypatch.setattr("labkit.problems.expression.time_numpy", lambda *_: 1.0)
     lk.lab(widths).wait()
     panel = lk.lab(widths)
     panel.wait()
@@ -288,6 +290,37 @@ def test_refused_values_are_marked_and_knobs_without_effect_are_not_offered():
     assert control(panel, "unrolled")["role"] == "switch"
     press(panel, "unrolled", value="True")
     assert panel.knobs["unrolled"] is True and surveyed(panel) == {"items", "idle"}
+
+
+def test_a_knob_has_an_effect_if_it_changes_a_type_or_the_kernel_that_is_explained():
+    def copied(dtype=lk.knob("float32", "int32")):
+        return lk.ops.permute(lk.tensor("x", (8, 8), dtype))
+
+    def fetched(fetch=lk.knob("auto", "registers")):
+        s = lk.schedule(lk.ops.sum(lk.tensor("x", (64, 64)), 1)).split("i", 16).split("k", 16)
+        return (
+            s.bind(io="group.x", ii="local.x").cache_read("x", "local", at="ko").pipeline("ko", fetch=fetch)
+        )
+
+    assert surveyed(lk.lab(copied, "mali")) == surveyed(lk.lab(fetched, "mali", target="nvidia")) == set()
+    assert surveyed(lk.lab(fetched, "mali")) == {"fetch"}
+
+
+def test_a_single_run_is_called_rough(device_says):
+    device_says[1] = Measurement("ok", 1.0, 0, 1)
+    panel = lk.lab(widths)
+    assert panel.wait().ok and "1 s (one run: rough)" in shown(panel, "verdict")
+
+
+def test_a_function_object_that_only_writes_an_array_moves_it_once():
+    x, y, z = np.ones((3, 100), "float32")
+    y, z = y.copy(), z.copy()
+
+    def body(i):
+        y[i] = x[i]
+        z[i] += x[i]
+
+    assert lk.lab(lk.parallel_for(100, body)).wait().nbytes == x.nbytes + y.nbytes + 2 * z.nbytes
 
 
 def test_a_macro_has_an_effect_if_the_source_the_launch_or_an_argument_reads_it():

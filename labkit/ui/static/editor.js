@@ -36,7 +36,6 @@ function codeMirror(host, text, changed, views, { StateEffect, StateField, Trans
     parent: host,
     extensions: [
       views.lineNumbers(),
-      views.highlightActiveLineGutter(),
       views.keymap.of([...commands.defaultKeymap, ...commands.historyKeymap, commands.indentWithTab]),
       commands.history(),
       language.indentUnit.of("    "),

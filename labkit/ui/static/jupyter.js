@@ -22,6 +22,19 @@ function watchKernel(model, gone) {
   return () => signals.forEach((signal) => signal?.disconnect(hear));
 }
 
+// A widget's messages wait for the cell that is running, so Stop goes round it, through a subshell.
+async function stopPastCell(model) {
+  const kernel = model.widget_manager?.kernel;
+  if (!kernel?.supportsSubshells) return;
+  const { subshell_id } = (await kernel.requestCreateSubshell({}).done).content;
+  const [msg_id, date] = [`labkit-${Math.random()}`, new Date().toISOString()];
+  const header = { msg_id, date, subshell_id, msg_type: "execute_request", session: kernel.clientId, username: "", version: "5.3" };
+  const code = `__import__("importlib").import_module("labkit.ui.widget").stop(${JSON.stringify(model.get("setup").name)})`;
+  const content = { code, silent: true, store_history: false, allow_stdin: true, stop_on_error: false };
+  await kernel.sendShellMessage({ channel: "shell", header, parent_header: {}, metadata: {}, content, buffers: [] }, true).done;
+  kernel.requestDeleteSubshell({ subshell_id });
+}
+
 // Keeps the notebook's saved copy of the panel up to date: soon after a change, and before any save. Python
 // could not, once the tab has been reloaded. Gives a function that stops it; or nothing, outside JupyterLab.
 function keepSavedCopy(model) {

@@ -8,7 +8,7 @@ const LAYOUT = `${region("knobs")}${region("tools")}${region("verdict")}
     <div class="lk-view-side">${region("tabs")}${region("view")}</div>
   </div>
   <div class="lk-notice" role="alert"></div><style></style>`;
-const WAITING = "Waiting for Python, which is busy.";
+const WAITING = "Python is busy with a cell. The panel will catch up when that ends.";
 const GONE = "This panel's Python has ended. Run the cell again. Any edit will be offered back.";
 
 // Counts messages, so that the page knows when Python has heard them all. A control that moves while Python
@@ -141,7 +141,13 @@ function render({ model, el }) {
   root.addEventListener("click", async ({ target }) => {
     const pressed = target.closest("button");
     if (!target.closest("details")) root.querySelector("details[open]")?.removeAttribute("open");
+    if (pressed?.dataset.confirm && pressed.textContent !== pressed.dataset.confirm) {
+      const label = pressed.textContent;
+      pressed.textContent = pressed.dataset.confirm;
+      return pressed.addEventListener("blur", () => (pressed.textContent = label), { once: true }), pressed.focus();
+    }
     if (pressed?.dataset.do) act(pressed);
+    if (pressed?.matches(".lk-stop")) setTimeout(() => link.caughtUp() || stopPastCell(model), 150);
     if (pressed?.hasAttribute("data-copy")) {
       const copied = await navigator.clipboard?.writeText(editor.text() ?? model.get("code").text).then(() => true, () => false);
       if (!copied) getSelection().selectAllChildren(find(".lk-region-source .lk-code, .cm-content, textarea"));

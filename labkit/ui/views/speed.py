@@ -109,6 +109,10 @@ def _tiles(now: Snapshot) -> Html:
     kernel = chosen_number(now, "kernel", len(names))
     counts = list(zip(_GROUP_CHOICES, tiles.group_counts(compiled, kernel, sizes), strict=False))
     group = [chosen_number(now, name, count) for name, (_, count) in counts]
+    found = tiles.footprints(compiled, kernel, group, sizes)
+    if not found and not now.choices.keys() & _GROUP_CHOICES:  # as at the border of a stencil
+        group = [count // 2 for _, (_, count) in counts]
+        found = tiles.footprints(compiled, kernel, group, sizes)
     which = len(names) > 1 and choice(
         "Kernel", "kernel", {str(n): x for n, x in enumerate(names)}, str(kernel)
     )
@@ -117,7 +121,6 @@ def _tiles(now: Snapshot) -> Html:
         for (name, (label, count)), at in zip(counts, group, strict=True)
         if count > 1
     ]
-    found = tiles.footprints(compiled, kernel, group, sizes)
     return join(
         tag("div.head", which, sliders),
         Html(diagrams.tiles(found)) if found else note("This group touches nothing."),
@@ -169,7 +172,7 @@ def _roofline(now: Snapshot) -> Html:
 
 
 def _timeline(now: Snapshot) -> Hashable:
-    return tuple(entry.result.made for entry in now.timeline)
+    return now.unbuilt, *(entry.result.made for entry in now.timeline)
 
 
 ADVICE = View(

@@ -33,7 +33,11 @@ def point(now: Snapshot, entry: Entry, x: float, y: float) -> charts.Point:
     said = ", ".join(filter(None, [duration(m.seconds) if m.seconds else "", m.status * (m.status != "ok")]))
     label = f"{entry.label or 'the original'}: {said}"
     return charts.Point(
-        x, y, style + ".now" * (entry.subject == now.subject), label, action("go", number=entry.number)
+        x,
+        y,
+        style + ".now" * (entry.subject == now.subject and not now.unbuilt),
+        label,
+        action("go", number=entry.number),
     )
 
 
@@ -104,7 +108,7 @@ def _compare(now: Snapshot) -> Html:
             said = [said, f" · {verdict.beside(m, own, 'the one on show')}"]
     title = f"Pinned: {now.pinned_label or 'the original'} on {subject.target.name}{', cold caches' * subject.cold}"
     source = pinned.text and listing(pinned.text, subject.target.language.lexer, now.source.text)
-    return join(tag(f"div.pinned.{tone}", tag("div.muted", title), said), _sweeps(now), source)
+    return join(tag(f"div.pinned.{tone}", tag("div.subject", title, title=title), said), _sweeps(now), source)
 
 
 def _tuning_head(now: Snapshot) -> Html:
