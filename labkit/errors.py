@@ -74,6 +74,10 @@ def listed(value: Any) -> list[Any]:
     return list(value)
 
 
+def counted(n: float, noun: str) -> str:
+    return f"{n:,.0f} {noun}{'s' * (round(n) != 1)}"
+
+
 def byte_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

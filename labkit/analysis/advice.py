@@ -13,6 +13,7 @@ from typing import Any
 
 from labkit.analysis.accesses import Access
 from labkit.analysis.facts import KernelFacts
+from labkit.errors import counted
 from labkit.ir import effects
 from labkit.ir.dtypes import itemsize
 from labkit.ir.symbol import label_of
@@ -41,10 +42,6 @@ class Finding:
     def __str__(self) -> str:
         knobs = f" Try {describe(self.knobs)}." if self.knobs else ""
         return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"
-
-
-def counted(n: float, noun: str) -> str:
-    return f"{n:,.0f} {noun}{'s' * (round(n) != 1)}"
 
 
 def _few_groups(facts: KernelFacts) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from labkit.analysis.accesses import Access
 from labkit.compiler import Compiled
+from labkit.errors import counted
 from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
@@ -33,10 +34,6 @@ class Goal:
     faults: Callable[[Answer], Iterator[str]]  # how an answer falls short
 
 
-def _counted(n: float, noun: str) -> str:
-    return f"{n:,.0f} {noun}{'' if n == 1 else 's'}"
-
-
 def busy(groups: int) -> Goal:
     """Without it, one work-item that does everything would meet most other goals."""
 
@@ -48,7 +45,7 @@ def busy(groups: int) -> Goal:
             launched = alg.product(kernel.extents(st.GROUP_AXES)).hi
             minor = 10 * work[kernel.name] < work.total()  # such as one that joins partial sums
             if not minor and (launched < groups or kernel.items < 32):
-                shape = f"{_counted(launched, 'work-group')} of {_counted(kernel.items, 'work-item')}"
+                shape = f"{counted(launched, 'work-group')} of {counted(kernel.items, 'work-item')}"
                 yield f"{kernel.name} runs as {shape}, where at least {groups} of 32 are wanted."
 
     return Goal(f"Launch at least {groups} work-groups, of at least 32 work-items.", faults)
@@ -125,7 +122,7 @@ def _extra_barriers(answer: Answer) -> Iterator[str]:
     if not loops:
         yield "No loop refills local tiles of both inputs as it goes."
     elif (waits := _waits(loops[-1].body)) != 1:
-        yield f"A pass of the loop {loops[-1].var.name} has {_counted(waits, 'barrier')}."
+        yield f"A pass of the loop {loops[-1].var.name} has {counted(waits, 'barrier')}."
 
 
 COALESCED = Goal(

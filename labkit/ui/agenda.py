@@ -27,7 +27,9 @@ from labkit.ui.views import VIEWS
 
 _PATIENCE = 1.5  # about what it costs to replace the worker and load its data again
 _PAUSE = 0.5  # after which a person is taken to be reading, not dragging
-_MOST_TO_PAINT = 0.3
+# A measurement waits up to this long for the page to paint, and for a slider in motion to come to rest: a
+# build for a value that is only passed would hold up both the page and the value that is wanted.
+_SETTLING = 0.35
 
 
 class Agenda:
@@ -38,9 +40,7 @@ class Agenda:
         self.timeout = timeout
         self.alone = alone
         self.seen = self.closed = False
-        self.painting = (
-            False  # whether a page has yet to show the last move. That would disturb a CPU's timing
-        )
+        self.painting = False  # whether a page has yet to show the last move
         self.ahead = Ahead(timeout)
         self._sessions: dict[Hashable, Session] = {}
         self._histories: dict[Hashable, Iterator[Record]] = {}
@@ -109,7 +109,8 @@ class Agenda:
         for source, known in ((now.source, result), (now.pinned, now.pinned_entry)):
             if source and source.program and source.subject.runs and not known:
                 measure = partial(self._measure, source.subject)
-                pause = _MOST_TO_PAINT * (self.painting and source.subject not in self.ahead)
+                in_passing = self.model.step_seconds < _PAUSE and source.subject not in self.ahead
+                pause = _SETTLING * (self.painting or (self.seen and in_passing))
                 yield Task(("measure", source.subject), Urgency.VERDICT, measure, _PATIENCE, pause)
         for swept in now.to_sweep:
             yield Task(("sweep", swept), Urgency.LATER, partial(self._sweep, swept), _PATIENCE)

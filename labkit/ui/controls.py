@@ -93,10 +93,9 @@ def knobs(now: Snapshot) -> Html:
 
 
 def is_busy(now: Snapshot) -> bool:
-    measuring = (
-        now.subject.runs
-        and now.result is None
-        or (now.pinned and now.pinned.subject.runs and not now.pinned_entry)
+    measuring = any(
+        source and source.subject.runs and not known
+        for source, known in ((now.source, now.result), (now.pinned, now.pinned_entry))
     )
     drawing = VIEWS[now.view].pace == "slow" and VIEWS[now.view].is_due(now) and not now.view_stopped
     return bool((measuring and not now.stopped) or drawing or now.to_sweep or now.tuning_now)
@@ -116,11 +115,6 @@ def tools(now: Snapshot) -> Html:
         button(
             "Best", action("best"), title=best and f"Go to {best.label or 'the original'}", disabled=not best
         ),
-        button(
-            "Tuning…" if tuning else "Tune",
-            action("tune"),
-            "tune",
-            disabled=not tunable,
-        ),
+        button("Tuning…" if tuning else "Tune", action("tune"), "tune", disabled=not tunable),
         button("Stop", action("stop"), "stop", disabled=not is_busy(now)),
     )

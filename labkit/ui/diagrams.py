@@ -7,9 +7,9 @@ from html import escape
 from itertools import groupby
 
 from labkit.analysis.accesses import Access
-from labkit.analysis.advice import counted
 from labkit.analysis.tiles import ACCESS, GROUP, ITEM, Footprint
 from labkit.analysis.warps import BANKS, SECTOR_BYTES, bank_loads, sectors
+from labkit.errors import counted
 
 _BLUE, _AMBER, _RED, _EMPTY = "#2f8fdd", "#f0a020", "#e5534b", "#85858522"
 _FILLS = {0: _EMPTY, GROUP: "#86bdea", ITEM: _AMBER, ACCESS: _RED}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from labkit.scheduling.knobs import Setting
+from labkit.scheduling.knobs import Setting, describe
 
 _VOID = ("img", "input")
 
@@ -43,10 +43,6 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{written}>" if name in _VOID else f"<{name}{written}>{join(*children)}</{name}>")
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def sentence(text: str) -> str:
     """A message may start with the user's name for a loop or a knob, so only a plain word gets a capital."""
     text = re.sub(
@@ -69,7 +65,7 @@ def button(label: object, does: Mapping[str, Any], style: str = "", **attributes
 
 
 def knob_button(change: Setting) -> Html:
-    label = ", ".join(f"{name}={value!r}" for name, value in change.items())
+    label = describe(change)
     return button(
         f"Set {label}", action("set", knobs={name: str(x) for name, x in change.items()}), "primary"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -60,6 +61,8 @@ class Model:
         self.tuning: TuningStatus | None = None
         self.pinned: Source | None = None
         self.last_moved = ""
+        self.step_seconds = math.inf  # since the move before, if a move was the last change
+        self._moved_at = -math.inf
         self.complaint = ""  # about the last thing that was asked for
         self.stopped = self.view_stopped = False
         self._entries: dict[Subject, Entry] = {}
@@ -110,6 +113,7 @@ class Model:
         if old.subject != subject:
             self._before = (old.text or self._before) if old.subject.place == subject.place else ""
         self.stopped = self.view_stopped = False
+        self.step_seconds = math.inf
 
     def _setting_at(self, place: Place) -> tuple[dict[str, Knob], Setting]:
         knobs = self.original.knobs(target_at(place))
@@ -131,6 +135,7 @@ class Model:
             problem = self.original
         self.last_moved = next(iter(change), self.last_moved)
         self._go(problem, now.place, now.cold, change)
+        self.step_seconds, self._moved_at = time.monotonic() - self._moved_at, time.monotonic()
 
     def choose_place(self, place: Place) -> None:
         now = self.subject
@@ -143,13 +148,10 @@ class Model:
 
     def return_to(self, number: int) -> None:
         subject = list(self._numbers)[number]
-        if subject.problem is not self.subject.problem or (subject != self.subject and self._locks_knobs):
+        moves_generated = self.editing.drafts.owner.generated and subject.typed != self.subject.typed
+        if subject.problem is not self.subject.problem or moves_generated:
             self.editing.return_to(subject.problem)
         self._go(subject.problem, subject.place, subject.cold, subject.setting)
-
-    @property
-    def _locks_knobs(self) -> bool:
-        return self.editing.drafts.owner.generated and self.subject.problem is self.original
 
     def measure_again(self) -> None:
         if self.editing.draft:

@@ -36,10 +36,10 @@ def _source_tools(now: Snapshot) -> Html:
             "Edit",
             action("edit"),
             disabled=not editable,
-            title=None if editable else "Only OpenCL that was generated can be edited",
+            title=None if editable else "There is no OpenCL here to edit",
         )
         return join(tag("b", now.subject.target.language.name if now.generated else "OpenCL C"), edit, copy)
-    state = tag("b", "Editing", tag(f"span.badge.{'shown' * now.unbuilt}", "not built"))
+    state = tag("b", "Editing", tag("span.badge", "not built"))
     back = button(
         "Back to generated" if now.generated else "Back to original",
         action("back"),

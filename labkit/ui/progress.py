@@ -7,11 +7,12 @@ import time
 import ipywidgets as widgets
 from IPython.display import display
 
+from labkit.errors import counted
 from labkit.runtime.measurement import duration
 from labkit.scheduling.knobs import describe
 from labkit.tuning.tuner import Tuner
 from labkit.ui import plots
-from labkit.ui.markup import picture, plural, tag
+from labkit.ui.markup import picture, tag
 from labkit.ui.snapshot import Tone, TuningStatus
 
 _SECONDS_BETWEEN_PLOTS = 3.0
@@ -21,7 +22,8 @@ _BAR_STYLES = {"good": "success", "doubtful": "warning", "bad": "danger", "plain
 def status_of(tuner: Tuner, finished: bool) -> TuningStatus:
     best, stopped = tuner.best, tuner.stop.is_set()
     right = best is not None and best.status == "ok"
-    text = f"{plural(len(tuner.trials), 'trial')}, and {plural(len(tuner.dropped), 'setting')} dropped without a build."
+    trials, dropped = counted(len(tuner.trials), "trial"), counted(len(tuner.dropped), "setting")
+    text = f"{trials}, and {dropped} dropped without a build."
     if best:
         title = "Best" if right else f"Fastest, but {best.status}"
         text += f" {title}: {duration(best.seconds or 0)} with {describe(best.knobs)}."

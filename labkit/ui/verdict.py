@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
+from labkit.errors import counted
 from labkit.ir.printer import show
 from labkit.ir.program import STATUS
 from labkit.runtime.measurement import Measurement, duration
 from labkit.scheduling.knobs import describe
-from labkit.ui.markup import Html, plural, sentence, tag
+from labkit.ui.markup import Html, sentence, tag
 from labkit.ui.snapshot import Result, Snapshot, Tone
 
 _TITLES = {"ok": "Correct", "wrong": "Wrong result", "refused": "Cannot run", "flood": "Too much output"}
@@ -24,6 +25,7 @@ _FEEDBACK = {
     "spill_bytes": "B spilled",
     "resident_groups": "groups resident on a compute unit",
 }
+_UNCHECKED = "Pass expect= or verify= to have the result checked"
 _MOST_PRINTED = 4000
 
 
@@ -91,7 +93,7 @@ def _standing(now: Snapshot, m: Measurement) -> Iterator[str]:
 def _rates(result: Result) -> Iterator[str]:
     m = result.measurement
     yield from (rate(value, unit) for unit, value in (("GFLOP/s", m.gflops), ("GB/s", m.gbps)) if value)
-    yield plural(m.runs, "run")
+    yield counted(m.runs, "run")
     if result.stored:
         yield time.strftime("stored, from %d %b %H:%M", time.localtime(result.made))
     if result.numpy_seconds and m.seconds:
@@ -133,7 +135,7 @@ def _details(now: Snapshot, result: Result | None) -> Html:
     )
 
 
-def waiting(now: Snapshot) -> tuple[str, str]:
+def _waiting(now: Snapshot) -> tuple[str, str]:
     """A title and a line, where there is no result."""
     if now.unbuilt:
         return "Not built", "The editor's text has not been run. Shift+Enter builds it."
@@ -148,7 +150,7 @@ def verdict(now: Snapshot) -> Html:
     style = ""
     if result is None:
         tone: Tone = "plain"
-        title, line = waiting(now)
+        title, line = _waiting(now)
         said = [line]
     else:
         m = result.measurement
@@ -158,9 +160,7 @@ def verdict(now: Snapshot) -> Html:
         ]
         said = [" · ".join(errors) or (m.error and sentence(m.error))]
         if m.ok:
-            doubt = m.error or "Pass expect= or verify= to have the result checked" * (
-                m.status == "unchecked"
-            )
+            doubt = m.error or _UNCHECKED * (m.status == "unchecked")
             figures = " · ".join(filter(None, [doubt, *_rates(result)]))
             spread, standing = _spread(m), (f" · {x}" for x in _standing(now, m))
             said = [tag("b.time", duration(m.seconds or 0)), spread, standing, tag("div.rates", figures)]

@@ -81,10 +81,8 @@ def _sweeps(now: Snapshot) -> Html:
     if not series:
         return join(refusals)
     sizes, times = zip(*(pair for points in series.values() for pair in points), strict=True)
-    across, up = (
-        charts.log_axis("Every run-time size", sizes, lambda n: f"{n:,.0f}"),
-        charts.log_axis("Time", times, duration),
-    )
+    across = charts.log_axis("Every run-time size", sizes, lambda n: f"{n:,.0f}")
+    up = charts.log_axis("Time", times, duration)
     keys = {style: "on show" if style == "right" else "pinned" for style in series}
     dots = (
         charts.Point(n, t, style, f"{keys[style]}, {n:,}: {duration(t)}")
