@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.api import build, explain
+from labkit.analysis.accesses import summary
+from labkit.api import build
 from labkit.arguments import checked
 from labkit.backends.opencl.target import NAMED
 from labkit.compiler import compile_schedule
@@ -62,7 +63,8 @@ class Exercise:
         if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != wanted:
             return Verdict(False, "Pass a schedule made from this exercise's `start`.")
         try:
-            judged = Answer(compile_schedule(answer, _GPU), explain(answer, _GPU).accesses)
+            compiled = compile_schedule(answer, _GPU)
+            judged = Answer(compiled, summary(compiled))
             if fault := next((fault for goal in self._goals for fault in goal.faults(judged)), None):
                 return Verdict(False, fault)
             result = build(answer).measure(repeats=1)

@@ -37,7 +37,10 @@ class Job:
         """The same work, stored where its time is not ranked with the problem's. Its verdict still counts."""
         return replace(self, key=replace(self.key, problem=f"{self.key.problem} {why}"))
 
-    def with_cold_caches(self) -> Job:
+    def with_caches(self, cold: bool) -> Job:
+        """A cold-cache time is not comparable with the others, so it is stored apart."""
+        if not cold:
+            return self
         job = self.unranked("cold")
         return replace(job, key=replace(job.key, inputs=f"{job.key.inputs} cold"))
 
@@ -98,14 +101,13 @@ class Session:
         job.case.prepare(stopped)
 
     def measure(self, job: Job, timeout: float = TIMEOUT, cold: bool = False, **timing: Any) -> Record:
-        """A cold-cache time is not comparable with the others, so it is stored apart."""
         self.prepare(job, STOP.get())  # before the device's lock is taken
         check_stop()
         result = SHARED_WORKER.measure(self.device, job.case, job.program, timeout, cold=cold, **timing)
-        return self.record(job.with_cold_caches() if cold else job, result, timeout)
+        return self.record(job.with_caches(cold), result, timeout)
 
     def recall_or_measure(self, job: Job, timeout: float = TIMEOUT, cold: bool = False) -> Record:
-        known = self.stored(job.with_cold_caches() if cold else job, timeout)
+        known = self.stored(job.with_caches(cold), timeout)
         return known or self.measure(job, timeout, cold)
 
     def history(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from labkit.backends.driver import Driver
+from labkit.errors import counted
 from labkit.ir.program import STATUS, Array, Program
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.comparison import GUARD_BYTES, guard_bands
@@ -137,7 +138,7 @@ class LoadedProgram:
                 elements = (found != band).reshape(-1, np.gcd(np.dtype(array.dtype).itemsize, 16))
                 if changed := int(elements.any(1).sum()):
                     where = "past the end" if offset else "before the start"
-                    count = f"{changed:,} element{'s' * (changed > 1)}"
+                    count = counted(changed, "element")
                     advice = "Test the index against the array's length."
                     return f"the kernel wrote {count} {where} of {array.name}. {advice}"
         return None

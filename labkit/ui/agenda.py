@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from labkit.errors import LabkitError, ignoring_refusals
+from labkit.errors import ignoring_refusals
 from labkit.measuring.ceilings import ceilings
 from labkit.measuring.session import Session
 from labkit.measuring.store import Record
@@ -106,12 +106,10 @@ class Agenda:
 
     def _on_the_device(self, now: Snapshot) -> Iterator[Task]:
         subject, result = now.subject, now.result
-        for source, known in ((now.source, result), (now.pinned, now.pinned_entry)):
-            if source and source.program and source.subject.runs and not known:
-                measure = partial(self._measure, source.subject)
-                in_passing = self.model.step_seconds < _PAUSE and source.subject not in self.ahead
-                pause = _SETTLING * (self.painting or (self.seen and in_passing))
-                yield Task(("measure", source.subject), Urgency.VERDICT, measure, _PATIENCE, pause)
+        for other in now.unmeasured:
+            in_passing = self.model.step_seconds < _PAUSE and other not in self.ahead
+            pause = _SETTLING * (self.painting or (self.seen and in_passing))
+            yield Task(("measure", other), Urgency.VERDICT, partial(self._measure, other), _PATIENCE, pause)
         for swept in now.to_sweep:
             yield Task(("sweep", swept), Urgency.LATER, partial(self._sweep, swept), _PATIENCE)
         if not (result and now.source.program):
@@ -175,7 +173,7 @@ class Agenda:
         try:
             session = self.session(subject)
             job, again = session.job(subject.setting), subject in model.to_repeat
-            filed = job.with_cold_caches() if subject.cold else job
+            filed = job.with_caches(subject.cold)
             known = None if again else session.stored(filed, self.timeout)
             ready = self.ahead.take(subject) if not (known or again) else None
             found = known or (ready and session.record(filed, ready, self.timeout))
@@ -223,7 +221,7 @@ class Agenda:
         with ignoring_refusals():
             if series not in self._histories:
                 job = self.session(subject).job(subject.setting)
-                filed = job.with_cold_caches() if subject.cold else job
+                filed = job.with_caches(subject.cold)
                 self._histories[series] = self.session(subject).history(filed, listed=False)
             for record in self._histories[series]:
                 found.append(record)
@@ -241,7 +239,7 @@ class Agenda:
         except Stopped:
             raise
         except Exception as error:
-            found = str(error) if isinstance(error, LabkitError) else failure(error, {}).error or ""
+            found = failure(error, {}).error or ""
         with self.model.changing():
             self.model.sweeps[subject] = found
             self.model.to_sweep = [other for other in self.model.to_sweep if other != subject]

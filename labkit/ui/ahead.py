@@ -44,9 +44,7 @@ class Ahead:
         """A kernel that takes far longer than the one beside it is given up: it may never end."""
         with device_lock(None):
             job = session.job(subject.setting)
-            if subject in self or session.stored(
-                job.with_cold_caches() if subject.cold else job, self._timeout
-            ):
+            if subject in self or session.stored(job.with_caches(subject.cold), self._timeout):
                 return
             session.prepare(job, STOP.get())
         check_stop()

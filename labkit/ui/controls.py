@@ -93,12 +93,8 @@ def knobs(now: Snapshot) -> Html:
 
 
 def is_busy(now: Snapshot) -> bool:
-    measuring = any(
-        source and source.subject.runs and not known
-        for source, known in ((now.source, now.result), (now.pinned, now.pinned_entry))
-    )
     drawing = VIEWS[now.view].pace == "slow" and VIEWS[now.view].is_due(now) and not now.view_stopped
-    return bool((measuring and not now.stopped) or drawing or now.to_sweep or now.tuning_now)
+    return bool((now.unmeasured and not now.stopped) or drawing or now.to_sweep or now.tuning_now)
 
 
 def tools(now: Snapshot) -> Html:

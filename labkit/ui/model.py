@@ -45,6 +45,7 @@ class Model:
         self, start: Subject, inputs: CheckOptions, drafts: Drafts, view: str, explain_for: str
     ) -> None:
         self.original = start.problem
+        self.generated = drafts.owner.generated
         self.inputs = inputs
         self.editing = Editing(start.problem, drafts)
         self.survey = Survey()
@@ -122,7 +123,7 @@ class Model:
     def _go(self, problem: Problem, place: Place, cold: bool, change: Setting | None = None) -> None:
         knobs, setting = self._setting_at(place)
         setting = self._settings[_offer(knobs)] = settle(knobs, setting | (change or {}))
-        has_knobs = problem is self.original or not self.editing.drafts.owner.generated
+        has_knobs = problem is self.original or not self.generated
         self._show(Subject(problem, place, cold).moved(setting if has_knobs else {}))
 
     def move(self, change: Setting) -> None:
@@ -130,7 +131,7 @@ class Model:
         now = self.subject
         settle(self._setting_at(now.place)[0], change)
         problem = now.problem
-        if change and self.editing.drafts.owner.generated:
+        if change and self.generated:
             self.editing.close()
             problem = self.original
         self.last_moved = next(iter(change), self.last_moved)
@@ -139,7 +140,7 @@ class Model:
 
     def choose_place(self, place: Place) -> None:
         now = self.subject
-        if self.editing.drafts.owner.generated and now.problem is self.original and not self.editing.touched:
+        if self.generated and now.problem is self.original and not self.editing.touched:
             self.editing.close()
         self._go(now.problem, place, now.cold)
 
@@ -148,7 +149,7 @@ class Model:
 
     def return_to(self, number: int) -> None:
         subject = list(self._numbers)[number]
-        moves_generated = self.editing.drafts.owner.generated and subject.typed != self.subject.typed
+        moves_generated = self.generated and subject.typed != self.subject.typed
         if subject.problem is not self.subject.problem or moves_generated:
             self.editing.return_to(subject.problem)
         self._go(subject.problem, subject.place, subject.cold, subject.setting)
@@ -256,7 +257,7 @@ class Model:
                 name: self.survey.outlook(now, self.choices["target"], name, knob)
                 for name, knob in own.items()
             },
-            generated=editing.drafts.owner.generated,
+            generated=self.generated,
             draft=editing.draft,
             unbuilt=editing.draft is not None and editing.draft.text != self.source.text,
             kept=editing.kept(),

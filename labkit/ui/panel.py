@@ -45,8 +45,7 @@ class Panel:
     @property
     def trials(self) -> list[Measurement]:
         """The latest measurement of each setting tried on this device, in the order made."""
-        now = self._model.snapshot()
-        own = (e.result.measurement for e in now.timeline if e.subject.problem is now.subject.problem)
+        own = (entry.result.measurement for entry in self._model.snapshot().trials)
         return [m for m in own if m.device]  # a refused setting never reached one
 
     @property

@@ -164,5 +164,16 @@ class Snapshot:
         return min(timed, key=lambda entry: rank(entry.result.measurement), default=None)
 
     @property
+    def trials(self) -> list[Entry]:
+        """Those of the kernel on show, without other edits of it."""
+        return [entry for entry in self.timeline if entry.subject.problem is self.subject.problem]
+
+    @property
+    def unmeasured(self) -> list[Subject]:
+        """Of the subject on show and the pinned one, those that can run and have no result."""
+        pairs = ((self.source, self.result), (self.pinned, self.pinned_entry))
+        return [x.subject for x, known in pairs if x and x.program and x.subject.runs and not known]
+
+    @property
     def tuning_now(self) -> bool:
         return self.tuning is not None and self.tuning.running

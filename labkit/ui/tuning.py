@@ -27,7 +27,7 @@ def start_tuning(model: Model, session: Session, budget: Budget) -> Tuner:
                     replace(start, cold=False).moved(trial.knobs), trial, stored=trial.made < started
                 )
             model.tuning = status_of(tuner, finished)
-            editing = model.editing.draft and model.editing.drafts.owner.generated
+            editing = model.editing.draft and model.generated
             if finished and tuner.best and model.subject == start and not editing:
                 model.move(tuner.best.knobs)
 

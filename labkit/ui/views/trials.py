@@ -122,20 +122,16 @@ def _tuning_head(now: Snapshot) -> Html:
     return join(budget, axes, bar)
 
 
-def _own_entries(now: Snapshot) -> list[Entry]:
-    return [entry for entry in now.timeline if entry.subject.problem is now.subject.problem]
-
-
 def _tuning_depends(now: Snapshot) -> Hashable:
     """While a search runs, a figure for each trial would take its time."""
-    times = [entry.result.made for entry in _own_entries(now)]
+    times = [entry.result.made for entry in now.trials]
     if now.tuning_now:
         return max(times, default=0) // _SECONDS_BETWEEN_PLOTS
     return tuple(times)
 
 
 def _tuning(now: Snapshot) -> Html:
-    trials = [entry.result.measurement for entry in _own_entries(now)]
+    trials = [entry.result.measurement for entry in now.trials]
     if not now.subject.setting:
         return note("This kernel has no knobs.")
     if sum(m.ok for m in trials) < 2:
