@@ -17,6 +17,8 @@ class Region(HTMLParser):
     def handle_starttag(self, tag, attributes):
         self.elements.append(dict(attributes, tag=tag, text=""))
         self._open += [] if tag in ("img", "input") else [self.elements[-1]]
+        if tag == "img":  # a picture says what its description does
+            self.handle_data(self.elements[-1]["alt"])
 
     def handle_endtag(self, tag):
         self._open.pop()
