@@ -77,10 +77,10 @@ class Kernel:
             self._revision = self._problem.revision
         queue = queue_of(values)
         try:
-            written = runner_for(self._program, self.device, queue)(values)
+            written = runner_for(self._program, self.device, queue)(values, self)
         except NeedsWideIndices:
             wide = self._problem.program(self._setting, self.device._target, wide=True)
-            written = runner_for(wide, self.device, queue)(values)
+            written = runner_for(wide, self.device, queue)(values, self)
         return self._problem.result(written)
 
     @checked

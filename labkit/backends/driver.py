@@ -66,6 +66,11 @@ class Run:
     finished: float | None = None
 
 
+def stored_bytes(array: Array, binding: Binding) -> int:
+    """An empty axis counts as 1, so that the stand-in for a bad index has somewhere to land."""
+    return math.prod(max(n, 1) for n in binding.shapes[array.name]) * np.dtype(array.dtype).itemsize
+
+
 class Driver(ABC):
     """A device's context and queue. Memory is an opaque handle."""
 
@@ -164,9 +169,17 @@ class Driver(ABC):
         if array.image:
             height, width = binding.images[array.name]
             return self.image(max(height, 1), max(width, 1), array.dtype)
-        # An empty axis counts as 1, so that the stand-in for a bad index has somewhere to land.
-        elements = math.prod(max(n, 1) for n in binding.shapes[array.name])
-        return self.buffer(elements * np.dtype(array.dtype).itemsize)
+        return self.buffer(stored_bytes(array, binding))
+
+    def borrow(self, data: Any, written: bool) -> Any:
+        """A handle on a contiguous host array's own memory, or None if the device needs a copy.
+
+        What a kernel wrote is there once it has been read into that same array, which copies nothing.
+        """
+        return None
+
+    def return_borrowed(self) -> None:  # noqa: B027
+        """Waits until no kernel uses borrowed memory."""
 
     def put(self, array: Array, memory: Any, data: Any) -> None:
         data = as_stored(data, array.dtype)

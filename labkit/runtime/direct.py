@@ -1,4 +1,4 @@
-"""Runs a program in the caller's process, on numpy arrays or on `pyopencl.array` without a copy."""
+"""Runs a program in the caller's process, on numpy or pyopencl arrays, and copies them only where it must."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from labkit.backends.driver import Device, Driver
 from labkit.backends.opencl.driver import OpenCLDriver
 from labkit.backends.opencl.target import takes_opencl
 from labkit.backends.registry import backend_of
-from labkit.backends.storage import as_stored
+from labkit.backends.storage import as_stored, is_native
 from labkit.errors import LabkitError
 from labkit.ir.expr import Param, find
 from labkit.ir.program import STATUS, Array, Binding, Program
 from labkit.runtime import aliases
 from labkit.runtime.binding import bind, pack_scalars
+from labkit.runtime.buffers import ReusedBuffers
 from labkit.runtime.devices import refuse_if_forked
 
 # A kernel's arguments are set one by one before its launch, so two threads must not interleave.
@@ -63,10 +64,15 @@ class Runner:
             param.name for requirement in program.requirements for param in find(requirement.test, Param)
         }
         self._key: object = None
-        self._given: list[str] = []
         self._in_place = False  # whether calls with this key use the caller's device memory as it is
         self._binding = Binding({}, {}, {}, ())
-        self._own: dict[str, Any] = {}
+        self._scratch = [array for array in program.arrays if array.role in ("temporary", "local", "status")]
+        self._given = [array.name for array in program.arrays if array not in self._scratch]
+        self._buffers = ReusedBuffers(self.driver)
+        # A call with pyopencl arrays returns while its kernel runs. Hand-written source may assume the
+        # alignment of a device's buffer, write past an array's end, or cast const away.
+        self._borrows = queue is None and not program.handwritten
+        self._reports_faults = any(array.name == STATUS for array in program.arrays)
 
     def _describe(self, values: Mapping[str, Any]) -> list[object] | None:
         """All of a call but its data. Calls that agree in this need checking only once."""
@@ -86,9 +92,6 @@ class Runner:
     def _bind(self, values: Mapping[str, Any], key: list[object] | None) -> None:
         self._key, self._in_place = None, False
         self._binding = bind(self.program, values, self.driver.device._target)
-        scratch = (array for array in self.program.arrays if array.role in ("temporary", "local", "status"))
-        self._own = {array.name: self.driver.allocate(array, self._binding) for array in scratch}
-        self._given = [array.name for array in self.program.arrays if array.name not in self._own]
         self._key = key
 
     def _on_device(self, array: Array, given: Any, copy: bool) -> Any:
@@ -104,16 +107,49 @@ class Runner:
             given.queue.finish()
         if given.size and not given.offset and not copy:
             return given.base_data
-        memory = self.driver.allocate(array, self._binding)
+        memory = self._buffers.get(array, self._binding)
         if given.size:
             source = given.base_data
             cl.enqueue_copy(self.queue, memory, source, src_offset=given.offset, byte_count=given.nbytes)
         return memory
 
-    def __call__(self, values: Mapping[str, Any]) -> list[Any]:
-        """Gives the arrays that the program writes. With pyopencl arrays it returns without waiting."""
+    def _on_host(self, array: Array, values: dict[str, Any]) -> Any:
+        """The memory of a host array: its own where that is safe, or else a buffer that is reused."""
+        data, written = values.get(array.name), array.role != "input"
+        borrows = self._borrows and not array.image
+        if borrows and data is None:
+            data = values[array.name] = np.empty(self._binding.shapes[array.name], array.dtype)
+        elif borrows and written:
+            borrows = self._can_write_directly(array, values)
+        if array.role != "output":
+            data = as_stored(data, array.dtype)
+        memory = self.driver.borrow(data, written) if borrows else None
+        if memory is None:
+            memory = self._buffers.get(array, self._binding)
+            if array.role != "output":
+                self.driver.put(array, memory, data)
+        return memory
+
+    def _can_write_directly(self, array: Array, values: Mapping[str, Any]) -> bool:
+        """If not, it is filled afterwards: so a fault leaves it as it was, and no input changes under the kernel."""
+        given = values[array.name]
+        others = (values.get(name) for name in self._given if name != array.name)
+        return (
+            not self._reports_faults
+            and given.flags.c_contiguous
+            and is_native(given.dtype)
+            and not any(other is not None and np.may_share_memory(given, other) for other in others)
+        )
+
+    def __call__(self, values: Mapping[str, Any], owner: object = None) -> list[Any]:
+        """Gives the arrays that the program writes. With pyopencl arrays it returns without waiting.
+
+        Device memory is kept for the next call, until `owner` is deleted.
+        """
         try:
             with _LAUNCHING:
+                if owner is not None:
+                    self._buffers.free_with(owner)
                 return self._run(values)
         except self.driver.error as error:
             raise LabkitError(
@@ -124,17 +160,23 @@ class Runner:
         key = self._describe(values)
         if key is None or key != self._key:
             self._bind(values, key)
+        memory = {array.name: self._buffers.get(array, self._binding) for array in self._scratch}
         if not self._in_place:
-            return self._staged(dict(values))
-        memory = {name: values[name].base_data for name in self._given}
+            try:
+                return self._staged(dict(values), memory)
+            finally:
+                if self._borrows:  # after an interrupt too, `memory` keeps the arrays alive until then
+                    self.driver.return_borrowed()
+        for name in self._given:
+            memory[name] = values[name].base_data
         self._refuse_overlap(memory)
         scalars = pack_scalars(self.program, self._binding, values)
-        self.driver.launch(self.built, self.program, self._binding, memory | self._own, scalars)
+        self.driver.launch(self.built, self.program, self._binding, memory, scalars)
         return [values[array.name] for array in self.results]
 
-    def _staged(self, values: dict[str, Any]) -> list[Any]:
-        """Allocates and copies whatever is not on the device already."""
-        driver, binding, memory = self.driver, self._binding, dict(self._own)
+    def _staged(self, values: dict[str, Any], memory: dict[str, Any]) -> list[Any]:
+        """Adds each of the caller's arrays to `memory`, launches, and fetches what is not in place."""
+        driver, binding = self.driver, self._binding
         all_given = values.keys() >= set(self._given)
         same, kept = self._sharing(values) if self._as_in_c else ({}, {})
         for array in self.program.arrays:
@@ -152,13 +194,11 @@ class Runner:
                 continue
             if array.role != "input" and given is not None and not (self._as_in_c or _writable(given)):
                 raise LabkitError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
-            memory[name] = driver.allocate(array, binding)
-            if array.role != "output":
-                driver.put(array, memory[name], given)
+            memory[name] = self._on_host(array, values)
         self._refuse_overlap(memory)
         as_given = (self._is_memory(values[name], memory[name]) for name in self._given)
-        self._in_place = all_given and STATUS not in memory and all(as_given)
-        if STATUS in memory:
+        self._in_place = all_given and not self._reports_faults and all(as_given)
+        if self._reports_faults:
             driver.write(memory[STATUS], np.zeros(4, np.int32))
         driver.launch(self.built, self.program, binding, memory, pack_scalars(self.program, binding, values))
         driver.check_status(memory)

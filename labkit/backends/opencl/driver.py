@@ -171,6 +171,16 @@ class OpenCLDriver(Driver):
     def buffer(self, nbytes: int) -> Any:
         return cl.Buffer(self.context, _OWN_MEMORY, nbytes)
 
+    def borrow(self, data: Any, written: bool) -> Any:
+        # Source that is generated for a CPU assumes only that each element is aligned to its own size.
+        if self.device.kind != "cpu" or not data.size or data.ctypes.data % data.itemsize:
+            return None
+        access = cl.mem_flags.READ_WRITE if written else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=data)
+
+    def return_borrowed(self) -> None:
+        self.queue.finish()
+
     def image(self, height: int, width: int, dtype: str) -> Any:
         channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
         texel = cl.ImageFormat(cl.channel_order.RGBA, channel)

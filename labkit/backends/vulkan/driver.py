@@ -96,7 +96,7 @@ class VulkanDriver(Driver):
             layout = {"bytes_per_row": raw.size // memory.height}
             data = self.queue.read_texture({"texture": memory}, layout, memory.size)
         else:
-            data = self.queue.read_buffer(memory, offset)
+            data = self.queue.read_buffer(memory, offset, -(-raw.size // 4) * 4)
         raw[:] = np.frombuffer(data, "uint8", raw.size)
 
     def copy(self, to: Any, source: Any) -> None:
