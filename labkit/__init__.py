@@ -11,12 +11,13 @@ from labkit import ops
 from labkit.api import build, explain, opencl, parallel_for, sanitize, source, tune
 from labkit.course import exercise
 from labkit.errors import LabkitError, ScheduleError
-from labkit.frontend.expressions.tensors import axis, compute, scalar, size, tensor
-from labkit.frontend.expressions.tensors import reduce_max as max
-from labkit.frontend.expressions.tensors import reduce_min as min
-from labkit.frontend.expressions.tensors import reduce_sum as sum
-from labkit.frontend.values import absolute as abs
-from labkit.frontend.values import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
+from labkit.frontend.expressions.functions import absolute as abs
+from labkit.frontend.expressions.functions import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
+from labkit.frontend.expressions.reductions import axis
+from labkit.frontend.expressions.reductions import reduce_max as max
+from labkit.frontend.expressions.reductions import reduce_min as min
+from labkit.frontend.expressions.reductions import reduce_sum as sum
+from labkit.frontend.expressions.tensors import compute, scalar, size, tensor
 from labkit.runtime.devices import devices
 from labkit.schedules import schedule
 from labkit.scheduling.knobs import knob

@@ -19,7 +19,9 @@ import numpy as np
 
 from labkit.checking.arithmetic import Bounded, Piece, Plain, or_zero
 from labkit.checking.plan import ReferencePlan, factors_of, nodes_of, shrunk
-from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.frontend.expressions.graph import Read
+from labkit.frontend.expressions.tensors import Tensor
+from labkit.frontend.values import node_of
 from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var
 from labkit.runtime.stopping import STOP, Stopped
@@ -137,13 +139,22 @@ class Evaluator:
         for stage, tensors in needs.items():
             sources = (read.tensor for read in plan.reads[stage])
             if routines and stage._numpy and plan.inlined.isdisjoint(sources):
-                self._stored[stage] = Bounded(stage._numpy(lambda other: self._stored[other].value))
+                made = np.asarray(stage._numpy(self._argument))
+                # A view is free on the way, but a result is a new array, as a kernel's is.
+                shared = any(np.may_share_memory(made, self._stored[t].value) for t in tensors)
+                self._stored[stage] = Bounded(
+                    made.copy() if shared and stage in plan.algorithm.outputs else made
+                )
             else:
                 self._stored[stage] = self._stage(stage, samples.get(stage), threads)
             for tensor in tensors:
                 if last_reader[tensor] is stage and tensor not in plan.algorithm.outputs:
                     del self._stored[tensor]
         return {output: self._stored[output] for output in plan.algorithm.outputs}
+
+    def _argument(self, x: Any) -> Any:
+        """A tensor's array, or an extent's number."""
+        return self._stored[x].value if isinstance(x, Tensor) else self._plan.extent(node_of(x))
 
     def _stage(self, stage: Tensor, sample: tuple[Any, ...] | None, threads: bool) -> Bounded:
         body, whole = self._plan.bodies[stage], self._plan.shapes[stage]

@@ -9,7 +9,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from labkit.frontend.expressions.algorithm import Algorithm
-from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.frontend.expressions.graph import Read
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Op, Reduce, is_op, walk

@@ -32,7 +32,8 @@ from labkit.checking.other_inputs import other_inputs
 from labkit.checking.patterns import PATTERNS
 from labkit.checking.plan import ReferencePlan
 from labkit.frontend.expressions.algorithm import Algorithm
-from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.frontend.expressions.graph import Read
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
 from labkit.ir.target import Target

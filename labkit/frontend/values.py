@@ -6,8 +6,9 @@ they take the type of the array value that they meet.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -23,23 +24,19 @@ _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 UFUNCS = (*NUMPY, *_MIRRORED)
 
 
-def _operator(op: str, mirrored: bool = False) -> Callable[[Value, Any], Value]:
-    return (lambda a, b: operate(op, b, a)) if mirrored else (lambda a, b: operate(op, a, b))
+S = TypeVar("S", bound="Symbolic")
 
 
-class Value:
-    """One element of a computation."""
+def _operator(op: str, mirrored: bool = False) -> Callable[[S, Any], S]:
+    return (lambda a, b: lifted(op, b, a)) if mirrored else (lambda a, b: lifted(op, a, b))
 
-    def __init__(self, node: Expr, weak: bool = False) -> None:
-        self._node = node
-        self._weak = weak or node.dtype == INDEX
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return dtypes.numpy_type(self._node.dtype)
+def _prefix(op: str) -> Callable[[S], S]:
+    return lambda x: lifted(op, x)
 
-    def astype(self, dtype: Any) -> Value:
-        return Value(convert(Value(strong(self)), dtypes.named(dtype)))
+
+class Symbolic:
+    """An element or a whole tensor: what has operators, but no value until the kernel runs."""
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -55,38 +52,24 @@ class Value:
     __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _prefix("negative"), _prefix("absolute"), _prefix("invert")
 
-    def __eq__(self, other: object) -> Value:  # type: ignore[override]
-        return operate("equal", self, other)
-
-    def __ne__(self, other: object) -> Value:  # type: ignore[override]
-        return operate("not_equal", self, other)
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __neg__(self) -> Value:
-        return operate("negative", self)
-
-    def __pos__(self) -> Value:
+    def __pos__(self) -> Self:
         return self
 
-    def __abs__(self) -> Value:
-        return operate("absolute", self)
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
 
-    def __invert__(self) -> Value:
-        return operate("invert", self)
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return other // self, other % self
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.__name__ not in UFUNCS:
-            raise LabkitError(f"np.{ufunc.__name__} cannot be compiled. These can: {', '.join(UFUNCS)}.")
-        return operate(ufunc.__name__, *inputs)
-
-    def __bool__(self) -> NoReturn:
-        raise LabkitError(
-            f"`{self}` has no value until the kernel runs, so Python cannot branch on it. Use "
-            "lk.where(test, a, b) for `if`, `&` and `|` for `and` and `or`, and lk.maximum for max."
-        )
+            raise LabkitError(
+                f"this use of np.{ufunc.__name__} cannot be compiled. Plain calls of these can: "
+                f"{', '.join(UFUNCS)}."
+            )
+        return lifted(ufunc.__name__, *inputs)
 
     def __float__(self) -> NoReturn:
         raise LabkitError(
@@ -94,8 +77,56 @@ class Value:
             "the math module, and .astype(dtype) to convert."
         )
 
+    def _map(self, op: str, function: Callable[..., Value], operands: Sequence[Any]) -> Symbolic:
+        """`function` of each element of the operands, of which this is one."""
+        return function(*operands)
+
+
+class Value(Symbolic):
+    """One element of a computation."""
+
+    def __init__(self, node: Expr, weak: bool = False) -> None:
+        self._node = node
+        self._weak = weak or node.dtype == INDEX
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_type(self._node.dtype)
+
+    def astype(self, dtype: Any) -> Value:
+        return Value(convert(Value(strong(self)), dtypes.named(dtype)))
+
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+        return _operator("equal")(self, other)
+
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+        return _operator("not_equal")(self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> NoReturn:
+        raise LabkitError(
+            f"`{self}` has no value until the kernel runs, so Python cannot branch on it. Use "
+            "lk.where(test, a, b) for `if`, `&` and `|` for `and` and `or`, and lk.maximum for max."
+        )
+
     def __repr__(self) -> str:
         return show(self._node)
+
+
+def is_whole(x: Any) -> bool:
+    """Whether it is a tensor."""
+    return isinstance(x, Symbolic) and not isinstance(x, Value)
+
+
+def lifted(op: str, *operands: Any, function: Callable[..., Value] | None = None) -> Any:
+    """numpy's `op`, or `function`: of whole tensors if there are any, unless an operand belongs to a loop."""
+    function = function or partial(operate, op)
+    tensors = list(filter(is_whole, operands))
+    if not tensors or any(isinstance(x, Value) and x._node.vars for x in operands):
+        return function(*operands)
+    return tensors[0]._map(op, function, operands)
 
 
 def value_of(x: Any) -> Value:
@@ -111,8 +142,13 @@ def value_of(x: Any) -> Value:
     if getattr(x, "shape", None) == () and hasattr(x, "__getitem__"):
         return value_of(x[()])
     hint = "Declare it with lk.tensor, and pass the array when you call the kernel."
-    if not isinstance(x, np.ndarray):
-        hint = "Index it, as in A[i, j]." if hasattr(x, "shape") else "Use a number or a tensor's element."
+    if is_whole(x):
+        raise LabkitError(
+            f"{x.name} is a whole tensor of shape {x.shape}, and one element is wanted here. Index it, as in "
+            "A[i, j]."
+        )
+    if not (hasattr(x, "shape") or isinstance(x, list | tuple)):
+        hint = "Use a number, a tensor or a tensor's element."
     raise LabkitError(f"a {type(x).__name__} cannot be part of an expression. {hint}")
 
 
@@ -245,16 +281,3 @@ def maximum(a: Any, b: Any) -> Value:
 def minimum(a: Any, b: Any) -> Value:
     """The smaller value; NaN if either is."""
     return operate("minimum", a, b)
-
-
-def _unary(op: str) -> Callable[[Any], Value]:
-    def function(x: Any) -> Value:
-        return operate(op, x)
-
-    function.__name__ = function.__qualname__ = op
-    function.__doc__ = f"numpy's `{op}`, of one element."
-    return function
-
-
-absolute, exp, log, sqrt = _unary("absolute"), _unary("exp"), _unary("log"), _unary("sqrt")
-tanh, sin, cos = _unary("tanh"), _unary("sin"), _unary("cos")

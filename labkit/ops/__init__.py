@@ -1,6 +1,7 @@
 """Operators as tensor expressions. Each takes and returns tensors, so they compose and fuse."""
 
 from labkit.ops.arithmetic import blur, conv2d, matmul, max, min, softmax, sum
+from labkit.ops.contractions import einsum
 from labkit.ops.images import batch_to_space, col2im, depth_to_space, im2col, space_to_batch, space_to_depth
 from labkit.ops.movement import fill, flatten, gather, pad, permute, strided_slice, tile
 
@@ -10,6 +11,7 @@ __all__ = [
     "col2im",
     "conv2d",
     "depth_to_space",
+    "einsum",
     "fill",
     "flatten",
     "gather",

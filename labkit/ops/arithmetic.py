@@ -2,101 +2,58 @@
 
 from __future__ import annotations
 
-import builtins
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Annotated, Any
 
 import numpy as np
 
 from labkit.arguments import Name, at_least, checked
-from labkit.errors import LabkitError, listed
-from labkit.frontend.expressions import tensors
+from labkit.errors import LabkitError
+from labkit.frontend.expressions import reductions, tensors
+from labkit.frontend.expressions.functions import exp
+from labkit.frontend.expressions.reductions import AxisNumbers, dot
+from labkit.frontend.expressions.shapes import axis_of, same
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.frontend.values import Value, exp, maximum, minimum, node_of
+from labkit.frontend.values import Value, maximum, minimum
 from labkit.ir.dtypes import is_float
-from labkit.ir.expr import Reduce, Var
 from labkit.ops import movement
 from labkit.ops.images import Layout, LayoutName, window_positions
-from labkit.ops.shapes import Margins, Window, axis_of, margins, of_rank, pair, same, stage
+from labkit.ops.shapes import Margins, Window, margins, of_rank, pair, stage
 
 # Each tap of a blur is a term of the source.
 Radius = Annotated[int, at_least(0, 1024)]
-AxisNumbers = int | Sequence[int] | None
-
-
-def _dot(a: Value, b: Value, axes: Sequence[Value]) -> Value:
-    """A sum of products in numpy's result type. float16 is multiplied and added as float32."""
-    result = np.result_type(a.dtype, b.dtype)
-    wide = np.dtype("float32") if result == np.float16 else result
-    loops = tuple(node for node in map(node_of, axes) if isinstance(node, Var))
-    return Value(Reduce("add", node_of(a.astype(wide) * b.astype(wide)), loops)).astype(result)
 
 
 @checked
 def matmul(a: Tensor, b: Tensor, *, name: Name | None = None) -> Tensor:
     """numpy's `matmul`: batches broadcast, and either side may be a vector."""
-    if not a.ndim or not b.ndim or not same(a.shape[-1], b.shape[-2:][0]):
-        raise LabkitError(
-            f"matmul cannot multiply shapes {a.shape} and {b.shape}: the inner extents must be equal."
-        )
-    rank = builtins.max(a.ndim, b.ndim, 2) - 2
-    batches = [(1,) * (rank - len(x.shape[:-2])) + x.shape[:-2] for x in (a, b)]
-    if not all(same(m, n) or same(m, 1) or same(n, 1) for m, n in zip(*batches, strict=True)):
-        raise LabkitError(f"matmul cannot broadcast the batches of shapes {a.shape} and {b.shape}.")
-    batch_shape = [q if same(p, 1) else p for p, q in zip(*batches, strict=True)]
-    extents = {f"b{n}" if rank > 1 else "b": extent for n, extent in enumerate(batch_shape)}
-    extents |= ({"i": a.shape[-2]} if a.ndim > 1 else {}) | ({"j": b.shape[-1]} if b.ndim > 1 else {})
-    k = tensors.axis("k", a.shape[-1])
-
-    def batch(x: Tensor, at: tuple[Value, ...]) -> list[Any]:
-        own = x.shape[:-2]
-        indices = at[rank - len(own) : rank]
-        return [0 if same(extent, 1) else i for extent, i in zip(own, indices, strict=True)]
-
-    def element(*at: Value) -> Value:
-        row, column = [at[rank]] if a.ndim > 1 else [], [at[-1]] if b.ndim > 1 else []
-        return _dot(a[(*batch(a, at), *row, k)], b[(*batch(b, at), k, *column)], [k])
-
-    shape, loops = list(extents.values()), list(extents)
-    return stage("matmul", name, shape, element, loops, lambda array: np.asarray(array(a) @ array(b)))
+    return tensors.stage(reductions.matmul(a, b), name)
 
 
 def _reduction(
     op: str, combine: Callable[..., Value], x: Tensor, axis: Any, keepdims: bool, name: str | None
 ) -> Tensor:
-    given = range(x.ndim) if axis is None else listed(axis)
-    gone = sorted({axis_of(n, x.ndim, op) for n in given})
-    if len(gone) < len(given):
-        raise LabkitError(f"{op} got an axis twice in {axis}.")
-    loops = {n: tensors.axis("k" if len(gone) == 1 else f"k{n}", x.shape[n]) for n in gone}
-    kept = [n for n in range(x.ndim) if keepdims or n not in gone]
-
-    def element(*at: Value) -> Value:
-        indices = dict(zip(kept, at, strict=True)) | loops
-        term = x[tuple(indices[n] for n in range(x.ndim))]
-        return combine(term, list(loops.values()) or tensors.axis("k", 1))
-
-    return stage(op, name, [1 if n in gone else x.shape[n] for n in kept], element)
+    return tensors.stage(reductions.reduced(op, combine, x, axis, keepdims), name)
 
 
 @checked
 def sum(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `sum`."""
-    return _reduction("sum", tensors.reduce_sum, x, axis, keepdims, name)
+    return _reduction("sum", reductions.reduce_sum, x, axis, keepdims, name)
 
 
 @checked
 def max(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `max`."""
-    return _reduction("max", tensors.reduce_max, x, axis, keepdims, name)
+    return _reduction("max", reductions.reduce_max, x, axis, keepdims, name)
 
 
 @checked
 def min(x: Tensor, axis: AxisNumbers = None, keepdims: bool = False, *, name: Name | None = None) -> Tensor:
     """numpy's `min`."""
-    return _reduction("min", tensors.reduce_min, x, axis, keepdims, name)
+    return _reduction("min", reductions.reduce_min, x, axis, keepdims, name)
 
 
 @checked
@@ -112,12 +69,12 @@ def softmax(x: Tensor, axis: int = -1, *, name: Name | None = None) -> Tensor:
     def row(at: tuple[Value, ...]) -> tuple[Value, ...]:
         return at[:cut] + at[cut + 1 :]
 
-    top = _reduction("softmax_max", tensors.reduce_max, x, cut, False, name and f"{name}_max")
+    top = _reduction("softmax_max", reductions.reduce_max, x, cut, False, name and f"{name}_max")
     top._may_reduce_nothing = True
     powers = stage(
         "softmax_exp", name and f"{name}_exp", x.shape, lambda *at: exp(x[at].astype(wide) - top[row(at)])
     )
-    total = _reduction("softmax_sum", tensors.reduce_sum, powers, cut, False, name and f"{name}_sum")
+    total = _reduction("softmax_sum", reductions.reduce_sum, powers, cut, False, name and f"{name}_sum")
     return stage("softmax", name, x.shape, lambda *at: (powers[at] / total[row(at)]).astype(x.dtype))
 
 
@@ -146,10 +103,14 @@ def conv2d(
     above, beside = margins(pad)
     if any(above + beside):
         x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
-    k, dy, dx = tensors.axis("k", depth), tensors.axis("dy", kernel[0]), tensors.axis("dx", kernel[1])
+    k, dy, dx = (
+        reductions.axis("k", depth),
+        reductions.axis("dy", kernel[0]),
+        reductions.axis("dx", kernel[1]),
+    )
 
     def element(n: Value, c: Value, h: Value, z: Value) -> Value:
-        return _dot(x[way.order(n, k, h * sh + dy * dh, z * sw + dx * dw)], w[c, k, dy, dx], [k, dy, dx])
+        return dot([x[way.order(n, k, h * sh + dy * dh, z * sw + dx * dw)], w[c, k, dy, dx]], [k, dy, dx])
 
     return way.stage("conv2d", name, (batch, filters, rows, columns), element)
 
@@ -164,7 +125,7 @@ def blur(x: Tensor, radius: Radius = 1, *, name: Name | None = None) -> Tensor:
     taps = 2 * radius
 
     def along(source: Tensor, axis: int) -> Callable[..., Value]:
-        def tap(at: tuple[Value, ...], n: int) -> Value:
+        def tap(at: tuple[Value, ...], n: int) -> Any:
             moved = minimum(maximum(at[axis] + (n - radius), 0), x.shape[axis] - 1)
             weight: float = math.comb(taps, n) / 2**taps
             return source[(*at[:axis], moved, *at[axis + 1 :])] * weight

@@ -10,9 +10,10 @@ import numpy as np
 
 from labkit.arguments import Name, checked
 from labkit.errors import LabkitError
+from labkit.frontend.expressions.shapes import same, unravel
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, where
-from labkit.ops.shapes import Margins, Sides, Window, known, margins, of_rank, pair, same, stage, unravel
+from labkit.ops.shapes import Margins, Sides, Window, known, margins, of_rank, pair, stage
 
 LayoutName = Literal["NCHW", "NHWC"]
 
@@ -67,7 +68,7 @@ def space_to_depth(
     batch, channels, height, width = way.nchw(of_rank(x, op, 4).shape)
     rows, columns = _divided(height, bh, "the height", op), _divided(width, bw, "the width", op)
 
-    def element(n: Value, c: Value, h: Value, w: Value) -> Value:
+    def element(n: Value, c: Value, h: Value, w: Value) -> Any:
         dy, dx, own = unravel(c, (bh, bw, channels))
         return x[way.order(n, own, h * bh + dy, w * bw + dx)]
 
@@ -87,7 +88,7 @@ def depth_to_space(
     batch, depth, height, width = way.nchw(of_rank(x, op, 4).shape)
     channels = _divided(depth, bh * bw, "the channels", op)
 
-    def element(n: Value, c: Value, h: Value, w: Value) -> Value:
+    def element(n: Value, c: Value, h: Value, w: Value) -> Any:
         return x[way.order(n, (h % bh * bw + w % bw) * channels + c, h // bh, w // bw)]
 
     def with_numpy(array: Any) -> Any:
@@ -135,7 +136,7 @@ def batch_to_space(
             f"crops {crops} remove more than the {height * bh} x {width * bw} pixels that there are."
         )
 
-    def element(n: Value, c: Value, h: Value, w: Value) -> Value:
+    def element(n: Value, c: Value, h: Value, w: Value) -> Any:
         y, z = h + above[0], w + beside[0]
         return x[way.order((y % bh * bw + z % bw) * batch + n, c, y // bh, z // bw)]
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from labkit.arguments import Count, Name, Takes, checked, shown
 from labkit.errors import LabkitError, listed
-from labkit.frontend.expressions.tensors import Shape, Tensor
+from labkit.frontend.expressions import tensors, views
+from labkit.frontend.expressions.shapes import Shape, axis_of, unravel
+from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, maximum, minimum, value_of, where
 from labkit.ir import dtypes
-from labkit.ops.shapes import axis_of, known, stage, unravel
+from labkit.ops.shapes import known, stage
 
 Mode = Literal["constant", "edge", "reflect", "symmetric"]
 Widths = Annotated[
@@ -25,7 +27,9 @@ Widths = Annotated[
 
 
 def _is_scalar(x: Any) -> bool:
-    return isinstance(x, numbers.Number | Value) or (isinstance(x, np.generic | np.ndarray) and not x.ndim)
+    return isinstance(x, numbers.Number | Value) or (
+        isinstance(x, np.generic | np.ndarray | Tensor) and not x.ndim
+    )
 
 
 Filler = Annotated[Any, Takes("a number or an lk.scalar", _is_scalar)]
@@ -33,8 +37,8 @@ Filler = Annotated[Any, Takes("a number or an lk.scalar", _is_scalar)]
 
 def _element(value: Any, dtype: Any) -> Any:
     """A pad or fill value, converted as numpy would, so that one of the right type keeps its bits."""
-    if isinstance(value, Value):
-        return value.astype(dtype)
+    if isinstance(value, Value | Tensor):
+        return value_of(value).astype(dtype)
     try:
         return value_of(np.full((), value, dtype))
     except (OverflowError, TypeError, ValueError):
@@ -51,12 +55,7 @@ def fill(shape: Shape, value: Filler, dtype: Any = "float32", *, name: Name | No
 @checked
 def permute(x: Tensor, axes: Sequence[int] | None = None, *, name: Name | None = None) -> Tensor:
     """numpy's `transpose`."""
-    rank = x.ndim
-    order = list(range(rank))[::-1] if axes is None else [axis_of(axis, rank, "permute") for axis in axes]
-    if sorted(order) != list(range(rank)):
-        raise LabkitError(f"permute needs each of {x.name}'s {rank} axes once, not {axes}.")
-    shape = [x.shape[axis] for axis in order]
-    return stage("permute", name, shape, lambda *at: x[tuple(at[order.index(n)] for n in range(rank))])
+    return tensors.stage(views.transpose("permute", x, axes), name)
 
 
 @checked
@@ -65,7 +64,7 @@ def flatten(x: Tensor, axis: int = 1, *, name: Name | None = None) -> Tensor:
     cut = axis_of(axis, x.ndim, "flatten", end=1)
     head, tail = x.shape[:cut], x.shape[cut:]
 
-    def element(i: Value, j: Value) -> Value:
+    def element(i: Value, j: Value) -> Any:
         return x[(*unravel(i, head), *unravel(j, tail))]
 
     def with_numpy(array: Any) -> Any:
@@ -82,7 +81,7 @@ def tile(x: Tensor, reps: Count | Sequence[Count], *, name: Name | None = None) 
     shape = (1,) * (rank - x.ndim) + x.shape
     tiled = [extent * n for extent, n in zip(shape, [1] * (rank - len(times)) + times, strict=True)]
 
-    def element(*at: Value) -> Value:
+    def element(*at: Value) -> Any:
         own = at[rank - x.ndim :]
         return x[tuple(unravel(i, (0, extent))[1] for i, extent in zip(own, x.shape, strict=True))]
 
@@ -130,7 +129,7 @@ def pad(
         return np.pad(array(x), sides, mode, **options)
 
     shape = [extent + sum(two) for extent, two in zip(x.shape, sides, strict=True)]
-    numpy = None if isinstance(value, Value) or not x.ndim else with_numpy
+    numpy = None if isinstance(value, Value | Tensor) or not x.ndim else with_numpy
     return stage("pad", name, shape, element, numpy=numpy)
 
 
@@ -142,7 +141,7 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0, *, name: Name | None = Non
         raise LabkitError(f"gather needs integer indices, but {indices.name} is {indices.dtype}.")
     end = cut + indices.ndim
 
-    def element(*at: Value) -> Value:
+    def element(*at: Value) -> Any:
         return x[(*at[:cut], indices[at[cut:end]], *at[end:])]
 
     shape = (*x.shape[:cut], *indices.shape, *x.shape[cut + 1 :])
@@ -181,7 +180,7 @@ def strided_slice(
                 f"index {first} is out of range for axis {n} of {x.name}, which has {len(every)} elements."
             )
 
-    def element(*at: Value) -> Value:
+    def element(*at: Value) -> Any:
         rest = iter(at)
         return x[(*(p if isinstance(p, int) else p.start + next(rest) * p.step for p in picks), *rest)]
 

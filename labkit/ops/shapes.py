@@ -1,4 +1,4 @@
-"""What operators share: axes, windows and margins, and the making of a stage."""
+"""What operators share: windows and margins, and the making of a stage."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from labkit.arguments import Count, Positive, Takes
 from labkit.errors import LabkitError, listed
-from labkit.frontend.expressions.tensors import Tensor, define
-from labkit.frontend.values import node_of
-from labkit.ir import algebra as alg
+from labkit.frontend.expressions import tensors
+from labkit.frontend.expressions.formulas import Formula
+from labkit.frontend.expressions.tensors import Tensor
 
 
 def _is_pair(value: int | Sequence[Any]) -> bool:
@@ -36,15 +36,6 @@ def of_rank(x: Tensor, op: str, rank: int) -> Tensor:
     return x
 
 
-def axis_of(axis: int, rank: int, op: str, end: int = 0) -> int:
-    """An axis counted from the start. `end` is 1 where the position after the last axis is allowed."""
-    if not -rank <= axis < rank + end:
-        raise LabkitError(
-            f"{op} got axis {axis}, but the tensor has {rank} axes. Use {-rank} to {rank - 1 + end}."
-        )
-    return axis + rank if axis < 0 else axis
-
-
 def pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[1])
 
@@ -62,20 +53,6 @@ def known(extent: Any, op: str) -> int:
     return extent
 
 
-def same(a: Any, b: Any) -> bool:
-    return alg.canonical(node_of(a)) is alg.canonical(node_of(b))
-
-
-def unravel(position: Any, shape: Sequence[Any]) -> list[Any]:
-    """Row-major indices. An empty axis is never indexed, so it may divide as 1."""
-    indices = []
-    for extent in reversed(shape[1:]):
-        divisor = (extent or 1) if isinstance(extent, int) else extent
-        indices.append(position % divisor)
-        position = position // divisor
-    return [position, *reversed(indices)] if shape else []
-
-
 def stage(
     op: str,
     name: str | None,
@@ -84,8 +61,4 @@ def stage(
     loops: Sequence[str] | None = None,
     numpy: Callable[..., Any] | None = None,
 ) -> Tensor:
-    """Without a name of the user's, the stage takes the operator's, with a number if that is taken."""
-    loops = loops or ("ij"[: len(shape)] if len(shape) <= 2 else [f"i{n}" for n in range(len(shape))])
-    made = define(op if name is None else name, tuple(shape), list(loops), function, renamable=name is None)
-    made._numpy = numpy
-    return made
+    return tensors.stage(Formula(op, shape, function, loops, numpy), name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 from labkit.arguments import shown
 from labkit.errors import LabkitError
 from labkit.frontend.expressions.bounds import check_access
-from labkit.frontend.expressions.tensors import Read, Tensor
+from labkit.frontend.expressions.graph import Read, names_of, params_of, tensors_behind
+from labkit.frontend.expressions.tensors import Tensor
+from labkit.frontend.values import Value
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, find, walk
+from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, walk
 from labkit.ir.printer import show
 from labkit.ir.stmt import Requirement
-from labkit.ir.symbol import numbered
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,13 @@ class Algorithm:
         return tuple(self.names[output] for output in self.outputs)
 
 
-def tensors_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Every tensor that the outputs need, producers first."""
-    found: dict[Tensor, None] = {}
-    stack = [(output, False) for output in reversed(outputs)]
-    while stack:
-        tensor, expanded = stack.pop()
-        if expanded or tensor._body is None:
-            found[tensor] = None
-        elif tensor not in found:
-            stack.append((tensor, True))
-            stack += reversed([(read.tensor, False) for read in find(tensor._body, Read)])
-    return list(found)
-
-
 def algorithm_of(outputs: Any) -> Algorithm:
     listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
     if not listed or not all(isinstance(output, Tensor) for output in listed):
+        one = any(isinstance(output, Value) for output in listed)
         raise LabkitError(
             f"expected a tensor from lk.compute or lk.ops, or a list of them, not {shown(outputs)}."
+            + " To make a tensor of one element, index with `...` too, as in x[0, ...]." * one
         )
     for output in listed:
         if output._body is None:
@@ -72,27 +61,16 @@ def algorithm_of(outputs: Any) -> Algorithm:
     return _algorithm(listed)
 
 
-def _params(tensors: list[Tensor]) -> list[Param]:
-    roots = [e for t in tensors for e in (*t._extents, *([t._body] if t._body else []))]
-    roots += [axis.extent for root in roots for node in find(root, Reduce) for axis in node.axes]
-    return list({node: None for root in roots for node in walk(root) if isinstance(node, Param)})
-
-
 @lru_cache(maxsize=64)
 def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
     tensors = tensors_behind(outputs)
-    params = _params(tensors)
+    params = params_of(tensors)
     taken: set[str] = set()
     for name in [*(t.name for t in tensors if not t._renamable), *(param.name for param in params)]:
         if name in taken:
             raise LabkitError(f"two different tensors, scalars or sizes are called {name!r}. Rename one.")
         taken.add(name)
-    names: dict[Tensor, str] = {}
-    spare = {tensor.name: numbered(tensor.name) for tensor in tensors}
-    for tensor in tensors:
-        free = (name for name in spare[tensor.name] if name not in taken)
-        names[tensor] = next(free) if tensor._renamable else tensor.name
-        taken.add(names[tensor])
+    names = names_of(tensors)
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global") for t in tensors}
     inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
     scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
@@ -100,7 +78,7 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
     input_buffers = tuple(buffers[t] for t in inputs)
     order = tuple(sorted(declared, key=declared.__getitem__))
-    requirements = tuple(test for t in tensors for test in _not_empty(t, names[t]))
+    requirements = tuple(test for t in tensors for test in (*t._requirements, *_not_empty(t, names[t])))
     return Algorithm(outputs, names, input_buffers, tuple(params), tuple(stages), order, requirements)
 
 
@@ -137,7 +115,7 @@ def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr
     doubtful: set[tuple[Expr, int]] = set()
     for read, facts in proofs.guarded(body, lambda node: isinstance(node, Read)):
         assert isinstance(read, Read)
-        for position, (at, extent) in enumerate(zip(read.args, read.tensor._extents, strict=True)):
+        for position, at, extent in read.unproved():
             if not check_access(at, extent, facts, f"{tensor.name} reads {read.tensor.name}"):
                 doubtful.add((read, position))
     done: dict[Expr, Expr] = {}

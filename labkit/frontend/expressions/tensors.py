@@ -1,41 +1,51 @@
-"""Tensors, and the expressions that define them, kept as the user wrote them."""
+"""Tensors: declaring them, defining them by their elements, and numpy's syntax on whole ones."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
+import math
+import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, NoReturn
 
 import numpy as np
 
-from labkit.arguments import Count, Name, Takes, checked, checked_as, shown
+from labkit.arguments import Count, Name, Takes, checked, checked_as
 from labkit.errors import LabkitError, listed
+from labkit.frontend import values
+from labkit.frontend.expressions import elementwise, functions, reductions, views
 from labkit.frontend.expressions.bounds import check_access
-from labkit.frontend.values import Value, convert, node_of, strong, value_of
+from labkit.frontend.expressions.formulas import Formula, Routine
+from labkit.frontend.expressions.graph import DeclaredScalar, Read, names_of, tensors_behind, undeclared
+from labkit.frontend.expressions.reductions import AxisNumbers
+from labkit.frontend.expressions.shapes import Shape, extents_of, public
+from labkit.frontend.values import Symbolic, Value, lifted, node_of, strong, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import dtypes, proofs
-from labkit.ir.dtypes import INDEX, is_complex
-from labkit.ir.expr import ZERO, Const, Expr, Param, Reduce, Var, const, find, walk
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import ZERO, Expr, Param, Reduce, Var, find, walk
 from labkit.ir.printer import show
+from labkit.ir.stmt import Requirement
 
 _declarations = itertools.count()
-_MOST_AXES = 64  # numpy's
+_MOST_STAGES_SHOWN = 20
+# numpy's functions that are a method of a tensor, and those that only look at its shape or type.
+_METHODS = ("astype", "clip", "max", "mean", "min", "ravel", "reshape", "std", "sum", "transpose", "var")
+_INQUIRIES = ("can_cast", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size")
 
-Extent = Annotated[Count | Value, Takes("a whole number of at least 0 or a size from lk.size")]
-Shape = Annotated[
-    Extent | Sequence[Extent],
-    Takes("a whole number of at least 0 or a size from lk.size, or a list of those"),
-]
-Axes = Annotated[
-    Value | Sequence[Value],
-    Takes("an axis from lk.axis, or a list of them (lk.maximum and lk.minimum compare two values)"),
+NewExtents = Annotated[
+    int | Value | Sequence[int | Value], Takes("a whole number or a size from lk.size, or a list of those")
 ]
 
 
-class Tensor:
-    """An input, or a stage that is computed from other tensors. Index it to read an element."""
+class Tensor(Symbolic):
+    """An input, or a stage that is computed from other tensors.
+
+    An index for each axis reads an element. Operators, methods and other indices make a stage, as in numpy.
+    """
 
     _in_words = "a tensor from lk.tensor, lk.compute or lk.ops"
 
@@ -53,121 +63,252 @@ class Tensor:
         self._dtype = dtype
         self._axes = axes
         self._renamable = renamable
-        self._numpy: Callable[[Callable[[Tensor], Any]], Any] | None = None  # numpy's own routine, to time
+        self._numpy: Routine | None = None
+        self._requirements: Sequence[Requirement] = ()
         self._declared = next(_declarations)
         self._may_reduce_nothing = False  # whether a max of no elements is harmless, since nothing reads it
+        self._by_syntax = False  # whether an operator or a method made it
+        self._element: Value | None = None  # what it stands for inside another stage, if not a read of it
         self._scalars = tuple(find(body, DeclaredScalar)) if body else ()
-        self._body = _undeclared(body) if body and self._scalars else body
+        self._body = undeclared(body) if body and self._scalars else body
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int for each axis, or a symbolic size."""
-        return tuple(n.value if isinstance(n, Const) else Value(n) for n in self._extents)
+        return tuple(map(public, self._extents))
 
     @property
     def ndim(self) -> int:
         return len(self._extents)
 
     @property
+    def size(self) -> Any:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self._dtype)
 
-    def __getitem__(self, key: Any) -> Value:
-        indices = key if isinstance(key, tuple) else (key,)
-        if len(indices) != self.ndim:
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """numpy's: the axes in this order, or reversed."""
+        return _written(_transposed(self, axes[0] if len(axes) == 1 else axes or None))
+
+    @checked
+    def reshape(self, *shape: NewExtents) -> Tensor:
+        """numpy's, in row-major order. One extent may be -1."""
+        return _written(views.reshape("reshape", self, [n for part in shape for n in listed(part)]))
+
+    def ravel(self) -> Tensor:
+        return _written(views.reshape("ravel", self, [-1]))
+
+    def astype(self, dtype: Any) -> Tensor:
+        return self._map("astype", lambda x: value_of(x).astype(dtype), [self])
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        """numpy's. A limit is a number, a tensor, or None."""
+        limits = {op: limit for op, limit in (("maximum", min), ("minimum", max)) if limit is not None}
+
+        def clipped(*operands: Any) -> Value:
+            dtype, _ = values.common_type(*map(value_of, operands))
+            result, *ends = (Value(values.convert(value_of(x), dtype)) for x in operands)
+            for op, end in zip(limits, ends, strict=True):
+                result = values.operate(op, result, end)
+            return result
+
+        return lifted("clip", self, *limits.values(), function=clipped)
+
+    @checked
+    def sum(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+        return _written(reductions.reduced("sum", reductions.reduce_sum, self, axis, keepdims))
+
+    @checked
+    def max(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+        return _written(reductions.reduced("max", reductions.reduce_max, self, axis, keepdims))
+
+    @checked
+    def min(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+        return _written(reductions.reduced("min", reductions.reduce_min, self, axis, keepdims))
+
+    @checked
+    def mean(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+        return _written(reductions.reduced("mean", reductions.mean, self, axis, keepdims))
+
+    @checked
+    def var(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
+        """numpy's, in the stages var_mean and var."""
+        return self._spread("var", axis, keepdims, ddof)
+
+    @checked
+    def std(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
+        """numpy's, in the stages std_mean and std."""
+        return self._spread("std", axis, keepdims, ddof)
+
+    def _spread(self, op: str, axis: AxisNumbers, keepdims: bool, ddof: int) -> Tensor:
+        mean = reductions.reduced(op, reductions.wide_mean, self, axis, True)
+        centre, combine = (
+            _written(replace(mean, op=f"{op}_mean")),
+            partial(reductions.spread, op == "std", ddof),
+        )
+        return _written(reductions.reduced(op, combine, self, axis, keepdims, centre))
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return _written(reductions.matmul(self, _matrix(other)))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return _matrix(other) @ self
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if (indices := views.element_indices(self, items)) is None:
+            return _written(views.index(self, items))
+        return Value(Read(self, indices)) if self._element is None else self._element
+
+    def _at(self, indices: Sequence[Any]) -> Value:
+        """An element, at indices that were worked out from the shapes."""
+        return Value(Read(self, tuple(map(node_of, indices)), True))
+
+    def _map(self, op: str, function: Callable[..., Value], operands: Sequence[Any]) -> Tensor:
+        made = _written(elementwise.mapped(op, function, operands))
+        if not made.ndim:  # so that `lk.sqrt(total)` inside lk.compute is arithmetic, and no stage
+            made._element = function(*operands)
+        return made
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return _matrix(inputs[0]) @ inputs[1]
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, named: Any) -> Any:
+        name = function.__name__
+        if name in _INQUIRIES:
+            return np.empty(0).__array_function__(function, (), args, named)
+        if name in _METHODS and args and isinstance(args[0], Tensor):
+            return getattr(args[0], name)(*args[1:], **named)
+        if name == "where" and len(args) == 3:
+            return functions.where(*args)
+        raise LabkitError(
+            f"np.{name} needs data, and {self.name} only describes an array. Use `@`, lk.where, lk.ops, "
+            f"lk.compute or one of the methods {', '.join(_METHODS)}."
+        )
+
+    def __eq__(self, other: object) -> Any:
+        return self._compared("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compared("not_equal", other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def _compared(self, op: str, other: object) -> Any:
+        if isinstance(other, Tensor | numbers.Number | np.bool_):
+            return _Comparison(op, self, other)
+        return lifted(op, self, other) if isinstance(other, Value | np.ndarray) else NotImplemented
+
+    def __bool__(self) -> bool:
+        if self._by_syntax:
             raise LabkitError(
-                f"{self.name} has {self.ndim} axes but got {len(indices)} indices. Give one each."
+                f"{self.name} has no values until the kernel runs, so Python cannot branch on it. Use "
+                "lk.where(test, a, b) for `if`, `&` and `|` for `and` and `or`, and lk.maximum for max. To ask "
+                "whether there is a tensor, use `is not None`."
             )
-        nodes = []
-        for given, extent in zip(indices, self._extents, strict=True):
-            if isinstance(given, slice) or value_of(given).dtype.kind not in "iu":
-                raise LabkitError(
-                    f"{self.name} is indexed by {given!r}, which is not an integer. Index one element at a "
-                    "time, divide with `//`, or convert with .astype('int32')."
-                )
-            node = node_of(given)
-            if isinstance(node, Const):
-                node = const(node.value) if node.value >= 0 else alg.add(extent, int(node.value))
-            nodes.append(node)
-        return Value(Read(self, tuple(nodes)))
+        return True
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise LabkitError(
+            f"{self.name} cannot be changed in place. Make a new tensor: lk.where(mask, value, {self.name}), "
+            f"or by position, lk.compute(name, shape, lambda i: lk.where(i == 0, value, {self.name}[i]))."
+        )
 
     def __iter__(self) -> NoReturn:
-        raise LabkitError(f"{self.name} is symbolic and cannot be iterated. Use lk.axis and lk.sum.")
-
-    def _whole(self, other: object = None) -> NoReturn:
-        raise LabkitError(f"operators work on elements, not tensors. Write {self.name}[i] inside lk.compute.")
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _whole
-    __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _whole
+        raise LabkitError(f"{self.name} is symbolic and cannot be iterated. Index it, or use .sum(axis).")
 
     def __str__(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
-        head = f"{self.name}: {self._dtype}[{', '.join(map(show, self._extents))}]"
+        """Its definition, after those that the syntax made for it, named as a schedule of it names them."""
+        names = names_of(tensors_behind([self]))
+        shown = [tensor for tensor in names if tensor._by_syntax or tensor is self]
+        skipped = ["..."] * (len(shown) > _MOST_STAGES_SHOWN)
+        return "\n".join(skipped + [tensor._described(names) for tensor in shown[-_MOST_STAGES_SHOWN:]])
+
+    def _described(self, names: dict[Tensor, str]) -> str:
+        head = f"{names[self]}: {self._dtype}[{', '.join(map(show, self._extents))}]"
         if self._body is None:
             return head
+
+        def renamed(node: Expr) -> Expr:
+            if not isinstance(node, Read):
+                return node
+            return Read(Tensor(names[node.tensor], node.tensor._extents, node.dtype), node.args)
+
         inner = [axis for node in find(self._body, Reduce) for axis in node.axes]
-        axes = dict.fromkeys([*self._axes, *inner])
-        loops = ", ".join(f"{axis.name} < {show(axis.extent)}" for axis in axes)
+        loops = ", ".join(f"{a.name} < {show(a.extent)}" for a in dict.fromkeys([*self._axes, *inner]))
         at = ", ".join(axis.name for axis in self._axes)
-        return f"{head}\n  loops: {loops}\n  {self.name}[{at}] = {show(alg.canonical(self._body))}"
+        body = show(alg.rewrite(alg.canonical(self._body), renamed, simplify=False))
+        return f"{head}\n  loops: {loops}\n  {names[self]}[{at}] = {body}"
+
+
+class _Comparison(Tensor):
+    """`a == b` or `a != b`. To Python it tells whether they are one object, as lists and dicts need.
+
+    It becomes a stage when it is first used as a tensor, so searching a list costs little and is never refused.
+    """
+
+    def __init__(self, op: str, a: Tensor, b: object) -> None:
+        self._question = op, a, b
+
+    def __bool__(self) -> bool:
+        op, a, b = self._question
+        return (a is b) == (op == "equal")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "name" in vars(self):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        vars(self).update(vars(lifted(*self._question)))
+        return getattr(self, name)
 
 
 # A tensor, an axis, a scalar or a size may stand for its name, and arrives as that string.
 Named = Annotated[Any, Takes("a name", lambda x: isinstance(x, str | Tensor | Value), str)]
 
 
-@dataclass(frozen=True, eq=False)
-class Read(Expr):
-    """An element of a tensor. It becomes a `Load` once every tensor has its final name."""
-
-    tensor: Tensor
-    args: tuple[Expr, ...] = field()
-
-    def __post_init__(self) -> None:
-        self._derive(dtype=self.tensor._dtype, reads=True)
-
-    def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Read(self.tensor, args)
-
-    def __str__(self) -> str:
-        return self.tensor.name
+def _matrix(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        value_of(x)  # refuses an array, and says how to declare it
+        raise LabkitError(f"`@` multiplies two tensors, and `{x}` is one number. Use `*`.")
+    return x
 
 
-@dataclass(frozen=True, eq=False)
-class DeclaredScalar(Param):
-    """A scalar with the moment of its declaration, which is its place among positional arguments."""
-
-    moment: int
+@checked_as("transpose")
+def _transposed(x: Tensor, axes: AxisNumbers) -> Formula:
+    return views.transpose("transpose", x, None if axes is None else listed(axes))
 
 
-def _undeclared(root: Expr) -> Expr:
-    """With plain parameters, so that two declarations of one scalar are one node."""
-    plain: dict[Expr, Expr] = {node: Param(node.name, node.dtype) for node in find(root, DeclaredScalar)}
-    return alg.replace(root, plain, simplify=False)
+def _written(formula: Formula) -> Tensor:
+    made = stage(formula)
+    made._by_syntax = True
+    return made
 
 
-def _extent(value: int | Value, what: str) -> Expr:
-    node = alg.canonical(_undeclared(node_of(value)))
-    if node.dtype != INDEX or node.vars or node.reads:
-        raise LabkitError(f"{what} is `{value}`, but it may depend only on numbers and lk.size.")
-    if isinstance(node, Const) and not 0 <= node.value < 2**63:
-        raise LabkitError(f"{what} is {shown(node.value)}, but it must be at least 0 and fit in 64 bits.")
-    return node
-
-
-def _extents(shape: Shape, name: str) -> tuple[Expr, ...]:
-    extents = listed(shape)
-    if len(extents) > _MOST_AXES:
-        raise LabkitError(f"{name} would have {len(extents)} axes, and an array can have {_MOST_AXES}.")
-    return tuple(_extent(extent, f"an extent of {name}") for extent in extents)
+def stage(formula: Formula, name: str | None = None) -> Tensor:
+    """Without a name of the user's, the stage takes the operator's, with a number if that is taken."""
+    made = _define(name or formula.op, tuple(formula.shape), formula.loop_names, formula.element, not name)
+    made._numpy = formula.numpy
+    made._requirements = formula.requirements
+    return made
 
 
 @checked
 def tensor(name: Name, shape: Shape, dtype: Any = "float32") -> Tensor:
     """An input array. Each extent is an int, or is made from `size`."""
-    return Tensor(name, _extents(shape, name), dtypes.named(dtype))
+    return Tensor(name, extents_of(shape, name), dtypes.named(dtype))
 
 
 @checked
@@ -180,12 +321,6 @@ def scalar(name: Name, dtype: Any = "float32") -> Value:
 def size(name: Name) -> Value:
     """An extent that is read off the arrays when the kernel is called."""
     return Value(Param(name, INDEX))
-
-
-@checked
-def axis(name: Name, extent: Extent) -> Value:
-    """A loop to reduce over, from 0 to `extent` - 1."""
-    return Value(Var(name, _extent(extent, f"the extent of {name}")))
 
 
 def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -205,14 +340,14 @@ def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
 @checked
 def compute(name: Name, shape: Shape, function: Callable[..., Any]) -> Tensor:
     """A stage whose element at (i, j, ...) is `function(i, j, ...)`. Its loops take those names."""
-    extents = _extents(shape, name)
-    return define(name, shape, _loop_names(function, len(extents), name), function)
+    extents = extents_of(shape, name)
+    return _define(name, shape, _loop_names(function, len(extents), name), function)
 
 
-def define(
+def _define(
     name: str, shape: Any, loops: Sequence[str], function: Callable[..., Any], renamable: bool = False
 ) -> Tensor:
-    extents = _extents(shape, name)
+    extents = extents_of(shape, name)
     axes = tuple(Var(loop, extent) for loop, extent in zip(loops, extents, strict=True))
     body = strong(function(*map(Value, axes)))
     for node in find(body, Reduce):
@@ -228,42 +363,6 @@ def define(
     if ZERO not in extents:
         for read, facts in proofs.guarded(alg.canonical(body), lambda node: isinstance(node, Read)):
             assert isinstance(read, Read)
-            for position, (at, extent) in enumerate(zip(read.args, read.tensor._extents, strict=True)):
+            for position, at, extent in read.unproved():
                 check_access(at, extent, facts, f"{name} reads axis {position} of {read.tensor.name}")
     return Tensor(name, extents, body.dtype, axes, body, renamable)
-
-
-def _reduce(op: str, body: Expr, axes: tuple[Axes, ...]) -> Value:
-    given = [a for group in axes for a in (group if isinstance(group, Sequence) else [group])]
-    loops = tuple(node for a in given if isinstance(node := node_of(a), Var))
-    if not loops or len({loop.name for loop in loops}) != len(given):
-        raise LabkitError(
-            "a reduction needs one or more distinct axes made by lk.axis, as in lk.sum(A[i, k], k). "
-            "For the larger or smaller of two values, use lk.maximum or lk.minimum."
-        )
-    if is_complex(body.dtype):
-        raise LabkitError("complex elements can be moved but not reduced. Use two real tensors.")
-    if op != "add" and any(loop.extent is ZERO for loop in loops):
-        raise LabkitError(f"the {op} of no elements has no value. Give the axis an extent of 1 or more.")
-    return Value(Reduce(op, body, loops))
-
-
-@checked_as("sum")
-def reduce_sum(value: Any, *axes: Axes) -> Value:
-    """The sum over the axes. As in numpy, small integers add as 64 bits, and float16 as float32."""
-    term = Value(strong(value))
-    result = str(np.zeros(0, term.dtype).sum().dtype)
-    total = _reduce("add", convert(term, "float32" if result == "float16" else result), axes)
-    return total.astype(result)
-
-
-@checked_as("max")
-def reduce_max(value: Any, *axes: Axes) -> Value:
-    """The largest value over the axes."""
-    return _reduce("maximum", strong(value), axes)
-
-
-@checked_as("min")
-def reduce_min(value: Any, *axes: Axes) -> Value:
-    """The smallest value over the axes."""
-    return _reduce("minimum", strong(value), axes)
