@@ -17,6 +17,7 @@ from labkit.ir.symbol import fresh
 from labkit.ir.texture import Packing
 from labkit.lowering.nest import loop_nest
 from labkit.scheduling import legality, stages
+from labkit.scheduling.accesses import tensor_in
 from labkit.scheduling.legality import MOST_LANES, MOST_UNROLLED, one_of
 from labkit.scheduling.plan import BarrierKind, Cache, Fetch, Pipeline, Plan, Stage, Step
 
@@ -147,13 +148,21 @@ class Schedule:
     ) -> Schedule:
         """Copies what each pass of `at` reads into local or private memory, `vector` elements at a time.
 
-        With the scope "global", an earlier kernel packs the whole tensor in the order of the loops.
+        With the scope "global", an earlier kernel packs the whole tensor in the order of the loops. To cache only
+        some reads of a tensor, name them: "x[j, k]".
         """
-        name = next((c.tensor for c in self._plan.caches if c.name == tensor), tensor)
+        name, access = tensor_in(tensor, self._plan.buffers)
+        name, access = next(
+            ((c.tensor, c.access) for c in self._plan.caches if c.name == tensor and c.kind != "compute"),
+            (name, access),
+        )
         legality.cache_read(self._plan, one_of(name, self._plan.buffers, "a stored tensor"), scope, at)
         readers = [(stage.name, None) for stage in self._plan.readers[name]]
         places: Sequence[tuple[str, str | None]] = readers if at is None else [self._site(at)]
-        caches = (Cache("read", name, scope, stage, loop, self._now, vector) for stage, loop in places)
+        caches = (
+            Cache("read", name, scope, stage, loop, self._now, vector, access=access)
+            for stage, loop in places
+        )
         plan = self._adding(*caches)
         return self._then(plan, "cache_read", tensor, scope, at=at, vector=vector if vector > 1 else None)
 
@@ -218,6 +227,20 @@ class Schedule:
         return self._then(plan, "inline", *names)
 
     @checked_step
+    def hoist(self, stage: Named) -> Schedule:
+        """Gives a stage of its own to each long reduction that is computed over and over, or that has no loops."""
+        own = self._stage(stage)
+        legality.hoist(self._plan, own)
+        return self._then(stages.hoist(self._plan, own), "hoist", own.name)
+
+    @checked_step
+    def repack(self, tensor: Named, order: Sequence[Count]) -> Schedule:
+        """Makes a stage, "<tensor>_repacked", with the axes in `order`. Whatever read the tensor reads that."""
+        buffer = self._plan.buffers[one_of(tensor, self._plan.buffers, "a stored tensor")]
+        legality.repack(self._plan, buffer, order)
+        return self._then(stages.repack(self._plan, buffer, order), "repack", buffer.name, order)
+
+    @checked_step
     def compute_at(
         self, stage: Named, at: Named, scope: Literal["local", "private"] | None = None, vector: Lanes = 1
     ) -> Schedule:
@@ -248,7 +271,6 @@ class Schedule:
         `stages` times, which makes the place of each copy a constant.
         """
         new = Pipeline(*self._site(loop), stages, barrier, fetch, unroll, self._now)
-        legality.place(self._plan, new.stage)
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]
         plan = replace(self._plan, pipelines=(*others, new))
         unless_default = {"fetch": None if fetch == "auto" else fetch, "unroll": unroll or None}
@@ -308,7 +330,7 @@ class Schedule:
     def _layout(self, name: str, **changes: Any) -> Plan:
         """A tensor's name means the cache that it was given last."""
         caches = [cache for cache in self._plan.caches if cache.kind != "write"]
-        found = [cache for cache in caches if name in (cache.name, cache.tensor)]
+        found = [cache for cache in caches if name in (cache.name, cache.tensor, cache.access)]
         if not found:
             raise ScheduleError(
                 f"{name!r} has no cache: call cache_read first. {choices(name, [c.name for c in caches])}"

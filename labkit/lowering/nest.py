@@ -2,23 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Load, Var, load
-from labkit.ir.stmt import GROUP_AXES, ArrayArgument, Block, For, GridLoop, KernelFunction, Module, Stmt
+from labkit.ir.stmt import GROUP_AXES, ArrayArgument, Block, GridLoop, KernelFunction, Module
 from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
-from labkit.lowering.pipeline import overlap
-from labkit.lowering.realize import KernelContext, loops_around, realize
+from labkit.lowering.realize import KernelContext, realize
 from labkit.scheduling import legality
-from labkit.scheduling.loops import Loop, Loops
-from labkit.scheduling.plan import Cache, Pipeline, Plan, Stage
+from labkit.scheduling.loops import Loops
+from labkit.scheduling.plan import Cache, Plan, Stage
 
 WARP = 32
 GROUP_ITEMS = 256  # where no step says
@@ -47,13 +44,6 @@ def _packing_loops(axes: list[Var], vector: int, target: Target | None) -> Loops
     return loops.fuse(names[:cut], "group").bind("group", "group.x")
 
 
-def _at_loop(block: Block, var: Var, change: Callable[[For], Block]) -> Block:
-    def visit(stmt: Stmt) -> Block:
-        return change(stmt) if isinstance(stmt, For) and stmt.var is var else (stmt,)
-
-    return st.transform(block, visit)
-
-
 class _Builder:
     def __init__(self, plan: Plan, target: Target | None) -> None:
         self.plan, self.target = plan, target
@@ -78,19 +68,21 @@ class _Builder:
         body = self.to_storage(body)
         self.kernels.append(KernelFunction(name, context.grid, body, tuple(context.hints), comment))
 
-    def pack(self, context: KernelContext, cache: Cache, stage: Stage, body: Block) -> tuple[Block, str]:
-        """Adds the kernel that fills a global cache. Gives `body` reading from it, and its name."""
-        reads = caches.reads_of(body, cache.tensor)
+    def pack(self, context: KernelContext, cache: Cache, stage: Stage, body: Block) -> Block:
+        """Adds the kernel that fills a global cache. Gives `body` reading from it."""
+        reads = caches.reads_of(context, body, cache)
         if not reads:
-            return body, cache.tensor
+            return body
         if len(reads) > 1 or any(at.reads for at in reads[0].args):
             raise ScheduleError(
-                f"packing needs {stage.name} to read {cache.tensor} at one plain index. Use a local cache."
+                f"packing needs {stage.name} to read {cache.access or cache.tensor} at one plain index. Use a "
+                "local cache."
             )
         order = [loop.var for loop in stage.loops] + [loop.var for loop in st.loops_in(body)]
         region = regions.gathered(reads[0], list(dict.fromkeys(order)), None)
-        tensor = reads[0].buffer
+        tensor, names = context.origins.get(reads[0].buffer, (reads[0].buffer, ()))
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
+        context.origins[to.buffer] = tensor, names
         # The copy is written in the order in which it is stored.
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
         loops = _packing_loops(axes, cache.vector, self.target)
@@ -101,54 +93,20 @@ class _Builder:
         name = fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels])
         self.add_kernel(name, own, (st.Section("", fill, cache.steps),), comment)
         self.temporaries.append(to.buffer)
-        return body, to.buffer.name
-
-    def rank(self, cache: Cache, loops: Loops) -> tuple[int, bool, int, bool]:
-        """Highest first: consumers come before producers, and inner caches before the outer ones that feed them."""
-        depth = len(loops_around(loops, str(cache.at)))
-        return self.plan.position[cache.tensor], cache.kind == "read", depth, cache.scope == "private"
-
-    def place(self, context: KernelContext, cache: Cache, stage: Stage, source: str, body: Block) -> Block:
-        producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
-        exact = stage.loops.on_tensor_cores
-        around = loops_around(stage.loops, str(cache.at))
-
-        def fill(block: Block) -> Block:
-            return caches.insert(context, cache, source, block, producer, exact)
-
-        if not around:
-            return fill(body)
-        return _at_loop(body, around[-1].var, lambda loop: (replace(loop, body=fill(loop.body)),))
-
-    def pipeline(self, context: KernelContext, pipeline: Pipeline, loop: Loop, body: Block) -> Block:
-        async_copies = bool(self.target and self.target.ampere)
-        overlapped = _at_loop(body, loop.var, lambda found: overlap(context, pipeline, found, async_copies))
-        if overlapped == body:
-            raise ScheduleError(
-                f"pipeline({loop.name!r}) has nothing to fetch ahead: no cache is filled from global memory "
-                f"in that loop. Add cache_read(..., at={loop.name!r})."
-            )
-        return overlapped
+        return body
 
     def build(self, stage: Stage) -> None:
         definition, loops = stage.definition, stage.loops
-        legality.whole_stage(self.plan, stage)
+        for name in self.plan.inside(stage.name):
+            legality.whole_stage(self.plan, self.plan.stages[name], stage)
         context = KernelContext(_grid(loops), self.taken, loops.hints)
-        wanted = [replace(c, scope=self.plan.scope_of(c)) for c in self.plan.caches_in(stage.name)]
-        written = next((cache for cache in wanted if cache.kind == "write"), None)
+        placer = caches.Placer(self.plan, stage, context, bool(self.target and self.target.ampere))
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
-        body = realize(context, loops, to, definition.body, cache=written)
-        sources = {cache.tensor: cache.tensor for cache in wanted}
-        for cache in wanted:
+        body = realize(context, loops, to, placer.marked(stage).body, cache=placer.write_cache(stage))
+        for cache in placer.caches_in(stage):
             if cache.scope == "global":
-                body, sources[cache.tensor] = self.pack(context, cache, stage, body)
-        placed = [cache for cache in wanted if cache.kind != "write" and cache.at]
-        for cache in reversed(sorted(placed, key=lambda cache: self.rank(cache, loops))):
-            body = self.place(context, cache, stage, sources[cache.tensor], body)
-        body = caches.relax_guards(context, body)
-        for pipeline in self.plan.pipelines:
-            if pipeline.stage == stage.name:
-                body = self.pipeline(context, pipeline, loops[pipeline.loop], body)
+                body = self.pack(context, cache, stage, body)
+        body = placer.unmarked(placer.furnish(stage, loops, body))
         for name in self.plan.attached & {b.name for b in effects.reads(body) if b.scope == "global"}:
             raise ScheduleError(
                 f"{stage.name} reads {name} outside the loop where it is computed. Move compute_at to a loop "

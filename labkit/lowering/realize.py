@@ -1,5 +1,6 @@
 """Turns one stage's loops and body into statements: accumulators, guards and all."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -11,7 +12,7 @@ from labkit.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Name, Reduce, Scope, 
 from labkit.ir.stmt import Barrier, Block, Declare, For, GridLoop, Section, Store, when
 from labkit.ir.symbol import Symbol, fresh
 from labkit.scheduling.loops import Loop, Loops
-from labkit.scheduling.plan import Cache, main_reductions
+from labkit.scheduling.plan import Cache, guard_and_term, is_short, main_reductions
 from labkit.scheduling.stages import rename_reductions
 
 
@@ -23,9 +24,12 @@ class KernelContext:
     taken: set[str]
     hints: list[st.Hint] = field(default_factory=list)
     temporaries: list[Buffer] = field(default_factory=list)
-    accumulators: dict[Buffer, set[str]] = field(default_factory=dict)  # with their reduction loops
+    # Each with the guards that only keep its spare elements from being updated.
+    accumulators: dict[Buffer, set[Expr]] = field(default_factory=dict)
     zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
     caches: set[Buffer] = field(default_factory=set)
+    # Packed copies, and stand-ins for a tensor in the reads that steps name: each with its tensor and those names.
+    origins: dict[Buffer, tuple[Buffer, tuple[str, ...]]] = field(default_factory=dict)
 
     def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: Scope) -> Buffer:
         unique = fresh(name, self.taken)
@@ -54,12 +58,23 @@ def in_order(loops: Loops) -> list[Loop]:
 
 def loops_around(loops: Loops, at: str) -> list[Loop]:
     """The work-item's loops that enclose whatever is placed at the loop `at`."""
-    before = loops.loops[: loops.names.index(at) + 1]
+    before = loops.loops[: loops.names.index(loops.renamed.get(at, at)) + 1]
     return [loop for loop in before if not loop.axis and loop.mode != "vector"]
 
 
 def combine(op: str, total: Expr, term: Expr) -> Expr:
     return alg.apply("accumulate" if op == "add" else op, total, term)
+
+
+def _written_out(node: Expr) -> Expr:
+    """A short reduction as plain arithmetic, which can be vectorized and cached."""
+    if not isinstance(node, Reduce) or not is_short(node) or node.body.reduces:
+        return node
+    points = itertools.product(*(map(const, range(int(axis.extent.hi))) for axis in node.axes))
+    names = [axis.name for axis in node.axes]
+    terms = (alg.substitute(node.body, dict(zip(names, point, strict=True))) for point in points)
+    start: Expr = identity(node.op, node.dtype)
+    return reduce(partial(combine, node.op), terms, start)
 
 
 def store(context: KernelContext, to: Load, value: Expr) -> Block:
@@ -110,16 +125,22 @@ class _Realizer:
         taken |= {loop.var.name for loop in loops} | {bound.var.name for bound in context.grid}
 
         def placed(e: Expr) -> Expr:
+            e = alg.rewrite(e, _written_out, lambda node: node.reduces)
             return alg.substitute(rename_reductions(e, taken), loops.values)
 
-        self.terms = [placed(node.body) for node in found]
+        parts = [guard_and_term(node) for node in found]
+        if len({guard for guard, _ in parts}) > 1:
+            parts = [(TRUE, node.body) for node in found]
+        self.terms = [placed(term) for _, term in parts]
         self.result = placed(alg.replace(body, dict(zip(found, self.marks, strict=True))))
         self.to = load(to.buffer, *(alg.substitute(at, loops.values) for at in to.args))
         self.valid = alg.substitute(valid, loops.values)
         self.order = in_order(loops)
         self.across = next((loop for loop in loops if loop.reduces and loop.axis), None)
         self.reducing = {loop.var.name for loop in loops if loop.reduces}
-        self.guards = alg.all_of([*loops.guards, self.valid])
+        self.guards = alg.all_of([*loops.guards, self.valid, *(placed(guard) for guard, _ in parts)])
+        edges = alg.conjuncts(alg.all_of([*loops.guards, self.valid]))
+        self.spare = {guard for guard in edges if not guard.vars & self.reducing}
         self.in_range = alg.all_of(guard for guard in loops.guards if not guard.vars & self.reducing)
         if to.buffer.scope == "texture":  # the lanes past the last channel are written too, as zeros
             lane = self.order[-1].var.name
@@ -193,7 +214,7 @@ class _Realizer:
         lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector"]
         suffix = scope if self.cache else "acc"
         held = [self.accumulator(suffix, term.dtype, spatial + lanes, scope) for term in self.terms]
-        self.context.accumulators |= {at.buffer: self.reducing for at in held}
+        self.context.accumulators |= {at.buffer: self.spare for at in held}
         block: Block = tuple(Declare(at.buffer, steps) for at in held)
         block += nest(spatial + lanes, self.start(held))
         block += nest(inner, when(self.guards, self.add(held, self.terms)))

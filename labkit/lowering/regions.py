@@ -3,12 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
 from labkit.ir.stmt import Hint
 from labkit.ir.symbol import Symbol, fresh, label_of, owner_of
+
+_Edge = Literal["clamp", "wrap", None]
+# Reads share a tile unless it would hold this many times what they read, and this many elements more.
+_MOST_WASTE, _ANYWAY = 4, 1024
 
 
 @dataclass(frozen=True)
@@ -19,55 +24,95 @@ class Region:
     source: tuple[Expr, ...]
     slots: Mapping[Load, tuple[Expr, ...]]
     hints: tuple[Hint, ...] = ()  # in terms of the cache's axes
+    zeros: bool = True  # whether it holds zeros for what lies past the tensor's edges
 
     @property
     def size(self) -> float:
         return math.prod(max(axis.extent.hi, 1) for axis in self.axes)
 
 
+class _Span(NamedTuple):
+    """One axis of a `Region`."""
+
+    axis: Var
+    source: Expr
+    slots: Sequence[Expr]
+    zeros: bool
+
+
 def _tile_axis(label: str, extent: Expr) -> Var:
     return Var(Symbol(label, key="tile"), extent)
 
 
-def _unclamped(at: Expr, extent: Expr) -> Expr:
-    """An index without the clamps that keep it inside its axis."""
+def unwrapped(at: Expr, extent: Expr) -> tuple[Expr, _Edge]:
+    """An index without what keeps it inside its axis, and what that was."""
+    if is_op(at, "remainder") and at.args[1] is extent and extent.lo > 0:
+        back = 2 * alg.terms_of(at.args[0])[1] > extent.hi  # (i - 1) % n is kept as (i + n - 1) % n
+        return alg.sub(at.args[0], extent if back else 0), "wrap"
+    edge: _Edge = None
     while is_op(at, "minimum", "maximum"):
-        edge = ZERO if is_op(at, "maximum") else alg.sub(extent, 1)
-        if edge not in at.args:
+        limit = ZERO if is_op(at, "maximum") else alg.sub(extent, 1)
+        if limit not in at.args:
             break
-        at = at.args[0] if at.args[1] is edge else at.args[1]
-    return at
+        at, edge = at.args[0] if at.args[1] is limit else at.args[1], "clamp"
+    return at, edge
 
 
-def _span(indices: Sequence[Expr], extent: Expr, inner: set[str]) -> tuple[Expr, Expr]:
-    """The start and length of the range that some indices cover as the inner loops run."""
-    starts, lo, hi = set(), INF, -INF
-    for at in indices:
-        terms, offset = alg.terms_of(_unclamped(at, extent))
-        moving = alg.linear(((term, f) for term, f in terms.items() if term.vars & inner), offset)
-        if at.reads or not moving.vars <= inner:
-            return ZERO, extent
-        starts.add(alg.linear((term, f) for term, f in terms.items() if not term.vars & inner))
-        lo, hi = min(lo, moving.lo), max(hi, moving.hi)
-    if len(starts) > 1 or hi - lo == INF:
-        return ZERO, extent
-    start = alg.add(starts.pop(), int(lo))
-    if any(_unclamped(at, extent) is not at for at in indices):
-        start = alg.minimum(alg.maximum(start, 0), alg.sub(extent, 1))
-    return start, alg.index(int(hi - lo) + 1)
+def _parts(at: Expr, inner: set[str]) -> tuple[Expr, Expr] | None:
+    """What stays the same as the inner loops run, and what moves. None if they cannot be told apart."""
+    terms, offset = alg.terms_of(at)
+    moving = alg.linear(((term, f) for term, f in terms.items() if term.vars & inner), offset)
+    if at.reads or not moving.vars <= inner or moving.hi - moving.lo == INF:
+        return None
+    return alg.linear((term, f) for term, f in terms.items() if not term.vars & inner), moving
 
 
-def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str]) -> Region:
+def _span(label: str, indices: Sequence[Expr], extent: Expr, inner: set[str]) -> _Span:
+    """A tile holds what lies past an edge as the reads see it, so that they need not clamp or wrap."""
+    bare, edges = zip(*(unwrapped(at, extent) for at in indices), strict=True)
+    parts = [found for at in bare if (found := _parts(at, inner))]
+    if len(parts) < len(bare) or len({start for start, _ in parts}) > 1 or {"wrap", "clamp"} <= set(edges):
+        axis = _tile_axis(label, extent)
+        return _Span(axis, axis, indices, True)
+    lo, hi = int(min(moving.lo for _, moving in parts)), int(max(moving.hi for _, moving in parts))
+    start, axis = alg.add(parts[0][0], lo), _tile_axis(label, alg.index(hi - lo + 1))
+    source = alg.add(start, axis)
+    if "wrap" in edges:
+        source = alg.mod(source, extent)
+    elif "clamp" in edges:
+        source = alg.minimum(alg.maximum(source, 0), alg.sub(extent, 1))
+    return _Span(axis, source, [alg.sub(at, start) for at in bare], not any(edges))
+
+
+def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str] = ()) -> Region:
     """The smallest rectangle around the reads: right for any, and best where they overlap."""
+    moving, shape = {var.name for var in inner}, reads[0].buffer.shape
+    spans = [
+        _span(labels[n] if labels else f"t{n}", [read.args[n] for read in reads], extent, moving)
+        for n, extent in enumerate(shape)
+    ]
+    slots = {read: tuple(span.slots[n] for span in spans) for n, read in enumerate(reads)}
+    axes, source = tuple(span.axis for span in spans), tuple(span.source for span in spans)
+    return Region(axes, source, slots, zeros=all(span.zeros for span in spans))
+
+
+def neighbours(reads: Sequence[Load], inner: Sequence[Var]) -> list[list[Load]]:
+    """Sorts reads into those that lie close enough to share a tile."""
+    if len(reads) == 1:
+        return [list(reads)]
     moving = {var.name for var in inner}
-    shape = reads[0].buffer.shape
-    spans = [_span([read.args[n] for read in reads], extent, moving) for n, extent in enumerate(shape)]
-    starts = [start for start, _ in spans]
-    axes = tuple(_tile_axis(label, length) for label, (_, length) in zip(labels, spans, strict=True))
-    slots = {read: tuple(map(alg.sub, read.args, starts)) for read in reads}
-    named = zip(labels, starts, strict=True)
-    clamped = tuple((f"{label}_start", at) for label, at in named if is_op(at, "minimum", "maximum"))
-    return Region(axes, tuple(map(alg.add, starts, axes)), slots, clamped)
+    alike: dict[object, list[Load]] = {}
+    for read in reads:
+        parts = (
+            _parts(unwrapped(at, n)[0], moving) for at, n in zip(read.args, read.buffer.shape, strict=True)
+        )
+        alike.setdefault((read.buffer, *(found and found[0] for found in parts)), []).append(read)
+    groups = []
+    for group in alike.values():
+        apart = sum(box([read], inner).size for read in group)
+        is_sparse = box(group, inner).size > _MOST_WASTE * apart + _ANYWAY
+        groups += [[read] for read in group] if is_sparse else [group]
+    return groups
 
 
 def _runs(loops: list[Var], hints: Sequence[Hint]) -> list[tuple[str, list[Var]]]:
@@ -110,7 +155,7 @@ def gathered(read: Load, inner: Sequence[Var], hints: Sequence[Hint] | None) -> 
         values |= {var.name: part for var, part in zip(run, alg.unflat(axes[-1], extents), strict=True)}
     slot = tuple(alg.flat(run, [var.extent for var in run]) for _, run in runs)
     # The names in another tensor's tile only happen to use these loops.
-    owners = {"", read.buffer.name, *(owner_of(var.name) for var in loops)}
+    owners = {"", label_of(read.buffer.name), *(owner_of(var.name) for var in loops)}
     own = [(name, e) for name, e in hints or () if e.vars & values.keys() and owner_of(name) in owners]
     moved = tuple((name, alg.substitute(e, values)) for name, e in own)
     return Region(tuple(axes), tuple(alg.substitute(at, values) for at in read.args), {read: slot}, moved)

@@ -19,7 +19,8 @@ from labkit.problems.edited import Editable
 from labkit.problems.expression import Expression, fingerprint
 from labkit.problems.function_object import FunctionObject
 from labkit.runtime.measurement import rank
-from labkit.scheduling.knobs import Setting
+from labkit.schedules import Schedule
+from labkit.scheduling.knobs import Offer, Setting, settle
 
 _MOST_ROWS = 500  # read at a time, however large the store
 
@@ -54,7 +55,8 @@ class ProblemRecords:
             parts.append(program_key(replace(program, source=source, options=())))
         elif isinstance(problem, Expression) and callable(problem._given):
             parts.append(fingerprint(problem.algorithm(setting, self.target)))
-            parts.append(str(problem.schedule(setting, self.target)))
+            written = problem.written(setting)
+            parts.append(str(written) if isinstance(written, Schedule) else "")
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _program_key(self, setting: Setting) -> str | None:
@@ -122,6 +124,24 @@ class ProblemRecords:
             yield winner
         yield from filter(self.is_own, rows)
 
+    def _carried_over(self) -> Iterator[Record]:
+        """The best rows of the library's earlier recipes, with the knobs that today's still has."""
+        if not isinstance(knobs := self.knobs, Offer):
+            return
+        model = self.device._model
+        for problem in store().problems_from(self.problem.identity(self.target), model):
+            names = problem.split()[1:]
+            if problem == self.identity or not all(name in knobs or knobs.is_retired(name) for name in names):
+                continue
+            timed = (store().fastest(problem, model, on, _MOST_ROWS) for on in store().inputs(problem, model))
+            for found in itertools.chain(store().winners(problem, model), *timed):
+                made_by = found.key.recipe or found.name
+                if made_by in (self.recipe_key(found.knobs), self.problem.name):
+                    with ignoring_refusals():
+                        kept = {name: value for name, value in found.knobs.items() if name in knobs}
+                        setting = settle(knobs, kept)
+                        yield replace(found, knobs=setting)
+
     def contenders(self) -> Iterator[Record]:
         """A timed row for each setting, the most promising first. Its time and verdict may be out of date.
 
@@ -139,7 +159,7 @@ class ProblemRecords:
 
         seen = set()
         first = self._ranked(self.identity, winner.key.inputs, winner) if winner else ()
-        for found in itertools.chain(first, others()):
+        for found in itertools.chain(first, others(), self._carried_over()):
             if (setting := frozenset(found.knobs.items())) not in seen:
                 seen.add(setting)
                 yield found

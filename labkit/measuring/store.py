@@ -261,6 +261,11 @@ class ResultStore:
         tail = "WHERE name = ? AND device = ? AND entry(measurement, 'recipe') IS NULL"
         return self._select("trials", tail, name, device, columns="DISTINCT problem", read=itemgetter(0))
 
+    def problems_from(self, start: str, device: str) -> list[str]:
+        """Those whose first word is `start`, the latest first."""
+        tail = "WHERE problem >= ? AND problem < ? AND device = ? GROUP BY problem ORDER BY max(id) DESC"
+        return self._select("trials", tail, start, f"{start}!", device, columns="problem", read=itemgetter(0))
+
     def everything(self) -> list[Record]:
         return self._select("trials", "ORDER BY id")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,17 +12,19 @@ from labkit.analysis.work import flops, traffic
 from labkit.checking.inputs import inputs_for
 from labkit.checking.reference import check_for, time_numpy
 from labkit.compiler import Compiled, compile_schedule
-from labkit.errors import LabkitError, ignoring_refusals
+from labkit.errors import LabkitError, ScheduleError, ignoring_refusals
 from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.program import Program
 from labkit.ir.target import Language, Target
 from labkit.problems.base import Binder, CheckOptions, Problem, by_position
-from labkit.recipes.library import recipe_for
+from labkit.recipes.library import LibraryRecipe
 from labkit.runtime.cases import Case
-from labkit.schedules import Schedule, schedule
+from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, Setting, knobs_of, settle
+
+_Items = tuple[tuple[str, Any], ...]  # of a setting
 
 
 def _label(node: Expr, hashed: Callable[[Expr], str]) -> object:
@@ -61,53 +64,76 @@ class Expression(Problem):
     def __init__(self, x: Any) -> None:
         self._given = x
         self._listed = isinstance(x, list | tuple)
-        self._recipes: dict[Target, Callable[..., Any]] = {}
+        self._library = lru_cache(maxsize=None)(partial(LibraryRecipe, x))
         self._cases: dict[tuple[str, CheckOptions, Language], Case] = {}
         self._compile = lru_cache(maxsize=64)(self._compile_uncached)
-        self._schedule = lru_cache(maxsize=64)(self._schedule_uncached)
+        self._written = lru_cache(maxsize=64)(self._written_uncached)
+        self._chosen = lru_cache(maxsize=64)(self._chosen_uncached)
         if callable(x):
             self.name = getattr(x, "__name__", "recipe")
         else:
             algorithm = x.plan.algorithm if isinstance(x, Schedule) else algorithm_of(x)
             self.name = ", ".join(algorithm.output_names)
 
-    def _recipe(self, target: Target) -> Callable[..., Any]:
-        x = self._given
-        if target not in self._recipes:
-            self._recipes[target] = (
-                x if callable(x) else (lambda: x) if isinstance(x, Schedule) else recipe_for(x, target)
-            )
-        return self._recipes[target]
+    @property
+    def is_library(self) -> bool:
+        """Whether the schedule is wholly the library's."""
+        return not callable(self._given) and not isinstance(self._given, Schedule)
 
     def knobs(self, target: Target) -> dict[str, Knob]:
-        return knobs_of(self._recipe(target))
+        if self.is_library:
+            return self._library(target).knobs
+        return knobs_of(self._given) if callable(self._given) else {}
 
-    def _schedule_uncached(self, setting: tuple[tuple[str, Any], ...], target: Target) -> Schedule:
-        made = self._recipe(target)(**dict(setting))
-        # The knobs may choose an algorithm, which the library schedules.
-        if isinstance(made, Tensor | list | tuple):
-            made = recipe_for(made, target)()
-        if not isinstance(made, Schedule):
+    def _written_uncached(self, setting: _Items) -> Any:
+        """The user's schedule, or the tensors that the library is to schedule. Knobs may choose either."""
+        made = self._given(**dict(setting)) if callable(self._given) else self._given
+        if not isinstance(made, Schedule | Tensor | list | tuple):
             raise LabkitError(
                 f"{self.name} returned {type(made).__name__}. A recipe must return lk.schedule(...) with "
                 "its steps."
             )
         return made
 
+    def written(self, setting: Setting) -> Any:
+        return self._written(tuple(setting.items()))
+
+    def _chosen_uncached(self, setting: _Items, target: Target) -> tuple[Schedule, Compiled]:
+        """The library's choice, or a plainer one if that is refused."""
+        recipe = self._library(target) if self.is_library else LibraryRecipe(self._written(setting), target)
+        own = dict(setting) if self.is_library else {}
+        compiled: dict[Schedule, Compiled] = {}
+
+        def fits(s: Schedule) -> bool:
+            with suppress(ScheduleError):
+                compiled[s] = compile_schedule(s, target)
+            return s in compiled
+
+        try:
+            s = recipe.schedule(own)
+            return s, compile_schedule(s, target)
+        except ScheduleError:
+            if plainer := recipe.fallback(own, fits):
+                return plainer, compiled[plainer]
+            raise
+
     def schedule(self, setting: Setting, target: Target) -> Schedule:
-        return self._schedule(tuple(setting.items()), target)
+        made = self.written(setting)
+        return made if isinstance(made, Schedule) else self._chosen(tuple(setting.items()), target)[0]
 
     def algorithm(self, setting: Setting, target: Target) -> Algorithm:
-        fixed = not callable(self._given) and not isinstance(self._given, Schedule)
-        return (schedule(self._given) if fixed else self.schedule(setting, target)).plan.algorithm
+        made = self.written(setting)
+        return made.plan.algorithm if isinstance(made, Schedule) else algorithm_of(made)
 
     def identity(self, target: Target) -> str:
         with ignoring_refusals():  # the default setting may be an impossible one
             return fingerprint(self.algorithm(settle(self.knobs(target)), target))
         return f"recipe {self.name}"
 
-    def _compile_uncached(self, setting: tuple[tuple[str, Any], ...], target: Target, wide: bool) -> Compiled:
-        return compile_schedule(self._schedule(setting, target), target, wide)
+    def _compile_uncached(self, setting: _Items, target: Target, wide: bool) -> Compiled:
+        if wide or isinstance(self._written(setting), Schedule):
+            return compile_schedule(self.schedule(dict(setting), target), target, wide)
+        return self._chosen(setting, target)[1]
 
     def compiled(self, setting: Setting, target: Target) -> Compiled:
         return self._compile(tuple(setting.items()), target, False)

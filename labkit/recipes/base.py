@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,12 +12,12 @@ from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, Expr, Load, find, load
 from labkit.ir.symbol import fresh
 from labkit.schedules import Schedule
-from labkit.scheduling.knobs import Knob, knob
+from labkit.scheduling.knobs import Knob, Setting, knob
 from labkit.scheduling.loops import Loop
 from labkit.scheduling.plan import Stage
 
 # What a size that is known only at run time is taken to be.
-_TYPICAL_SIZE = 1021
+_TYPICAL_SIZE = 4093
 
 VECTOR_HELP = "Elements in one vector instruction"
 ITEMS_HELP = "Work-items in each work-group"
@@ -28,6 +29,11 @@ class Pattern:
 
     knobs: dict[str, Knob]
     apply: Callable[..., None]
+
+    def applied(self, s: Schedule, name: str, moved: Setting) -> Schedule:
+        steps = StageSteps(s, name)
+        self.apply(steps, **{own: moved.get(own, k.default) for own, k in self.knobs.items()})
+        return steps.s
 
 
 def knob_around(default: int, values: Sequence[int], help: str) -> Any:
@@ -45,6 +51,11 @@ def power_above(n: float) -> int:
 
 def typical_extent(extent: Expr) -> int:
     return max(int(evaluate(extent, {}, _TYPICAL_SIZE)), 1)
+
+
+def stride_of(at: Load, loop: str) -> int | None:
+    """Elements between two passes of a loop, or None if that varies."""
+    return alg.slope(alg.flat(at.args, [alg.index(typical_extent(n)) for n in at.buffer.shape]), loop)
 
 
 class StageSteps:
@@ -82,9 +93,14 @@ class StageSteps:
         return [load(at.buffer, *(alg.substitute(index, values) for index in at.args)) for at in found]
 
     def stride(self, at: Load, loop: str) -> int | None:
-        """Elements between two passes of a loop, or None if that varies."""
-        address = alg.flat(at.args, [alg.index(typical_extent(n)) for n in at.buffer.shape])
-        return alg.slope(address, self.stage.loops[loop].var.name)
+        return stride_of(at, self.stage.loops[loop].var.name)
+
+    @contextmanager
+    def of(self, stage: str) -> Iterator[StageSteps]:
+        """Steps for another stage, in the same schedule."""
+        other = StageSteps(self.s, stage)
+        yield other
+        self.s = other.s
 
     def full(self, loop: str) -> str:
         return loop if self.s.plan.algorithm.output_names == (self.name,) else f"{self.name}.{loop}"
@@ -94,6 +110,11 @@ class StageSteps:
         into = fresh(outer, taken), fresh(inner, taken)
         self.s = self.s.split(self.full(loop), factor, into=into)
         return into
+
+    def unit(self, name: str) -> str:
+        """Makes a loop of one pass, to stand for a side that the stage lacks."""
+        first = self.spatial[0]
+        return self.split(first, 1, first, fresh(name, [first]))[1]
 
     def fuse(self, loops: Sequence[str], into: str) -> str:
         if len(loops) == 1:
@@ -113,6 +134,10 @@ class StageSteps:
         if longer := [self.full(loop) for loop in loops if self.extent(loop) > 1]:
             self.s = self.s.unroll(*longer)
 
+    def unroll_if_short(self, *loops: str, most: int) -> None:
+        if self.is_fixed(*loops) and self.extent(*loops) <= most:
+            self.unroll(*loops)
+
     def vectorize(self, loop: str) -> None:
         if self.extent(loop) > 1:
             self.s = self.s.vectorize(self.full(loop))
@@ -131,10 +156,11 @@ class StageSteps:
     def accumulate(self, at: str) -> None:
         self.s = self.s.cache_write(self.name, "private", at=self.full(at))
 
-    def item_per_pass(self, loops: Sequence[str], items: int) -> None:
-        """Fuses loops, and runs them as groups of `items` work-items."""
+    def item_per_pass(self, loops: Sequence[str], items: int) -> str:
+        """Fuses loops, and runs them as groups of `items` work-items. Gives the loop over those."""
         group, item = self.split(self.fuse(loops, "flat"), items, "group", "item")
         self.bind({group: "group.x", item: "local.x"})
+        return item
 
     def chunk_per_group(self, loops: Sequence[str], passes: int) -> str:
         """Fuses loops, and gives `passes` of them to each group of one work-item. Gives the serial loop."""

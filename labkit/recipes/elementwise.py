@@ -6,8 +6,9 @@ import math
 
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
-from labkit.ir.expr import Load, Var, is_op, walk
+from labkit.ir.expr import Load, Var, is_op, load, walk
 from labkit.ir.target import Target
+from labkit.recipes import reuse
 from labkit.recipes.base import (
     ITEMS_HELP,
     VECTOR_HELP,
@@ -74,8 +75,26 @@ def _tidy(steps: StageSteps) -> StageSteps:
 
 
 def _main_read(steps: StageSteps) -> Load | None:
+    """The one that brings in the most. Of equals, one that runs across the result's rows."""
     reads = [at for at in steps.accesses()[1:] if at.vars]
-    return max(reads, key=lambda at: (len(at.vars), itemsize(at.dtype)), default=None)
+
+    def weight(at: Load) -> tuple[int, bool, int]:
+        return len(at.vars), steps.stride(at, steps.spatial[-1]) not in (None, 0, 1, -1), itemsize(at.dtype)
+
+    return max(reads, key=weight, default=None)
+
+
+def _turned(steps: StageSteps, along: str) -> list[str]:
+    """The plain reads that run along a loop other than the last, by the names that `cache_read` takes."""
+    values, found = steps.stage.loops.values, []
+    for operand in reuse.operands(steps.stage, [steps.stage.definition.body]):
+        reads = [
+            load(at.buffer, *(alg.substitute(index, values) for index in at.args)) for at in operand.reads
+        ]
+        moves = steps.stride(reads[0], along) in (1, -1) and steps.stride(reads[0], steps.spatial[-1]) != 0
+        if moves and len(reads) == 1 and not operand.indirect:
+            found.append(operand.name)
+    return found
 
 
 def _aligned_lanes(steps: StageSteps, loop: str, most: int) -> int:
@@ -91,10 +110,9 @@ def _aligned_lanes(steps: StageSteps, loop: str, most: int) -> int:
 
 
 def _transposing(
-    steps: StageSteps, target: Target, source: Load, along: str, across: list[str], width: int
+    steps: StageSteps, target: Target, names: list[str], along: str, across: list[str], width: int
 ) -> Pattern:
     """The source runs along one loop and the result across others, so a tile is turned in fast memory."""
-    name = source.buffer.name
     aligned = steps.extent(along) % 4 == steps.extent(*across) % 4 == 0
 
     def tiles(steps: StageSteps, rows: int, columns: int) -> tuple[str, str, str]:
@@ -122,14 +140,16 @@ def _transposing(
         steps.bind({x: "local.x", y: "local.y"})
         steps.unroll(turn)
         steps.vectorize(lane)
-        steps.cache(name, "local", at, vector)
-        steps.s = steps.s.pad_cache(name, pad * max(4 // width, 1) * (fit(tile)[0] % 2 == 0))
+        for name in names:
+            steps.cache(name, "local", at, vector)
+            steps.s = steps.s.pad_cache(name, pad * max(4 // width, 1) * (fit(tile)[0] % 2 == 0))
 
     def on_cpu(steps: StageSteps, tile: int, vector: int, pad: int) -> None:
         at, _, column = tiles(_tidy(steps), *fit(tile))
         steps.vectorize(steps.split(column, min(vector, steps.extent(column)), "x", "lane")[1])
-        steps.cache(name, "private", at, vector)
-        steps.s = steps.s.pad_cache(name, pad * max(16 // width, 1))
+        for name in names:
+            steps.cache(name, "private", at, vector)
+            steps.s = steps.s.pad_cache(name, pad * max(16 // width, 1))
 
     if not target.gpu:
         knobs = {
@@ -142,7 +162,7 @@ def _transposing(
             ),
         }
         return Pattern(knobs, on_cpu)
-    tile = 64 if 65 * 64 * max(width, 4) <= target.local_bytes else 32
+    tile = 64 if 65 * 64 * max(width, 4) * len(names) <= target.local_bytes else 32
     knobs = {
         "tile": knob_around(tile, [16, 32, 64, 128], "Side of the tile turned in local memory"),
         "vector": knob_around(max(4 // width, 1) if aligned else 1, [1, 2, 4, 8], VECTOR_HELP),
@@ -272,10 +292,8 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     across: list[str] = []
     for loop in reversed(steps.spatial[steps.spatial.index(along) + 1 :]):
         across = [loop, *across] if steps.extent(*across) < 32 else across
-    read_once = sum(at.buffer is source.buffer for at in steps.accesses()) == 1
-    plain = read_once and not any(at.reads for at in source.args)
-    if plain and min(steps.extent(along), steps.extent(*across)) > _SHORT:
-        return _transposing(steps, target, source, along, across, width)
+    if min(steps.extent(along), steps.extent(*across)) > _SHORT and (turned := _turned(steps, along)):
+        return _transposing(steps, target, turned, along, across, width)
     near: list[str] = []
     for n, loop in enumerate(outer):
         far = 0 if target.gpu and not strides.get(loop) else 4096

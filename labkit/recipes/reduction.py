@@ -1,64 +1,126 @@
-"""Recipes for reductions: along rows, down columns, over a whole array, and fused with their consumer."""
+"""Recipes for reductions that read each element once: along rows, down columns, and over a whole array."""
 
 from __future__ import annotations
 
+from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
 from labkit.ir.target import Target
-from labkit.recipes.base import ITEMS_HELP, Pattern, StageSteps, knob_around, power_above, power_below
+from labkit.recipes import costs
+from labkit.recipes.base import (
+    ITEMS_HELP,
+    Pattern,
+    StageSteps,
+    knob_around,
+    power_above,
+    power_below,
+    stride_of,
+)
+from labkit.recipes.reuse import FEW
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob
-from labkit.scheduling.plan import main_reductions
+from labkit.scheduling.plan import Stage, main_axes, main_reductions
 
-_LONG = 64  # a shorter reduction is not worth sharing out
-_MOST_MEMBERS = 32  # of a fused row: each is placed by a pass over the whole kernel
-_MOST_COPIES = 32  # a GPU computes a member again for each column that reads it, and these multiply
+PARTS_HELP = "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
+_SHORT = 32  # a shorter reduction is not worth sharing out
+_LONG = 64  # nor is a shorter part worth making
+_TYPICAL_ELEMENTS = 1 << 24
+_GROUP = 128  # work-items
 
 
-def _share_row(steps: StageSteps, target: Target, items: int, vector: int) -> None:
+def _source(stage: Stage) -> Load | None:
+    """The read that brings in the most."""
+    reducing = {axis.name for axis in main_axes(stage.definition.body)}
+    reads = [at for at in find(stage.definition.body, Load) if at.vars & reducing]
+    return max(
+        reads,
+        key=lambda at: costs.points(x.var.extent for x in stage.loops if x.name in at.vars),
+        default=None,
+    )
+
+
+def runs_along_rows(stage: Stage) -> bool:
+    """Whether the reduction is long, and its neighbouring terms are neighbours in memory."""
+    axes, source = main_axes(stage.definition.body), _source(stage)
+    if costs.points(axis.extent for axis in axes) < _SHORT:
+        return False
+    if source is None or costs.points(stage.definition.buffer.shape) == 1:
+        return True
+    strides = {loop.name: stride_of(source, loop.name) for loop in stage.loops if loop.var.hi}
+    adjacent = [name for name, stride in strides.items() if stride in (1, -1)]
+    return not adjacent or any(stage.loops[name].reduces for name in adjacent)
+
+
+def typical_length(steps: StageSteps, results: int) -> int:
+    """A reduction whose length only a call tells is taken to be long, if it has few results."""
+    length = steps.extent(*steps.reducing)
+    return length if steps.is_fixed(*steps.reducing) else max(length, _TYPICAL_ELEMENTS // results)
+
+
+def _in_memory_order(steps: StageSteps) -> list[str]:
+    source = _source(steps.stage)
+    loops = sorted(steps.reducing, key=lambda loop: bool(source and stride_of(source, loop) in (1, -1)))
+    steps.reorder(*loops)
+    return loops
+
+
+def share_row(steps: StageSteps, target: Target, items: int, vector: int) -> None:
     """The lanes of a vector, and on a GPU the items of a group, each take a share of the reduction."""
-    piece, lane = steps.split(steps.fuse(steps.reducing, "k"), vector, "piece", "lane")
+    *outer, last = _in_memory_order(steps)
+    # Loops that do not run on from each other in memory stay apart, if the last has work for everyone.
+    source = _source(steps.stage)
+    if outer and source and steps.is_fixed(last) and steps.extent(last) < 4 * items * vector:
+        outer, last = [], steps.fuse([*outer, last], "k")
+    elif outer and (not source or stride_of(source, outer[-1]) == steps.extent(last)):
+        outer, last = [], steps.fuse([*outer, last], "k")
+    piece, lane = steps.split(last, vector, "piece", "lane")
     if target.gpu and items > 1:
         turn, item = steps.split(piece, items, "turn", "item")
         steps.reduce_across(item)
-        if steps.is_fixed(turn) and steps.extent(turn) <= 16:
-            steps.unroll(turn)
+        steps.unroll_if_short(turn, most=16)
     steps.vectorize(lane)
 
 
-def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
-    spatial = steps.spatial
-    if along_rows:
-        items = min(items, power_above(steps.extent(*steps.reducing)))
-        _share_row(steps, target, items, vector)
-    elif spatial:
-        vector = min(vector, power_above(steps.extent(spatial[-1])))
-        rest, lane = steps.split(spatial[-1], vector, "piece", "lane")
-        spatial = [*spatial[:-1], rest]
-        steps.reorder(*steps.reducing, lane)
-        steps.vectorize(lane)
-        if steps.extent(*steps.reducing) <= 32:
-            steps.unroll(*filter(steps.is_fixed, steps.reducing))
-    if not spatial:
-        return
+def rows_in_group(target: Target, items: int, rows: int) -> int:
+    most = min(_GROUP, target.max_items) // items
+    return power_below(min(most, rows // (4 * target.compute_units))) if target.gpu else 1
+
+
+def spread_rows(steps: StageSteps, target: Target, loops: list[str], together: int) -> str:
+    """Gives rows to groups whose items share each. Gives the loop whose pass is one row."""
     if not target.gpu:
-        steps.chunk_per_group(spatial, power_below(steps.extent(*spatial) // (16 * target.compute_units)))
-    elif along_rows and items > 1:
-        steps.bind({steps.fuse(spatial, "row"): "group.x"})
-    else:
-        steps.item_per_pass(spatial, min(items, power_above(steps.extent(*spatial))))
+        return spread_results(steps, target, loops, 1)
+    row = steps.fuse(loops, "row")
+    if together == 1:
+        steps.bind({row: "group.x"})
+        return row
+    group, row = steps.split(row, together, "group", "row")
+    steps.bind({group: "group.x", row: "local.y"})
+    return row
 
 
-def _row_defaults(target: Target, length: int, width: int) -> tuple[int, int]:
-    """Default items and lanes for a row of `length` elements."""
+def spread_results(steps: StageSteps, target: Target, loops: list[str], items: int) -> str:
+    """Gives passes to work-items, or to cores. Gives the loop that is left of them."""
+    if target.gpu:
+        return steps.item_per_pass(loops, min(items, power_above(steps.extent(*loops))))
+    # Rows that only a call counts may be few.
+    passes = steps.extent(*loops) // (16 * target.compute_units) if steps.is_fixed(*loops) else 8
+    return steps.chunk_per_group(loops, power_below(passes))
+
+
+def row_defaults(steps: StageSteps, target: Target, width: int) -> tuple[int, int]:
+    """Default items and lanes for a row."""
+    length, rows = steps.extent(*steps.reducing), steps.extent(*steps.spatial)
     lanes = max(target.vector_bytes // width, 1)
     if not target.gpu:
-        return 1, min(4 * lanes, 64, power_below(length))
-    lanes = min(lanes, 4) if length % min(lanes, 4) == 0 else 1
-    return min(max(power_below(length // (4 * lanes)), 32), 256, target.max_items), lanes
+        return 1, min(4 * lanes, 64, power_below(length / 4))
+    lanes = min(lanes, 4)
+    lanes = lanes if alg.multiple_of(steps.loops[-1].var.extent, lanes) else 1
+    most = 1024 if 1 < rows < 8 * target.compute_units and steps.is_fixed(*steps.reducing) else 256
+    return min(max(power_below(length // (4 * lanes)), 8), most, target.max_items), lanes
 
 
-def _sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
+def sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
     lanes = "Elements of a row taken at a time" if along_rows else "Results that one item works on at once"
     knobs = {"vector": knob_around(vector, [1, 2, 4, 8, 16], lanes)}
     if target.gpu:
@@ -67,128 +129,97 @@ def _sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) ->
     return knobs
 
 
+def _near(steps: StageSteps) -> list[str]:
+    """Short loops whose passes all read the same part of the source, so one work-item should take them."""
+    source, found = _source(steps.stage), list[str]()
+    for loop in reversed(steps.spatial):
+        if (
+            source
+            and loop not in source.vars
+            and steps.is_fixed(loop)
+            and 1 < steps.extent(loop, *found) <= FEW
+        ):
+            found.insert(0, loop)
+    return found
+
+
+def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
+    near = _near(steps)
+    spatial = [loop for loop in steps.spatial if loop not in near]
+    if along_rows:
+        items = min(items, power_above(steps.extent(*steps.reducing)))
+        share_row(steps, target, items, vector)
+    elif spatial:
+        last = next((loop for loop in reversed(spatial) if steps.extent(loop) > 1), spatial[-1])
+        rest, lane = steps.split(last, min(vector, steps.extent(last)), "piece", "lane")
+        spatial = [rest if loop == last else loop for loop in spatial]
+        steps.vectorize(lane)
+        steps.unroll_if_short(*steps.reducing, most=32)
+    lanes = [loop.name for loop in steps.loops if loop.mode == "vector"]
+    steps.reorder(*spatial, *(loop for loop in steps.reducing if loop not in lanes), *near, *lanes)
+    steps.unroll(*near)
+    if spatial and along_rows and items > 1:
+        spread_rows(steps, target, spatial, rows_in_group(target, items, steps.extent(*spatial)))
+    elif spatial:
+        spread_results(steps, target, spatial, items)
+
+
+def in_parts(steps: StageSteps, target: Target, parts: int, granule: int, dealt: bool = False) -> list[str]:
+    """Cuts the reduction, and schedules the stage to join the parts. Gives the new stages, which make them.
+
+    A part is a run of granules. If they are `dealt`, or only a call can count them, it is every so many.
+    """
+    k = steps.fuse(steps.reducing, "k")
+    if dealt or not steps.is_fixed(k):
+        part, _ = steps.split(steps.split(k, parts * granule, "turn", "k")[1], granule, "part", "k")
+    else:
+        part, _ = steps.split(k, -(-steps.extent(k) // (parts * granule)) * granule, "part", "k")
+    before = steps.s.plan.stages
+    steps.s = steps.s.partial(steps.full(part))
+    made = [name for name in steps.s.plan.stages if name not in before]
+    few = steps.extent(*steps.spatial) * _SHORT < _GROUP * target.compute_units * 4 and target.gpu
+    along_rows = steps.extent(*steps.spatial) < _LONG and parts >= _SHORT
+    items = min(256 if along_rows else 32 if few else _GROUP, target.max_items) if target.gpu else 1
+    _finish(steps, target, along_rows, items, 1 if target.gpu or along_rows else 16)
+    return made
+
+
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     steps = StageSteps(s, name)
-    length, outputs = steps.extent(*steps.reducing), steps.extent(*steps.spatial)
-    found = main_reductions(steps.stage.definition.body)
-    reads = [at for at in steps.accesses()[1:] if at.vars & set(steps.reducing)]
-    source = max(reads, key=lambda at: len(at.vars), default=None)
-    width = max(itemsize(node.dtype) for node in found)
-    along_rows = length >= _LONG and (
-        outputs == 1 or source is None or steps.stride(source, steps.reducing[-1]) == 1
-    )
+    spatial = [loop for loop in steps.spatial if loop not in _near(steps)]
+    outputs = steps.extent(*spatial)
+    length = typical_length(steps, outputs)
+    width = max(itemsize(node.dtype) for node in main_reductions(steps.stage.definition.body))
+    along_rows = runs_along_rows(steps.stage)
     if along_rows:
-        items, vector = _row_defaults(target, length, width)
-        busy = outputs
+        items, vector = row_defaults(steps, target, width)
+        vector = vector if target.gpu else max(vector // power_above(steps.extent(*_near(steps))), 1)
+        busy: float = outputs
     else:
-        items = min(128, target.max_items) if target.gpu else 1
-        last = steps.extent(*steps.spatial[-1:])
+        items = min(_GROUP, target.max_items) if target.gpu else 1
+        last = next((steps.extent(loop) for loop in reversed(spatial) if steps.extent(loop) > 1), 1)
         vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
         # A CPU sums whole pages.
-        vector = min(vector, power_above(last)) if not target.gpu or last % vector == 0 else 1
-        busy = -(-outputs // (items * vector))
+        vector = min(vector, last) if not target.gpu or last % vector == 0 else 1
+        busy = outputs / (items * vector)
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
     wanted = (8 if target.gpu else 2) * target.compute_units
-    can_part = len(found) == 1 and length >= 4 * _LONG and steps.is_fixed(*steps.reducing)
     least = 16 * items * vector if along_rows else _LONG
-    parts = power_below(min(wanted // busy, length // least)) if can_part else 1
+    parts = power_below(min(wanted / busy, length // least))
 
     def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1) -> None:
-        if parts > 1:
-            stride = items * vector if along_rows else 1
-            each = -(-length // (parts * stride)) * stride
-            part, _ = steps.split(steps.fuse(steps.reducing, "k"), each, "part", "k")
-            steps.s = steps.s.partial(steps.full(part))
-            names = list(steps.s.plan.stages)
-            first = StageSteps(steps.s, names[names.index(name) - 1])
-            _finish(first, target, along_rows, items, vector)
-            steps.s = first.s
-            _finish(steps, target, outputs < _LONG, items, 1)
-        else:
+        if parts <= 1:
             _finish(steps, target, along_rows, items, vector)
+            return
+        _in_memory_order(steps)
+        # Neighbouring work-items should read neighbouring memory, even where a row is only a few of them.
+        dealt = target.gpu and not along_rows and outputs < _LONG
+        granule = (items if target.gpu else 128) * vector if along_rows else 1
+        for first in in_parts(steps, target, parts, granule, dealt):
+            with steps.of(first) as inner:
+                _finish(inner, target, along_rows, items, vector)
 
-    knobs = _sharing_knobs(target, items, vector, along_rows)
-    if can_part:
-        meaning = (
-            "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
-        )
-        knobs["parts"] = knob_around(parts, [1, 4, 16, 64, 256, 1024], meaning)
+    knobs = sharing_knobs(target, items, vector, along_rows)
+    if length >= 4 * _LONG:
+        knobs["parts"] = knob_around(parts, [1, 4, 16, 64, 256, 1024], PARTS_HELP)
     return Pattern(knobs, apply)
-
-
-def row_members(s: Schedule, name: str) -> list[str]:
-    """The stages that can run inside the loop over `name`'s rows, as softmax's do. Consumers come first."""
-    plan = s.plan
-    stage = plan.stages[name]
-    shape = stage.definition.buffer.shape
-    if not shape or not _LONG <= shape[-1].hi <= 32768 or main_reductions(stage.definition.body):
-        return []
-    members, waiting = [name], set(stage.reads)
-    rows = len(shape) - 1
-    copies = 1
-    while waiting and len(members) <= _MOST_MEMBERS:
-        latest = max(waiting, key=plan.position.__getitem__)
-        waiting.remove(latest)
-        if latest not in plan.stages:
-            break  # only inputs are left
-        other, readers = plan.stages[latest], plan.readers[latest]
-        if latest in plan.algorithm.output_names or any(reader.name not in members for reader in readers):
-            continue
-        own, found = other.definition.buffer.shape, main_reductions(other.definition.body)
-        if found:
-            fits = own == shape[:-1] and [axis.extent for axis in found[0].axes] == [shape[-1]]
-        else:
-            fits = own == shape
-        reads = [
-            (at, reader.definition.axes)
-            for reader in readers
-            for at in find(reader.definition.body, Load)
-            if at.buffer.name == latest
-        ]
-        if not fits or any(at.args[:rows] != axes[:rows] for at, axes in reads):
-            continue
-        copies *= len({at.args[rows:] for at, _ in reads})
-        if copies > _MOST_COPIES:
-            break
-        members.append(latest)
-        waiting.update(other.reads)
-    reduces = any(main_reductions(plan.stages[member].definition.body) for member in members)
-    return members[1:] if reduces and len(shape) > 1 else []
-
-
-def fused_rows(s: Schedule, name: str, members: list[str], target: Target) -> Pattern:
-    stages = s.plan.stages
-    shape = stages[name].definition.buffer.shape
-    width = max(itemsize(stages[member].definition.buffer.dtype) for member in members)
-    items, vector = _row_defaults(target, int(shape[-1].hi), max(width, 4))
-    # A guarded turn waits for its own read, so a ragged row takes about 3.
-    if target.gpu and shape[-1].hi % (items * vector):
-        items = min(max(items, power_above(shape[-1].hi / (3 * vector))), 512, target.max_items)
-    between = [member for member in members if not main_reductions(stages[member].definition.body)]
-    # A CPU keeps a row of each stage between. A GPU computes it again, which costs less than the memory.
-    keeps = not target.gpu and shape[-1].hi * width * len(between) <= target.private_bytes // 2
-
-    def apply(steps: StageSteps, vector: int, items: int = 1) -> None:
-        if between and not keeps:
-            steps.s = steps.s.inline(*between)
-        *rows, column = steps.spatial
-        piece, lane = steps.split(column, min(vector, 16), "piece", "lane")
-        if target.gpu:
-            turn, item = steps.split(piece, items, "turn", "item")
-            row = steps.fuse(rows, "row")
-            steps.bind({row: "group.x", item: "local.x"})
-            if steps.extent(turn) <= 16:
-                steps.unroll(turn)
-        else:
-            row = steps.chunk_per_group(rows, power_below(steps.extent(*rows) // (16 * target.compute_units)))
-        steps.vectorize(lane)
-        for member in members:
-            if member not in between:
-                inner = StageSteps(steps.s, member)
-                _share_row(inner, target, items, vector)
-                steps.s = inner.s
-            if member not in between or keeps:
-                lanes = min(vector, 16) if member in between else 1
-                steps.cache(member, "private", row, lanes, computed=True)
-
-    return Pattern(_sharing_knobs(target, items, vector, along_rows=True), apply)

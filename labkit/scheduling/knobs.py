@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
@@ -98,10 +99,23 @@ def knobs_of(recipe: Callable[..., Any]) -> dict[str, Knob]:
     return {p.name: p.default for p in parameters if isinstance(p.default, Knob)}
 
 
+class Offer(dict[str, Knob]):
+    """Knobs by name. A name that `is_retired` was once a knob, so it is accepted, and does nothing."""
+
+    def __init__(self, knobs: Mapping[str, Knob], is_retired: Callable[[str], bool]) -> None:
+        super().__init__(knobs)
+        self.is_retired = is_retired
+
+
 def settle(knobs: Mapping[str, Knob], chosen: Mapping[str, Any] | None = None) -> Setting:
     """A value for every knob: the chosen one, else its default."""
     setting = {name: knob.default for name, knob in knobs.items()}
     for name, value in (chosen or {}).items():
+        if name not in knobs and isinstance(knobs, Offer) and knobs.is_retired(name):
+            warnings.warn(
+                f"{name!r} is no longer a knob, so it does nothing. {choices(name, knobs)}", stacklevel=5
+            )
+            continue
         if name not in knobs:
             raise LabkitError(f"there is no knob {name!r}. {choices(name, knobs)}")
         setting[name] = ANY_VALUE.check(value, "knobs", name)

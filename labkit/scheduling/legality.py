@@ -5,16 +5,17 @@ What depends on the shape of a tile, or on a limit of the target, is refused by 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TypeVar, cast
+from collections.abc import Collection, Iterable, Sequence
+from typing import NoReturn, TypeVar, cast
 
 from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
-from labkit.ir.expr import INF, Buffer
+from labkit.ir.expr import INF, Buffer, Load, find
 from labkit.ir.printer import show
 from labkit.ir.stmt import GROUP_AXES, Axis, Mode
+from labkit.scheduling.accesses import selects
 from labkit.scheduling.loops import Loop, Loops
-from labkit.scheduling.plan import Cache, Plan, Stage, main_reductions
+from labkit.scheduling.plan import Cache, Plan, Stage
 
 MOST_UNROLLED = 1024
 MOST_LANES = 65536
@@ -117,12 +118,28 @@ def reduce_across(stage: Stage, name: str) -> None:
 
 
 def partial(plan: Plan, stage: Stage, name: str) -> None:
-    if not stage.loops[name].reduces or len(main_reductions(stage.definition.body)) != 1:
-        raise ScheduleError(f"partial needs a loop of the stage's only reduction, which {name} is not.")
+    if not stage.loops[name].reduces:
+        raise ScheduleError(f"partial needs a reduction loop, which {name} is not.")
     untouched = tuple(loop.var for loop in stage.loops if not loop.reduces) == stage.definition.axes
     if not untouched or plan.caches_in(stage.name) or not all(loop.is_plain for loop in stage.loops):
         raise ScheduleError(
             "partial makes new loops, so only splits and fuses of the reduction may come before it."
+        )
+
+
+def hoist(plan: Plan, stage: Stage) -> None:
+    if stage.loops.history or plan.caches_in(stage.name):
+        raise ScheduleError(
+            f"hoist changes the loops of {stage.name}, so it must come before its other steps."
+        )
+
+
+def repack(plan: Plan, buffer: Buffer, order: Sequence[int]) -> None:
+    if sorted(order) != list(range(rank := len(buffer.shape))):
+        raise ScheduleError(f"{buffer.name} has {rank} axes, so order must list 0 to {rank - 1}, once each.")
+    if not plan.readers[buffer.name] or any(cache.tensor == buffer.name for cache in plan.caches):
+        raise ScheduleError(
+            f"repack needs a tensor that a stage reads, and that has no cache yet: not {buffer.name}."
         )
 
 
@@ -141,18 +158,33 @@ def tensor_core(loops: Loops, names: Sequence[str]) -> None:
         _plain(loops[name], "bind")
 
 
-def place(plan: Plan, stage: str) -> None:
-    """For a step that puts something at a loop of `stage`."""
-    if stage in plan.attached:
-        raise ScheduleError(f"{stage} is computed inside another stage. Name a loop of that stage instead.")
-
-
 def add_cache(plan: Plan, cache: Cache) -> None:
-    place(plan, cache.stage)
     for other in plan.caches_in(cache.stage):
         same_kind = cache.kind == other.kind and (cache.kind != "read" or cache.scope == other.scope)
-        if same_kind and other.tensor == cache.tensor:
+        if same_kind and (other.tensor, other.access) == (cache.tensor, cache.access):
             raise ScheduleError(f"{other.name} is already placed, at {other.at}. Keep one of the two steps.")
+    if cache.kind == "compute" and plan.position[cache.tensor] >= plan.position[cache.stage]:
+        _not_read(cache)
+    if cache.access:
+        _is_read(plan.stages.values(), cache)
+
+
+def _not_read(cache: Cache) -> NoReturn:
+    raise ScheduleError(
+        f"{cache.stage} does not read {cache.tensor}. Place it at a loop of a stage that does."
+    )
+
+
+def _is_read(stages: Iterable[Stage], cache: Cache) -> None:
+    reads = [
+        at for stage in stages for at in find(stage.definition.body, Load) if at.buffer.name == cache.tensor
+    ]
+    if not reads:
+        _not_read(cache)
+    if cache.access and not any(selects(cache.access, at) for at in reads):
+        raise ScheduleError(
+            f"{cache.stage} has no read {cache.access}. {choices(cache.access, map(show, reads))}"
+        )
 
 
 def cache_read(plan: Plan, name: str, scope: str, at: str | None) -> None:
@@ -212,17 +244,36 @@ def inlined(before: Plan, after: Plan, names: Sequence[str]) -> None:
 
 def compute_at(plan: Plan, name: str) -> None:
     _intermediate(plan, name)
-    if name in plan.textures or plan.caches_in(name):
+    if name in plan.textures or any(cache.scope == "global" for cache in plan.caches_in(name)):
         raise ScheduleError(
-            f"{name} has a cache or texture of its own, so it must stay a kernel. Remove that step."
+            f"{name} has a texture or a packed operand, so it must stay a kernel. Remove that step."
         )
 
 
-def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str]) -> None:
-    if cache.kind != "write" and cache.tensor not in read:
-        raise ScheduleError(
-            f"{stage.name} does not read {cache.tensor}. Place it at a loop of a stage that does."
-        )
+def _binds_within(plan: Plan, cache: Cache, kernel: Stage) -> None:
+    """A stage that is computed inside a kernel has only that kernel's work-items."""
+    loops, shared = plan.stages[cache.tensor].loops, plan.scope_of(cache) == "local"
+    bound = {(loop.axis, loop.var.extent) for loop in kernel.loops}
+    start = f"{cache.tensor} is computed inside {kernel.name}, so"
+    if loops.on_tensor_cores:
+        raise ScheduleError(f"{start} it cannot use tensor cores. Leave it as a kernel of its own.")
+    for loop in loops:
+        if loop.axis in GROUP_AXES:
+            raise ScheduleError(f"{start} it cannot bind {loop.name} to {loop.axis}. Bind it to work-items.")
+        if loop.axis and loop.reduces and (loop.axis, loop.var.extent) not in bound:
+            raise ScheduleError(
+                f"{start} {loop.name} can be reduced across {loop.axis} only if {kernel.name} binds a loop of "
+                f"{loop.extent} passes to it. Split both by one factor."
+            )
+        if loop.axis and not loop.reduces and not shared:
+            raise ScheduleError(
+                f"{start} binding {loop.name} shares its tile among work-items. Use scope='local', or drop that step."
+            )
+
+
+def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str], kernel: Stage) -> None:
+    if cache.kind != "write":
+        _is_read([stage, *(plan.stages[name] for name in plan.attached if name in read)], cache)
     if cache.scope == "global" and cache.tensor in plan.attached:
         raise ScheduleError(
             f"{cache.tensor} is never stored whole, so it cannot be packed. Keep one of the two steps."
@@ -231,17 +282,11 @@ def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str]) -
         raise ScheduleError(
             f"nothing can be placed at {cache.at}, whose passes all run at once. Choose a loop outside it."
         )
-    bound = {(loop.axis, loop.var.extent) for loop in stage.loops}
-    for loop in plan.stages[cache.tensor].loops if cache.kind == "compute" else ():
-        shares = loop.reduces and (loop.axis, loop.var.extent) in bound and plan.scope_of(cache) == "private"
-        if loop.axis and not shares:
-            raise ScheduleError(
-                f"{cache.tensor} is computed inside {stage.name}, so it cannot bind {loop.name}. It may only "
-                f"reduce_across an axis that {stage.name} binds, with the same extent, into a private tile."
-            )
+    if cache.kind == "compute":
+        _binds_within(plan, cache, kernel)
 
 
-def whole_stage(plan: Plan, stage: Stage) -> None:
+def whole_stage(plan: Plan, stage: Stage, kernel: Stage) -> None:
     """The rules between steps. A later step may mend what an earlier one breaks, so lowering asks for these."""
     marked = [loop for loop in stage.loops if loop.mode == "tensor_core"]
     if marked and any(loop.axis == "local.x" for loop in stage.loops):
@@ -256,7 +301,7 @@ def whole_stage(plan: Plan, stage: Stage) -> None:
             read.add(name)
             waiting += plan.stages[name].reads if name in plan.attached else ()
     for cache in plan.caches_in(stage.name):
-        _cache_fits(plan, stage, cache, read)
+        _cache_fits(plan, stage, cache, read, kernel)
     for loop in (stage.loops[p.loop] for p in plan.pipelines if p.stage == stage.name):
         if loop.axis or loop.mode not in ("serial", "unroll"):
             raise ScheduleError(

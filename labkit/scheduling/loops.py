@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -53,6 +53,7 @@ class Loops:
     guards: tuple[Expr, ...] = ()
     history: tuple[tuple[Callable[..., Loops], tuple[Any, ...]], ...] = ()
     owner: str = ""
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the loops of a tile that lowering has merged
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", MappingProxyType(dict(self.values)))

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from labkit.errors import ScheduleError, choices
 from labkit.frontend.expressions.algorithm import Algorithm, Definition
-from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, Var, find, is_op
+from labkit.ir import algebra as alg
+from labkit.ir.expr import TRUE, Buffer, Expr, Load, Reduce, Scope, Var, find, identity, is_op
 from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import LOCAL_AXES, Route
 from labkit.ir.texture import Packing
@@ -19,6 +20,7 @@ from labkit.scheduling.loops import Loops
 
 BarrierKind = Literal["full", "split"]
 Fetch = Literal["auto", "registers"]
+MOST_TERMS_WRITTEN_OUT = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Stage:
 class Cache:
     """A tile of `tensor`, held in `scope` during each pass of the loop `at` of `stage`.
 
-    A tile of the kind "compute" is computed in place, and never stored whole.
+    A tile of the kind "compute" is computed in place, and never stored whole. With an `access`, it serves only the
+    reads that this names.
     """
 
     kind: Literal["read", "write", "compute"]
@@ -70,6 +73,7 @@ class Cache:
     pad: int = 0
     order: tuple[int, ...] | None = None  # () reverses the axes
     swizzle: bool = False
+    access: str | None = None
 
     @property
     def name(self) -> str:
@@ -134,15 +138,22 @@ class Plan:
     def caches_in(self, stage: str) -> list[Cache]:
         return [cache for cache in self.caches if cache.stage == stage]
 
+    def inside(self, stage: str) -> list[str]:
+        """The stage, and those that are computed inside it, at any depth."""
+        found = [stage]
+        for name in found:
+            found += dict.fromkeys(c.tensor for c in self.caches_in(name) if c.kind == "compute")
+        return found
+
     def scope_of(self, cache: Cache) -> Scope:
-        """Unless the step says, a tile is local if the group's work-items lie inside its loop."""
+        """Unless the step says, a tile is local if the group's work-items lie inside its loop, or share it out."""
         if cache.scope:
             return cache.scope
         loops = self.stages[cache.stage].loops
         inside = loops.loops[loops.names.index(str(cache.at)) + 1 :]
         shared = any(loop.axis in LOCAL_AXES or loop.mode == "tensor_core" for loop in inside)
-        together = any(loop.axis for loop in self.stages[cache.tensor].loops)
-        return "local" if shared and not together else "private"
+        bound = [loop for loop in self.stages[cache.tensor].loops if loop.axis]
+        return "local" if (not all(loop.reduces for loop in bound) if bound else shared) else "private"
 
     def loop_names(self, stage: str) -> list[str]:
         """In the form that steps take."""
@@ -193,6 +204,19 @@ def main_reductions(body: Expr) -> list[Reduce]:
         else:
             stack += reversed(node.args[:1] if is_op(node, "where") and guards_reads(node) else node.args)
     return [node for node in found if node.axes == found[0].axes]
+
+
+def guard_and_term(node: Reduce) -> tuple[Expr, Expr]:
+    """A term that changes nothing unless some indices pass a test, as that test and the rest."""
+    body = node.body
+    if is_op(body, "where") and not body.args[0].reads and body.args[2] is identity(node.op, node.dtype):
+        return body.args[0], body.args[1]
+    return TRUE, body
+
+
+def is_short(node: Reduce) -> bool:
+    """Whether it has so few terms that it counts as plain arithmetic."""
+    return 0 < (alg.fixed(alg.product(axis.extent for axis in node.axes)) or 0) <= MOST_TERMS_WRITTEN_OUT
 
 
 def main_axes(body: Expr) -> tuple[Var, ...]:

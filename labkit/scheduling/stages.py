@@ -1,4 +1,4 @@
-"""The steps that change which stages exist: inlining one, and cutting one in two."""
+"""The steps that change which stages exist: inlining one, and making new ones from it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from dataclasses import replace
 
 from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
+from labkit.ir import proofs
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
 from labkit.ir.symbol import fresh
-from labkit.scheduling.plan import Plan, Stage, main_axes, main_reductions
+from labkit.scheduling.plan import Plan, Stage, is_short, main_axes, main_reductions
+
+_WORDS = {"add": "sum", "maximum": "max", "minimum": "min"}
 
 
 def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
@@ -93,28 +96,91 @@ def through_buffer(plan: Plan, stage: Stage) -> Plan:
     # A write cache holds its own stage's tensor.
     caches = [replace(c, tensor=c.stage) if c.kind == "write" else c for c in caches]
     pipelines = [replace(p, stage=buffer.name) if p.stage == stage.name else p for p in plan.pipelines]
-    return replace(_in_two(plan, filler, copier), caches=tuple(caches), pipelines=tuple(pipelines))
+    return replace(_with_stages(plan, [filler, copier]), caches=tuple(caches), pipelines=tuple(pipelines))
 
 
-def _in_two(plan: Plan, first: Stage, second: Stage) -> Plan:
-    """Puts both stages in the place of the one that has the name of `second`."""
+def _with_stages(plan: Plan, new: Sequence[Stage]) -> Plan:
+    """Puts stages in the place of the one that has the name of the last."""
     stages: dict[str, Stage] = {}
     for name, stage in plan.stages.items():
-        stages |= {first.name: first, name: second} if name == second.name else {name: stage}
+        stages |= {own.name: own for own in new} if name == new[-1].name else {name: stage}
     return replace(plan, stages=stages)
+
+
+def _stage(name: str, axes: Sequence[Var], body: Expr) -> Stage:
+    buffer = Buffer(name, tuple(axis.extent for axis in axes), body.dtype, "global")
+    return Stage.of(Definition(buffer, tuple(axes), body))
+
+
+def _read(stage: Stage) -> Load:
+    return load(stage.definition.buffer, *stage.definition.axes)
 
 
 def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     loops, old = stage.loops, stage.definition
     kept = loops[loop_name]
-    (reduction,) = main_reductions(old.body)
     rest = tuple(loop.var for loop in loops if loop.reduces and loop is not kept)
-    term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
-    term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
-    axes = (kept.var, *old.axes)
-    name = fresh(f"{stage.name}_partial", plan.buffers)
-    buffer = old.buffer.but(name=name, shape=tuple(axis.extent for axis in axes), dtype=reduction.dtype)
-    first = Definition(buffer, axes, Reduce(reduction.op, term, rest) if rest else term)
-    total = Reduce(reduction.op, load(buffer, *axes), (kept.var,))
-    second = replace(old, body=alg.replace(old.body, {reduction: total}))
-    return _in_two(plan, Stage.of(first), Stage.of(second))
+    firsts: list[Stage] = []
+    totals: dict[Expr, Expr] = {}
+    for reduction in main_reductions(old.body):
+        term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
+        term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
+        name = fresh(f"{stage.name}_partial", [*plan.buffers, *(first.name for first in firsts)])
+        firsts.append(_stage(name, (kept.var, *old.axes), Reduce(reduction.op, term, rest) if rest else term))
+        totals[reduction] = Reduce(reduction.op, _read(firsts[-1]), (kept.var,))
+    return _with_stages(plan, [*firsts, Stage.of(replace(old, body=alg.replace(old.body, totals)))])
+
+
+def misplaced_reductions(definition: Definition) -> list[Reduce]:
+    """Those that a loop would compute again in every pass, or that no step can name. The outermost come first."""
+    if not definition.body.reduces:
+        return []
+    needed = {axis.name for axis in definition.axes if axis.hi}
+    settled = {node for node in main_reductions(definition.body) if node.vars >= needed}
+    places: dict[Reduce, list[bool]] = {}
+    for node, conditions in proofs.guarded(definition.body, lambda node: isinstance(node, Reduce)):
+        assert isinstance(node, Reduce)
+        if node not in settled and not is_short(node):
+            # A `where` may be all that keeps its reads in range.
+            places.setdefault(node, []).append(not conditions or proofs.always_safe(node))
+    return [node for node, movable in places.items() if all(movable)]
+
+
+def hoist(plan: Plan, stage: Stage) -> Plan:
+    done: list[Stage] = []
+    waiting = [stage]
+    while waiting:
+        old = waiting.pop().definition
+        if not (found := misplaced_reductions(old)):
+            done.append(Stage.of(old))
+            continue
+        # One that is merely not named yet may be so once the others have gone.
+        needed = {axis.name for axis in old.axes if axis.hi}
+        node = min(found, key=lambda node: node.vars >= needed)
+        inner = (var for var in find(node, Var) if var.name in node.vars)
+        axes = [var for var in dict.fromkeys([*old.axes, *inner]) if var.name in node.vars]
+        taken = [*plan.buffers, old.buffer.name, *(other.name for other in (*done, *waiting))]
+        new = _stage(fresh(f"{stage.name}_{_WORDS[node.op]}", taken), axes, node)
+        waiting += [Stage.of(replace(old, body=alg.replace(old.body, {node: _read(new)}))), new]
+    return _with_stages(plan, done)
+
+
+def repack(plan: Plan, buffer: Buffer, order: Sequence[int]) -> Plan:
+    axes = [Var(f"i{n}", extent) for n, extent in enumerate(buffer.shape)]
+    copy = _stage(
+        fresh(f"{buffer.name}_repacked", plan.buffers), [axes[n] for n in order], load(buffer, *axes)
+    )
+
+    def moved(at: Expr) -> Expr:
+        is_old = isinstance(at, Load) and at.buffer is buffer
+        return load(copy.definition.buffer, *(at.args[n] for n in order)) if is_old else at
+
+    readers = {
+        stage.name: Stage(
+            replace(stage.definition, body=alg.rewrite(stage.definition.body, moved)), stage.loops
+        )
+        for stage in plan.readers[buffer.name]
+    }
+    return _with_stages(
+        replace(plan, stages={**plan.stages, **readers}), [copy, next(iter(readers.values()))]
+    )

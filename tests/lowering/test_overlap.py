@@ -11,7 +11,7 @@ from examples import data, matmul, on_tensor_cores, pipelined, tiled
 import labkit as lk
 from labkit.backends.opencl.target import NAMED
 from labkit.backends.vulkan.target import with_vulkan
-from labkit.recipes.library import recipe_for
+from labkit.recipes.library import LibraryRecipe
 
 
 def running_blur(barrier):
@@ -110,7 +110,7 @@ def test_a_refusal_of_tensor_cores_names_what_lacks_them(oclgrind):
 
 
 def test_the_librarys_float32_matmul_works_where_tensor_cores_are_refused(oclgrind):
-    s = recipe_for(matmul(32, 32, 32), NAMED["nvidia"])()
+    s = LibraryRecipe(matmul(32, 32, 32), NAMED["nvidia"]).schedule({})
     assert "@compute" in lk.source(s, with_vulkan(NAMED["nvidia"])) and lk.sanitize(s, "nvidia").ok
 
 

@@ -14,7 +14,7 @@ from random_programs import expression, scheduled
 
 import labkit as lk
 from labkit.recipes.defaults import complete
-from labkit.recipes.library import recipe_for
+from labkit.recipes.library import LibraryRecipe
 from labkit.runtime.devices import target_of
 from labkit.schedules import Schedule, history
 
@@ -87,7 +87,7 @@ def test_a_completed_schedule_prints_as_python_that_rebuilds_it(seed, name, text
         with contextlib.suppress(lk.ScheduleError):
             lk.source(s.texture(stage), name)
             s = s.texture(stage)
-    for x in (s, recipe_for(out, target)()):
+    for x in (s, LibraryRecipe(out, target).schedule({})):
         printed = str(complete(x, target))
         assert lk.source(eval(printed, {"lk": lk, "C": out}), name) == lk.source(x, name), printed
 

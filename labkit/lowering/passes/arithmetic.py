@@ -5,6 +5,7 @@ rounded after each operation, and bools are stored as bytes.
 """
 
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from labkit.ir.operations import COMPARISONS, WRAPPING
 from labkit.ir.target import Target
 from labkit.lowering.helpers import helper
 
+SMALL_POWERS = (0.5, 1, 1.5, 2, 3, 4)
 _WRAPPING = {plain: op for op, plain in WRAPPING.items()}
 _ON_BOOLS = {"add": "bitwise_or", "accumulate": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and", "bitwise_xor": "not_equal"}
@@ -39,6 +41,20 @@ def convert(e: Expr, dtype: str) -> Expr:
     if is_float(source) and not is_float(dtype) and itemsize(dtype) < 4:
         e = Op("cast", (e,), "int32")
     return Op("cast", (e,), dtype)
+
+
+def _small_power(base: Expr, exponent: float) -> Expr:
+    """By products and a root, which cost a tenth of `pow` and stay within its accuracy."""
+    if exponent == 0.5:
+        return alg.apply("sqrt", base)  # as numpy does
+    count = abs(exponent)
+    if count % 1:  # unlike a root, such a power takes -0 and -inf for their opposites
+        infinity = const(np.inf, base.dtype)
+        base = alg.where(alg.compare("equal", base, const(-np.inf, base.dtype)), infinity, base)
+        base, count = alg.apply("absolute", alg.apply("sqrt", base)), 2 * count
+    if exponent < 0:
+        base = alg.apply("divide", const(1, base.dtype), base)
+    return reduce(partial(alg.apply, "multiply"), [base] * int(count))
 
 
 class _Lowering:
@@ -76,8 +92,8 @@ class _Lowering:
             return self.call(op, a, b)
         if op == "isnan":
             return alg.compare("not_equal", a, a)
-        if op == "power" and isinstance(b, Const) and b.value in (2, 0.5):
-            return alg.apply("multiply", a, a) if b.value == 2 else alg.apply("sqrt", a)
+        if op == "power" and isinstance(b, Const) and abs(b.value) in SMALL_POWERS:
+            return _small_power(a, float(b.value))
         if op in ("maximum", "minimum"):
             return alg.apply(op, b, a) if isinstance(a, Const) else alg.apply(op, a, b)
         return alg.apply(op, *args)

@@ -1,0 +1,86 @@
+"""How the operands of a reduction lie in memory, and the copies that mend it where they lie badly."""
+
+from __future__ import annotations
+
+from labkit.ir import algebra as alg
+from labkit.ir.expr import Load, Var, find
+from labkit.ir.target import Target
+from labkit.recipes import costs, reuse
+from labkit.recipes.base import StageSteps, stride_of
+from labkit.recipes.reuse import Contraction, Operand
+from labkit.schedules import Schedule
+from labkit.scheduling.plan import Stage
+
+_NARROW = 8  # columns that fill no vector
+
+
+def lanes(steps: StageSteps, operand: Operand, most: int, aligned: bool) -> tuple[int, bool]:
+    """How many elements of an operand can be read at once, and whether they lie along the reduction."""
+    at = operand.reads[0]
+    for loop in reversed(steps.stage.loops.names):
+        if steps.stride(at, loop) == 1 and (steps.extent(loop) > 4 or loop in steps.spatial):
+            whole = [steps.stage.loops[loop].var.extent] if aligned or len(at.vars) > 2 else []
+            if aligned:
+                whole.append(alg.substitute(alg.flat(at.args, at.buffer.shape), {loop: alg.index(0)}))
+            widths = (n for n in (16, 8, 4, 2, 1) if n <= most and all(alg.multiple_of(e, n) for e in whole))
+            return next(widths), loop in steps.reducing
+    # No single loop is long and contiguous, but the reduction's loops together may be, as a filter's are.
+    dense = at.vars >= set(steps.reducing) and len(at.vars - set(steps.reducing)) == 1
+    along_k = bool(at.args) and at.args[-1].vars <= set(steps.reducing)
+    return (most if dense and along_k and steps.extent(*steps.reducing) % most == 0 else 1), along_k
+
+
+def vector_side(stage: Stage, c: Contraction) -> list[str]:
+    """The side that a CPU runs its vectors along: the columns, unless they are too few."""
+    rows, columns = (costs.points(stage.loops[x].var.extent for x in side) for side in (c.rows, c.columns))
+    return c.rows if columns < min(_NARROW, rows) else c.columns
+
+
+def panels(stage: Stage, c: Contraction) -> list[Operand]:
+    """The operands that a CPU packs into panels."""
+    return [operand for operand in c.along(vector_side(stage, c)) if not operand.indirect]
+
+
+def on_tensor_cores(c: Contraction, target: Target) -> bool:
+    if not target.ampere or len(c.terms) != 1 or len(c.along(c.rows)) != 1 or len(c.along(c.columns)) != 1:
+        return False
+    reads = [at for operand in c.operands for at in operand.reads]
+    if len(reads) != 2 or any(at.dtype != "float16" or any(index.reads for index in at.args) for at in reads):
+        return False
+    a, b = (alg.cast(at, "float32") for at in reads)
+    return c.terms[0] in (alg.apply("multiply", a, b), alg.apply("multiply", b, a))
+
+
+def _moved_last(s: Schedule, at: Load, var: Var) -> Schedule:
+    """With the axis that `var` runs along made the last of the tensor, if nothing else reads that."""
+    (reader, *others) = s.plan.readers[at.buffer.name]
+    reads = [other for other in find(reader.definition.body, Load) if other.buffer is at.buffer]
+    if others or reads != [at] or var not in at.args or stride_of(at, var.name) == 1:
+        return s
+    return s.repack(at.buffer.name, sorted(range(len(at.args)), key=lambda n: at.args[n] is var))
+
+
+def repacked(s: Schedule, target: Target) -> Schedule:
+    for stage in [stage for stage in s.plan.stages.values() if stage.definition.body.reduces]:
+        steps = StageSteps(s, stage.name)
+        reducing = [loop.var for loop in stage.loops if loop.reduces]
+        c = reuse.contraction(steps.stage)
+        if c and on_tensor_cores(c, target):
+            # Windows rule out wide copies, unless the channels come last.
+            reads = [operand.reads[0] for operand in c.operands]
+            windowed = any(len(index.vars) > 1 for at in reads for index in at.args)
+            whole = (
+                k for k in reducing if alg.multiple_of(k.extent, 8) and all(k in at.args for at in reads)
+            )
+            if windowed and (channel := next(whole, None)):
+                for at in reads:
+                    s = _moved_last(s, at, channel)
+        elif not c and len(reducing) == 1:
+            # A few dot products with one long row: the small operands should lie as the large one does.
+            k = reducing[0]
+            reads = [at for at in find(steps.stage.definition.body, Load) if k.name in at.vars]
+            sizes = {at: costs.points(at.buffer.shape) for at in reads}
+            if reads and stride_of(large := max(reads, key=sizes.__getitem__), k.name) == 1:
+                for at in reads:
+                    s = _moved_last(s, at, k) if 64 * sizes[at] <= sizes[large] and k.hi >= 64 else s
+    return s
