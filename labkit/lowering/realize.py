@@ -126,7 +126,7 @@ class _Realizer:
 
         def placed(e: Expr) -> Expr:
             e = alg.rewrite(e, _written_out, lambda node: node.reduces)
-            return alg.substitute(rename_reductions(e, taken), loops.values)
+            return loops.placed(rename_reductions(e, taken))
 
         parts = [guard_and_term(node) for node in found]
         if len({guard for guard, _ in parts}) > 1:

@@ -142,8 +142,8 @@ class StageSteps:
         if self.extent(loop) > 1:
             self.s = self.s.vectorize(self.full(loop))
 
-    def reduce_across(self, loop: str) -> None:
-        self.s = self.s.reduce_across(self.full(loop), "local.x")
+    def reduce_across(self, loop: str, axis: str = "local.x") -> None:
+        self.s = self.s.reduce_across(self.full(loop), axis)
 
     def cache(
         self, tensor: str, scope: Literal["local", "private"], at: str, vector: int, computed: bool = False

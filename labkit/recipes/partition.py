@@ -27,7 +27,7 @@ Place = Literal["inline", "inside", "store"]
 _DEEPEST = 32
 _MOST_COPIES = 32  # of a stage's arithmetic in the source
 _BLOATED = 16  # times the largest input or output: a stage that the writer never meant to be stored
-_TILE = 128  # results that share a computed tile of a contraction's operand
+_TILE = 128  # results that share a computed tile of a contraction's operand, whose arithmetic costs threefold there
 _FAR = 16  # times the cost of the best place: not worth offering
 
 
@@ -223,7 +223,7 @@ class _Partitioner:
                 # A window reads each element many times, and a padded copy is cheaper than as many tests.
                 windowed = any(len(index.vars) > 1 for at in operand.reads for index in at.args)
                 missed = (x.var.extent for x in stage.loops if not x.reduces and x.name not in operand.vars)
-                times = costs.points(missed) / _TILE if self.target.gpu else 1
+                times = costs.points(missed) / _TILE * 3 - 2 if self.target.gpu else 1
                 if not windowed and self.as_tile(operand, stage.name, times):
                     members.add(operand.buffer.name)
             return Kernel(found, frozenset(members))

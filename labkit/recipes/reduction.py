@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
-from labkit.ir.expr import Load, find
+from labkit.ir.expr import ONE, Load, find
 from labkit.ir.target import Target
 from labkit.recipes import costs
 from labkit.recipes.base import (
@@ -15,6 +15,7 @@ from labkit.recipes.base import (
     power_above,
     power_below,
     stride_of,
+    typical_extent,
 )
 from labkit.recipes.reuse import FEW
 from labkit.schedules import Schedule
@@ -26,6 +27,8 @@ _SHORT = 32  # a shorter reduction is not worth sharing out
 _LONG = 64  # nor is a shorter part worth making
 _TYPICAL_ELEMENTS = 1 << 24
 _GROUP = 128  # work-items
+_ITEMS_A_UNIT = 512  # that keep a GPU's memory busy
+_IN_REGISTERS = 32  # totals
 
 
 def _source(stage: Stage) -> Load | None:
@@ -39,10 +42,10 @@ def _source(stage: Stage) -> Load | None:
     )
 
 
-def runs_along_rows(stage: Stage) -> bool:
+def runs_along_rows(stage: Stage, target: Target) -> bool:
     """Whether the reduction is long, and its neighbouring terms are neighbours in memory."""
     axes, source = main_axes(stage.definition.body), _source(stage)
-    if costs.points(axis.extent for axis in axes) < _SHORT:
+    if costs.points(axis.extent for axis in axes) < (_SHORT // 2 if target.gpu else _SHORT):
         return False
     if source is None or costs.points(stage.definition.buffer.shape) == 1:
         return True
@@ -117,7 +120,10 @@ def row_defaults(steps: StageSteps, target: Target, width: int) -> tuple[int, in
     lanes = min(lanes, 4)
     lanes = lanes if alg.multiple_of(steps.loops[-1].var.extent, lanes) else 1
     most = 1024 if 1 < rows < 8 * target.compute_units and steps.is_fixed(*steps.reducing) else 256
-    return min(max(power_below(length // (4 * lanes)), 8), most, target.max_items), lanes
+    # Long shares make for few rounds of combining, and the rows that only a call measures may be short.
+    each = 8 if rows >= 8 * target.compute_units else 4
+    items = power_below(length // (each * lanes)) if steps.is_fixed(*steps.reducing) or rows == 1 else _GROUP
+    return min(max(items, 4 if lanes > 1 or length < _SHORT else 8), most, target.max_items), lanes
 
 
 def sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
@@ -143,45 +149,72 @@ def _near(steps: StageSteps) -> list[str]:
     return found
 
 
-def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
-    near = _near(steps)
+def _across_rows(steps: StageSteps, target: Target, near: list[str], items: int, vector: int) -> None:
     spatial = [loop for loop in steps.spatial if loop not in near]
-    if along_rows:
-        items = min(items, power_above(steps.extent(*steps.reducing)))
-        share_row(steps, target, items, vector)
-    elif spatial:
-        last = next((loop for loop in reversed(spatial) if steps.extent(loop) > 1), spatial[-1])
-        rest, lane = steps.split(last, min(vector, steps.extent(last)), "piece", "lane")
-        spatial = [rest if loop == last else loop for loop in spatial]
-        steps.vectorize(lane)
-        steps.unroll_if_short(*steps.reducing, most=32)
-    lanes = [loop.name for loop in steps.loops if loop.mode == "vector"]
-    steps.reorder(*spatial, *(loop for loop in steps.reducing if loop not in lanes), *near, *lanes)
-    steps.unroll(*near)
-    if spatial and along_rows and items > 1:
+    items = min(items, power_above(steps.extent(*steps.reducing)))
+    share_row(steps, target, items, vector)
+    *reducing, lane = steps.reducing
+    steps.reorder(*spatial, *reducing, *near, lane)
+    if spatial and items > 1:
         spread_rows(steps, target, spatial, rows_in_group(target, items, steps.extent(*spatial)))
     elif spatial:
         spread_results(steps, target, spatial, items)
 
 
-def in_parts(steps: StageSteps, target: Target, parts: int, granule: int, dealt: bool = False) -> list[str]:
+def _sharers(target: Target, pieces: int, length: int, items: int) -> int:
+    """The items of a group that share each column, where the columns alone would leave a GPU idle."""
+    if not target.gpu or pieces >= _ITEMS_A_UNIT * target.compute_units:
+        return 1
+    return power_below(min(items // min(pieces, target.warp), length // 4))
+
+
+def _down_columns(steps: StageSteps, target: Target, near: list[str], items: int, vector: int) -> None:
+    spatial = [loop for loop in steps.spatial if loop not in near] or [steps.unit("column")]
+    last = next((loop for loop in reversed(spatial) if steps.extent(loop) > 1), spatial[-1])
+    piece, lane = steps.split(last, min(vector, steps.extent(last)), "piece", "lane")
+    spatial = [piece if loop == last else loop for loop in spatial]
+    steps.reorder(*spatial, *steps.reducing, *near, lane)
+    pieces, length = steps.extent(*spatial), steps.extent(*steps.reducing)
+    if (sharers := _sharers(target, pieces, length, items)) > 1:
+        turn, sharer = steps.split(steps.fuse(steps.reducing, "k"), sharers, "turn", "sharer")
+        steps.reduce_across(sharer, "local.y")
+        steps.unroll_if_short(turn, most=16)
+        steps.item_per_pass(spatial, min(items // sharers, pieces))
+    elif steps.extent(lane) > 2 * _IN_REGISTERS and not target.gpu:
+        # Several rows go into each block of totals while it is in registers.
+        block, lane = steps.split(lane, _IN_REGISTERS, "block", "lane")
+        _, rows = steps.split(steps.reducing[-1], 8, "ko", "ki")
+        steps.reorder(block, rows, *near, lane)
+        steps.unroll(rows)
+        steps.accumulate(spread_results(steps, target, spatial, items))
+    else:
+        steps.unroll_if_short(*steps.reducing, most=32)
+        spread_results(steps, target, spatial, items)
+    steps.vectorize(lane)
+
+
+def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
+    near = _near(steps)
+    (_across_rows if along_rows or not steps.spatial else _down_columns)(steps, target, near, items, vector)
+    steps.unroll(*near)
+
+
+def in_parts(steps: StageSteps, target: Target, parts: int, granule: int) -> list[str]:
     """Cuts the reduction, and schedules the stage to join the parts. Gives the new stages, which make them.
 
-    A part is a run of granules. If they are `dealt`, or only a call can count them, it is every so many.
+    A part is a run of granules, or every so many if only a call can count them.
     """
     k = steps.fuse(steps.reducing, "k")
-    if dealt or not steps.is_fixed(k):
-        part, _ = steps.split(steps.split(k, parts * granule, "turn", "k")[1], granule, "part", "k")
-    else:
+    if steps.is_fixed(k):
         part, _ = steps.split(k, -(-steps.extent(k) // (parts * granule)) * granule, "part", "k")
+    else:
+        part, _ = steps.split(steps.split(k, parts * granule, "turn", "k")[1], granule, "part", "k")
     before = steps.s.plan.stages
     steps.s = steps.s.partial(steps.full(part))
-    made = [name for name in steps.s.plan.stages if name not in before]
-    few = steps.extent(*steps.spatial) * _SHORT < _GROUP * target.compute_units * 4 and target.gpu
-    along_rows = steps.extent(*steps.spatial) < _LONG and parts >= _SHORT
-    items = min(256 if along_rows else 32 if few else _GROUP, target.max_items) if target.gpu else 1
-    _finish(steps, target, along_rows, items, 1 if target.gpu or along_rows else 16)
-    return made
+    results = steps.extent(*steps.spatial)
+    items = min(1024 if results < 4096 and parts > 256 else 256, target.max_items) if target.gpu else 1
+    _finish(steps, target, results == 1, items, 1 if target.gpu or results == 1 else 16)
+    return [name for name in steps.s.plan.stages if name not in before]
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
@@ -190,32 +223,32 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     outputs = steps.extent(*spatial)
     length = typical_length(steps, outputs)
     width = max(itemsize(node.dtype) for node in main_reductions(steps.stage.definition.body))
-    along_rows = runs_along_rows(steps.stage)
+    along_rows = runs_along_rows(steps.stage, target)
     if along_rows:
         items, vector = row_defaults(steps, target, width)
         vector = vector if target.gpu else max(vector // power_above(steps.extent(*_near(steps))), 1)
-        busy: float = outputs
+        groups, least = outputs, 16 * vector * (items if target.gpu else 64)
     else:
-        items = min(_GROUP, target.max_items) if target.gpu else 1
-        last = next((steps.extent(loop) for loop in reversed(spatial) if steps.extent(loop) > 1), 1)
+        items = min(256, target.max_items) if target.gpu else 1
+        last = next((loop for loop in reversed(spatial) if steps.extent(loop) > 1), None)
+        extent = steps.stage.loops[last].var.extent if last else ONE
         vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
         # A CPU sums whole pages.
-        vector = min(vector, last) if not target.gpu or last % vector == 0 else 1
-        busy = outputs / (items * vector)
+        vector = (
+            min(vector, typical_extent(extent)) if not target.gpu or alg.multiple_of(extent, vector) else 1
+        )
+        sharers = _sharers(target, outputs // vector, length, items)
+        groups, least = -(-outputs * sharers // (items * vector)), max(16 * sharers, _LONG)
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
-    wanted = (8 if target.gpu else 2) * target.compute_units
-    least = 16 * items * vector if along_rows else _LONG
-    parts = power_below(min(wanted / busy, length // least))
+    parts = power_below(min(8 * target.compute_units // groups, length // least))
 
     def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1) -> None:
         if parts <= 1:
             _finish(steps, target, along_rows, items, vector)
             return
         _in_memory_order(steps)
-        # Neighbouring work-items should read neighbouring memory, even where a row is only a few of them.
-        dealt = target.gpu and not along_rows and outputs < _LONG
-        granule = (items if target.gpu else 128) * vector if along_rows else 1
-        for first in in_parts(steps, target, parts, granule, dealt):
+        granule = (items if target.gpu else 128) * vector if along_rows else 32
+        for first in in_parts(steps, target, parts, granule):
             with steps.of(first) as inner:
                 _finish(inner, target, along_rows, items, vector)
 

@@ -76,7 +76,7 @@ def _fills_device(lead: Stage, target: Target) -> bool:
     """Whether there are rows enough, since the reductions of a fused row cannot be cut into parts."""
     count = costs.points(lead.definition.buffer.shape)
     length = costs.points(axis.extent for axis in main_axes(lead.definition.body))
-    if reduction.runs_along_rows(lead):
+    if reduction.runs_along_rows(lead, target):
         short = length <= _ONE_GROUP and all(loop.var.hi < INF for loop in lead.loops)
         return short or count >= target.compute_units * (0.9 if target.gpu else 2)
     # A CPU that walks down columns uses one line of each page.
@@ -129,7 +129,7 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
         width * alg.product(x.extent for x in stages[m].definition.axes if x not in found.members[m]).hi
         for m in between
     )
-    along_rows = reduction.runs_along_rows(lead.stage)
+    along_rows = reduction.runs_along_rows(lead.stage, target)
 
     def side_by_side(steps: StageSteps, vector: int, items: int = 1) -> None:
         """The items of a group, and the lanes of a vector, share a row."""

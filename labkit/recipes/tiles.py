@@ -119,6 +119,8 @@ def _on_cores(steps: StageSteps, c: Contraction, members: frozenset[str], target
     skinny = _skinny(steps, c, 1, 128)
     # In a sum over all pairs of bodies, no tile grows with the long side.
     pairs = skinny and not c.along(c.rows if skinny[0][0] > skinny[0][1] else c.columns)
+    if pairs and max(steps.extent(*c.rows), steps.extent(*c.columns)) >= 8192:
+        skinny = _skinny(steps, c, 1, 512)
     sizes = skinny or [(64, 128), (128, 64), (64, 64), (32, 32)][2 * wide :]
     *tile, parts = _tile(steps, c, target, sizes, 16 if pairs else 8 if skinny else 3)
     fills = [layouts.lanes(steps, operand, 4, aligned=True) for operand in c.operands]
@@ -164,7 +166,13 @@ def _on_cores(steps: StageSteps, c: Contraction, members: frozenset[str], target
     length = steps.extent(*steps.reducing)
     if skinny:
         each = [
-            min(size, 8) if size == min(tile) else 1 if pairs else 4 if min(tile) > FEW else 2
+            min(size, 8)
+            if size == min(tile)
+            else max(size // 128, 1)
+            if pairs
+            else 4
+            if min(tile) > FEW
+            else 2
             for size in tile
         ]
     else:
@@ -222,10 +230,10 @@ def _on_tensor_cores(steps: StageSteps, c: Contraction, members: frozenset[str],
     knobs = {
         "rows": knob_around(tile[0], [64, 128, 256], _ROWS),
         "columns": knob_around(tile[1], [64, 128, 256], _COLUMNS),
-        "depth": knob_around(32, [16, 64], _DEPTH),
+        "depth": knob_around(64 if skinny else 32, [16, 32, 64], _DEPTH),
         "warp_rows": knob_around(warps[0], [32, 64, 128], "Rows of the result for each warp"),
         "warp_columns": knob_around(warps[1], [32, 64, 128], "Columns of the result for each warp"),
-        "stages": knob_around(3, [1, 2, 4, 5], _STAGES),
+        "stages": knob_around(2 if skinny else 3, [1, 2, 3, 4, 5], _STAGES),
         "barrier": knob("full", "split", help=_BARRIER),
         "band": knob_around(8, [1, 4, 16], "Rows of tiles that run side by side. They share the L2 cache."),
         "fetch": knob("auto", "registers", help="How a later tile reaches local memory. auto uses cp.async."),

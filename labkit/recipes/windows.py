@@ -127,12 +127,19 @@ def pattern(s: Schedule, name: str, window: Window, members: frozenset[str], tar
         return math.prod(spans) * steps.extent(*near) * width * len(window.operands)
 
     height = steps.extent(row) if row else 1
+    # Small windows are served as well by the L1 cache, unless they are of a stage that is dear to compute.
+    area = math.prod(
+        window.reach[loop] / window.steps[loop] for loop in window.reach if loop in (row, column)
+    )
+    dear = any(costs.arithmetic(s.plan.stages[name].definition.body, target) > 16 for name in members)
+    shares = column in window.reach and (area > 9 or dear)
     each = min(4, power_below(height)) if cost <= 32 and not near else min(2, height)
     if target.gpu:
-        lanes = 4 if window.steps.get(column, 1) == 1 or column not in window.reach else 1
-        columns = min(
-            128 if row else 1024, max(power_above(steps.extent(column)), lanes), 32 * lanes if row else 1024
-        )
+        lanes = 1 if window.steps.get(column, 1) > 1 else 4 if row else 8
+        if not shares and column in window.reach:  # an item's own reads and writes should be whole vectors
+            lanes = min(lanes, 2 if alg.multiple_of(steps.stage.loops[column].var.extent, 2) else 1)
+        widest = (128 if lanes > 1 else 64) if row else 256 * min(lanes, 4)
+        columns = min(widest, max(power_above(steps.extent(column)), lanes))
         rows = min(max(min(256, target.max_items) * lanes // columns, 1) * each, -(-height // each) * each)
         while footprint(rows, columns) > target.local_bytes // 2 and (rows > each or columns > 8):
             rows, columns = (-(-rows // (2 * each)) * each, columns) if rows > each else (rows, columns // 2)
@@ -152,8 +159,6 @@ def pattern(s: Schedule, name: str, window: Window, members: frozenset[str], tar
     }
     if not target.gpu:
         return Pattern(knobs | {"vector": knob_around(lanes, [8, 16, 32], VECTOR_HELP)}, on_cpu)
-    area = math.prod(window.reach.values()) / math.prod(window.steps.values())
-    shares = column in window.reach and (area > 9 or bool(members))
     knobs["item_columns"] = knob_around(lanes, [1, 2, 4, 8], "Columns that share reads in registers")
     knobs["halo"] = knob("local", "private", default="local" if shares else "private", help=_HALO)
     return Pattern(knobs, on_gpu)

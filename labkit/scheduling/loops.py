@@ -10,7 +10,7 @@ from typing import Any
 from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
-from labkit.ir.expr import ONE, ZERO, Expr, Var
+from labkit.ir.expr import ONE, ZERO, Expr, Var, is_op
 from labkit.ir.stmt import Axis, Hint, Mode
 from labkit.ir.symbol import Symbol
 
@@ -108,6 +108,17 @@ class Loops:
                 return loop
         gone = " any more: it was split or fused" if name in self.values else ""
         raise ScheduleError(f"there is no loop {name!r}{gone}. {choices(name, self.names)}")
+
+    def placed(self, e: Expr) -> Expr:
+        """An expression over the original axes, in terms of the loops, for the passes that the guards let through."""
+
+        def settled(node: Expr) -> Expr:
+            divides = is_op(node, "floor_divide") and node.args[0].lo >= 0
+            room = alg.sub(alg.sub(node.args[1], 1), node.args[0]) if divides else None
+            return ZERO if room and any(_implies(guard, room) for guard in self.guards) else node
+
+        e = alg.substitute(e, self.values)
+        return alg.rewrite(e, settled, lambda node: bool(node.vars)) if self.guards else e
 
     def swap(self, old: Sequence[Loop], new: Sequence[Loop], values: Sequence[Expr]) -> Loops:
         """Puts `new` in the place of some adjacent loops, whose variables take `values`."""
