@@ -103,11 +103,7 @@ def conv2d(
     above, beside = margins(pad)
     if any(above + beside):
         x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
-    k, dy, dx = (
-        reductions.axis("k", depth),
-        reductions.axis("dy", kernel[0]),
-        reductions.axis("dx", kernel[1]),
-    )
+    k, dy, dx = map(reductions.axis, ("k", "dy", "dx"), (depth, *kernel))
 
     def element(n: Value, c: Value, h: Value, z: Value) -> Value:
         return dot([x[way.order(n, k, h * sh + dy * dh, z * sw + dx * dw)], w[c, k, dy, dx]], [k, dy, dx])

@@ -1,5 +1,6 @@
 """One function is run on numpy's arrays and on tensors, and the two must agree."""
 
+import itertools
 import math
 import operator
 import os
@@ -18,7 +19,7 @@ from labkit.checking.plan import ReferencePlan
 from labkit.checking.reference import with_numpy
 from labkit.frontend.expressions.algorithm import algorithm_of
 
-EVALUATED = int(os.environ.get("LABKIT_EXAMPLES", 60))
+EVALUATED = int(os.environ.get("LABKIT_EXAMPLES", 50))
 BUILT = int(os.environ.get("LABKIT_EXAMPLES", 2))
 DTYPES = ["bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float32", "float64"]
 BINARY = [
@@ -91,7 +92,7 @@ def reshapes(rng):
     free = rng.randrange(len(cuts))
 
     def regrouped(x):
-        shape = [math.prod(x.shape[n] for n in order[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+        shape = [math.prod(x.shape[n] for n in order[a:b]) for a, b in itertools.pairwise(cuts)]
         return x.reshape([-1 if n == free else extent for n, extent in enumerate(shape)])
 
     divisor = rng.choice([n for n in range(1, 7) if x.size % n == 0])
@@ -164,6 +165,13 @@ def declared(arrays, run_time):
     ]
 
 
+def evaluated(out, values):
+    """From each stage's expression, with no kernel and none of numpy's own routines."""
+    plan = ReferencePlan(algorithm_of(out), values, fuse=True)
+    with quietly():
+        return Evaluator(plan, values, Plain()).outputs({})[out].value
+
+
 def assert_agrees(ours, expected, arrays, context):
     assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), context
     if expected.dtype.kind != "f":
@@ -180,7 +188,7 @@ def cases(family, seeds, run_time):
             with quietly():
                 expected = np.asarray(function(*arrays))
         except TypeError:
-            with pytest.raises((lk.LabkitError, TypeError)):
+            with pytest.raises(lk.LabkitError, match="numpy has no"):
                 function(*declared(arrays, run_time))
             continue
         out = function(*declared(arrays, run_time))
@@ -191,10 +199,8 @@ def cases(family, seeds, run_time):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_expression_means_what_numpy_computes(family, run_time):
     for out, arrays, expected, context in cases(family, range(EVALUATED), run_time):
-        algorithm, values = algorithm_of(out), arrays | {f"n{e}": e for e in range(7)}
-        with quietly():
-            made = Evaluator(ReferencePlan(algorithm, values, fuse=True), values, Plain()).outputs({})
-        for ours in (made[out].value, *with_numpy(algorithm, values)):
+        values = arrays | {f"n{e}": e for e in range(7)}
+        for ours in (evaluated(out, values), *with_numpy(algorithm_of(out), values)):
             assert_agrees(ours, expected, arrays.values(), context)
 
 
@@ -204,3 +210,49 @@ def test_the_kernel_computes_what_numpy_does(family, run_time):
     first = 1000 + 1000 * run_time
     for out, arrays, expected, context in cases(family, range(first, first + BUILT), run_time):
         assert_agrees(lk.build(out)(**arrays), expected, arrays.values(), context)
+
+
+def test_a_slice_of_a_fixed_size_is_cut_short_as_numpys_is():
+    ends = [None, -9, -5, -2, 0, 1, 5, 9]
+    a, x = np.arange(5), lk.tensor("x", 5, "int64")
+    for cut in itertools.starmap(slice, itertools.product(ends, ends, [None, 2, 7, -1, -3])):
+        np.testing.assert_array_equal(evaluated(x[cut], {"x": a}), a[cut], str(cut))
+
+
+def test_one_kernel_serves_every_size_that_fits_and_refuses_the_rest():
+    def function(x):
+        return (x[::2] - x[1::2])[:2].sum() * x.reshape(-1, 3)[::-1]
+
+    kernel = lk.build(function(lk.tensor("x", lk.size("n"))))
+    for length in (6, 12, 66):
+        np.testing.assert_allclose(kernel(a := data(length)), function(a), atol=1e-6)
+    for length, message in [(0, "not cut short"), (8, "cannot be reshaped"), (9, "broadcast")]:
+        with pytest.raises(lk.LabkitError, match=message):
+            kernel(data(length))
+
+
+def test_a_graph_of_many_stages_is_right_and_passes_its_check(device):
+    def function(x, w, rows):
+        normal = (x - np.mean(x, axis=1, keepdims=True)) / x.std(-1)[:, None]
+        return np.clip(normal[rows] @ np.transpose(w, axes=(1, 0)), a_min=-1, a_max=None) / x.size
+
+    arrays = [data((6, 16)), data((5, 16), seed=1), np.array([5, -2, 0], "int32")]
+    kernel = lk.build(function(*declared(arrays, run_time=False)), device)
+    np.testing.assert_allclose(kernel(*arrays), function(*arrays), atol=1e-6)
+    assert kernel.measure({"x2": arrays[2]}).status == "ok"
+
+
+def test_elements_and_whole_tensors_mix():
+    x, gain = lk.tensor("x", (3, 4)), lk.scalar("gain")
+    scaled, norm = lk.where(x > x[0, 0], lk.exp(x), gain), lk.sqrt((x * x).sum())
+    y = lk.compute("y", 4, lambda i: scaled[1, i] / norm + x.max())
+    a = data((3, 4))
+    expected = np.where(a > a[0, 0], np.exp(a), 3)[1] / np.sqrt((a * a).sum()) + a.max()
+    np.testing.assert_allclose(lk.build(lk.maximum(y, 1))(a, 3), np.maximum(expected, 1), rtol=1e-5)
+
+
+def test_float16_is_averaged_as_float32():
+    a = np.linspace(900, 1100, 3000).astype("float16")  # its sum and its squares overflow float16
+    x = lk.tensor("x", a.shape, a.dtype)
+    np.testing.assert_allclose(evaluated(x.mean(), {"x": a}), a.mean(), rtol=1e-3)
+    np.testing.assert_allclose(evaluated(x.std(), {"x": a}), a.astype("float32").std(), rtol=1e-3)

@@ -12,7 +12,6 @@ from labkit.errors import LabkitError
 from labkit.frontend.expressions.bounds import check_access
 from labkit.frontend.expressions.graph import Read, names_of, params_of, tensors_behind
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.frontend.values import Value
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
@@ -48,10 +47,8 @@ class Algorithm:
 def algorithm_of(outputs: Any) -> Algorithm:
     listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
     if not listed or not all(isinstance(output, Tensor) for output in listed):
-        one = any(isinstance(output, Value) for output in listed)
         raise LabkitError(
             f"expected a tensor from lk.compute or lk.ops, or a list of them, not {shown(outputs)}."
-            + " To make a tensor of one element, index with `...` too, as in x[0, ...]." * one
         )
     for output in listed:
         if output._body is None:

@@ -150,10 +150,8 @@ class Tensor(Symbolic):
 
     def _spread(self, op: str, axis: AxisNumbers, keepdims: bool, ddof: int) -> Tensor:
         mean = reductions.reduced(op, reductions.wide_mean, self, axis, True)
-        centre, combine = (
-            _written(replace(mean, op=f"{op}_mean")),
-            partial(reductions.spread, op == "std", ddof),
-        )
+        centre = _written(replace(mean, op=f"{op}_mean"))
+        combine = partial(reductions.spread, op == "std", ddof)
         return _written(reductions.reduced(op, combine, self, axis, keepdims, centre))
 
     def __matmul__(self, other: Any) -> Tensor:
@@ -188,7 +186,8 @@ class Tensor(Symbolic):
         if name in _INQUIRIES:
             return np.empty(0).__array_function__(function, (), args, named)
         if name in _METHODS and args and isinstance(args[0], Tensor):
-            return getattr(args[0], name)(*args[1:], **named)
+            call = inspect.signature(function).bind(*args, **named)  # a method may lack numpy's keyword
+            return getattr(args[0], name)(*call.args[1:], **call.kwargs)
         if name == "where" and len(args) == 3:
             return functions.where(*args)
         raise LabkitError(
@@ -232,9 +231,9 @@ class Tensor(Symbolic):
         return self.name
 
     def __repr__(self) -> str:
-        """Its definition, after those that the syntax made for it, named as a schedule of it names them."""
+        """Its definition, after those of the stages behind it that labkit names, as a schedule of it would."""
         names = names_of(tensors_behind([self]))
-        shown = [tensor for tensor in names if tensor._by_syntax or tensor is self]
+        shown = [tensor for tensor in names if tensor._renamable or tensor is self]
         skipped = ["..."] * (len(shown) > _MOST_STAGES_SHOWN)
         return "\n".join(skipped + [tensor._described(names) for tensor in shown[-_MOST_STAGES_SHOWN:]])
 

@@ -65,8 +65,9 @@ def reshape(op: str, x: Tensor, wanted: Sequence[int | Value]) -> Formula:
         indices: dict[int, Any] = {}
         sources, loops = iter(old), iter(new)
         for p, q in _runs([x.shape[n] for n in old], [shape[n] for n in new]):
-            axes, (first, *others) = list(itertools.islice(sources, p)), [*itertools.islice(loops, q)] or [-1]
-            position = reduce(lambda outer, n: outer * shape[n] + at[n], others, at[first]) if q else 0
+            axes = list(itertools.islice(sources, p))
+            run = list(itertools.islice(loops, q))
+            position = reduce(lambda outer, n: outer * shape[n] + at[n], run[1:], at[run[0]]) if run else 0
             indices |= zip(axes, shapes.unravel(position, [x.shape[n] for n in axes]), strict=True)
         return x._at([indices.get(n, 0) for n in range(x.ndim)])
 
