@@ -16,7 +16,7 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -223,24 +223,31 @@ def _checked(function: Callable[P, T], name: str, error: type[LabkitError]) -> C
         hints, signature = get_type_hints(function, include_extras=True), inspect.signature(function)
         return signature, {name: rule_for(hints[name]) for name in signature.parameters if name != "self"}
 
-    @wraps(function)
-    def checking(*args: P.args, **named: P.kwargs) -> T:
+    @lru_cache(maxsize=64)
+    def places(count: int, words: tuple[str, ...]) -> list[tuple[int | str, Rule, str]]:
+        """For a call of this form: where each argument is, its rule, and what an error calls it."""
         signature, rules = prepared()
         try:
-            call = signature.bind(*args, **named)
+            call = signature.bind(*range(count), **{word: word for word in words})
         except TypeError as mistake:
             raise _WrongCall(f"{name}: {mistake}. It takes {', '.join(rules) or 'no arguments'}.") from None
-        for key, value in call.arguments.items():
-            if key not in rules:
-                continue
-            check, kind = rules[key].check, signature.parameters[key].kind
-            if kind is inspect.Parameter.VAR_POSITIONAL:
-                call.arguments[key] = tuple(check(item, name, f"each of {key}", error) for item in value)
-            elif kind is inspect.Parameter.VAR_KEYWORD:
-                call.arguments[key] = {word: check(item, name, word, error) for word, item in value.items()}
-            else:
-                call.arguments[key] = check(value, name, key, error)
-        return function(*call.args, **call.kwargs)
+        found: list[tuple[int | str, Rule, str]] = []
+        for key, place in call.arguments.items():
+            if isinstance(place, tuple):
+                found += [(number, rules[key], f"each of {key}") for number in place]
+            elif isinstance(place, dict):
+                found += [(word, rules[key], word) for word in place]
+            elif key in rules:
+                found.append((place, rules[key], key))
+        return found
+
+    @wraps(function)
+    def checking(*args: P.args, **named: P.kwargs) -> T:
+        plain: Any = list(args)
+        for place, rule, label in places(len(args), tuple(named)):
+            given = plain if isinstance(place, int) else named
+            given[place] = rule.check(given[place], name, label, error)  # type: ignore[index]
+        return function(*plain, **named)
 
     return checking
 

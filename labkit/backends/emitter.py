@@ -150,7 +150,7 @@ class Emitter(ABC):
     def expr(self, root: Expr) -> Text:
         done: dict[Expr, Text] = {}
         for node in walk(root):
-            args = [done[arg] for arg in node.args]
+            args = [*map(done.__getitem__, node.args)]
             match node:
                 case Var() | Name():
                     done[node] = self.symbols("value", node.name), ATOM
@@ -322,5 +322,5 @@ class Emitter(ABC):
         self.definitions()
         parts = [*self.directives(), *map("\n".join, self.prelude.values())]
         lines = [*((text, ()) for part in parts for text in (*part.split("\n"), "")), *self.lines[:-1]]
-        line_steps = tuple(tuple(sorted(set(steps))) for _, steps in lines)
-        return "".join(f"{text}\n" for text, _ in lines), line_steps
+        line_steps = tuple([tuple(sorted(set(steps))) for _, steps in lines])
+        return "".join([f"{text}\n" for text, _ in lines]), line_steps

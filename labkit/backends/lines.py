@@ -34,6 +34,8 @@ def _cuts(text: str) -> list[_Cut]:
 
 
 def wrapped(text: str, depth: int) -> list[str]:
+    if len(INDENT) * depth + len(text) <= WIDTH:
+        return [(INDENT * depth + text).rstrip()]
     lines = [INDENT * depth]
 
     def fits(line: str, start: int, stop: int) -> bool:
@@ -52,5 +54,5 @@ def wrapped(text: str, depth: int) -> list[str]:
             count, inner = len(lines), [cut for cut in cuts if a < cut[1] < b]
             fill(a, b, inner, indent + INDENT * (lines[-1] == indent))
 
-    fill(0, len(text), [] if fits(lines[0], 0, len(text)) else _cuts(text), INDENT * (depth + 2))
+    fill(0, len(text), _cuts(text), INDENT * (depth + 2))
     return [line.rstrip() for line in lines]

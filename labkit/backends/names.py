@@ -82,7 +82,8 @@ def identifier(name: str) -> str:
 
 def comment_text(text: str) -> str:
     """Text that cannot leave a `//` comment: no line break, backslash or trigraph."""
-    return re.sub(r"\\|\?\?", "_", "".join(c if c.isprintable() else " " for c in text))
+    printable = text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    return re.sub(r"\\|\?\?", "_", printable)
 
 
 class Symbols:

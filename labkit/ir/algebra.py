@@ -16,10 +16,11 @@ from labkit.ir.expr import FALSE, INF, ONE, TRUE, ZERO, Const, Expr, Op, Sum, co
 Index = Expr | int
 Terms = dict[Expr, int]
 _remembered = lru_cache(maxsize=8192)
+_constant = _remembered(const)
 
 
 def index(value: Index) -> Expr:
-    return value if isinstance(value, Expr) else const(value)
+    return value if isinstance(value, Expr) else _constant(value)
 
 
 def fixed(e: Expr) -> int | None:
@@ -42,28 +43,31 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
 def _linear(parts: tuple[tuple[Expr, int], ...], offset: int) -> Expr:
     terms: Terms = {}
     for part, scale in parts:
-        inner, constant = terms_of(part)
-        offset += constant * scale
-        for term, factor in inner.items():
+        inner: Iterable[tuple[Expr, int]] = ((part, 1),)
+        if isinstance(part, Sum):
+            inner, offset = zip(part.args, part.factors, strict=True), offset + part.offset * scale
+        elif isinstance(part, Const):
+            inner, offset = (), offset + part.value * scale
+        for term, factor in inner:
             if term.lo == term.hi and not term.reads:
                 offset += int(term.lo) * factor * scale
             else:
                 terms[term] = terms.get(term, 0) + factor * scale
     terms = {term: factor for term, factor in terms.items() if factor}
     if not terms:
-        return const(offset)
+        return index(offset)
     if len(terms) > 1 and _rejoin(terms):
         return linear(terms.items(), offset)
     order = sorted(terms, key=lambda t: (terms[t] < 0, -abs(terms[t]), -t.depth, sorted(t.vars)))
     if len(order) == 1 and terms[order[0]] == 1 and not offset:
         return order[0]
-    return Sum(tuple(order), tuple(terms[term] for term in order), offset)
+    return Sum(tuple(order), tuple(map(terms.__getitem__, order)), offset)
 
 
 def _rejoin(terms: Terms) -> bool:
     """Turns one `x // c * c + x % c` back into `x`: this is what merges adjacent axes."""
     for term, factor in terms.items():
-        if not is_op(term, "remainder"):
+        if not (term.args and is_op(term, "remainder")):
             continue
         x, divisor = term.args
         quotient = floordiv(x, divisor)
@@ -87,14 +91,17 @@ def _rejoin(terms: Terms) -> bool:
     return False
 
 
+@_remembered
 def add(*parts: Index) -> Expr:
-    return linear((index(part), 1) for part in parts)
+    return linear([(index(part), 1) for part in parts])
 
 
+@_remembered
 def sub(a: Index, b: Index) -> Expr:
     return linear([(index(a), 1), (index(b), -1)])
 
 
+@_remembered
 def mul(a: Index, b: Index) -> Expr:
     a, b = index(a), index(b)
     if isinstance(a, Const):
@@ -103,7 +110,7 @@ def mul(a: Index, b: Index) -> Expr:
 
 
 def product(factors: Iterable[Index]) -> Expr:
-    return reduce(mul, map(index, factors), index(1))
+    return reduce(mul, factors, index(1))
 
 
 def _divide_out(x: Expr, c: int) -> tuple[Expr, Expr]:
@@ -323,7 +330,7 @@ def rewrite(
     """Applies `change` to each node, operands first."""
     done: dict[Expr, Expr] = {}
     for node in walk(root, enter):
-        args = tuple([done.get(arg, arg) for arg in node.args])
+        args = tuple(map(done.get, node.args, node.args))
         same = args == node.args
         done[node] = change(node if same else rebuild(node, args) if simplify else node.with_args(args))
     return done.get(root, root)
@@ -333,7 +340,7 @@ def replace(root: Expr, table: Mapping[Expr, Expr], simplify: bool = True) -> Ex
     """Swaps whole subexpressions."""
     done = dict(table)
     for node in walk(root, lambda node: node not in table):
-        args = tuple([done.get(arg, arg) for arg in node.args])
+        args = tuple(map(done.get, node.args, node.args))
         if args != node.args:
             done[node] = rebuild(node, args) if simplify else node.with_args(args)
     return done.get(root, root)
@@ -341,9 +348,11 @@ def replace(root: Expr, table: Mapping[Expr, Expr], simplify: bool = True) -> Ex
 
 def substitute(root: Expr, values: Mapping[str, Expr]) -> Expr:
     """Gives loop variables other values, all at once."""
+    if root.vars.isdisjoint(values):
+        return root
     done: dict[Expr, Expr] = {}
     for node in walk(root, lambda node: not node.vars.isdisjoint(values)):
-        args = tuple([done.get(arg, arg) for arg in node.args])
+        args = tuple(map(done.get, node.args, node.args))
         done[node] = rebuild(node, args) if args else values[next(iter(node.vars))]
     return done.get(root, root)
 
@@ -364,6 +373,7 @@ def slope(e: Expr, name: str) -> int | None:
     return found
 
 
+@_remembered
 def multiple_of(e: Expr, n: int) -> bool:
     terms, offset = terms_of(e)
     return offset % n == 0 and all(

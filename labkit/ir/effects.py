@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import repeat
+from operator import itemgetter
 from typing import assert_never
 
 from labkit.ir import stmt as st
-from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, find, load
+from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, load, loads
 
 # Where a kernel reports a fault. Its name is part of the format of an export.
 STATUS = load(Buffer("#status", (const(4),), "int32", "global"), ZERO)
@@ -17,29 +19,32 @@ def of(stmt: st.Stmt) -> list[tuple[st.Use, Load]]:
     places: tuple[tuple[st.Use, Load], ...] = ()
     match stmt:
         case st.Store():
-            places, values = (("write", stmt.to),), [stmt.value]
-        case st.Intrinsic():
-            places, values = stmt.places, list(stmt.values)
-        case st.Declare(value=Expr() as value):
-            places, values = (("write", Load(stmt.buffer, (), value.lanes)),), [value]
+            places, values = (("write", stmt.to),), (stmt.value, *stmt.to.args)
         case st.For() | st.If() | st.Let() | st.Evaluate() | st.Jump():
-            values = list(st.own_exprs(stmt))
-        case st.Declare() | st.Repeat() | st.Section() | st.Barrier():
-            values = []
+            values = st.own_exprs(stmt)
+        case st.Declare(value=Expr() as value):
+            places, values = (("write", Load(stmt.buffer, (), value.lanes)),), (value,)
+        case st.Section() | st.Declare() | st.Repeat() | st.Barrier():
+            return []
+        case st.Intrinsic():
+            places = stmt.places
+            values = (*stmt.values, *(index for _, at in places for index in at.args))
         case _:
             assert_never(stmt)
-    values += [index for _, at in places for index in at.args]
-    if any(e.checks for e in values):
-        places += (("write", STATUS),)
-    return [*(("read", at) for e in values for at in find(e, Load)), *places]
+    found: list[tuple[st.Use, Load]] = []
+    checks = False
+    for e in values:
+        if e.reads:
+            found += zip(repeat("read"), loads(e))
+            checks |= e.checks
+    return [*found, *places, ("write", STATUS)] if checks else [*found, *places]
 
 
-def touches(block: st.Block) -> Iterator[tuple[st.Use, Load]]:
-    return (touch for stmt in st.statements(block) for touch in of(stmt))
+touches = st.gathering(of)
 
 
 def accesses(block: st.Block) -> Iterator[Load]:
-    return (at for _, at in touches(block))
+    return map(itemgetter(1), touches(block))
 
 
 def reads(block: st.Block) -> set[Buffer]:

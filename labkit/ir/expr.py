@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,26 +24,52 @@ Scope = Literal["global", "local", "private", "texture"]
 # How a vector travels to and from an array of scalars. A vector and words must start on their own size.
 MovedAs = Literal["elements", "vector", "words", "unaligned vector"]
 INF = math.inf
-_NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_ADDING = threading.RLock()  # a weak dictionary's setdefault is several steps
 _NONE: frozenset[str] = frozenset()
 
 
+class _Entry(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# As a WeakValueDictionary, whose methods would cost more than the rest of making a node.
+_NODES: dict[tuple[Any, ...], _Entry] = {}
+_CHANGING = threading.RLock()
+
+
+def _forget(entry: _Entry) -> None:
+    with _CHANGING:
+        if _NODES.get(entry.key) is entry:
+            del _NODES[entry.key]
+
+
 class _Interned(type):
+    __match_args__: tuple[str, ...]
+
     def __call__(cls, *fields: Any) -> Any:
-        if missing := len(cls.__match_args__) - len(fields):  # type: ignore[attr-defined]
+        if missing := len(cls.__match_args__) - len(fields):
             fields += cls.__init__.__defaults__[-missing:]  # type: ignore[misc]
         # Floats are keyed by their bits, which tells -0.0 from 0.0 and one NaN from another.
         first = fields[0]
-        key = (cls, first.tobytes(), *fields[1:]) if isinstance(first, np.generic) else (cls, *fields)
-        node = _NODES.get(key)
-        if node is not None:
+        key = (cls, first.tobytes(), fields[1:]) if isinstance(first, np.generic) else (cls, fields)
+        if (entry := _NODES.get(key)) and (node := entry()):
             return node
-        with _ADDING:
-            return _NODES.setdefault(key, super().__call__(*fields))
+        made: Any = object.__new__(cls)  # type: ignore[arg-type]
+        made.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+        made.__post_init__()
+        new = _Entry(made, _forget)
+        new.key = key
+        with _CHANGING:
+            if node := _NODES.setdefault(key, new)():
+                return node
+            _NODES[key] = new
+        return made
 
 
 class _Node(metaclass=_Interned):
+    def __post_init__(self) -> None:
+        pass
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or a node that another process has sent, is interned too."""
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
@@ -58,23 +84,30 @@ class Expr(_Node):
     reduces: bool = False  # whether it holds a reduction
     checks: bool = False  # whether it holds a `checked` index
     calls: bool = False  # whether it holds a call
+    chooses: bool = False  # whether it holds a `where`
     depth: int = 0
     lo: float = -INF
     hi: float = INF
+    # What `walk` and `loads` found. They leave out the node itself, which would make a cycle.
+    _below: tuple[Expr, ...] | None = None
+    _loads_below: tuple[Load, ...] | None = None
 
     def _derive(self, **known: Any) -> None:
         names, reads, depth = _NONE, False, -1
         own = self.__dict__
-        args = known["args"] if "args" in known else self.args
-        for arg in args:
-            names = names | arg.vars if names else arg.vars
-            depth = max(depth, arg.depth)
+        for arg in known["args"] if "args" in known else self.args:
+            if arg.vars:
+                names = names | arg.vars if names else arg.vars
+            if arg.depth > depth:
+                depth = arg.depth
+            if arg.chooses:
+                own["chooses"] = True
             if arg.reads:
                 reads = True
-                for fact in ("reduces", "checks", "calls"):
-                    if getattr(arg, fact):
-                        own[fact] = True
-        own.update({"vars": names, "reads": reads, "depth": depth + 1, **known})
+                if arg.reduces or arg.checks or arg.calls:
+                    own.update((fact, True) for fact in ("reduces", "checks", "calls") if getattr(arg, fact))
+        own["vars"], own["reads"], own["depth"] = names, reads, depth + 1
+        own.update(known)
 
     @property
     def may_fail(self) -> bool:
@@ -164,7 +197,9 @@ class Op(Expr):
     def __post_init__(self) -> None:
         lo, hi = _range(self.op, self.args) if self.dtype == INDEX else (-INF, INF)
         self._derive(lo=lo, hi=hi)
-        if self.op == "checked":
+        if self.op == "where":
+            self.__dict__["chooses"] = True
+        elif self.op == "checked":
             # It may set the error flag, so it must stay under its guards, as a read does.
             self.__dict__.update(reads=True, checks=True)
 
@@ -293,6 +328,8 @@ def identity(op: str, dtype: str) -> Const:
 
 def walk(root: Expr, enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each distinct node, operands first. A node that fails `enter` is left out with all below it."""
+    if enter is None and root._below is not None:
+        return [*root._below, root]
     order: list[Expr] = []
     if enter and not enter(root):
         return order
@@ -310,6 +347,8 @@ def walk(root: Expr, enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
         else:
             order.append(node)
             stack.pop()
+    if enter is None:
+        root.__dict__["_below"] = tuple(order[:-1])
     return order
 
 
@@ -321,7 +360,16 @@ _MAY_HOLD: dict[type, Callable[[Expr], bool]] = {
 
 
 def find(root: Expr, kind: type[T]) -> Iterator[T]:
-    return (node for node in walk(root, _MAY_HOLD.get(kind)) if isinstance(node, kind))
+    return iter([node for node in walk(root, _MAY_HOLD.get(kind)) if isinstance(node, kind)])
+
+
+def loads(root: Expr) -> tuple[Load, ...]:
+    """As `find`, and remembered, since every pass asks."""
+    below = root._loads_below
+    if below is None:
+        nodes = walk(root, _MAY_HOLD[Load])[:-1]
+        below = root.__dict__["_loads_below"] = tuple([node for node in nodes if isinstance(node, Load)])
+    return (*below, root) if isinstance(root, Load) else below
 
 
 def is_op(node: Expr, *ops: str) -> bool:

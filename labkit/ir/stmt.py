@@ -6,14 +6,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, assert_never, get_args
+from typing import Literal, TypeVar, assert_never, get_args
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, Load, Name, Param, Scope, Var
 from labkit.ir.texture import Packing
 
+T = TypeVar("T")
+_READS = operator.attrgetter("reads")
 Axis = Literal["group.x", "group.y", "group.z", "local.x", "local.y", "local.z"]
 GROUP_AXES: tuple[Axis, ...] = get_args(Axis)[:3]
 LOCAL_AXES: tuple[Axis, ...] = get_args(Axis)[3:]
@@ -118,6 +121,7 @@ class Jump:
 
 Stmt = For | Repeat | If | Section | Store | Let | Declare | Barrier | Intrinsic | Evaluate | Jump
 Block = tuple[Stmt, ...]
+_LEAVES = frozenset([Store, Let, Declare, Barrier, Intrinsic])  # a short cut past the matches below
 
 
 @dataclass(frozen=True)
@@ -261,7 +265,7 @@ def when(test: Expr, body: Block, otherwise: Block = ()) -> Block:
 
 def children(stmt: Stmt) -> Block:
     match stmt:
-        case For() | Repeat() | Section():
+        case For() | Section() | Repeat():
             return stmt.body
         case If():
             return stmt.body + stmt.otherwise
@@ -271,15 +275,26 @@ def children(stmt: Stmt) -> Block:
 
 
 def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    """The same statement, if `change` gives back the same blocks."""
     match stmt:
         case For():
-            return For(stmt.var, change(stmt.body), stmt.mode, stmt.steps, stmt.stop, stmt.copies)
-        case Repeat():
-            return Repeat(change(stmt.body))
-        case If():
-            return If(stmt.test, change(stmt.body), change(stmt.otherwise))
+            body = change(stmt.body)
+            return (
+                stmt
+                if body is stmt.body
+                else For(stmt.var, body, stmt.mode, stmt.steps, stmt.stop, stmt.copies)
+            )
         case Section():
-            return Section(stmt.comment, change(stmt.body), stmt.steps)
+            body = change(stmt.body)
+            return stmt if body is stmt.body else Section(stmt.comment, body, stmt.steps)
+        case If():
+            body, otherwise = change(stmt.body), change(stmt.otherwise)
+            return (
+                stmt if body is stmt.body and otherwise is stmt.otherwise else If(stmt.test, body, otherwise)
+            )
+        case Repeat():
+            body = change(stmt.body)
+            return stmt if body is stmt.body else Repeat(body)
         case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
             return stmt
     assert_never(stmt)
@@ -291,14 +306,14 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
             return stmt.to, stmt.value
         case For():
             return (stmt.stop or stmt.var.extent,)
+        case Section() | Repeat() | Barrier():
+            return ()
         case If():
             return (stmt.test,)
         case Let() | Declare() | Evaluate() | Jump():
             return (stmt.value,) if stmt.value else ()
         case Intrinsic():
             return *(at for _, at in stmt.places), *stmt.values
-        case Repeat() | Section() | Barrier():
-            return ()
     assert_never(stmt)
 
 
@@ -310,32 +325,66 @@ def _place(e: Expr) -> Load:
 def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Block:
     match stmt:
         case Store():
-            return (Store(_place(change(stmt.to)), change(stmt.value), stmt.asynchronous),)
+            to, value = change(stmt.to), change(stmt.value)
+            return (
+                stmt
+                if to is stmt.to and value is stmt.value
+                else Store(_place(to), value, stmt.asynchronous),
+            )
         case For():
             stop = change(stmt.stop or stmt.var.extent)
             return (stmt if stop is (stmt.stop or stmt.var.extent) else replace(stmt, stop=stop),)
-        case If():
-            return when(change(stmt.test), stmt.body, stmt.otherwise)
-        case Let() | Declare() | Evaluate() | Jump():
-            return (replace(stmt, value=change(stmt.value)) if stmt.value else stmt,)
-        case Intrinsic():
-            places = tuple((use, _place(change(at))) for use, at in stmt.places)
-            return (Intrinsic(stmt.name, places, tuple(map(change, stmt.values))),)
-        case Repeat() | Section() | Barrier():
+        case Section() | Repeat() | Barrier():
             return (stmt,)
+        case If():
+            made = when(change(stmt.test), stmt.body, stmt.otherwise)
+            return (stmt,) if made == (stmt,) else made
+        case Declare() | Let() | Evaluate() | Jump():
+            if stmt.value is None or (new := change(stmt.value)) is stmt.value:
+                return (stmt,)
+            return (replace(stmt, value=new),)
+        case Intrinsic():
+            places = tuple([(use, _place(change(at))) for use, at in stmt.places])
+            call = Intrinsic(stmt.name, places, tuple(map(change, stmt.values)))
+            return (stmt if call == stmt else call,)
     assert_never(stmt)
+
+
+def gathering(own: Callable[[Stmt], Iterable[T]]) -> Callable[[Block], tuple[T, ...]]:
+    """A function that lists `own` of every statement in a block, outermost first.
+
+    A statement keeps its part of the list. The traversals here keep each statement that they do not change,
+    so a pass pays only for what the last one changed.
+    """
+    key = f"{own.__module__}.{own.__qualname__}"
+
+    def gather(block: Block) -> tuple[T, ...]:
+        found: list[T] = []
+        for stmt in block:
+            part = stmt.__dict__.get(key)
+            if part is None:
+                inner = () if type(stmt) in _LEAVES else gather(children(stmt))
+                part = stmt.__dict__[key] = (*own(stmt), *inner)
+            found += part
+        return tuple(found)
+
+    return gather
+
+
+exprs = gathering(own_exprs)
 
 
 def statements(block: Block) -> Iterator[Stmt]:
     """Every statement, outermost first."""
-    stack = list(reversed(block))
-    while stack:
-        yield (stmt := stack.pop())
-        stack += reversed(children(stmt))
-
-
-def exprs(block: Block) -> Iterator[Expr]:
-    return (e for stmt in statements(block) for e in own_exprs(stmt))
+    found: list[Stmt] = []
+    for stmt in block:
+        found.append(stmt)
+        if type(stmt) not in _LEAVES:
+            inside = stmt.__dict__.get("inside")
+            if inside is None:  # it leaves out the statement itself, which would make a cycle
+                inside = stmt.__dict__["inside"] = tuple(statements(children(stmt)))
+            found += inside
+    return iter(found)
 
 
 def loops_in(block: Block) -> list[For]:
@@ -348,24 +397,45 @@ def declarations(block: Block, scope: Scope) -> list[Declare]:
     return list({stmt.buffer: stmt for stmt in found}.values())
 
 
+def kept(old: Block, new: Sequence[Stmt]) -> Block:
+    """`new`, as `old` itself if it has the same statements."""
+    return old if len(new) == len(old) and all(map(operator.is_, new, old)) else tuple(new)
+
+
 def transform(block: Block, change: Callable[[Stmt], Block]) -> Block:
     """Replaces each statement with any number, innermost first."""
 
     def visit(inner: Block) -> Block:
-        return tuple([new for stmt in inner for new in change(map_children(stmt, visit))])
+        out: list[Stmt] = []
+        for stmt in inner:
+            out += change(stmt if type(stmt) in _LEAVES else map_children(stmt, visit))
+        return kept(inner, out)
 
     return visit(block)
 
 
 def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
-    return transform(block, lambda stmt: map_own_exprs(stmt, change))
+    """`change` gets each distinct expression once, outermost first."""
+    table = {e: change(e) for e in dict.fromkeys(exprs(block))}
+    changed = {e for e, new in table.items() if new is not e}
+
+    def visit(inner: Block) -> Block:
+        out: list[Stmt] = []
+        for stmt in inner:
+            if changed.isdisjoint(exprs((stmt,))):
+                out.append(stmt)
+            else:
+                out += map_own_exprs(map_children(stmt, visit), table.__getitem__)
+        return kept(inner, out)
+
+    return visit(block) if changed else block
 
 
 def map_accesses(block: Block, change: Callable[[Load], Expr], simplify: bool = True) -> Block:
     def visit(node: Expr) -> Expr:
         return change(node) if isinstance(node, Load) else node
 
-    return map_exprs(block, lambda e: alg.rewrite(e, visit, lambda node: node.reads, simplify))
+    return map_exprs(block, lambda e: alg.rewrite(e, visit, _READS, simplify) if e.reads else e)
 
 
 def map_buffers(block: Block, new: Mapping[Buffer, Buffer], change: Callable[[Load], Expr]) -> Block:

@@ -69,6 +69,8 @@ class OpenCLEmitter(Emitter):
 
     def literal(self, node: Const) -> Text:
         value, dtype = node.value, node.dtype
+        if dtype == INDEX and value >= 0:
+            return str(value), ATOM
         if dtype == "bool":
             return str(bool(value)).lower(), ATOM
         if dtype == "complex128":

@@ -32,7 +32,11 @@ def _moved_as(at: Load, target: Target) -> MovedAs:
 
 
 def _align(body: st.Block, target: Target) -> st.Block:
-    body = st.map_accesses(body, lambda at: Load(at.buffer, at.args, at.lanes, _moved_as(at, target)), False)
+    def moved(at: Load) -> Load:
+        way = _moved_as(at, target)
+        return at if way == at.moved_as else Load(at.buffer, at.args, at.lanes, way)
+
+    body = st.map_accesses(body, moved, False)
     needs: dict[Buffer, int] = {}
     for stmt in st.statements(body):
         for _, at in effects.of(stmt):
@@ -42,9 +46,13 @@ def _align(body: st.Block, target: Target) -> st.Block:
                 need = max(at.lanes * itemsize(at.dtype), 16) if at.lanes > 1 else 0
             if at.buffer.scope == "local" and need:
                 needs[at.buffer] = max(need, needs.get(at.buffer, 0))
-    return st.transform(
-        body, lambda s: (replace(s, align=needs.get(s.buffer)) if isinstance(s, st.Declare) else s,)
-    )
+
+    def declared(stmt: st.Stmt) -> st.Block:
+        if isinstance(stmt, st.Declare) and stmt.buffer in needs:
+            return (replace(stmt, align=needs[stmt.buffer]),)
+        return (stmt,)
+
+    return st.transform(body, declared) if needs else body
 
 
 def run(module: st.Module, target: Target) -> st.Module:

@@ -12,7 +12,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import Buffer, Expr, Param, Var, is_op
+from labkit.ir.expr import Buffer, Expr, Load, Param, Var, is_op
 from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 from labkit.ir.verifier import barrier_fault
@@ -37,9 +37,16 @@ class _Summary:
     synchronizes: bool = False  # on every path
 
 
+_NOTHING = _Summary()
+
+
+def _is_local(at: Load) -> bool:
+    return at.buffer.scope == "local"
+
+
 def _without(touch: _Touch, var: Var) -> _Touch:
     indices = tuple(at if at and var.name not in at.vars else None for at in touch.indices)
-    return touch._replace(indices=indices)
+    return _Touch(touch.buffer, indices, touch.by)
 
 
 class _Inference:
@@ -59,6 +66,8 @@ class _Inference:
 
     def clash(self, earlier: _Touches, later: _Touches, loop: Var | None = None) -> Buffer | None:
         """With `loop`, they are of different passes of it."""
+        if not (earlier and later):
+            return None
         for b in sorted(later, key=lambda touch: touch.buffer.name):
             for a in (a for a in earlier if a.buffer is b.buffer and a.by != b.by):
                 if loop is None and not self.apart(a, b):
@@ -71,11 +80,15 @@ class _Inference:
     def statement(self, stmt: st.Stmt) -> tuple[st.Stmt, _Summary]:
         if isinstance(stmt, st.Barrier):  # nothing is touched between the halves of a split one
             return stmt, _Summary(synchronizes=stmt.kind != "arrive")
+        if not any(map(_is_local, effects.accesses((stmt,)))) and not effects.synchronizes((stmt,)):
+            return stmt, _NOTHING
         own = frozenset(
             _Touch(at.buffer, at.args, None if use == "read" else id(stmt))
             for use, at in effects.of(stmt)
-            if at.buffer.scope == "local"
+            if _is_local(at)
         )
+        if not st.children(stmt):
+            return stmt, _Summary(own, own)
         loop = stmt.var if isinstance(stmt, st.For) else _ANY_PASS if isinstance(stmt, st.Repeat) else None
         sides: list[_Summary] = []
 
@@ -109,7 +122,7 @@ class _Inference:
             before = inner.tail if inner.synchronizes else before | inner.tail
             synchronized |= inner.synchronizes
             out.append(stmt)
-        return tuple(out), _Summary(head, before, synchronized)
+        return st.kept(block, out), _Summary(head, before, synchronized)
 
 
 def _insert(kernel: st.KernelFunction) -> st.KernelFunction:

@@ -25,7 +25,7 @@ def _visit(block: st.Block) -> st.Block:
     for stmt in reversed(block):
         merged = _merged(stmt, out) if isinstance(stmt, st.Declare) and stmt.buffer.is_variable else None
         out = merged or (st.map_children(stmt, _visit), *out)
-    return out
+    return st.kept(block, out)
 
 
 def run(module: st.Module, target: Target) -> st.Module:

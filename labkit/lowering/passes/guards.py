@@ -6,6 +6,7 @@ edge: some of its work-items would then take the slow copy anyway.
 """
 
 from dataclasses import replace
+from operator import itemgetter
 
 from labkit.ir import algebra as alg
 from labkit.ir import effects
@@ -19,10 +20,21 @@ def _is_guard(test: Expr) -> bool:
     return alg.compares_indices(test) and not test.reads and alg.fixed(test.args[1]) is not None
 
 
+def _own_guards(stmt: st.Stmt) -> list[tuple[bool, Expr]]:
+    """Each with whether it is part of a choice."""
+    tests = [(False, stmt.test)] if isinstance(stmt, If) and not stmt.otherwise else []
+    for e in st.own_exprs(stmt):
+        if e.chooses:
+            tests += [(True, node.args[0]) for node in walk(e, _may_choose) if is_op(node, "where")]
+    return [(kind, part) for kind, test in tests for part in alg.conjuncts(test) if _is_guard(part)]
+
+
+_all_guards = st.gathering(_own_guards)
+
+
 def _guards(block: Block) -> list[Expr]:
-    tests = [stmt.test for stmt in st.statements(block) if isinstance(stmt, If) and not stmt.otherwise]
-    tests += [node.args[0] for e in st.exprs(block) for node in walk(e, _may_choose) if is_op(node, "where")]
-    return list(dict.fromkeys(part for test in tests for part in alg.conjuncts(test) if _is_guard(part)))
+    """Those of statements come before those of choices."""
+    return list(dict.fromkeys(map(itemgetter(1), sorted(_all_guards(block), key=itemgetter(0)))))
 
 
 def _may_choose(node: Expr) -> bool:
@@ -49,7 +61,7 @@ def _hoist(stmt: st.Stmt) -> Block:
     if stmt.mode == "vector":
         whole = [guard for guard in _guards(stmt.body) if _same_for_all_lanes(guard, stmt.var)]
         at_first_lane = {guard: alg.substitute(guard, {name: ZERO}) for guard in whole}
-        stmt = replace(stmt, body=_assume(stmt.body, at_first_lane))
+        stmt = replace(stmt, body=_assume(stmt.body, at_first_lane)) if whole else stmt
     if len(stmt.body) != 1 or not isinstance(inner := stmt.body[0], If) or inner.otherwise:
         return (stmt,)
     outer, kept, stop = [], [], stmt.stop or stmt.var.extent
@@ -88,12 +100,12 @@ def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) ->
     out: Block = ()
     for stmt in block:
         interior: dict[Expr, Expr] = {}
-        if isinstance(stmt, For) and not effects.synchronizes(stmt.body):
+        if isinstance(stmt, For) and (guards := _guards(stmt.body)) and not effects.synchronizes(stmt.body):
             loops = st.loops_in((stmt,))
             lanes = {loop.var.name for loop in loops if loop.mode == "vector"}
             serial = {loop.var.name for loop in loops if loop.mode == "serial"}
             if tile := {loop.var.name for loop in loops} - serial:
-                found = {g: _for_whole_tile(g, tile, serial) for g in _guards(stmt.body) if g not in failed}
+                found = {g: _for_whole_tile(g, tile, serial) for g in guards if g not in failed}
                 for guard, test in found.items():
                     in_every_group = test.vars and test.vars <= items and not any(find(test, Param))
                     if test is not FALSE and (guard.vars & lanes or not in_every_group):
@@ -104,7 +116,7 @@ def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) ->
             out += st.when(_strongest(list(interior.values())), fast, slow)
         else:
             out += (st.map_children(stmt, lambda inner: _specialize(inner, failed, items)),)
-    return out
+    return st.kept(block, out)
 
 
 def _join(block: Block) -> Block:
@@ -116,7 +128,7 @@ def _join(block: Block) -> Block:
                 out[-1] = If(test, first + second)
             case _:
                 out.append(stmt)
-    return tuple(st.map_children(stmt, _join) for stmt in out)
+    return st.kept(block, [st.map_children(stmt, _join) for stmt in out])
 
 
 def run(module: st.Module, target: Target) -> st.Module:

@@ -20,7 +20,11 @@ _WORDS |= {"minimum": "clamped", "maximum": "clamped"}
 
 
 def _is_piece(e: Expr, whole: Expr) -> bool:
-    return isinstance(e, Sum) and alg.terms_of(e)[0].items() <= alg.terms_of(whole)[0].items()
+    return (
+        isinstance(e, Sum)
+        and e.vars <= whole.vars
+        and alg.terms_of(e)[0].items() <= alg.terms_of(whole)[0].items()
+    )
 
 
 def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
@@ -50,11 +54,11 @@ class _Namer:
     def __init__(self, part: Part, outer: set[str]) -> None:
         self.unrolled = {loop.var.name for loop in st.loops_in(part.body) if loop.mode == "unroll"}
         self.labels = _labels(part, outer)
-        self.sums = [e for e in self.labels if isinstance(e, Sum)]
+        self.sums = {e: set(e.args) for e in self.labels if isinstance(e, Sum)}  # each with its terms
         # In a function, a divisor may be 0 outside its branch.
         counted = part.body if isinstance(part, st.KernelFunction) else ()
-        nodes = Counter(node for e in st.exprs(counted) for node in walk(e, lambda node: bool(node.args)))
-        self.uses = Counter(arg for node in nodes for arg in node.args) | nodes
+        nodes = Counter([node for e in st.exprs(counted) for node in walk(e) if node.args])
+        self.uses = Counter([arg for node in nodes for arg in node.args]) | nodes
         self.divided = Counter(node.args[0] for node in nodes if is_op(node, "floor_divide", "remainder"))
         self.done: dict[Expr, Expr] = {}
         self.lets: dict[Expr, tuple[st.Let, frozenset[str]]] = {}  # each with the loops that it depends on
@@ -65,10 +69,11 @@ class _Namer:
         parts: alg.Terms = {}
         while True:
             fits = []
-            for hint in self.sums:
-                scale = terms.get(hint.args[0], 0) // hint.factors[0]
-                pairs = zip(hint.args, hint.factors, strict=True)
-                if hint is not whole and scale and all(terms.get(t) == f * scale for t, f in pairs):
+            for hint in [
+                hint for hint, own in self.sums.items() if own <= terms.keys() and hint is not whole
+            ]:
+                scale = terms[hint.args[0]] // hint.factors[0]
+                if scale and all(terms[t] == f * scale for t, f in zip(hint.args, hint.factors, strict=True)):
                     saved = 2 * len(hint.args) - 2 + bool(offset) - (offset != scale * hint.offset)
                     fits.append((saved, hint, scale))
             if all(saved <= 0 for saved, _, _ in fits):
@@ -94,13 +99,13 @@ class _Namer:
         return alg.compare("less", self.linear(*alg.terms_of(alg.sub(left, limit))), ZERO)
 
     def expr(self, root: Expr) -> Expr:
-        stack = [root]
+        stack = [root] if root.args and root not in self.done else []
         while stack:
             node = stack.pop()
-            is_test = alg.compares_indices(node) and isinstance(node.args[1], Const)
-            operands = alg.terms_of(node.args[0])[0] if is_test else node.args
-            if node in self.done or not node.args:
+            if node in self.done:
                 continue
+            is_test = node.dtype == "bool" and alg.compares_indices(node) and isinstance(node.args[1], Const)
+            operands = alg.terms_of(node.args[0])[0] if is_test else node.args
             if waiting := [arg for arg in operands if arg.args and arg not in self.done]:
                 stack += [node, *waiting]
                 continue
@@ -109,7 +114,7 @@ class _Namer:
             elif isinstance(node, Sum):
                 new = self.linear(*alg.terms_of(node), node)
             else:
-                new = node.with_args(tuple(self.done.get(arg, arg) for arg in node.args))
+                new = node.with_args(tuple(map(self.done.get, node.args, node.args)))
             self.done[node] = self.named(node, new) if node.dtype == INDEX and not node.reads else new
         return self.done.get(root, root)
 
@@ -137,6 +142,8 @@ class _Namer:
     def place(self, block: st.Block, loops: set[str], defined: set[Expr]) -> st.Block:
         """Defines, at the head of a block, the names in it that depend on no loop further in."""
         wanted = self.needs(st.exprs(block)) - defined
+        if not wanted:
+            return block
         here = [name for name, (_, own) in self.lets.items() if name in wanted and own <= loops]
 
         def visit(stmt: st.Stmt) -> st.Stmt:
@@ -150,7 +157,8 @@ def _name(part: Part, outer: set[str]) -> Part:
     if not part.hints:
         return part
     namer = _Namer(part, outer)
-    return replace(part, body=namer.place(st.map_exprs(part.body, namer.expr), outer, set()))
+    body = st.transform(part.body, lambda stmt: st.map_own_exprs(stmt, namer.expr))  # inner ones come first
+    return replace(part, body=namer.place(body, outer, set()))
 
 
 def run(module: st.Module, target: Target) -> st.Module:

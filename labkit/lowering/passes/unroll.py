@@ -38,6 +38,6 @@ def _expand(stmt: st.Stmt) -> st.Block:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    if _index_tests(module.everything) > _MOST_INDEX_TESTS:
+    if any(e.checks for e in st.exprs(module.everything)):
         module = module.transform(_roll_up)
     return module if target.language.unroll_pragma else module.transform(_expand)

@@ -52,8 +52,10 @@ class _Namer:
         return _is_logic(node) and self.has_unsafe_choice(node.args[1])
 
     def has_unsafe_choice(self, e: Expr) -> bool:
+        if not (self.eager_choices and e.chooses):
+            return False
         choices = (node for node in walk(e, lambda node: node.reads) if is_op(node, "where"))
-        return self.eager_choices and any(side.may_fail for node in choices for side in node.args[1:])
+        return any(side.may_fail for node in choices for side in node.args[1:])
 
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
@@ -73,6 +75,9 @@ class _Namer:
         done = dict(known)
         weight: dict[Expr, int] = {}
         for node in nodes:
+            if not node.args:
+                done[node] = node
+                continue
             new = node.with_args(tuple(done[arg] for arg in node.args))
             if node in eager and is_op(node, "where") and self.needs_branch(node, weight):
                 new = self.branch(node, done[node.args[0]], known, out)
@@ -81,7 +86,7 @@ class _Namer:
                 sides = (b, FALSE) if is_op(node, "bitwise_and") else (TRUE, b)
                 new = self.branch(Op("where", (a, *sides), "bool"), done[a], known, out)
             short_index = node.dtype == INDEX and (not node.reads or node.depth < 3)
-            cheap = not node.args or is_op(node, "broadcast", "lane") or short_index
+            cheap = is_op(node, "broadcast", "lane") or short_index
             repeated = uses[node] > 1 and not cheap
             size = sum if repeated or any(uses[arg] > 1 and arg.reads for arg in node.args) else max
             weight[node] = 1 + size([weight.get(arg, 0) for arg in node.args] or [0]) if new.args else 0
@@ -121,7 +126,7 @@ class _Namer:
         if stmt.value.depth < 2:
             return (*before, stmt)
         value = self.name(stmt.value, {}, before)
-        return (*before, replace(stmt, value=value))
+        return (*before, stmt if value is stmt.value else replace(stmt, value=value))
 
 
 def run(module: st.Module, target: Target) -> st.Module:
