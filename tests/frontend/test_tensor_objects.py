@@ -26,7 +26,7 @@ def loops(out):
         ),
         (
             x.reshape(2, 2, 6).var((0, 2)),
-            {"reshape": "i0 i1 i2", "var_mean": "i0 i1 i2 k0 k2", "var": "i k0 k2"},
+            {"reshape": "i0 i1 i2", "mean": "i k0 k2", "var": "i k0 k2"},
         ),
         (x[0] * 2 * x[:, None, 0], {"slice": "i", "mul": "i", "slice_2": "i j", "mul_2": "i j"}),
         (ops.einsum("ad,cd,ce->ae", x, w, w), {"einsum_part": "a c d", "einsum": "a e c"}),
@@ -122,3 +122,14 @@ def test_tensors_are_keys_and_items_by_identity():
 def test_bad_syntax_is_refused_with_a_fix(make, message):
     with pytest.raises(lk.LabkitError, match=message):
         make()
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_what_is_written_twice_is_one_stage(keepdims):
+    x, values = lk.tensor("x", (5, 7)), np.arange(35, dtype="float32").reshape(5, 7) ** 2
+
+    def standardized(x):
+        return (x - x.mean(0, keepdims=keepdims)) / x.std(0, keepdims=keepdims) + x.mean(0, keepdims=keepdims)
+
+    assert list(lk.schedule(standardized(x)).plan.stages) == ["mean", "sub", "std", "div", "add"]
+    np.testing.assert_allclose(lk.build(standardized(x))(values), standardized(values), rtol=1e-5)

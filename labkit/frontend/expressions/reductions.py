@@ -135,7 +135,7 @@ def matmul(a: Tensor, b: Tensor) -> Formula:
 def reduced(
     op: str, combine: Callable[..., Value], x: Tensor, axes: AxisNumbers, keepdims: bool, *others: Tensor
 ) -> Formula:
-    """`combine` is given an element of `x`, one of each of `others`, which broadcast to it, and the loops."""
+    """`combine` is given an element of `x`, one of each of `others`, which have the result's shape, and the loops."""
     given = range(x.ndim) if axes is None else listed(axes)
     gone = sorted({axis_of(n, x.ndim, op) for n in given})
     if len(gone) < len(given):
@@ -146,7 +146,7 @@ def reduced(
     def element(*at: Value) -> Value:
         by_axis = dict(zip(kept, at, strict=True)) | loops
         indices = [by_axis[n] for n in range(x.ndim)]
-        terms = x._at(indices), *(other._at(stretched(other.shape, indices)) for other in others)
+        terms = x._at(indices), *(other._at(at) for other in others)
         return combine(*terms, list(loops.values()) or [axis("k", 1)])
 
     return Formula(op, [1 if n in gone else x.shape[n] for n in kept], element)

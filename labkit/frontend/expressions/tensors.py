@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from labkit.ir.printer import show
 from labkit.ir.stmt import Requirement
 
 _declarations = itertools.count()
+_WRITTEN: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 _MOST_STAGES_SHOWN = 20
 # numpy's functions that are a method of a tensor, and those that only look at its shape or type.
 _METHODS = ("astype", "clip", "max", "mean", "min", "ravel", "reshape", "std", "sum", "transpose", "var")
@@ -140,17 +142,17 @@ class Tensor(Symbolic):
 
     @checked
     def var(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
-        """numpy's, in the stages var_mean and var."""
+        """numpy's, in the stages mean and var."""
         return self._spread("var", axis, keepdims, ddof)
 
     @checked
     def std(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
-        """numpy's, in the stages std_mean and std."""
+        """numpy's, in the stages mean and std."""
         return self._spread("std", axis, keepdims, ddof)
 
     def _spread(self, op: str, axis: AxisNumbers, keepdims: bool, ddof: int) -> Tensor:
-        mean = reductions.reduced(op, reductions.wide_mean, self, axis, True)
-        centre = _written(replace(mean, op=f"{op}_mean"))
+        mean = reductions.reduced(op, reductions.wide_mean, self, axis, keepdims)
+        centre = _written(replace(mean, op="mean"))
         combine = partial(reductions.spread, op == "std", ddof)
         return _written(reductions.reduced(op, combine, self, axis, keepdims, centre))
 
@@ -291,9 +293,11 @@ def _transposed(x: Tensor, axes: AxisNumbers) -> Formula:
 
 
 def _written(formula: Formula) -> Tensor:
+    """What is written twice is one stage, so `x.mean()` beside `x.var()` costs no third pass."""
     made = stage(formula)
     made._by_syntax = True
-    return made
+    meaning = made.name, made._axes, made._body, made._scalars, *made._requirements
+    return _WRITTEN.setdefault(meaning, made)
 
 
 def stage(formula: Formula, name: str | None = None) -> Tensor:
