@@ -43,6 +43,7 @@ def operators():
         "col2im": [ops.col2im(t("x", (2, 63, 10)), (7, 9))],
         "conv2d": [ops.conv2d(nchw, t("w", (7, 5, 3, 3)), stride=(2, 1), pad=1)],
         "depth_to_space": [ops.depth_to_space(nhwc, 2)],
+        "einsum": [ops.einsum("ik,jk->ij", table, table)],
         "fill": [ops.fill((33, 35), 2.5)],
         "flatten": [ops.flatten(nchw)],
         "gather": [ops.gather(table, t("rows", 45, "int32"))],

@@ -6,6 +6,8 @@ import numpy as np
 from examples import data
 
 import labkit as lk
+from labkit.ir.expr import Load, find
+from labkit.ir.printer import show
 
 
 def _edge(x, dy, dx):
@@ -105,6 +107,16 @@ def _inline(rng, s):
     return s.inline(rng.choice([name for name in s.plan.stages if name != "C"] or ["none"]))
 
 
+def _repack(rng, s):
+    name = rng.choice(list(s.plan.buffers))
+    axes = range(len(s.plan.buffers[name].shape))
+    return s.repack(name, rng.sample(axes, len(axes)))
+
+
+def _hoist(rng, s):
+    return s.hoist("C")
+
+
 def _reduce_across(rng, s):
     s, (_, item) = _split_a_reduction(rng, s, ("turn", "item"))
     return s.reduce_across(item, rng.choice(["local.x", "local.y"]))
@@ -134,6 +146,7 @@ def _step(rng, s):
     site = rng.choice([f"{c.stage}.{c.at}" for c in s.plan.caches if c.at] or [loop])
     axis = rng.choice(["group.x", "group.y", "group.z", "local.x", "local.x", "local.y"])
     scope = rng.choice(["local", "local", "private"])
+    access = rng.choice([*map(show, find(s.plan.stages[stage].definition.body, Load))] or ["none"])
     steps = [
         *[lambda: s.split(loop, factor)] * 4,
         lambda: s.fuse(*loops[at : at + 2]),
@@ -144,6 +157,7 @@ def _step(rng, s):
         *[lambda: s.reduce_across(rng.choice(reducing or [loop]), rng.choice(["local.x", "local.y"]))] * 2,
         lambda: s.partial(loop),
         *[lambda: s.cache_read(tensor, scope, at=loop, vector=vector)] * 4,
+        lambda: s.cache_read(access, scope, at=loop, vector=vector),
         lambda: s.cache_read(tensor, "global", vector=vector),
         lambda: s.cache_write(stage, rng.choice(["private", "private", "local"]), at=loop),
         lambda: _inline(rng, s),
@@ -162,7 +176,8 @@ def scheduled(rng, outputs, target):
     """A schedule of random steps. A step that is refused is left out; any other error is a failure."""
     s = lk.schedule(outputs)
     # Most of these are legal only on loops that no other step has touched.
-    chances = {_tensor_core: 1, _partial: 0.55, _inline: 0.25, _reduce_across: 0.25, _compute_at: 0.2}
+    chances = {_tensor_core: 1, _partial: 0.55, _inline: 0.25, _hoist: 0.2, _repack: 0.15}
+    chances |= {_reduce_across: 0.25, _compute_at: 0.25}
     first = [step for step, chance in chances.items() if rng.random() < chance]
     for step in (*first, *[_step] * rng.randrange(4, 30)):
         with contextlib.suppress(lk.ScheduleError):

@@ -149,6 +149,8 @@ VALID = {
     "Schedule.transpose_cache": dict(self=CACHED, cache="x", order=[0]),
     "Schedule.texture": dict(tensor="x"),
     "Schedule.inline": dict(self=BLUR, stage="y_x"),
+    "Schedule.hoist": dict(stage="y"),
+    "Schedule.repack": dict(tensor="x", order=[1, 0]),
     "Schedule.compute_at": dict(self=BLUR, stage="y_x", at="i"),
     "Schedule.pipeline": dict(self=CACHED, loop="i"),
     "Schedule.limit_registers": dict(count=64),

@@ -1,6 +1,6 @@
 """Leaves out the accesses that a driver's compiler removes.
 
-It moves an access out of the loops that do not change it, and loads an address once where unrolled
+It moves an access out of the loops that do not change it and have no barrier, and loads an address once where unrolled
 loops or later statements repeat it. Reading an image is a call, which not every driver will move.
 """
 
@@ -41,7 +41,9 @@ def _lifted(site: Site, inside: dict[tuple[Loop, Buffer], list[Site]]) -> tuple[
     loops, tests, unrolled = list(site.place.loops), site.place.tests, []
     for loop in reversed(site.place.loops):
         name = loop.var.name
-        if loop.mode not in ("serial", "unroll") or not _can_leave(site, inside[loop, site.at.buffer]):
+        if loop.mode not in ("serial", "unroll") or loop.has_barrier:
+            break
+        if not _can_leave(site, inside[loop, site.at.buffer]):
             break
         others = [limit for other in loops if other is not loop for limit in other.limits]
         tested = any(

@@ -29,6 +29,7 @@ class Loop:
     mode: st.Mode | st.Axis
     limits: tuple[Expr, ...] = ()
     open_ended: bool = False
+    has_barrier: bool = False
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,9 @@ class Sites:
         # A loop that happens to make one pass is still a loop to the driver, so its variable must not fold away.
         var = Var(name, alg.index(max(passes, 2)))
         limits = tuple(test for test in _below(var, stop) if test is not TRUE and stop.lo < passes)
-        return Loop(var, passes, stmt.mode, limits, _jumps(stmt.body, "break") or _jumps(stmt.body, "return"))
+        leaves = _jumps(stmt.body, "break") or _jumps(stmt.body, "return")
+        has_barrier = any(isinstance(inner, st.Barrier) for inner in st.statements(stmt.body))
+        return Loop(var, passes, stmt.mode, limits, leaves, has_barrier)
 
     def _values(self, roots: tuple[Expr, ...], place: Place, bound: Bound) -> None:
         """A node that a statement uses twice is evaluated once. Those under the fewest conditions go first."""

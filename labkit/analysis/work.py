@@ -44,8 +44,9 @@ def traffic(algorithm: Algorithm, sizes: Sizes) -> int:
             if isinstance(node, Load) and node.buffer in reads:
                 extents = (var.extent for var in walk(node) if isinstance(var, Var))
                 reads[node.buffer] += _count(extents, sizes)
-    outputs = [stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names]
     read = sum(
         min(count, _count(buffer.shape, sizes)) * itemsize(buffer.dtype) for buffer, count in reads.items()
     )
-    return read + sum(_count(buffer.shape, sizes) * itemsize(buffer.dtype) for buffer in outputs)
+    return read + sum(
+        _count(buffer.shape, sizes) * itemsize(buffer.dtype) for buffer in algorithm.output_buffers
+    )

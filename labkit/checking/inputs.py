@@ -141,8 +141,7 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
     positive = _behind(algorithm, _operations(algorithm, "log", "log2", "log10", "sqrt", "power"))
     below = index_limits(algorithm, sizes)
     values: dict[str, Any] = {**sizes, **given}
-    outputs = [stage.buffer for stage in algorithm.stages if stage.buffer.name in algorithm.output_names]
-    for buffer in (*algorithm.inputs, *outputs):
+    for buffer in (*algorithm.inputs, *algorithm.output_buffers):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)
         if buffer in algorithm.inputs and buffer.name not in values:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from labkit.errors import ScheduleError, byte_size
+from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Buffer, Op, Scope, walk
@@ -74,6 +75,12 @@ def check_array(name: str, nbytes: float, target: Target) -> None:
             f"{name} takes {byte_size(nbytes)}, and one array on {target.name} may take "
             f"{byte_size(target.max_buffer_bytes)}. Work on it in parts, or choose another device."
         )
+
+
+def check_ends(algorithm: Algorithm, target: Target) -> None:
+    for buffer in (*algorithm.inputs, *algorithm.output_buffers):
+        if buffer.nbytes < INF:
+            check_array(buffer.name, buffer.nbytes, target)
 
 
 def check_group(shape: Sequence[int], target: Target) -> None:

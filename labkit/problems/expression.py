@@ -18,6 +18,7 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.program import Program
 from labkit.ir.target import Language, Target
+from labkit.lowering.limits import check_ends
 from labkit.problems.base import Binder, CheckOptions, Problem, by_position
 from labkit.recipes.library import LibraryRecipe
 from labkit.runtime.cases import Case
@@ -115,6 +116,7 @@ class Expression(Problem):
         except ScheduleError:
             if plainer := recipe.fallback(own, fits):
                 return plainer, compiled[plainer]
+            check_ends(algorithm_of(self._written(setting)), target)  # the cause that no schedule can mend
             raise
 
     def schedule(self, setting: Setting, target: Target) -> Schedule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -131,15 +131,16 @@ class _Partitioner:
         self.result = Partition(s)
         algorithm = s.plan.algorithm
         self.outputs = set(algorithm.output_names)
-        ends = (*algorithm.inputs, *(s.plan.buffers[name] for name in self.outputs))
+        ends = (*algorithm.inputs, *algorithm.output_buffers)
         self.largest = max(costs.points(buffer.shape) for buffer in ends)
         self.work: dict[str, float] = {}
 
     def weigh(self) -> None:
-        """The arithmetic of each stage, with that of the stages which only it reads."""
+        """The arithmetic of each stage, with that of the stages which only it reads, and reads once."""
         plan = self.result.start.plan
         for name, stage in plan.stages.items():
-            own = (read for read in stage.reads if read in self.work and len(plan.readers[read]) == 1)
+            reads = Counter(at.buffer.name for at in find(stage.definition.body, Load))
+            own = (x for x, n in reads.items() if x in self.work and n == len(plan.readers[x]) == 1)
             behind = sum(self.work[read] for read in own if not plan.stages[read].definition.body.reduces)
             self.work[name] = costs.arithmetic(stage.definition.body, self.target) + behind
 
@@ -157,13 +158,13 @@ class _Partitioner:
             return 0
         if len(uses) > _MOST_COPIES:
             return INF
+        again = sum(reader.evaluations(at) for reader, at in uses) - costs.points(definition.buffer.shape)
         if definition.body.reduces:
             if len(uses) == 1 and uses[0][0].takes_as_epilogue(definition, uses[0][1]):
                 return 1  # it takes the reader's loops
             short = all(map(is_short, main_reductions(definition.body)))
-            if not short or not all(reader.in_reduction(at) for reader, at in uses):
+            if not short or (again > 0 and not all(reader.in_reduction(at) for reader, at in uses)):
                 return INF
-        again = sum(reader.evaluations(at) for reader, at in uses) - costs.points(definition.buffer.shape)
         idle = sum(reader.evaluations(at) for reader, at in uses if not reader.in_reduction(at))
         return max(again * self.work[definition.buffer.name] - idle * costs.HIDDEN, float(again > 0))
 

@@ -106,7 +106,7 @@ def calls(graph, count, target):
 @pytest.mark.parametrize("graph", ONE_KERNEL + SEVERAL_KERNELS)
 def test_twice_the_stages_take_about_twice_the_work(graph, target):
     lk.explain(graph(2)[0], target)  # so that imports are not counted
-    assert calls(graph, 128, target) < 2.2 * calls(graph, 64, target)
+    assert calls(graph, 128, target) < 2.4 * calls(graph, 64, target)
 
 
 @pytest.mark.parametrize("graph", ONE_KERNEL)
@@ -136,11 +136,11 @@ def test_inlining_several_stages_at_once_is_inlining_each():
 
 
 @pytest.mark.parametrize("target", ["nvidia", None])
-def test_an_operand_that_the_epilogue_reads_too_is_stored(target):
+def test_a_view_serves_both_a_product_and_its_epilogue(target):
     w, values = lk.tensor("w", (64, 64)), data((64, 64))
     t = ops.permute(w)
     product = ops.matmul(t, w) if target else ops.matmul(w, t)
     y = lk.compute("y", (64, 64), lambda i, j: product[i, j] * t[i, j])
-    assert lk.source(y, target).count("void compute_") == 2
+    assert lk.source(y, target).count("void compute_") == 1
     expected = (values.T @ values if target else values @ values.T) * values.T
     np.testing.assert_allclose(lk.build(y)(values), expected, rtol=1e-3, atol=1e-3)

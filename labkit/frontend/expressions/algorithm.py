@@ -43,6 +43,10 @@ class Algorithm:
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.names[output] for output in self.outputs)
 
+    @property
+    def output_buffers(self) -> list[Buffer]:
+        return [stage.buffer for stage in self.stages if stage.buffer.name in self.output_names]
+
 
 def algorithm_of(outputs: Any) -> Algorithm:
     listed = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)

@@ -1,0 +1,65 @@
+"""A cache serves the reads that it names, and a stage inside another has steps of its own."""
+
+import numpy as np
+import pytest
+from examples import data
+
+import labkit as lk
+
+
+def test_the_textbook_n_body_tile(device, oclgrind):
+    p, j, d = lk.tensor("p", (100, 3)), lk.axis("j", 100), lk.axis("d", 3)
+    y = lk.compute("y", 100, lambda i: lk.sum((p[i, d] - p[j, d]) ** 2, j, d))
+    s = lk.schedule(y).split("i", 32).split("j", 32).bind(io="group.x", ii="local.x")
+    s = s.cache_read("p[j, :]", "local", at="jo").cache_read("p[i, :]", "private", at="ii")
+    assert "local float32[32, 3]" in s.nest() and "private float32[3]" in s.nest()
+    points = data((100, 3))
+    np.testing.assert_allclose(
+        lk.build(s, device)(points), ((points[:, None] - points) ** 2).sum((1, 2)), 1e-5
+    )
+    assert lk.sanitize(s).ok
+
+
+def test_each_access_has_its_own_layout(device):
+    x, k = lk.tensor("x", (20, 12), "int32"), lk.axis("k", 12)
+    y = lk.compute("y", (20, 20), lambda i, j: lk.sum(x[i, k] * x[j, k], k))
+    s = lk.schedule(y).split("i", 8).split("j", 4).reorder("io", "jo", "ii", "ji")
+    s = s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
+    s = s.cache_read("x[i, k]", at="jo").cache_read("x[j, k]", at="jo").transpose_cache("x[j, k]")
+    assert "local int32[8, 12]" in s.nest() and "local int32[12, 4]" in s.nest()
+    values = data((20, 12), "int32")
+    np.testing.assert_array_equal(lk.build(s, device)(values), values @ values.T)
+    assert lk.source(eval(str(s), {"lk": lk, "y": y})) == lk.source(s)
+    with pytest.raises(lk.ScheduleError, match=r"has no read x\[k, i\].*x\[i, k\]"):
+        lk.source(lk.schedule(y).cache_read("x[k, i]", at="i"))
+
+
+def test_a_stage_inside_another_has_its_own_caches_and_bindings(device, oclgrind):
+    a, b, k = lk.tensor("a", (21, 10), "int32"), lk.tensor("b", (10, 16), "int32"), lk.axis("k", 10)
+    p = lk.compute("p", (21, 16), lambda i, j: lk.sum(a[i, k] * b[k, j], k))
+    s = lk.schedule(lk.compute("y", (21, 16), lambda i, j: p[i, j] - p[i, 15 - j]))
+    s = s.split("i", 4).bind(io="group.x", j="local.x").compute_at("p", at="io")
+    s = s.bind({"p.j": "local.x"}).cache_read("a", "local", at="p.i")
+    assert lk.source(s).count("__kernel") == 1 and "a_local" in s.nest()
+    left, right = data((21, 10), "int32"), data((10, 16), "int32", 1)
+    np.testing.assert_array_equal(lk.build(s, device)(left, right), left @ right - (left @ right)[:, ::-1])
+    assert lk.sanitize(s).ok
+
+
+def test_hoist_gives_a_repeated_reduction_a_stage():
+    x, k = lk.tensor("x", (6, 40)), lk.axis("k", 40)
+    s = lk.schedule(lk.compute("y", x.shape, lambda i, j: x[i, j] - lk.max(x[i, k], k))).hoist("y")
+    assert s.loops("y_max") == ["y_max.i", "y_max.k"] and s.loops() == ["i", "j"]
+    values = data((6, 40))
+    np.testing.assert_array_equal(lk.build(s)(values), values - values.max(1, keepdims=True))
+    with pytest.raises(lk.ScheduleError, match="must come before"):
+        s.split("i", 2).hoist("y")
+
+
+def test_repack_stores_a_copy_with_its_axes_in_another_order():
+    x = lk.tensor("x", (3, 4, 5))
+    s = lk.schedule(x + 1).repack("x", (2, 0, 1))
+    assert "x_repacked[i2, i0, i1]" in s.nest()
+    np.testing.assert_array_equal(lk.build(s)(data((3, 4, 5))), data((3, 4, 5)) + 1)
+    with pytest.raises(lk.ScheduleError, match="must list 0 to 2"):
+        lk.schedule(x + 1).repack("x", (0, 1))
