@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, INF, ONE, TRUE, ZERO, Const, Expr, Op, Sum, const, is_op, walk
+from labkit.ir.expr import FALSE, INF, ONE, TRUE, ZERO, Const, Expr, Op, Sum, Var, const, is_op, walk
 
 Index = Expr | int
 Terms = dict[Expr, int]
@@ -271,6 +271,11 @@ def apply(op: str, *args: Expr) -> Expr:
 
 def flat(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
     """The row-major position of an element."""
+    return _flat(tuple(indices), tuple(shape))
+
+
+@_remembered
+def _flat(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     position: Expr = ZERO
     for at, extent in zip(indices, shape, strict=True):
         position = add(mul(position, extent), at)
@@ -350,6 +355,10 @@ def substitute(root: Expr, values: Mapping[str, Expr]) -> Expr:
     """Gives loop variables other values, all at once."""
     if root.vars.isdisjoint(values):
         return root
+    if isinstance(root, Var):
+        return values[root.name]
+    if isinstance(root, Sum) and root.depth == 1:  # most indices, which need no walk
+        return rebuild(root, tuple([values.get(t.name, t) if isinstance(t, Var) else t for t in root.args]))
     done: dict[Expr, Expr] = {}
     for node in walk(root, lambda node: not node.vars.isdisjoint(values)):
         args = tuple(map(done.get, node.args, node.args))

@@ -9,13 +9,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar, assert_never, get_args
+from typing import Literal, TypeVar, TypeVarTuple, assert_never, get_args
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, Load, Name, Param, Scope, Var
+from labkit.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, Load, Name, Param, Scope, Var, loads
 from labkit.ir.texture import Packing
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 _READS = operator.attrgetter("reads")
 Axis = Literal["group.x", "group.y", "group.z", "local.x", "local.y", "local.z"]
 GROUP_AXES: tuple[Axis, ...] = get_args(Axis)[:3]
@@ -274,26 +275,26 @@ def children(stmt: Stmt) -> Block:
     assert_never(stmt)
 
 
-def map_children(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
-    """The same statement, if `change` gives back the same blocks."""
+def map_children(stmt: Stmt, change: Callable[[Block, *Args], Block], *args: *Args) -> Stmt:
+    """The same statement, if `change` gives back the same blocks. It gets `args` after each block."""
     match stmt:
         case For():
-            body = change(stmt.body)
+            body = change(stmt.body, *args)
             return (
                 stmt
                 if body is stmt.body
                 else For(stmt.var, body, stmt.mode, stmt.steps, stmt.stop, stmt.copies)
             )
         case Section():
-            body = change(stmt.body)
+            body = change(stmt.body, *args)
             return stmt if body is stmt.body else Section(stmt.comment, body, stmt.steps)
         case If():
-            body, otherwise = change(stmt.body), change(stmt.otherwise)
+            body, otherwise = change(stmt.body, *args), change(stmt.otherwise, *args)
             return (
                 stmt if body is stmt.body and otherwise is stmt.otherwise else If(stmt.test, body, otherwise)
             )
         case Repeat():
-            body = change(stmt.body)
+            body = change(stmt.body, *args)
             return stmt if body is stmt.body else Repeat(body)
         case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
             return stmt
@@ -361,10 +362,12 @@ def gathering(own: Callable[[Stmt], Iterable[T]]) -> Callable[[Block], tuple[T, 
     def gather(block: Block) -> tuple[T, ...]:
         found: list[T] = []
         for stmt in block:
-            part = stmt.__dict__.get(key)
+            part: tuple[T, ...] | None = stmt.__dict__.get(key)
             if part is None:
                 inner = () if type(stmt) in _LEAVES else gather(children(stmt))
-                part = stmt.__dict__[key] = (*own(stmt), *inner)
+                part = stmt.__dict__[key] = tuple(own(stmt)) + inner
+            if len(block) == 1:  # most loops hold one statement, and can share its list
+                return part
             found += part
         return tuple(found)
 
@@ -404,38 +407,43 @@ def kept(old: Block, new: Sequence[Stmt]) -> Block:
 
 def transform(block: Block, change: Callable[[Stmt], Block]) -> Block:
     """Replaces each statement with any number, innermost first."""
-
-    def visit(inner: Block) -> Block:
-        out: list[Stmt] = []
-        for stmt in inner:
-            out += change(stmt if type(stmt) in _LEAVES else map_children(stmt, visit))
-        return kept(inner, out)
-
-    return visit(block)
+    out: list[Stmt] = []
+    same = True
+    for stmt in block:
+        new = change(stmt if type(stmt) in _LEAVES else map_children(stmt, transform, change))
+        same = same and len(new) == 1 and new[0] is stmt
+        out += new
+    return block if same else tuple(out)
 
 
 def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
     """`change` gets each distinct expression once, outermost first."""
     table = {e: change(e) for e in dict.fromkeys(exprs(block))}
     changed = {e for e, new in table.items() if new is not e}
+    return _swap(block, table, changed) if changed else block
 
-    def visit(inner: Block) -> Block:
-        out: list[Stmt] = []
-        for stmt in inner:
-            if changed.isdisjoint(exprs((stmt,))):
-                out.append(stmt)
-            else:
-                out += map_own_exprs(map_children(stmt, visit), table.__getitem__)
-        return kept(inner, out)
 
-    return visit(block) if changed else block
+def _swap(block: Block, table: dict[Expr, Expr], changed: set[Expr]) -> Block:
+    out: list[Stmt] = []
+    for stmt in block:
+        if changed.isdisjoint(exprs((stmt,))):
+            out.append(stmt)
+        else:
+            new = stmt if type(stmt) in _LEAVES else map_children(stmt, _swap, table, changed)
+            out += map_own_exprs(new, table.__getitem__)
+    return kept(block, out)
 
 
 def map_accesses(block: Block, change: Callable[[Load], Expr], simplify: bool = True) -> Block:
     def visit(node: Expr) -> Expr:
         return change(node) if isinstance(node, Load) else node
 
-    return map_exprs(block, lambda e: alg.rewrite(e, visit, _READS, simplify) if e.reads else e)
+    def mapped(e: Expr) -> Expr:
+        if isinstance(e, Load) and len(loads(e)) == 1:
+            return change(e)
+        return alg.rewrite(e, visit, _READS, simplify) if e.reads else e
+
+    return map_exprs(block, mapped)
 
 
 def map_buffers(block: Block, new: Mapping[Buffer, Buffer], change: Callable[[Load], Expr]) -> Block:

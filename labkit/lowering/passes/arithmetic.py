@@ -160,10 +160,12 @@ class _Lowering:
             return alg.rewrite(e, self.node, _has_values, simplify=False)
 
         if isinstance(stmt, st.Declare):
-            return (replace(stmt, buffer=stored(stmt.buffer)),)
+            buffer = stored(stmt.buffer)
+            return (stmt if buffer is stmt.buffer else replace(stmt, buffer=buffer),)
         if isinstance(stmt, st.Store):
             to = Load(stored(stmt.to.buffer), tuple(map(lower, stmt.to.args)))
-            return (st.Store(to, convert(lower(stmt.value), to.dtype), stmt.asynchronous),)
+            new = st.Store(to, convert(lower(stmt.value), to.dtype), stmt.asynchronous)
+            return (stmt if new == stmt else new,)
         return st.map_own_exprs(stmt, lower)
 
 

@@ -99,6 +99,9 @@ def _strongest(tests: list[Expr]) -> Expr:
 def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) -> Block:
     out: Block = ()
     for stmt in block:
+        if not _all_guards((stmt,)):
+            out += (stmt,)
+            continue
         interior: dict[Expr, Expr] = {}
         if isinstance(stmt, For) and (guards := _guards(stmt.body)) and not effects.synchronizes(stmt.body):
             loops = st.loops_in((stmt,))
@@ -115,7 +118,7 @@ def _specialize(block: Block, failed: frozenset[Expr], items: frozenset[str]) ->
             slow = _specialize((stmt,), failed | interior.keys(), items)
             out += st.when(_strongest(list(interior.values())), fast, slow)
         else:
-            out += (st.map_children(stmt, lambda inner: _specialize(inner, failed, items)),)
+            out += (st.map_children(stmt, _specialize, failed, items),)
     return st.kept(block, out)
 
 

@@ -28,7 +28,7 @@ class _Widener:
         self.mask_bytes: dict[Expr, int] = {}
 
     def at(self, e: Expr, lane: int) -> Expr:
-        return alg.substitute(e, {self.name: const(lane)})
+        return alg.substitute(e, {self.name: alg.index(lane)})
 
     def vector(self, e: Expr) -> Expr:
         if self.name not in e.vars:
@@ -42,7 +42,8 @@ class _Widener:
         splits_texel = at.buffer.scope == "texture" and self.lanes != 4
         if splits_texel or alg.slope(at.args[-1], self.name) != direction:
             return None
-        return Load(at.buffer, self.at(at, 0 if direction == 1 else self.lanes - 1).args, self.lanes)
+        first = self.at(at.args[-1], 0 if direction == 1 else self.lanes - 1)
+        return Load(at.buffer, (*at.args[:-1], first), self.lanes)
 
     def widen(self, root: Expr) -> Expr:
         for node in walk(root, lambda node: self.name in node.vars and node.dtype != INDEX):
@@ -132,9 +133,12 @@ def _lower(loop: For, target: Target) -> Block:
     while start < total:
         count = (total - start) // width
         if count:
-            piece, lane = Var(Symbol("vec", key=var.name), alg.index(count)), Var(var.name, alg.index(width))
-            position = alg.add(alg.mul(piece, width), lane, start)
-            body = loop.body if width == total else st.assign(loop.body, {var.name: position})
+            piece = lane = var
+            body = loop.body
+            if width != total:
+                piece = Var(Symbol("vec", key=var.name), alg.index(count))
+                lane = Var(var.name, alg.index(width))
+                body = st.assign(body, {var.name: alg.add(alg.mul(piece, width), lane, start)})
             made = _Widener(lane, target).block(body) if width > 1 else st.assign(body, {var.name: ZERO})
             if made is None:
                 return _lane_by_lane(loop)
