@@ -1,13 +1,17 @@
 """The loop from a knob to a checked time: source beside loopy, timing beside bare pyopencl, memory, and the
 store.
+
+latency.py source    stops after the rows on source
 """
 
 from __future__ import annotations
 
 import itertools
 import os
+import random
 import sqlite3
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -34,6 +38,10 @@ M, N, K = 512, 640, 384
 A, B, k = lk.tensor("A", (M, K)), lk.tensor("B", (K, N)), lk.axis("k", K)
 C = lk.compute("C", (M, N), lambda i, j: lk.sum(A[i, k] * B[k, j], k))
 SETTINGS = list(itertools.product((4, 8, 16), (4, 8, 16, 32)))
+LIBRARY_SETTINGS = [
+    {"rows": rows, "columns": columns, "depth": depth}
+    for rows, columns, depth in itertools.product((32, 64, 128), (32, 64, 128), (8, 16))
+]
 
 
 def tiled(tile: int = lk.knob(4, 8, 16, 2), depth: int = lk.knob(4, 8, 16, 32, 2)) -> Any:
@@ -57,31 +65,62 @@ def median_seconds(work: Callable[..., object], cases: Iterable[tuple[Any, ...]]
     return statistics.median(times)
 
 
-def to_source(device: Any) -> None:
-    warnings.simplefilter("ignore")
+def loopy_product(m: int, n: int, k: int) -> Any:
     import loopy as lp
 
-    domain = f"{{[i, j, k]: 0 <= i < {M} and 0 <= j < {N} and 0 <= k < {K}}}"
-    base = lp.add_and_infer_dtypes(
-        lp.make_kernel(domain, "C[i, j] = sum(k, A[i, k] * B[k, j])"), {"A,B": np.float32}
-    )
+    domain = f"{{[i, j, k]: 0 <= i < {m} and 0 <= j < {n} and 0 <= k < {k}}}"
+    kernel = lp.make_kernel(domain, "C[i, j] = sum(k, A[i, k] * B[k, j])")
+    return lp.add_and_infer_dtypes(kernel, {"A,B": np.float32})
 
-    def with_loopy(tile: int, depth: int) -> str:
-        kernel = lp.split_iname(base, "i", tile, outer_tag="g.1", inner_tag="l.1")
-        kernel = lp.split_iname(
-            lp.split_iname(kernel, "j", tile, outer_tag="g.0", inner_tag="l.0"), "k", depth
-        )
-        for name, swept in (("A", ["i_inner", "k_inner"]), ("B", ["k_inner", "j_inner"])):
-            kernel = lp.add_prefetch(
-                kernel, name, swept, fetch_outer_inames="i_outer,j_outer,k_outer", default_tag="l.auto"
+
+def loopy_source(kernel: Any, rows: int, columns: int, depth: int, block: int = 1) -> str:
+    """The schedule of `tiled`. With `block`, each item keeps that many rows and columns in registers."""
+    import loopy as lp
+
+    kernel, swept = lp.split_iname(kernel, "k", depth), {}
+    for name, axis, tile, number in (("A", "i", rows, 1), ("B", "j", columns, 0)):
+        tags = {"outer_tag": f"g.{number}", "inner_tag": f"l.{number}" if block == 1 else None}
+        kernel, swept[name] = lp.split_iname(kernel, axis, tile, **tags), [f"{axis}_inner"]
+        if block > 1:
+            kernel = lp.split_iname(
+                kernel, f"{axis}_inner", block, outer_tag=f"l.{number}", inner_tag="ilp.seq"
             )
-        return str(lp.generate_code_v2(kernel).device_code())
+            swept[name] = [f"{axis}_inner_outer", f"{axis}_inner_inner"]
+    for name, loops in (("A", [*swept["A"], "k_inner"]), ("B", ["k_inner", *swept["B"]])):
+        kernel = lp.add_prefetch(
+            kernel, name, loops, fetch_outer_inames="i_outer,j_outer,k_outer", default_tag="l.auto"
+        )
+    return str(lp.generate_code_v2(kernel).device_code())
 
-    ours, peer = (
-        median_seconds(lambda *s: lk.source(tiled(*s), device), SETTINGS),
-        median_seconds(with_loopy, SETTINGS),
-    )
-    row("New knob value to source, ms; loopy", ours * 1e3, peer * 1e3, f"{peer / ours:.1f} x faster")
+
+def to_source(device: Any) -> None:
+    """Each setting is new to the process, and the sides take turns.
+
+    Only `tiled` is the same schedule on both sides. Even beside loopy's blocks in registers, the library's
+    matmul for NVIDIA does more: it has private caches, vectors and a pipeline.
+    """
+    warnings.simplefilter("ignore")
+    small, large = loopy_product(M, N, K), loopy_product(4096, 4096, 4096)
+    product = lk.ops.matmul(lk.tensor("A", (4096, 4096)), lk.tensor("B", (4096, 4096)))
+
+    def turn(tile: int, depth: int, knobs: dict[str, int]) -> list[float]:
+        works = (
+            lambda: lk.source(tiled(tile, depth), device),
+            lambda: loopy_source(small, tile, tile, depth),
+            lambda: lk.source(product, "nvidia", knobs=knobs),
+            lambda: loopy_source(large, **knobs, block=8),
+        )
+        return [median_seconds(work, [()]) for work in works]
+
+    chosen = random.Random(0).sample(LIBRARY_SETTINGS, len(SETTINGS))
+    times = [turn(*setting, knobs) for setting, knobs in zip(SETTINGS, chosen, strict=True)]
+    ours, plain, library, blocked = map(statistics.median, zip(*times, strict=True))
+    for label, mine, peer in (
+        ("two local caches, ms; loopy, the same", ours, plain),
+        ("the library's matmul, ms; loopy, two local caches", library, plain),
+        ("the library's matmul, ms; loopy, with blocks in registers too", library, blocked),
+    ):
+        row(f"New knob value to source, {label}", mine * 1e3, peer * 1e3, f"{peer / mine:.1f} x faster")
     analysis = median_seconds(Explanation, [(compile_schedule(tiled(*s), device._target),) for s in SETTINGS])
     row("Analysis, ms; source generation", analysis * 1e3, ours * 1e3, f"{analysis / ours:.2f} x")
 
@@ -163,6 +202,8 @@ def main() -> None:
     device = default_device()
     header("Work; its peer", "labkit", "Peer", "Ratio")
     to_source(device)
+    if sys.argv[1:] == ["source"]:
+        return
     to_timing(device)
     opening()
     worker_memory()
