@@ -1,4 +1,7 @@
-"""Softmax, sums and convolution, beside numpy on a CPU or torch on a GPU; and split barriers in a reduction."""
+"""Softmax, sums and convolution, beside numpy on a CPU or torch on a GPU; and split barriers in a reduction.
+
+On a CPU, each side is a whole call that allocates its result.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ def main() -> None:
         ("softmax", lk.ops.softmax(x), numpy_softmax, lambda x: x.softmax(1), 1e-8),
         ("row sum", lk.ops.sum(x, 1), lambda x: x.sum(1), lambda x: x.sum(1), 1e-3),
         ("column sum", lk.ops.sum(x, 0), lambda x: x.sum(0), lambda x: x.sum(0), 2e-3),
-        ("whole sum", lk.ops.sum(x), lambda x: np.asarray(x.sum()), lambda x: x.sum(), 0.1),
+        ("whole sum", lk.ops.sum(x), lambda x: x.sum(), lambda x: x.sum(), 0.1),
     ):
         ours, peer = against_peer(lk.build(out), values, with_numpy, with_torch, atol)
         row(f"{label}, 8192 x 4096", ours * 1e3, peer * 1e3, peer / ours)
@@ -61,7 +64,7 @@ def main() -> None:
         for kind in ("split", "full")
     ]
     split, full = in_turns(*timers)
-    row("staged row sum: split barriers against full", split * 1e3, full * 1e3, full / split)
+    row("staged row sum, device time: split barriers against full", split * 1e3, full * 1e3, full / split)
 
     shapes = {"x": (32, 64, 56, 56), "w": (64, 64, 3, 3)}
     conv = lk.ops.conv2d(*(lk.tensor(name, shape) for name, shape in shapes.items()), pad=1)

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 import labkit as lk
 from labkit.runtime.bench import DeviceData, LoadedProgram
 from labkit.runtime.cases import Check, Expected, InputSet
+from labkit.runtime.comparison import mismatch
 from labkit.runtime.direct import driver_for
 from labkit.runtime.trial import Trial
 
@@ -114,12 +116,18 @@ def in_turns(*timers: Callable[[], float], rounds: int = 3, pause: float = 0.0) 
 def against_peer(
     kernel: Any, values: Mapping[str, Any], with_numpy: Any, with_torch: Any, atol: float | None = None
 ) -> list[float]:
-    """Our seconds and the peer's: torch on a GPU, numpy on a CPU. Both peers take the arrays in order."""
+    """Our seconds and the peer's. Both peers take the arrays in order.
+
+    On a CPU, both sides are whole calls by the wall clock, from numpy arrays to a new array. On a GPU, the
+    peer is torch, and both are the device's own times, with the arrays already there.
+    """
     if kernel.device.kind != "gpu":
-        ours = checked_timer(kernel, values, with_numpy(*values.values()), atol)
-        return in_turns(
-            ours, lambda: host_seconds(lambda: with_numpy(*values.values()), 3), pause=0.2 if atol else 0
-        )
+        calls = partial(kernel, **values), partial(with_numpy, *values.values())
+        found, expected = (np.asarray(call()) for call in calls)
+        if found.shape != expected.shape or mismatch("result", found, Expected(expected, atol), False):
+            raise SystemExit(f"{kernel} differs from numpy")
+        del found, expected
+        return in_turns(*(partial(host_seconds, call, 3) for call in calls), pause=0.2 if atol else 0)
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

@@ -1,4 +1,7 @@
-"""Matmul from `lk.build(C)` with nothing stored, beside numpy on a CPU, or cuBLAS and CLBlast on a GPU."""
+"""Matmul from `lk.build(C)` with nothing stored, beside numpy on a CPU, or cuBLAS and CLBlast on a GPU.
+
+On a CPU, each side is a whole call that allocates its result.
+"""
 
 from __future__ import annotations
 

@@ -1,13 +1,17 @@
 """Every data-movement operator at 1 and 4 bytes an element, on a round shape and an awkward one.
 
 Bandwidth counts each element of the result once written, and each element of the input that is used once
-read.
+read. On a CPU, each side is a whole call that allocates its result, and so is the copy. Where numpy or torch
+would give a view (a transpose, a slice, `flatten`), the peer makes it contiguous, since our result is.
+
+Arguments choose the cases whose labels hold them all.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +19,32 @@ from common import against_peer, checked_timer, default_device, geometric_mean, 
 
 import labkit as lk
 from labkit.analysis.work import traffic
-from labkit.checking.reference import with_numpy
 from labkit.frontend.expressions.algorithm import algorithm_of
 
 ops = lk.ops
+Shape = tuple[int, ...]
+BORDER = ((0, 0), (1, 1), (1, 1), (0, 0))
 
 
-def _torch_blocks(x: Any, split: tuple[int, ...], order: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-    return x.reshape(split).permute(order).contiguous().view(shape)
+def _reordered(
+    order: tuple[int, ...], split: Shape | None = None, shape: Shape | None = None
+) -> tuple[Any, Any]:
+    """For numpy and for torch: see an array as `split`, copy it with its axes in `order`, and see that as `shape`."""
+
+    def with_numpy(x: Any) -> Any:
+        moved = np.ascontiguousarray(x.reshape(split or x.shape).transpose(order))
+        return moved.reshape(shape or moved.shape)
+
+    def with_torch(x: Any) -> Any:
+        moved = x.reshape(split or x.shape).permute(order).contiguous()
+        return moved.view(shape or moved.shape)
+
+    return with_numpy, with_torch
+
+
+def _numpy_im2col(x: Any) -> Any:
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, BORDER), (3, 3), (1, 2))
+    return np.ascontiguousarray(windows.transpose(0, 1, 2, 4, 5, 3)).reshape(len(x), -1, 9 * x.shape[3])
 
 
 def _torch_pad(x: Any, *widths: int) -> Any:
@@ -36,74 +58,76 @@ def _torch_im2col(x: Any) -> Any:
     return windows.permute(0, 1, 2, 4, 5, 3).contiguous().view(len(x), -1, 9 * x.shape[3])
 
 
-def cases(dtype: str, mebibytes: int) -> Iterator[tuple[str, Any, Any]]:
-    """A label, an expression of about that size, and the same work in torch."""
+def cases(dtype: str, mebibytes: int) -> Iterator[tuple[str, Any, Any, Any]]:
+    """A label, an expression of about that size, and the same work in numpy and in torch."""
     elements = (mebibytes << 20) // np.dtype(dtype).itemsize
     for kind, (h, w, c), columns in (("round", (64, 64, 64), 8192), ("awkward", (58, 74, 35), 5003)):
         n, rows = elements // (h * w * c) // 4 * 4, elements // columns
         matrix, nhwc = lk.tensor("x", (rows, columns), dtype), lk.tensor("x", (n, h, w, c), dtype)
         nchw, deep = lk.tensor("x", (n, c, h, w), dtype), lk.tensor("x", (n, h // 2, w // 2, 4 * c), dtype)
         found = {
-            "transpose": (ops.permute(matrix, (1, 0)), lambda x: x.t().contiguous()),
-            "permute": (ops.permute(nchw, (0, 2, 3, 1)), lambda x: x.permute(0, 2, 3, 1).contiguous()),
+            "transpose": (ops.permute(matrix, (1, 0)), *_reordered((1, 0))),
+            "permute": (ops.permute(nchw, (0, 2, 3, 1)), *_reordered((0, 2, 3, 1))),
             "pad": (
-                ops.pad(nhwc, ((0, 0), (1, 1), (1, 1), (0, 0))),
+                ops.pad(nhwc, BORDER),
+                lambda x: np.pad(x, BORDER),
                 lambda x: _torch_pad(x, 0, 0, 1, 1, 1, 1),
             ),
             "space_to_depth": (
                 ops.space_to_depth(nhwc, 2),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
-                    x, (n, h // 2, 2, w // 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h // 2, w // 2, 4 * c)
-                ),
+                *_reordered((0, 1, 3, 2, 4, 5), (n, h // 2, 2, w // 2, 2, c), (n, h // 2, w // 2, 4 * c)),
             ),
             "depth_to_space": (
                 ops.depth_to_space(deep, 2),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
-                    x, (n, h // 2, w // 2, 2, 2, c), (0, 1, 3, 2, 4, 5), (n, h, w, c)
-                ),
+                *_reordered((0, 1, 3, 2, 4, 5), (n, h // 2, w // 2, 2, 2, c), (n, h, w, c)),
             ),
             "space_to_batch": (
                 ops.space_to_batch(nhwc, 2, 0),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
-                    x, (n, h // 2, 2, w // 2, 2, c), (2, 4, 0, 1, 3, 5), (4 * n, h // 2, w // 2, c)
-                ),
+                *_reordered((2, 4, 0, 1, 3, 5), (n, h // 2, 2, w // 2, 2, c), (4 * n, h // 2, w // 2, c)),
             ),
             "batch_to_space": (
                 ops.batch_to_space(nhwc, 2, 0),
-                lambda x, n=n, h=h, w=w, c=c: _torch_blocks(
-                    x, (2, 2, n // 4, h, w, c), (2, 3, 0, 4, 1, 5), (n // 4, 2 * h, 2 * w, c)
-                ),
+                *_reordered((2, 3, 0, 4, 1, 5), (2, 2, n // 4, h, w, c), (n // 4, 2 * h, 2 * w, c)),
             ),
             "im2col": (
                 ops.im2col(lk.tensor("x", (n // 4, h, w, c), dtype), 3, pad=1, layout="NHWC"),
+                _numpy_im2col,
                 _torch_im2col,
             ),
             "col2im": (
                 ops.col2im(lk.tensor("x", (n, h * w, c), dtype), (h, w)),
-                lambda x, h=h, w=w: x.permute(0, 2, 1).contiguous().view(len(x), -1, h, w),
+                *_reordered((0, 2, 1), shape=(n, c, h, w)),
             ),
-            "flatten": (ops.flatten(nchw), lambda x: x.flatten(1).clone()),
+            "flatten": (
+                ops.flatten(nchw),
+                lambda x: x.reshape(len(x), -1).copy(),
+                lambda x: x.flatten(1).clone(),
+            ),
             "gather": (
                 ops.gather(matrix, lk.tensor("rows", rows, "int32")),
+                lambda x, at: x[at],
                 lambda x, at: x.index_select(0, at),
             ),
             "tile": (
                 ops.tile(lk.tensor("x", (rows // 2, columns // 2), dtype), (2, 2)),
+                lambda x: np.tile(x, (2, 2)),
                 lambda x: x.repeat(2, 2),
             ),
             "strided_slice": (
                 ops.strided_slice(matrix, (0, 0), (rows, columns), (2, 1)),
+                lambda x: x[::2].copy(),
                 lambda x: x[::2].contiguous(),
             ),
             "fill": (
                 ops.fill((rows, columns), 7, dtype),
-                lambda shape=(rows, columns): _torch_full(shape, dtype),
+                partial(np.full, (rows, columns), 7, dtype),
+                partial(_torch_full, (rows, columns), dtype),
             ),
         }
         yield from ((f"{name}, {dtype}, {kind}", *rest) for name, rest in found.items())
 
 
-def _torch_full(shape: tuple[int, ...], dtype: str) -> Any:
+def _torch_full(shape: Shape, dtype: str) -> Any:
     import torch
 
     return torch.full(shape, 7, dtype=getattr(torch, dtype), device="cuda")
@@ -123,7 +147,7 @@ def inputs_of(out: Any) -> dict[str, Any]:
 
 
 def copy_bandwidth(mebibytes: int) -> float:
-    """The driver's own copy, or ours if that is faster."""
+    """numpy's copy on a CPU and the driver's own on a GPU, or ours if that is faster."""
     import pyopencl as cl
 
     from labkit.backends.driver import Run
@@ -131,6 +155,8 @@ def copy_bandwidth(mebibytes: int) -> float:
 
     x = lk.tensor("x", mebibytes << 18)
     kernel, data = lk.build(lk.compute("y", x.shape, lambda i: x[i])), random_array(x.shape, "float32")
+    if kernel.device.kind != "gpu":
+        return 2e-9 * data.nbytes / min(against_peer(kernel, {"x": data}, np.copy, None))
     driver = driver_for(kernel.device)
     buffers = [driver.buffer(data.nbytes) for _ in range(2)]
     driver.write(buffers[1], data)
@@ -146,14 +172,10 @@ def main() -> None:
     header("Operator", "GB/s", "Of copy", f"Times {'torch' if gpu else 'numpy'}")
     shares, ratios = [], []
     for dtype in ("uint8", "float32"):
-        for label, out, with_torch in cases(dtype, mebibytes):
+        for label, out, with_numpy, with_torch in cases(dtype, mebibytes):
             if all(word in label for word in sys.argv[1:]):
                 values, algorithm = inputs_of(out), algorithm_of(out)
-
-                def numpy(*arrays: Any, values: Any = values, algorithm: Any = algorithm) -> Any:
-                    return with_numpy(algorithm, values)[0]
-
-                ours, peer = against_peer(lk.build(out), values, numpy, with_torch)
+                ours, peer = against_peer(lk.build(out), values, with_numpy, with_torch)
                 speed = traffic(algorithm, values) / ours / 1e9
                 shares.append(speed / copy)
                 ratios.append(peer / ours)

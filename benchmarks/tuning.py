@@ -3,6 +3,10 @@
 tuning.py rate                trials a minute, with cold caches
 tuning.py record FILE [conv]  measures over 1,000 settings of a hand-written matmul, or of the library's conv2d
 tuning.py replay FILE [N]     time to come within 5% of the matmul's best, from those measurements, over N seeds
+
+`lk.tune` gives a candidate that is far behind just one run. That is turned off here, so both sides run each
+candidate as often. In `rate`, these still differ: labkit builds on every core and Kernel Tuner on one; labkit
+starts its workers, checks each candidate on several sets of inputs, and times its finalists again.
 """
 
 from __future__ import annotations
@@ -20,6 +24,7 @@ import time
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
@@ -28,6 +33,7 @@ from common import default_device, header, random_array, row, scratch_folder
 import labkit as lk
 from labkit.backends.opencl.target import opencl_devices
 from labkit.tuning.search import Search
+from labkit.tuning.tuner import Tuner
 
 os.environ |= {"POCL_CACHE_DIR": scratch_folder(), "CUDA_CACHE_DISABLE": "1", "PYOPENCL_NO_CACHE": "1"}
 warnings.simplefilter("ignore")
@@ -104,7 +110,9 @@ def rate() -> None:
     n, count = 1024 if gpu else 256, math.prod(map(len, space.values()))
     ours, args, answer = problem(n, space)
     started = time.perf_counter()
-    assert sum(m.ok for m in lk.tune(ours, repeats=REPEATS, atol=1e-3).trials) == count
+    with mock.patch.object(Tuner, "_cutoff", return_value=None):
+        trials = lk.tune(ours, repeats=REPEATS, atol=1e-3).trials
+    assert sum(m.ok and m.runs >= REPEATS for m in trials) == count
     mine, started = time.perf_counter() - started, time.perf_counter()
     handle = opencl_devices()[device]
     place = {
@@ -149,6 +157,9 @@ def replay(path: str, count: str = "5") -> None:
     times = {tuple(t["knobs"].values()): t["seconds"] for t in json.loads(Path(path).read_text())["trials"]}
     goal = 1.05 * min(filter(None, times.values()))
 
+    def trial_seconds(key: tuple[int, ...]) -> float:
+        return BUILD_SECONDS + (times.get(key) or 0) * (1 + REPEATS)
+
     def ours(seed: int) -> float:
         search, cost, best, started = (
             Search({n: lk.knob(v) for n, v in SPACE.items()}, lambda _: True, None, seed),
@@ -158,8 +169,9 @@ def replay(path: str, count: str = "5") -> None:
         )
         while best > goal:
             setting = search.ask()
-            search.tell(setting, seconds := times.get(tuple(setting.values())))
-            cost += BUILD_SECONDS + (seconds or 0) * (2 if (seconds or 0) > 3 * best else 1 + REPEATS)
+            key = tuple(setting.values())
+            search.tell(setting, seconds := times.get(key))
+            cost += trial_seconds(key)
             best = min(best, seconds or math.inf)
         return cost + time.perf_counter() - started
 
@@ -201,9 +213,7 @@ def replay(path: str, count: str = "5") -> None:
             )
         cost = 0.0
         for key, result in {tuple(result[name] for name in SPACE): result for result in results}.items():
-            cost += (
-                BUILD_SECONDS + (times.get(key) or 0) * (1 + REPEATS) + result.get("strategy_time", 0) / 1e3
-            )
+            cost += trial_seconds(key) + result.get("strategy_time", 0) / 1e3
             if (times.get(key) or math.inf) <= goal:
                 return cost
         return math.inf
