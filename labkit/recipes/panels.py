@@ -10,6 +10,8 @@ from labkit.recipes.reuse import Contraction
 from labkit.schedules import Schedule
 
 _PART = 2048  # terms, so that the operands of a part stay in the cache while each panel takes its turn
+_FEW_ROWS = 32
+_RUN = 1024  # columns
 
 
 def _sides(steps: StageSteps, c: Contraction) -> tuple[list[str], list[str]]:
@@ -31,9 +33,23 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     cost = contraction.term_cost(c, target)
     lanes = min(max(target.vector_bytes // max(itemsize(term.dtype) for term in c.terms), 2), 16)
     columns = min(4 if target.vector_bytes >= 64 else 2, -(-width // lanes))
+    # With few rows, the time goes into packing. So a panel is wide and shallow, and is read in long runs.
+    in_runs = height <= _FEW_ROWS and steps.is_fixed(*_sides(steps, c)[0]) and width >= _RUN
+    in_runs &= not any(layouts.lanes(steps, o, 16, aligned=False)[1] for o in layouts.panels(steps.stage, c))
+    groups = -(-width // (_RUN * target.compute_units)) * target.compute_units
+    side_by_side = -(-width // (groups * columns * lanes)) if in_runs else 1
+    if (
+        columns == 2
+        and not in_runs
+        and len(c.terms) == 1
+        and (width >= 24 * lanes or width % (3 * lanes) == 0)
+    ):
+        columns = 3  # the rows are read a third less often
     room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes // 2)
     term_bytes = sum(len(o.reads) * itemsize(o.buffer.dtype) for o in layouts.panels(steps.stage, c))
     deepest = power_below(room // (columns * lanes * max(term_bytes, 1)))
+    if side_by_side > 1:
+        deepest = min(max(deepest // side_by_side, 1), 32)
     fills = [layouts.lanes(steps, operand, 16, aligned=False) for operand in c.operands]
     # A block of rows reads a few elements from each line of an operand that lies across them.
     across = [
@@ -51,6 +67,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         panels = layouts.panels(steps.stage, c)
         batch, i, j, k = contraction.as_matrices(steps, c, row_axes, column_axes)
         jo, ji = steps.split(j, vectors * vector, "jo", "ji")
+        jo, *blocks = steps.split(jo, side_by_side, "jo", "jb") if side_by_side > 1 else [jo]
         ji, jv = steps.split(ji, vector, "ji", "jv")
         io, ii = steps.split(i, rows, "io", "ii")
         strips = min(-(-4 * target.compute_units // steps.extent(*batch, jo)), max(steps.extent(io) // 16, 1))
@@ -61,7 +78,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         ko, ki = steps.split(k, depth, "ko", "ki")
         ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
         one_panel = steps.extent(ko) == 1 and steps.is_fixed(ko)
-        outer, packed_at = ([io, ko], strip) if one_panel else ([ko, io], ko)
+        outer, packed_at = ([*blocks, io, ko], strip) if one_panel else ([ko, *blocks, io], ko)
         steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
@@ -71,6 +88,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             if operand in panels:
                 steps.cache(operand.name, "private", packed_at, min(fill, vector), operand.name in members)
                 steps.s = steps.s.transpose_cache(operand.name) if along_k else steps.s
+                steps.s = steps.s.pad_cache(operand.name, 16) if blocks else steps.s
             elif packs and operand in c.along(row_axes):
                 contraction.pack(steps, operand, [*batch, strip, *outer, ki, ku, ii], min(rows, 16))
         for operand in (o for o in c.still if not o.indirect and o.vars & set(column_axes)):
@@ -79,6 +97,8 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
                 steps.s = steps.s.transpose_cache(operand.name)
 
     tallest = 6 if (height % 6 == 0 or height > 128) and cost <= 2 else 4
+    if columns == 3 and target.vector_bytes < 64:  # 16 registers
+        tallest = 4 if cost <= 1 else 3
     knobs = {
         "rows": knob_around(
             min(height, max(tallest // len(c.terms), 1)),

@@ -149,7 +149,16 @@ def _near(steps: StageSteps) -> list[str]:
     return found
 
 
+def _takes_several_rows(steps: StageSteps, target: Target) -> bool:
+    """A core fetches several long rows side by side faster than it does one."""
+    if target.gpu or not steps.spatial or _near(steps) or steps.extent(*steps.reducing) < 4 * _LONG:
+        return False
+    return steps.extent(steps.spatial[-1]) >= 16 * FEW * target.compute_units
+
+
 def _across_rows(steps: StageSteps, target: Target, near: list[str], items: int, vector: int) -> None:
+    if _takes_several_rows(steps, target):
+        near = [steps.split(steps.spatial[-1], FEW, "rows", "row")[1]]
     spatial = [loop for loop in steps.spatial if loop not in near]
     items = min(items, power_above(steps.extent(*steps.reducing)))
     share_row(steps, target, items, vector)
@@ -159,6 +168,7 @@ def _across_rows(steps: StageSteps, target: Target, near: list[str], items: int,
         spread_rows(steps, target, spatial, rows_in_group(target, items, steps.extent(*spatial)))
     elif spatial:
         spread_results(steps, target, spatial, items)
+    steps.unroll(*near)
 
 
 def _sharers(target: Target, pieces: int, length: int, items: int) -> int:
@@ -191,12 +201,12 @@ def _down_columns(steps: StageSteps, target: Target, near: list[str], items: int
         steps.unroll_if_short(*steps.reducing, most=32)
         spread_results(steps, target, spatial, items)
     steps.vectorize(lane)
+    steps.unroll(*near)
 
 
 def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
-    near = _near(steps)
-    (_across_rows if along_rows or not steps.spatial else _down_columns)(steps, target, near, items, vector)
-    steps.unroll(*near)
+    way = _across_rows if along_rows or not steps.spatial else _down_columns
+    way(steps, target, _near(steps), items, vector)
 
 
 def in_parts(steps: StageSteps, target: Target, parts: int, granule: int) -> list[str]:
@@ -226,14 +236,15 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     along_rows = runs_along_rows(steps.stage, target)
     if along_rows:
         items, vector = row_defaults(steps, target, width)
-        vector = vector if target.gpu else max(vector // power_above(steps.extent(*_near(steps))), 1)
+        totals = 2 if _takes_several_rows(steps, target) else power_above(steps.extent(*_near(steps)))
+        vector = vector if target.gpu else max(vector // totals, 1)
         groups, least = outputs, 16 * vector * (items if target.gpu else 64)
     else:
         items = min(256, target.max_items) if target.gpu else 1
         last = next((loop for loop in reversed(spatial) if steps.extent(loop) > 1), None)
         extent = steps.stage.loops[last].var.extent if last else ONE
-        vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 128)
-        # A CPU sums whole pages.
+        vector = max(target.vector_bytes // width, 1) * (1 if target.gpu else 4 if length < _LONG else 512)
+        # A CPU sums runs of several pages.
         vector = (
             min(vector, typical_extent(extent)) if not target.gpu or alg.multiple_of(extent, vector) else 1
         )
