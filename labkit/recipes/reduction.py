@@ -23,7 +23,9 @@ from labkit.scheduling.knobs import Knob
 from labkit.scheduling.plan import Stage, main_axes, main_reductions
 
 PARTS_HELP = "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
-_SHORT = 32  # a shorter reduction is not worth sharing out
+SHORT = (
+    16  # a shorter reduction is not worth sharing among work-items, nor one of twice this among a CPU's lanes
+)
 _LONG = 64  # nor is a shorter part worth making
 _TYPICAL_ELEMENTS = 1 << 24
 _GROUP = 128  # work-items
@@ -43,10 +45,12 @@ def _source(stage: Stage) -> Load | None:
 
 
 def runs_along_rows(stage: Stage, target: Target) -> bool:
-    """Whether the reduction is long, and its neighbouring terms are neighbours in memory."""
+    """Whether the reduction's neighbouring terms are neighbours in memory, and enough to be read together."""
     axes, source = main_axes(stage.definition.body), _source(stage)
-    if costs.points(axis.extent for axis in axes) < (_SHORT // 2 if target.gpu else _SHORT):
-        return False
+    length = costs.points(axis.extent for axis in axes)
+    if length < (SHORT if target.gpu else 2 * SHORT):
+        one_run = len(axes) == 1 and source is not None and stride_of(source, axes[0].name) == 1
+        return target.gpu and one_run and length >= 4
     if source is None or costs.points(stage.definition.buffer.shape) == 1:
         return True
     strides = {loop.name: stride_of(source, loop.name) for loop in stage.loops if loop.var.hi}
@@ -98,7 +102,8 @@ def spread_rows(steps: StageSteps, target: Target, loops: list[str], together: i
         steps.bind({row: "group.x"})
         return row
     group, row = steps.split(row, together, "group", "row")
-    steps.bind({group: "group.x", row: "local.y"})
+    shared = any(loop.axis == "local.x" for loop in steps.loops)
+    steps.bind({group: "group.x", row: "local.y" if shared else "local.x"})
     return row
 
 
@@ -117,13 +122,14 @@ def row_defaults(steps: StageSteps, target: Target, width: int) -> tuple[int, in
     lanes = max(target.vector_bytes // width, 1)
     if not target.gpu:
         return 1, min(4 * lanes, 64, power_below(length / 4))
-    lanes = min(lanes, 4)
-    lanes = lanes if alg.multiple_of(steps.loops[-1].var.extent, lanes) else 1
+    lanes = next(n for n in (4, 2, 1) if n <= lanes and alg.multiple_of(steps.loops[-1].var.extent, n))
+    if length < SHORT:
+        return 1, lanes
     most = 1024 if 1 < rows < 8 * target.compute_units and steps.is_fixed(*steps.reducing) else 256
     # Long shares make for few rounds of combining, and the rows that only a call measures may be short.
     each = 8 if rows >= 8 * target.compute_units else 4
     items = power_below(length // (each * lanes)) if steps.is_fixed(*steps.reducing) or rows == 1 else _GROUP
-    return min(max(items, 4 if lanes > 1 or length < _SHORT else 8), most, target.max_items), lanes
+    return min(max(items, 4 if lanes > 2 or length < 2 * SHORT else 8), most, target.max_items), lanes
 
 
 def sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
@@ -164,10 +170,8 @@ def _across_rows(steps: StageSteps, target: Target, near: list[str], items: int,
     share_row(steps, target, items, vector)
     *reducing, lane = steps.reducing
     steps.reorder(*spatial, *reducing, *near, lane)
-    if spatial and items > 1:
+    if spatial:
         spread_rows(steps, target, spatial, rows_in_group(target, items, steps.extent(*spatial)))
-    elif spatial:
-        spread_results(steps, target, spatial, items)
     steps.unroll(*near)
 
 
