@@ -17,7 +17,7 @@ from labkit.frontend.expressions.reductions import axis
 from labkit.frontend.expressions.reductions import reduce_max as max
 from labkit.frontend.expressions.reductions import reduce_min as min
 from labkit.frontend.expressions.reductions import reduce_sum as sum
-from labkit.frontend.expressions.tensors import compute, scalar, size, tensor
+from labkit.frontend.expressions.tensors import compute, constant, scalar, size, tensor
 from labkit.runtime.devices import devices
 from labkit.schedules import schedule
 from labkit.scheduling.knobs import knob
@@ -33,6 +33,7 @@ __all__ = [
     "build",
     "compare",
     "compute",
+    "constant",
     "cos",
     "devices",
     "exercise",

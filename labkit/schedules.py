@@ -142,21 +142,26 @@ class Schedule:
     def cache_read(
         self,
         tensor: Named,
-        scope: Literal["local", "private", "global"] = "local",
+        scope: Literal["local", "private", "global", "constant"] = "local",
         at: Named | None = None,
         vector: Lanes = 1,
     ) -> Schedule:
         """Copies what each pass of `at` reads into local or private memory, `vector` elements at a time.
 
-        With the scope "global", an earlier kernel packs the whole tensor in the order of the loops. To cache only
-        some reads of a tensor, name them: "x[j, k]".
+        With the scope "global", an earlier kernel packs the whole tensor in the order of the loops. With
+        "constant", an input is read through constant memory. To cache only some reads, name them: "x[j, k]".
         """
         name, access = tensor_in(tensor, self._plan.buffers)
         name, access = next(
             ((c.tensor, c.access) for c in self._plan.caches if c.name == tensor and c.kind != "compute"),
             (name, access),
         )
-        legality.cache_read(self._plan, one_of(name, self._plan.buffers, "a stored tensor"), scope, at)
+        one_of(name, self._plan.buffers, "a stored tensor")
+        if scope == "constant":
+            legality.constant(self._plan, name, whole=access is None and at is None and vector == 1)
+            plan = replace(self._plan, constants=self._plan.constants | {name})
+            return self._then(plan, "cache_read", tensor, scope)
+        legality.cache_read(self._plan, name, scope, at)
         readers = [(stage.name, None) for stage in self._plan.readers[name]]
         places: Sequence[tuple[str, str | None]] = readers if at is None else [self._site(at)]
         caches = (

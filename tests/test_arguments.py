@@ -96,6 +96,7 @@ VALID = {
     "tensor": dict(name="t", shape=[2, 3]),
     **dict.fromkeys(["scalar", "size"], dict(name="s")),
     "axis": dict(name="k", extent=3),
+    "constant": dict(name="w", array=[1, 2]),
     "compute": dict(name="y", shape=[4], function=lambda i: 1.0),
     "schedule": dict(outputs=[DOUBLE]),
     "knob": dict(values=[2]),

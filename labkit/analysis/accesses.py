@@ -14,7 +14,7 @@ import numpy as np
 from labkit.analysis.indices import Sizes
 from labkit.analysis.redundancy import Executed, remaining
 from labkit.analysis.sites import Site, Sites
-from labkit.analysis.warps import bank_cost, sector_cost
+from labkit.analysis.warps import bank_cost, constant_cost, sector_cost
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
@@ -31,7 +31,7 @@ LOWERED = "vectorize"  # the pass after which each access has its address and it
 class Access:
     """`count` is the elements moved over the whole launch. The rest describes one request by one warp.
 
-    `transactions` are 32-byte sectors of global memory, or cycles of local memory; `ideal` is the fewest
+    `transactions` are 32-byte sectors of global memory, or cycles of local or constant memory; `ideal` is the fewest
     that could serve the same bytes. `stride` is the bytes between two passes of the innermost loop.
     """
 
@@ -131,14 +131,16 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
     width = pieces * at.lanes * size
     # Where data decides, the best is assumed: no finding rests on a guess.
     addresses = tuple(range(0, len(places) * width, width)) if scattered else tuple((places * size).tolist())
-    transactions, ideal = (bank_cost if at.buffer.scope == "local" else sector_cost)(addresses, width)
+    scope = "constant" if module.is_constant(at.buffer) else at.buffer.scope
+    cost = {"local": bank_cost, "constant": constant_cost}.get(scope, sector_cost)
+    transactions, ideal = cost(addresses[:1] if scattered and scope == "constant" else addresses, width)
     runs, exact = made.place.runs()
     stride = None if data else _stride(made, address, warp)
     unrolled = math.prod(loop.passes for loop in made.place.loops if loop.mode == "unroll")
     return Access(
         kernel=label_of(kernel.name),
         name=label_of(at.buffer.name),
-        scope=at.buffer.scope,
+        scope=scope,
         kind=site.kind,
         count=runs * made.times * at.lanes,
         exact=exact,

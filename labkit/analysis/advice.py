@@ -84,6 +84,17 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
             yield Finding("bank conflict", evidence, advice, slowdown, worst.name)
 
 
+def _scattered_constants(facts: KernelFacts) -> Iterator[Finding]:
+    for a in facts.accesses:
+        if a.scope == "constant" and a.waste > 1:
+            evidence = f"A warp reads {a.name} at {a.transactions} addresses, and constant memory serves one at a time."
+            advice = (
+                f"The work-items of a warp should read one element of {a.name}, or it should be in a buffer."
+            )
+            slowdown = 1 + (facts.cycles(a, a.transactions) - facts.cycles(a)) / facts.least_cycles
+            yield Finding("constant memory", evidence, advice, slowdown, a.name)
+
+
 def _spills(facts: KernelFacts) -> Iterator[Finding]:
     cap = (facts.module.registers if facts.target.ptx else None) or _MOST_REGISTERS
     arrays = [b for b in declared(facts.kernel, "private") if b.shape]
@@ -261,7 +272,7 @@ def cycles(facts: KernelFacts, found: Sequence[Finding]) -> float:
 
 def findings(facts: KernelFacts) -> list[Finding]:
     """All that apply, however slight."""
-    on_gpu = (_wasted_transactions, _spills, _narrow_on_gpu, _doubles)
+    on_gpu = (_wasted_transactions, _scattered_constants, _spills, _narrow_on_gpu, _doubles)
     on_cpu = (_strides, _sums_on_cpu, _barriers_on_cpu)
     rules = (*(on_gpu if facts.target.gpu else on_cpu), _few_groups, _rereads, _texels)
     return [found for rule in rules for found in rule(facts) if found.slowdown > 1]

@@ -84,7 +84,7 @@ class KernelFacts:
         """With its own `transactions`, or else the ideal number. A CPU has no warps."""
         if not self.target.gpu:
             return access.instructions * (_CPU_IMAGE_CYCLES if access.scope == "texture" else 1)
-        if access.scope == "local":
+        if access.scope in ("local", "constant"):
             return access.requests * (transactions or access.ideal)
         # Memory gives each element once, and a cache serves every read.
         reads = access.reuse if access.kind == "read" else 1

@@ -1,4 +1,4 @@
-"""What one request of a warp costs: sectors of global memory, or cycles in the banks of local memory."""
+"""What one request of a warp costs: sectors of global memory, or cycles of local or constant memory."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ def sectors(addresses: Sequence[int], width: int) -> list[int]:
 def sector_cost(addresses: Sequence[int], width: int) -> tuple[int, int]:
     """The sectors that are moved, and the fewest that could hold the same bytes."""
     return len(sectors(addresses, width)), -(-len(set(addresses)) * width // SECTOR_BYTES)
+
+
+def constant_cost(addresses: Sequence[int], width: int) -> tuple[int, int]:
+    """Constant memory gives one address a cycle, to all who ask for it."""
+    return len(set(addresses)), 1
 
 
 def bank_loads(addresses: Sequence[int], width: int) -> list[Counter[int]]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from string import Template
-from typing import assert_never
+from typing import Any, assert_never
 
-from labkit.backends.lines import INDENT, wrapped
+import numpy as np
+
+from labkit.backends.lines import INDENT, WIDTH, wrapped
 from labkit.backends.names import Symbols, comment_text
 from labkit.ir import algebra as alg
-from labkit.ir import printer
+from labkit.ir import effects, printer
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import is_float
-from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
+from labkit.ir.dtypes import is_float, itemsize
+from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, const, is_op, walk
 from labkit.ir.printer import ADD, AND, ATOM, BITS, COMPARE, MUL, OR, UNARY, Text, wrap
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
@@ -75,6 +78,13 @@ class Emitter(ABC):
         self.steps: tuple[int, ...] = ()
         for array in module.arrays:
             self.symbols.declare("buffer", array.buffer.name)
+        self.tables = effects.tables(module)
+        self.as_bits: set[Buffer] = set()  # tables with a NaN or an infinity, which no initializer may hold
+        for table, values in self.tables.items():
+            self.symbols.declare("buffer", table.name)
+            if table.dtype in ("float32", "float64") and not np.isfinite(values).all():
+                self.tables[table] = values.view(f"u{values.itemsize}")
+                self.as_bits.add(table)
         for param in module.params:
             self.symbols.declare("param", param.name)
         for name in [*(function.name for function in module.functions), *(k.name for k in module.kernels)]:
@@ -98,6 +108,8 @@ class Emitter(ABC):
 
     @abstractmethod
     def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]: ...
+    @abstractmethod
+    def from_bits(self, at: Load, bits: Text) -> Text: ...
     @abstractmethod
     def special(self, node: Op, args: list[Text]) -> Text | None:
         """An operation that is not spelled as in C."""
@@ -162,6 +174,8 @@ class Emitter(ABC):
                     done[node] = self.param(node), ATOM
                 case Load():
                     done[node] = self.place(node, args) or self.read(node, args)
+                    if node.buffer in self.as_bits:
+                        done[node] = self.from_bits(node, done[node])
                 case Call():
                     done[node] = self.call_function(node, args)
                 case Op(op="maximum" | "minimum") if is_float(node.dtype):
@@ -204,6 +218,20 @@ class Emitter(ABC):
     def comment(self, text: str) -> None:
         if text:
             self.lines.append((f"{INDENT * self.depth}// {comment_text(text)}", self.steps))
+
+    def table(self, head: str, values: Any, tail: str) -> None:
+        """A table's numbers, between the two halves of its declaration."""
+        dtype = values.dtype.name
+        cast = f"({self.type(dtype)})" if itemsize(dtype) < 4 else ""
+        numbers = (self.literal(const(value, dtype))[0].removeprefix(cast) for value in values)
+        text = ", ".join(numbers) or self.literal(const(0, dtype))[0]
+        if len(head + text + tail) <= WIDTH:
+            self.line(head + text + tail)
+        else:
+            rows = textwrap.wrap(
+                text, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False
+            )
+            self.lines += [(row, ()) for row in (head, *rows, tail)]
 
     @contextmanager
     def nested(self, header: str, steps: tuple[int, ...] = (), end: str | None = "}") -> Iterator[None]:

@@ -133,7 +133,8 @@ class Evaluator:
         plan = self._plan
         for tensor, name in plan.algorithm.names.items():
             if tensor not in plan.bodies:
-                self._stored[tensor] = self._arithmetic.input(np.asarray(self._values[name], tensor.dtype))
+                given = self._values[name] if tensor._table is None else tensor._table
+                self._stored[tensor] = self._arithmetic.input(np.asarray(given, tensor.dtype))
         needs = {stage: plan.stored_reads(stage) for stage in plan.bodies if stage not in plan.inlined}
         last_reader = {tensor: stage for stage, tensors in needs.items() for tensor in tensors}
         for stage, tensors in needs.items():

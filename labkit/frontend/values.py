@@ -141,7 +141,9 @@ def value_of(x: Any) -> Value:
         return Value(const(x, kind), weak=True)
     if getattr(x, "shape", None) == () and hasattr(x, "__getitem__"):
         return value_of(x[()])
-    hint = "Declare it with lk.tensor, and pass the array when you call the kernel."
+    hint = (
+        "Declare it with lk.tensor and pass it to the kernel, or make it part of the kernel with lk.constant."
+    )
     if is_whole(x):
         raise LabkitError(
             f"{x.name} is a whole tensor of shape {x.shape}, and one element is wanted here. Index it, as in "

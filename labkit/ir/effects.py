@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import repeat
 from operator import itemgetter
-from typing import assert_never
+from typing import Any, assert_never
+
+import numpy as np
 
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, load, loads
@@ -49,6 +51,17 @@ def accesses(block: st.Block) -> Iterator[Load]:
 
 def reads(block: st.Block) -> set[Buffer]:
     return {at.buffer for use, at in touches(block) if use != "write"}
+
+
+def constants(module: st.Module) -> list[Buffer]:
+    """The buffers in constant memory that are read, as lowering has typed them."""
+    found = accesses(module.everything) if module.constants else ()
+    return list({at.buffer: None for at in found if module.is_constant(at.buffer)})
+
+
+def tables(module: st.Module) -> dict[Buffer, np.ndarray[Any, Any]]:
+    held = ((buffer, module.constants[buffer.name]) for buffer in constants(module))
+    return {buffer: np.frombuffer(data, buffer.dtype) for buffer, data in held if data is not None}
 
 
 def writes(block: st.Block) -> set[Buffer]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar, TypeVarTuple, assert_never, get_args
 
 from labkit.ir import algebra as alg
@@ -230,6 +230,14 @@ class Module:
     route: Route = "auto"
     registers: int | None = None
     wide: bool = False  # 64-bit indices
+    # What is in constant memory, by name: a table with its bytes, or one of `arrays` with None.
+    constants: Mapping[str, bytes | None] = field(default_factory=dict, hash=False)
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        return buffer.scope == "global" and buffer.name in self.constants
+
+    def is_table(self, buffer: Buffer) -> bool:
+        return self.is_constant(buffer) and self.constants[buffer.name] is not None
 
     def map_bodies(self, change: Callable[[Block], Block]) -> Module:
         return replace(

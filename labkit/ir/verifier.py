@@ -116,6 +116,7 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
 
 def verify(module: st.Module, after: str) -> None:
     shared = {*(array.buffer for array in module.arrays), *module.params, effects.STATUS.buffer}
+    shared |= effects.tables(module).keys()
     functions: dict[str, st.Function] = {}  # each may call only those before it
     try:
         for function in module.functions:

@@ -1,10 +1,11 @@
 """Refuses what a target cannot run, with the need, the limit and a way out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from labkit.errors import ScheduleError, byte_size
 from labkit.frontend.expressions.algorithm import Algorithm
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Buffer, Op, Scope, walk
@@ -14,6 +15,7 @@ from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
 
 MOST_UNROLLED_STATEMENTS = 16384
+_MOST_CONSTANT_INPUTS = 7  # OpenCL promises 8 such arguments, and the scalars may take one
 # A CPU keeps the private memory of a whole group on one thread's stack.
 _MOST_PRIVATE_BYTES_A_GROUP = 2 << 20
 
@@ -77,7 +79,18 @@ def check_array(name: str, nbytes: float, target: Target) -> None:
         )
 
 
+def _check_constants(buffers: Collection[Buffer], target: Target) -> None:
+    if (need := sum(buffer.nbytes for buffer in buffers)) > target.constant_bytes:
+        largest = max(buffers, key=lambda buffer: buffer.nbytes)
+        raise ScheduleError(
+            f"this kernel needs {byte_size(need)} of constant memory, and {target.name} has "
+            f"{byte_size(target.constant_bytes)}. {largest.name} takes {byte_size(largest.nbytes)}: make it an "
+            "ordinary input, from lk.tensor and with no 'constant' step."
+        )
+
+
 def check_ends(algorithm: Algorithm, target: Target) -> None:
+    _check_constants(algorithm.tables, target)
     for buffer in (*algorithm.inputs, *algorithm.output_buffers):
         if buffer.nbytes < INF:
             check_array(buffer.name, buffer.nbytes, target)
@@ -94,6 +107,11 @@ def check_group(shape: Sequence[int], target: Target) -> None:
 
 
 def check_resources(module: st.Module, target: Target) -> st.Module:
+    _check_constants(effects.constants(module), target)
+    if (passed := [*module.constants.values()].count(None)) > _MOST_CONSTANT_INPUTS:
+        raise ScheduleError(
+            f"{passed} inputs are in constant memory, and {_MOST_CONSTANT_INPUTS} may be. Leave the rest in buffers."
+        )
     for array in module.arrays:
         if array.packing:
             height, width = array.packing.image(array.buffer.shape)

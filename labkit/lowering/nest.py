@@ -134,7 +134,8 @@ def loop_nest(plan: Plan, target: Target | None = None) -> Module:
             builder.build(stage)
     inputs, outputs = [buffer.name for buffer in plan.algorithm.inputs], plan.algorithm.output_names
     roles: dict[str, st.Role] = {**dict.fromkeys(inputs, "input"), **dict.fromkeys(outputs, "output")}
-    stored = [builder.stored[name] for name in dict.fromkeys([*roles, *builder.stored])]
+    tables = {buffer.name: data for buffer, data in plan.algorithm.tables.items()}
+    stored = [builder.stored[name] for name in dict.fromkeys([*roles, *builder.stored]) if name not in tables]
     arrays = tuple(
         ArrayArgument(b, roles.get(b.name, "temporary"), b.dtype, plan.textures.get(b.name))
         for b in (*stored, *builder.temporaries)
@@ -146,4 +147,5 @@ def loop_nest(plan: Plan, target: Target | None = None) -> Module:
         requirements=plan.algorithm.requirements,
         route=plan.route,
         registers=plan.registers,
+        constants={**dict.fromkeys(plan.constants), **tables},
     )

@@ -56,7 +56,8 @@ def fingerprint(algorithm: Algorithm) -> str:
             done[node] = hashlib.sha256(repr(parts).encode()).hexdigest()
         return done[root]
 
-    inputs = [(b.name, b.dtype, [hashed(n) for n in b.shape]) for b in algorithm.inputs]
+    inputs: list[Any] = [(b.name, b.dtype, [hashed(n) for n in b.shape]) for b in algorithm.inputs]
+    inputs += [(b.name, b.dtype, [hashed(n) for n in b.shape], data) for b, data in algorithm.tables.items()]
     stages = [(s.buffer.name, [hashed(e) for e in (*s.axes, s.body)]) for s in algorithm.stages]
     return hashlib.sha256(repr((sorted(inputs), stages, algorithm.output_names)).encode()).hexdigest()
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import Load, Var, find
+from labkit.ir.expr import Buffer, Load, Var, find
 from labkit.ir.target import Target
 from labkit.recipes import costs, reuse
 from labkit.recipes.base import StageSteps, stride_of
 from labkit.recipes.reuse import Contraction, Operand
 from labkit.schedules import Schedule
-from labkit.scheduling.plan import Stage
+from labkit.scheduling.plan import Stage, main_axes
 
 _NARROW = 8  # columns that fill no vector
+_FEW_ENTRIES = 4
+_MANY_READS = 1 << 18  # that pay for a launch
 
 
 def lanes(steps: StageSteps, operand: Operand, most: int, aligned: bool) -> tuple[int, bool]:
@@ -60,7 +62,25 @@ def _moved_last(s: Schedule, at: Load, var: Var) -> Schedule:
     return s.repack(at.buffer.name, sorted(range(len(at.args)), key=lambda n: at.args[n] is var))
 
 
+def _scatters(stage: Stage, table: Buffer) -> bool:
+    """Whether work-items read a table at different places. Those of a filter walk it in step."""
+    in_step = {axis.name for axis in main_axes(stage.definition.body)} if reuse.window(stage) else set()
+    reads = (at for at in find(stage.definition.body, Load) if at.buffer is table)
+    return any(index.reads or index.vars - in_step for at in reads for index in at.args)
+
+
+def _out_of_constant_memory(s: Schedule) -> Schedule:
+    """It serves a warp one address at a time, so a table that is read all over is first copied to a buffer."""
+    for table in s.plan.algorithm.tables:
+        readers = (stage for stage in s.plan.readers[table.name] if _scatters(stage, table))
+        reads = sum(costs.points(loop.var.extent for loop in stage.loops) for stage in readers)
+        if costs.points(table.shape) > _FEW_ENTRIES and reads >= _MANY_READS:
+            s = s.repack(table.name, list(range(len(table.shape))))
+    return s
+
+
 def repacked(s: Schedule, target: Target) -> Schedule:
+    s = _out_of_constant_memory(s) if target.gpu else s
     for stage in [stage for stage in s.plan.stages.values() if stage.definition.body.reduces]:
         steps = StageSteps(s, stage.name)
         reducing = [loop.var for loop in stage.loops if loop.reduces]

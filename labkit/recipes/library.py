@@ -49,7 +49,7 @@ def _image_like(s: Schedule, target: Target) -> list[str]:
     if not target.max_image[0] or any(stage.definition.body.reduces for stage in plan.stages.values()):
         return []
     floats = {name: b for name, b in plan.buffers.items() if b.dtype in ("float32", "float16")}
-    return [name for name, b in floats.items() if len(b.shape) in (4, 5)]
+    return [name for name, b in floats.items() if len(b.shape) in (4, 5) and not plan.is_constant(name)]
 
 
 class LibraryRecipe:

@@ -199,6 +199,15 @@ def cache_read(plan: Plan, name: str, scope: str, at: str | None) -> None:
         )
 
 
+def constant(plan: Plan, name: str, whole: bool) -> None:
+    if not whole:
+        raise ScheduleError(f"constant memory holds all of {name}. Write .cache_read({name!r}, 'constant').")
+    if name in plan.stages or name in plan.textures or plan.buffers[name].nbytes == INF:
+        raise ScheduleError(
+            f"constant memory holds an input buffer of a fixed size, and {name} is not one. Use a local cache."
+        )
+
+
 def cache_write(plan: Plan, stage: Stage, scope: str, at: str | None) -> None:
     if scope == "global" and (at is not None or stage.name not in plan.textures):
         raise ScheduleError(
@@ -216,6 +225,10 @@ def texture(plan: Plan, buffer: Buffer, packing: str) -> None:
         raise ScheduleError(
             f"a texture holds a whole float32 or float16 array, and {buffer.name} is not one. "
             "Leave it in a buffer, or convert it with .astype."
+        )
+    if plan.is_constant(buffer.name):
+        raise ScheduleError(
+            f"{buffer.name} is in constant memory, so it cannot be a texture. Remove this step."
         )
     if packing != "last" and len(buffer.shape) < 2:
         raise ScheduleError(f"the {packing} packing needs two axes or more. Use packing='last'.")

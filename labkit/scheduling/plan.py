@@ -99,6 +99,7 @@ class Plan:
     caches: tuple[Cache, ...] = ()
     pipelines: tuple[Pipeline, ...] = ()
     textures: Mapping[str, Packing] = field(default_factory=dict)
+    constants: frozenset[str] = frozenset()  # the inputs that are read through constant memory
     registers: int | None = None
     route: Route = "auto"
 
@@ -109,7 +110,11 @@ class Plan:
     @cached_property
     def buffers(self) -> Mapping[str, Buffer]:
         stages = [stage.definition.buffer for stage in self.stages.values()]
-        return MappingProxyType({buffer.name: buffer for buffer in (*self.algorithm.inputs, *stages)})
+        given = (*self.algorithm.inputs, *self.algorithm.tables)
+        return MappingProxyType({buffer.name: buffer for buffer in (*given, *stages)})
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.constants or self.buffers[name] in self.algorithm.tables
 
     @cached_property
     def position(self) -> Mapping[str, int]:

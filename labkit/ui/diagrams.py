@@ -242,8 +242,8 @@ def _request(access: Access) -> str:
 
 
 def addresses(accesses: Sequence[Access]) -> str:
-    """One request by one warp, for each access. An image has a cache of its own kind, and is left out."""
-    shown = [access for access in accesses if access.scope != "texture"]
+    """One request by one warp, for each access. Images and constants have caches of their own, and are left out."""
+    shown = [access for access in accesses if access.scope in ("global", "local")]
     key = {"asked for": _BLUE}
     if any(access.scope == "global" for access in shown):
         key["moved for nothing"] = f"{_RED}44"

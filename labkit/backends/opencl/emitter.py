@@ -133,6 +133,9 @@ class OpenCLEmitter(Emitter):
         moved = self.pointed_at(at, indices, "const ")
         return call(f"as_{self.type(at.dtype, at.lanes)}", moved) if at.moved_as == "words" else moved
 
+    def from_bits(self, at: Load, bits: Text) -> Text:
+        return call(f"as_{self.type(at.dtype, at.lanes)}", bits)
+
     def words(self, value: Expr, carrier: str) -> Text:
         """A choice is made between words, so that what is only copied never becomes narrow lanes."""
         if isinstance(value, Load) and value.moved_as == "words":
@@ -230,7 +233,8 @@ class OpenCLEmitter(Emitter):
     def pointer(self, buffer: Buffer, symbol: str, written: bool, restrict: str = "") -> str:
         if buffer.scope == "texture":
             return f"__{'write' if written else 'read'}_only image2d_t {symbol}"
-        return f"__global {'' if written else 'const '}{self.type(buffer.dtype)} *{restrict}{symbol}"
+        space = "__constant " if self.module.is_constant(buffer) else "__global " + "const " * (not written)
+        return f"{space}{self.type(buffer.dtype)} *{restrict}{symbol}"
 
     def typedef(self, name: str, members: Iterable[str]) -> None:
         with self.nested("typedef struct", end=f"}} {name};"):
@@ -291,6 +295,10 @@ class OpenCLEmitter(Emitter):
         self.line()
 
     def definitions(self) -> None:
+        for buffer, values in self.tables.items():
+            name = f"{self.buffer_name(buffer)}[{max(len(values), 1)}]"
+            self.table(f"__constant {self.type(values.dtype.name)} {name} = {{", values, "};")
+            self.line()
         scalars = [f"{self.type(p.dtype)} {self.symbols('param', p.name)}" for p in self.module.params]
         if self.module.route == "buffer":
             self.typedef("Arguments", scalars)

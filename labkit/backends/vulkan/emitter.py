@@ -55,7 +55,9 @@ class WgslEmitter(Emitter):
             made = call(self.helper("from_bits"), f"0x{np.float32(value).view('uint32'):08x}u")
             return made if dtype == "float32" else call("f64", made)
         suffix = "" if dtype == INDEX else _SUFFIXES[TYPES[dtype]]
-        if not is_float(dtype) and value in (-(2**31), -(2**63)):
+        if dtype == "int64" and value == -(2**63):
+            return call("i64", f"{value + 1} - 1")
+        if not is_float(dtype) and value == -(2**31):
             return f"({value + 1}{suffix} - 1{suffix})", ATOM
         text = str(value) + suffix
         return text, UNARY if text.startswith("-") else ATOM
@@ -64,7 +66,10 @@ class WgslEmitter(Emitter):
         return f"args.{self.symbols('param', node.name)}"
 
     def is_packed(self, buffer: Buffer) -> bool:
-        return buffer.scope == "global" and itemsize(buffer.dtype) < 4
+        return buffer.scope == "global" and itemsize(buffer.dtype) < 4 and buffer not in self.tables
+
+    def from_bits(self, at: Load, bits: Text) -> Text:
+        return call(f"bitcast<{self.type(at.dtype, at.lanes)}>", bits)
 
     def place(self, at: Load, indices: list[Text]) -> Text | None:
         if at.lanes > at.buffer.lanes or self.is_packed(at.buffer):
@@ -247,6 +252,9 @@ class WgslEmitter(Emitter):
                 self.image(position, array, (array.buffer, False) in uses)
             else:
                 self.storage(position, array.buffer, (array.buffer, True) in uses)
+        for buffer, values in self.tables.items():
+            kind = f"array<{self.type(values.dtype.name)}, {max(len(values), 1)}>"
+            self.table(f"const {self.symbols('buffer', buffer.name)} = {kind}(", values, ");")
         for stmt in st.declarations(module.everything, "local"):
             self.line(f"{self.variable(stmt.buffer)};", stmt.steps)
         self.line()

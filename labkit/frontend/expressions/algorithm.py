@@ -34,6 +34,7 @@ class Algorithm:
     outputs: tuple[Tensor, ...]
     names: dict[Tensor, str]
     inputs: tuple[Buffer, ...]
+    tables: dict[Buffer, bytes]
     params: tuple[Param, ...]
     stages: tuple[Definition, ...]
     order: tuple[str, ...]
@@ -73,14 +74,15 @@ def _algorithm(outputs: tuple[Tensor, ...]) -> Algorithm:
         taken.add(name)
     names = names_of(tensors)
     buffers = {t: Buffer(names[t], t._extents, t._dtype, "global") for t in tensors}
-    inputs = sorted((t for t in tensors if t._body is None), key=lambda t: t._declared)
+    inputs = sorted((t for t in tensors if t._body is None and t._table is None), key=lambda t: t._declared)
     scalars = sorted((scalar for t in tensors for scalar in t._scalars), key=lambda scalar: scalar.moment)
     declared = {t.name: t._declared for t in inputs} | {scalar.name: scalar.moment for scalar in scalars}
     stages = [Definition(buffers[t], t._axes, _safe_body(t, t._body, buffers)) for t in tensors if t._body]
     input_buffers = tuple(buffers[t] for t in inputs)
+    tables = {buffers[t]: t._table.tobytes() for t in tensors if t._table is not None}
     order = tuple(sorted(declared, key=declared.__getitem__))
     requirements = tuple(test for t in tensors for test in (*t._requirements, *_not_empty(t, names[t])))
-    return Algorithm(outputs, names, input_buffers, tuple(params), tuple(stages), order, requirements)
+    return Algorithm(outputs, names, input_buffers, tables, tuple(params), tuple(stages), order, requirements)
 
 
 def _of_sizes(node: Expr) -> bool:

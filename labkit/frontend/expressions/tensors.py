@@ -41,10 +41,14 @@ _INQUIRIES = ("can_cast", "iscomplexobj", "isrealobj", "ndim", "result_type", "s
 NewExtents = Annotated[
     int | Value | Sequence[int | Value], Takes("a whole number or a size from lk.size, or a list of those")
 ]
+Table = Annotated[
+    Any,
+    Takes("an array or a list of numbers", lambda x: isinstance(x, np.ndarray | np.generic | list | tuple)),
+]
 
 
 class Tensor(Symbolic):
-    """An input, or a stage that is computed from other tensors.
+    """An input, a constant, or a stage that is computed from other tensors.
 
     An index for each axis reads an element. Operators, methods and other indices make a stage, as in numpy.
     """
@@ -65,6 +69,7 @@ class Tensor(Symbolic):
         self._dtype = dtype
         self._axes = axes
         self._renamable = renamable
+        self._table: np.ndarray[Any, Any] | None = None  # the values, if they are part of the kernel
         self._numpy: Routine | None = None
         self._requirements: Sequence[Requirement] = ()
         self._declared = next(_declarations)
@@ -312,6 +317,18 @@ def stage(formula: Formula, name: str | None = None) -> Tensor:
 def tensor(name: Name, shape: Shape, dtype: Any = "float32") -> Tensor:
     """An input array. Each extent is an int, or is made from `size`."""
     return Tensor(name, extents_of(shape, name), dtypes.named(dtype))
+
+
+@checked
+def constant(name: Name, array: Table) -> Tensor:
+    """A table that is part of the kernel, and so is not passed to it. It keeps a copy of `array`, and its dtype."""
+    try:
+        table = np.asarray(array)
+    except ValueError:
+        raise LabkitError(f"the rows of {name} differ in length. Pass an array.") from None
+    made = Tensor(name, extents_of(table.shape, name), dtypes.named(table.dtype))
+    made._table = table.astype(made.dtype, order="C")
+    return made
 
 
 @checked

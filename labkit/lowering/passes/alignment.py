@@ -31,9 +31,9 @@ def _moved_as(at: Load, target: Target) -> MovedAs:
     return "words" if size < 4 <= size * at.lanes else "vector"
 
 
-def _align(body: st.Block, target: Target) -> st.Block:
+def _align(body: st.Block, module: st.Module, target: Target) -> st.Block:
     def moved(at: Load) -> Load:
-        way = _moved_as(at, target)
+        way: MovedAs = "elements" if module.is_constant(at.buffer) else _moved_as(at, target)
         return at if way == at.moved_as else Load(at.buffer, at.args, at.lanes, way)
 
     body = st.map_accesses(body, moved, False)
@@ -56,4 +56,6 @@ def _align(body: st.Block, target: Target) -> st.Block:
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    return module.map_bodies(lambda body: _align(body, target)) if target.language.pointers else module
+    return (
+        module.map_bodies(lambda body: _align(body, module, target)) if target.language.pointers else module
+    )

@@ -1,6 +1,7 @@
 """Turns the asynchronous stores of a pipeline into cp.async. One that does not suit it stays a plain store."""
 
 from dataclasses import replace
+from functools import partial
 
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
@@ -9,19 +10,19 @@ from labkit.ir.target import Target
 from labkit.lowering.passes.alignment import is_aligned
 
 
-def _lower(stmt: st.Stmt) -> st.Block:
+def _lower(module: st.Module, stmt: st.Stmt) -> st.Block:
     if not isinstance(stmt, st.Store) or not stmt.asynchronous:
         return (stmt,)
     to, value = stmt.to, stmt.value
     if is_op(value, "where") and value.args[0].lanes == 1:
         test, a, b = value.args
-        return st.when(test, _lower(replace(stmt, value=a)), _lower(replace(stmt, value=b)))
+        return st.when(test, *(_lower(module, replace(stmt, value=side)) for side in (a, b)))
     size = to.lanes * itemsize(to.dtype)
     if isinstance(value, Load) and value.buffer.scope == "global" and size in (4, 8, 16):
-        if is_aligned(to) and is_aligned(value):
+        if is_aligned(to) and is_aligned(value) and not module.is_constant(value.buffer):
             return (st.Intrinsic("copy_async", (("write", to), ("read", value))),)
     return (st.Store(to, value),)
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    return module.transform(_lower)
+    return module.transform(partial(_lower, module))

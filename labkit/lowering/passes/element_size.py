@@ -6,7 +6,10 @@ needs no arithmetic for the type. Constants among such data become arguments.
 
 from dataclasses import replace
 
+import numpy as np
+
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import CARRIERS, INDEX, itemsize
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
@@ -24,6 +27,11 @@ def _holders(e: Expr) -> list[Holder]:
 def _moved(module: st.Module) -> set[Holder]:
     """The buffers and scalars that no arithmetic touches, directly or through a copy."""
     computed: set[Holder] = {array.buffer for array in module.arrays if array.packing}
+    # A table shows its numbers, unless it has some that no literal can spell bit for bit.
+    tables = effects.tables(module).items()
+    computed |= {
+        buffer for buffer, values in tables if values.dtype.kind != "c" and np.isfinite(values).all()
+    }
     copies: list[set[Holder]] = []
     for stmt in st.statements(module.everything):
         if not isinstance(stmt, st.Store):

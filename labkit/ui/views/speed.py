@@ -76,6 +76,8 @@ def _cost(a: Access, gpu: bool) -> str:
         return "depends on data"
     if a.scope == "local":
         return f"{a.waste:.0f}-way conflict" if a.waste > 1 else "no conflict"
+    if a.scope == "constant":
+        return f"{a.transactions} addresses, one at a time" if a.waste > 1 else "broadcast"
     return "cached in 2-d" if a.scope == "texture" else f"{a.transactions} sectors, ideal {a.ideal}"
 
 
