@@ -58,7 +58,7 @@ def compile_module(module: Module, target: Target) -> Compiled:
     arrays, launches = tuple(map(_array, module.arrays)), tuple(map(launch, module.kernels))
     program = Program(
         target.language, source, arrays, scalars, launches, emitter.options(),
-        module.route, scalar_bytes, module.requirements, line_steps,
+        module.route, scalar_bytes, module.requirements, line_steps, emitter.bound_tables(),
     )  # fmt: skip
     return Compiled(program, target, trace)
 

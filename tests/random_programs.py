@@ -159,6 +159,7 @@ def _step(rng, s):
         *[lambda: s.cache_read(tensor, scope, at=loop, vector=vector)] * 4,
         lambda: s.cache_read(access, scope, at=loop, vector=vector),
         lambda: s.cache_read(tensor, "global", vector=vector),
+        lambda: s.cache_read(tensor, "constant"),
         lambda: s.cache_write(stage, rng.choice(["private", "private", "local"]), at=loop),
         lambda: _inline(rng, s),
         *[lambda: _compute_at(rng, s)] * 3,

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from string import Template
-from typing import Any, assert_never
+from typing import assert_never
 
-import numpy as np
-
-from labkit.backends.lines import INDENT, WIDTH, wrapped
+from labkit.backends.lines import INDENT, wrapped
 from labkit.backends.names import Symbols, comment_text
 from labkit.ir import algebra as alg
 from labkit.ir import effects, printer
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import is_float, itemsize
-from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, const, is_op, walk
+from labkit.ir.dtypes import is_float
+from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
 from labkit.ir.printer import ADD, AND, ATOM, BITS, COMPARE, MUL, OR, UNARY, Text, wrap
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
@@ -79,12 +76,8 @@ class Emitter(ABC):
         for array in module.arrays:
             self.symbols.declare("buffer", array.buffer.name)
         self.tables = effects.tables(module)
-        self.as_bits: set[Buffer] = set()  # tables with a NaN or an infinity, which no initializer may hold
-        for table, values in self.tables.items():
+        for table in self.tables:
             self.symbols.declare("buffer", table.name)
-            if table.dtype in ("float32", "float64") and not np.isfinite(values).all():
-                self.tables[table] = values.view(f"u{values.itemsize}")
-                self.as_bits.add(table)
         for param in module.params:
             self.symbols.declare("param", param.name)
         for name in [*(function.name for function in module.functions), *(k.name for k in module.kernels)]:
@@ -109,8 +102,6 @@ class Emitter(ABC):
     @abstractmethod
     def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]: ...
     @abstractmethod
-    def from_bits(self, at: Load, bits: Text) -> Text: ...
-    @abstractmethod
     def special(self, node: Op, args: list[Text]) -> Text | None:
         """An operation that is not spelled as in C."""
 
@@ -130,6 +121,10 @@ class Emitter(ABC):
 
     def options(self) -> tuple[str, ...]:
         """For the driver's compiler."""
+        return ()
+
+    def bound_tables(self) -> tuple[bytes, ...]:
+        """Those that the source does not hold."""
         return ()
 
     def directives(self) -> list[str]:
@@ -174,8 +169,6 @@ class Emitter(ABC):
                     done[node] = self.param(node), ATOM
                 case Load():
                     done[node] = self.place(node, args) or self.read(node, args)
-                    if node.buffer in self.as_bits:
-                        done[node] = self.from_bits(node, done[node])
                 case Call():
                     done[node] = self.call_function(node, args)
                 case Op(op="maximum" | "minimum") if is_float(node.dtype):
@@ -218,20 +211,6 @@ class Emitter(ABC):
     def comment(self, text: str) -> None:
         if text:
             self.lines.append((f"{INDENT * self.depth}// {comment_text(text)}", self.steps))
-
-    def table(self, head: str, values: Any, tail: str) -> None:
-        """A table's numbers, between the two halves of its declaration."""
-        dtype = values.dtype.name
-        cast = f"({self.type(dtype)})" if itemsize(dtype) < 4 else ""
-        numbers = (self.literal(const(value, dtype))[0].removeprefix(cast) for value in values)
-        text = ", ".join(numbers) or self.literal(const(0, dtype))[0]
-        if len(head + text + tail) <= WIDTH:
-            self.line(head + text + tail)
-        else:
-            rows = textwrap.wrap(
-                text, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False
-            )
-            self.lines += [(row, ()) for row in (head, *rows, tail)]
 
     @contextmanager
     def nested(self, header: str, steps: tuple[int, ...] = (), end: str | None = "}") -> Iterator[None]:

@@ -93,6 +93,7 @@ class Program:
     scalar_bytes: int = 0
     requirements: tuple[Requirement, ...] = ()
     line_steps: tuple[tuple[int, ...], ...] = ()  # for each line of source, the steps that made it
+    tables: tuple[bytes, ...] = ()  # that the source does not hold, so the driver binds them after the arrays
     handwritten: bool = False  # guard bands go round its buffers
     by_signature: bool = False  # its arguments are matched to the kernel's parameters once it is built
 

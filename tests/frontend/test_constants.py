@@ -72,12 +72,13 @@ def test_an_index_outside_a_table_raises(device):
         lk.build(lk.compute("y", 2, lambda i: t[at[i]]), device)(np.array([0, 5], "int32"))
 
 
-def test_tables_with_other_values_are_other_problems():
+def test_tables_with_other_values_are_other_problems(device):
     x = lk.tensor("x", 1000)
     one, same, other = (filtered(x, lk.constant("w", taps)) for taps in (TAPS, TAPS.copy(), TAPS * 2))
-    assert (
-        fingerprint(algorithm_of(one)) == fingerprint(algorithm_of(same)) != fingerprint(algorithm_of(other))
-    )
+    prints = [fingerprint(algorithm_of(y)) for y in (one, same, other)]
+    assert prints[0] == prints[1] != prints[2]
+    values = data((1000,))
+    np.testing.assert_array_equal(lk.build(one, device)(values) * 2, lk.build(other, device)(values))
 
 
 def test_an_export_carries_its_tables(tmp_path):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable
 
 import numpy as np
 
 from labkit.backends.emitter import Emitter, call, element
+from labkit.backends.lines import INDENT, WIDTH
 from labkit.backends.names import Symbols
 from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
 from labkit.ir.effects import STATUS
-from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, is_op
+from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
 from labkit.ir.operations import WRAPPING
 from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
 from labkit.ir.target import Target
@@ -46,6 +48,9 @@ class OpenCLEmitter(Emitter):
         self.fields: dict[Buffer | Param, str] = {}  # how a function reaches an argument through `self`
         self.in_function = False
         self.extensions: dict[str, str] = {}  # those in use, each with what it needs declared
+        # No initializer may hold NAN, so a table with one is kept as its bits.
+        floats = (table for table in self.tables if table.dtype in ("float32", "float64"))
+        self.as_bits = {table for table in floats if not np.isfinite(self.tables[table]).all()}
 
     def options(self) -> tuple[str, ...]:
         exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
@@ -121,6 +126,13 @@ class OpenCLEmitter(Emitter):
 
     def place(self, at: Load, indices: list[Text]) -> Text | None:
         name = self.buffer_name(at.buffer)
+        if at.buffer in self.as_bits:
+            bits = (
+                call(f"vload{at.lanes}", "0", self.address(at, indices))
+                if at.lanes > 1
+                else element(name, indices)
+            )
+            return call(f"as_{self.type(at.dtype, at.lanes)}", bits)
         if at.lanes < at.buffer.lanes:
             return self.lane((element(name, indices[:-1]), ATOM), at.args[-1], indices[-1], at.dtype)
         return (element(name, indices), ATOM) if at.lanes == at.buffer.lanes else None
@@ -132,9 +144,6 @@ class OpenCLEmitter(Emitter):
             return call(f"vload{at.lanes}", "0", self.address(at, indices))
         moved = self.pointed_at(at, indices, "const ")
         return call(f"as_{self.type(at.dtype, at.lanes)}", moved) if at.moved_as == "words" else moved
-
-    def from_bits(self, at: Load, bits: Text) -> Text:
-        return call(f"as_{self.type(at.dtype, at.lanes)}", bits)
 
     def words(self, value: Expr, carrier: str) -> Text:
         """A choice is made between words, so that what is only copied never becomes narrow lanes."""
@@ -236,6 +245,21 @@ class OpenCLEmitter(Emitter):
         space = "__constant " if self.module.is_constant(buffer) else "__global " + "const " * (not written)
         return f"{space}{self.type(buffer.dtype)} *{restrict}{symbol}"
 
+    def table(self, buffer: Buffer) -> None:
+        values = self.tables[buffer] if len(self.tables[buffer]) else np.zeros(1, buffer.dtype)
+        values = values.view(f"u{values.itemsize}") if buffer in self.as_bits else values
+        kind = self.type(dtype := values.dtype.name)
+        cast = f"({kind})" * (values.itemsize < 4)
+        text = ", ".join(self.literal(const(value, dtype))[0].removeprefix(cast) for value in values)
+        head = f"__constant {kind} {self.buffer_name(buffer)}[{len(values)}] ="
+        if len(whole := f"{head} {{{text}}};") <= WIDTH:
+            self.line(whole)
+        else:
+            with self.nested(head, end="};"):
+                for row in textwrap.wrap(text, WIDTH - len(INDENT), break_on_hyphens=False):
+                    self.line(row)
+        self.line()
+
     def typedef(self, name: str, members: Iterable[str]) -> None:
         with self.nested("typedef struct", end=f"}} {name};"):
             for member in members:
@@ -295,10 +319,8 @@ class OpenCLEmitter(Emitter):
         self.line()
 
     def definitions(self) -> None:
-        for buffer, values in self.tables.items():
-            name = f"{self.buffer_name(buffer)}[{max(len(values), 1)}]"
-            self.table(f"__constant {self.type(values.dtype.name)} {name} = {{", values, "};")
-            self.line()
+        for buffer in self.tables:
+            self.table(buffer)
         scalars = [f"{self.type(p.dtype)} {self.symbols('param', p.name)}" for p in self.module.params]
         if self.module.route == "buffer":
             self.typedef("Arguments", scalars)

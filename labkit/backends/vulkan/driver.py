@@ -40,11 +40,18 @@ class VulkanDriver(Driver):
     def _compile(self, program: Program) -> BuiltProgram:
         try:
             built = BuiltProgram(self.handle.create_shader_module(code=program.source))
+            tables = [self._table(*placed) for placed in enumerate(program.tables, len(program.arrays))]
             for launch in program.launches:
-                built.kernels[launch.kernel] = self._pipeline(built, program, launch)
+                built.kernels[launch.kernel] = *self._pipeline(built, program, launch, tables), tables
             return built
         except wgpu.GPUError as error:
             raise BuildError(f"the shader does not compile:\n{error}") from None
+
+    def _table(self, position: int, data: bytes) -> dict[str, Any]:
+        """Its entry in a bind group."""
+        padded = data.ljust(max(-(-len(data) // 16) * 16, 16), b"\0")
+        memory = self.handle.create_buffer_with_data(data=padded, usage=wgpu.BufferUsage.STORAGE)
+        return {"binding": slot(position), "resource": {"buffer": memory}}
 
     def _slots(self, program: Program, launch: Launch) -> list[tuple[int, str, dict[str, Any]]]:
         """The binding, array and layout entry of each array that a launch takes."""
@@ -63,8 +70,13 @@ class VulkanDriver(Driver):
             found.append((slot(position, stores), array.name, entry))
         return found
 
-    def _pipeline(self, built: BuiltProgram, program: Program, launch: Launch) -> tuple[Any, Any]:
+    def _pipeline(
+        self, built: BuiltProgram, program: Program, launch: Launch, tables: list[dict[str, Any]]
+    ) -> tuple[Any, Any]:
         entries = [{"binding": number, **entry} for number, _, entry in self._slots(program, launch)]
+        entries += [
+            {"binding": table["binding"], "buffer": {"type": "read-only-storage"}} for table in tables
+        ]
         if program.route == "buffer":
             entries.append({"binding": 0, "buffer": {"type": "uniform"}})
         visible = [{**entry, "visibility": wgpu.ShaderStage.COMPUTE} for entry in entries]
@@ -116,8 +128,8 @@ class VulkanDriver(Driver):
             shared.append({"binding": 0, "resource": {"buffer": self._scalars[len(data)]}})
         encoder, work = self._begin_pass()
         for launch, size in zip(program.launches, binding.global_sizes, strict=True):
-            pipeline, layout = built.kernels[launch.kernel]
-            entries = list(shared)
+            pipeline, layout, tables = built.kernels[launch.kernel]
+            entries = [*shared, *tables]
             for number, name, entry in self._slots(program, launch):
                 resource = {"buffer": memory[name]} if "buffer" in entry else memory[name].create_view()
                 entries.append({"binding": number, "resource": resource})

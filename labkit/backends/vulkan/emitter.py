@@ -5,6 +5,8 @@ WGSL has no type under 32 bits. Narrow values are held widened, and narrow array
 
 from __future__ import annotations
 
+import hashlib
+
 import numpy as np
 
 from labkit.backends.emitter import Emitter, call, element
@@ -66,10 +68,7 @@ class WgslEmitter(Emitter):
         return f"args.{self.symbols('param', node.name)}"
 
     def is_packed(self, buffer: Buffer) -> bool:
-        return buffer.scope == "global" and itemsize(buffer.dtype) < 4 and buffer not in self.tables
-
-    def from_bits(self, at: Load, bits: Text) -> Text:
-        return call(f"bitcast<{self.type(at.dtype, at.lanes)}>", bits)
+        return buffer.scope == "global" and itemsize(buffer.dtype) < 4
 
     def place(self, at: Load, indices: list[Text]) -> Text | None:
         if at.lanes > at.buffer.lanes or self.is_packed(at.buffer):
@@ -238,6 +237,10 @@ class WgslEmitter(Emitter):
                 self.line(f"atomicAnd(&{word}, ~({2**bits - 1}u << ({shift})));")
                 self.line(f"atomicOr(&{word}, (u32(x_) & {2**bits - 1}u) << ({shift}));")
 
+    def bound_tables(self) -> tuple[bytes, ...]:
+        """A `const` array is copied wherever it is indexed, and lavapipe takes minutes to compile that."""
+        return tuple(values.tobytes() for values in self.tables.values())
+
     def definitions(self) -> None:
         module = self.module
         if module.scalars:
@@ -252,9 +255,11 @@ class WgslEmitter(Emitter):
                 self.image(position, array, (array.buffer, False) in uses)
             else:
                 self.storage(position, array.buffer, (array.buffer, True) in uses)
-        for buffer, values in self.tables.items():
-            kind = f"array<{self.type(values.dtype.name)}, {max(len(values), 1)}>"
-            self.table(f"const {self.symbols('buffer', buffer.name)} = {kind}(", values, ");")
+        for position, (buffer, values) in enumerate(self.tables.items(), len(module.arrays)):
+            # Builds and measurements are filed by their source, so it must tell one table from another.
+            digest = hashlib.sha256(values.tobytes()).hexdigest()[:16]
+            self.comment(f"A table of {len(values)} elements, which is bound with the kernel ({digest}).")
+            self.storage(position, buffer, False)
         for stmt in st.declarations(module.everything, "local"):
             self.line(f"{self.variable(stmt.buffer)};", stmt.steps)
         self.line()

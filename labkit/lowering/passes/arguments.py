@@ -56,7 +56,7 @@ def run(module: st.Module, target: Target) -> st.Module:
     module = module.map_kernels(lambda kernel: _with_arrays(kernel, module))
     arrays = max((len(kernel.arrays) for kernel in module.kernels), default=0)
     scalars, direct = packed(module, target)
-    most = target.max_buffers
+    most = target.max_buffers - len(effects.tables(module))
     if target.language.pointers:
         most = target.direct_bytes // _POINTER_BYTES - bool(scalars)
         pointer_bytes = _rounded_up(arrays * _POINTER_BYTES, scalars[0].size if scalars else 1)

@@ -22,12 +22,7 @@ def run(module: st.Module, target: Target) -> st.Module:
         lanes = max(at.lanes for at in found)
         # OpenCL can view any memory as vectors, so there this only tidies private arrays.
         needed = not target.language.pointers and buffer.scope != "texture" and itemsize(buffer.dtype) >= 4
-        if (
-            lanes == 1
-            or not (needed or buffer.scope == "private")
-            or buffer in by_address
-            or module.is_table(buffer)
-        ):
+        if lanes == 1 or not (needed or buffer.scope == "private") or buffer in by_address:
             continue
         extent = alg.product(buffer.shape) if buffer.scope == "global" else buffer.shape[-1]
         vectors = (at for at in found if at.lanes > 1 or buffer.scope != "private")
