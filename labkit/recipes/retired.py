@@ -9,19 +9,26 @@ from labkit.frontend.expressions.algorithm import Algorithm
 
 _OF_ELEMENTS = {"vector", "unroll", "items", "chunk", "tile", "pad", "storage"}
 _OF_REDUCTIONS = {
-    *(
-        "vector",
-        "items",
-        "parts",
-        "rows",
-        "columns",
-        "depth",
-        "item_rows",
-        "item_columns",
-        "stages",
-        "unroll",
-    ),
-    *("barrier", "pack", "registers", "vectors", "warp_rows", "warp_columns", "band", "fetch"),
+    "vector",
+    "vectors",
+    "items",
+    "parts",
+    "rows",
+    "columns",
+    "depth",
+    "item_rows",
+    "item_columns",
+}
+_OF_REDUCTIONS |= {
+    "stages",
+    "unroll",
+    "barrier",
+    "pack",
+    "registers",
+    "warp_rows",
+    "warp_columns",
+    "band",
+    "fetch",
 }
 
 
