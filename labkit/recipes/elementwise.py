@@ -189,9 +189,9 @@ def _on_gpu(steps: StageSteps, target: Target, near: list[str], width: int) -> P
     contiguous = {steps.stride(at, last) for at in steps.accesses()} <= {0, 1}
     lanes = _aligned_lanes(steps, last, widest) if contiguous else 1
     # Without wide vectors, an item needs several elements on their way at once, and cheap indices for them.
-    narrow = lanes * width < 16 and len(loops) > 1
+    narrow = lanes * width < 16
     repeating = _repeating_loop(steps, loops) if narrow else None
-    by_rows = narrow and not repeating and steps.extent(last) >= 64
+    by_rows = narrow and len(loops) > 1 and not repeating and steps.extent(last) >= 64
 
     def apply(steps: StageSteps, vector: int, unroll: int, items: int) -> None:
         _tidy(steps).reorder(*loops, *near)

@@ -128,7 +128,7 @@ def row_defaults(steps: StageSteps, target: Target, width: int) -> tuple[int, in
     most = 1024 if 1 < rows < 8 * target.compute_units and steps.is_fixed(*steps.reducing) else 256
     # Long shares make for few rounds of combining, and the rows that only a call measures may be short.
     each = 8 if rows >= 8 * target.compute_units else 4
-    items = power_below(length // (each * lanes)) if steps.is_fixed(*steps.reducing) or rows == 1 else _GROUP
+    items = power_above(length / (each * lanes)) if steps.is_fixed(*steps.reducing) or rows == 1 else _GROUP
     return min(max(items, 4 if lanes > 2 or length < 2 * SHORT else 8), most, target.max_items), lanes
 
 

@@ -19,7 +19,6 @@ _MOST_COPIES = (
     32  # a member that is not kept is computed again for each column that reads it, and these multiply
 )
 _ONE_GROUP = 16384  # elements that one group gets through in the time of a launch
-_RAGGED = 512  # elements
 _ITEMS_A_UNIT = 256  # that keep a GPU's memory busy
 
 
@@ -187,7 +186,4 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
     items, vector = reduction.row_defaults(lead, target, width)
     if length < reduction.SHORT:  # items that each wrote a row would leave every sector part full
         items = min(length // vector, 2 if length < 7 * vector else 4)
-    elif target.gpu and lead.is_fixed(*lead.reducing) and length % (items * vector) and length > _RAGGED:
-        # A guarded turn waits for its own read, so a long ragged row takes about 3.
-        items = min(max(items, min(power_above(length / (3 * vector)), 512)), target.max_items)
     return Pattern(reduction.sharing_knobs(target, items, vector, along_rows=True), side_by_side)
