@@ -42,7 +42,7 @@ class _Mismatch(Exception):
     """Its text, if any, says more than that the value is not what the rule takes."""
 
 
-class _WrongCall(LabkitError, TypeError):
+class CallError(LabkitError, TypeError):
     """Arguments that do not fit the parameters, which Python reports as a TypeError."""
 
 
@@ -54,7 +54,7 @@ class _Brief(reprlib.Repr):
             return super().repr1(x, level)
         if isinstance(x, np.ndarray):
             return f"a numpy array of {x.dtype} with shape {x.shape}"
-        return f"an object of type {type(x).__name__}"
+        return getattr(x, "_as_a_mistake", f"an object of type {type(x).__name__}")
 
 
 shown = _Brief().repr
@@ -230,7 +230,11 @@ def _checked(function: Callable[P, T], name: str, error: type[LabkitError]) -> C
         try:
             call = signature.bind(*range(count), **{word: word for word in words})
         except TypeError as mistake:
-            raise _WrongCall(f"{name}: {mistake}. It takes {', '.join(rules) or 'no arguments'}.") from None
+            by_name = [
+                key for key in rules if signature.parameters[key].kind == inspect.Parameter.KEYWORD_ONLY
+            ]
+            takes = ", ".join(f"{key}=" if key in by_name else key for key in rules)
+            raise CallError(f"{name}: {mistake}. It takes {takes or 'no arguments'}.") from None
         found: list[tuple[int | str, Rule, str]] = []
         for key, place in call.arguments.items():
             if isinstance(place, tuple):

@@ -355,7 +355,10 @@ def test_a_bad_value_of_a_library_knob_is_refused_or_harmless(name, target):
         (lambda: lk.build(DOUBLE).export(None), "folder must be a path"),
         (lambda: lk.lab(recipe, "nvidia").wait("1"), "timeout must be a number of seconds"),
         (lambda: lk.opencl(**own(name=["f", "g"])), "name must be a string"),
-        (lambda: lk.build(DOUBLE, knob={}), "unexpected keyword argument 'knob'. It takes x, device, knobs"),
+        (lambda: lk.build(DOUBLE, knob={}), "unexpected keyword argument 'knob'. It takes x, device, knobs="),
+        (lambda: lk.build(DOUBLE, None, {}), "too many positional arguments. It takes x, device, knobs="),
+        (lambda: lk.build(X[0, 0] * 2), r"not one element. .* x\[0, 0, ...\]"),
+        (lambda: X.sum(1, True), "It takes axis, keepdims="),
     ],
 )
 def test_a_refusal_names_the_argument_and_what_it_takes(attempt, message):

@@ -85,6 +85,8 @@ class Symbolic:
 class Value(Symbolic):
     """One element of a computation."""
 
+    _as_a_mistake = "one element. An index that ends in dots gives a tensor, as in x[0, 0, ...]"
+
     def __init__(self, node: Expr, weak: bool = False) -> None:
         self._node = node
         self._weak = weak or node.dtype == INDEX
@@ -151,7 +153,7 @@ def value_of(x: Any) -> Value:
         )
     if not (hasattr(x, "shape") or isinstance(x, list | tuple)):
         hint = "Use a number, a tensor or a tensor's element."
-    raise LabkitError(f"a {type(x).__name__} cannot be part of an expression. {hint}")
+    raise LabkitError(f"an object of type {type(x).__name__} cannot be part of an expression. {hint}")
 
 
 def node_of(x: Any) -> Expr:

@@ -107,6 +107,8 @@ def test_tensors_are_keys_and_items_by_identity():
         (lambda: max(x, 0), "lk.maximum"),
         (lambda: lk.sum(x, 1), r"x.sum\(axis\)"),
         (lambda: np.dot(x, x), "Use `@`"),
+        (lambda: np.pad(x, 1), "Use lk.ops.pad"),
+        (lambda: np.linalg.norm(x), "np.linalg.norm needs data"),
         (lambda: np.add.reduce(x), "Plain calls"),
         (lambda: lk.compute("y", 4, lambda i: x[i, :].sum()), "lk.axis and lk.sum"),
         (lambda: lk.compute("y", 4, lambda i: x[i, 0] + w), "Index it"),

@@ -37,6 +37,12 @@ _MOST_STAGES_SHOWN = 20
 # numpy's functions that are a method of a tensor, and those that only look at its shape or type.
 _METHODS = ("astype", "clip", "max", "mean", "min", "ravel", "reshape", "std", "sum", "transpose", "var")
 _INQUIRIES = ("can_cast", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size")
+_INSTEAD = {
+    **{name: f"lk.ops.{name}" for name in ("einsum", "pad", "tile")},
+    **dict.fromkeys(("dot", "inner", "outer", "tensordot"), "`@` or lk.ops.einsum"),
+    **dict.fromkeys(("concatenate", "stack", "hstack", "vstack"), "lk.compute, with lk.where to pick a part"),
+    "take": "lk.ops.gather",
+}
 
 NewExtents = Annotated[
     int | Value | Sequence[int | Value], Takes("a whole number or a size from lk.size, or a list of those")
@@ -130,28 +136,28 @@ class Tensor(Symbolic):
         return lifted("clip", self, *limits.values(), function=clipped)
 
     @checked
-    def sum(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+    def sum(self, axis: AxisNumbers = None, *, keepdims: bool = False) -> Tensor:
         return _written(reductions.reduced("sum", reductions.reduce_sum, self, axis, keepdims))
 
     @checked
-    def max(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+    def max(self, axis: AxisNumbers = None, *, keepdims: bool = False) -> Tensor:
         return _written(reductions.reduced("max", reductions.reduce_max, self, axis, keepdims))
 
     @checked
-    def min(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+    def min(self, axis: AxisNumbers = None, *, keepdims: bool = False) -> Tensor:
         return _written(reductions.reduced("min", reductions.reduce_min, self, axis, keepdims))
 
     @checked
-    def mean(self, axis: AxisNumbers = None, keepdims: bool = False) -> Tensor:
+    def mean(self, axis: AxisNumbers = None, *, keepdims: bool = False) -> Tensor:
         return _written(reductions.reduced("mean", reductions.mean, self, axis, keepdims))
 
     @checked
-    def var(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
+    def var(self, axis: AxisNumbers = None, *, keepdims: bool = False, ddof: Count = 0) -> Tensor:
         """numpy's, in the stages mean and var."""
         return self._spread("var", axis, keepdims, ddof)
 
     @checked
-    def std(self, axis: AxisNumbers = None, keepdims: bool = False, *, ddof: Count = 0) -> Tensor:
+    def std(self, axis: AxisNumbers = None, *, keepdims: bool = False, ddof: Count = 0) -> Tensor:
         """numpy's, in the stages mean and std."""
         return self._spread("std", axis, keepdims, ddof)
 
@@ -197,10 +203,9 @@ class Tensor(Symbolic):
             return getattr(args[0], name)(*call.args[1:], **call.kwargs)
         if name == "where" and len(args) == 3:
             return functions.where(*args)
-        raise LabkitError(
-            f"np.{name} needs data, and {self.name} only describes an array. Use `@`, lk.where, lk.ops, "
-            f"lk.compute or one of the methods {', '.join(_METHODS)}."
-        )
+        instead = _INSTEAD.get(name, f"lk.ops, lk.compute or one of the methods {', '.join(_METHODS)}")
+        called = f"{function.__module__}.{name}".replace("numpy", "np", 1)
+        raise LabkitError(f"{called} needs data, and {self.name} only describes an array. Use {instead}.")
 
     def __eq__(self, other: object) -> Any:
         return self._compared("equal", other)
@@ -324,8 +329,8 @@ def constant(name: Name, array: Table) -> Tensor:
     """A table that is part of the kernel, and so is not passed to it. It keeps a copy of `array`, and its dtype."""
     try:
         table = np.asarray(array)
-    except ValueError:
-        raise LabkitError(f"the rows of {name} differ in length. Pass an array.") from None
+    except (ValueError, MemoryError):
+        raise LabkitError(f"the rows of {name} differ in length, or are too long. Pass an array.") from None
     made = Tensor(name, extents_of(table.shape, name), dtypes.named(table.dtype))
     made._table = table.astype(made.dtype, order="C")
     return made
