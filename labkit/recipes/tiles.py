@@ -139,7 +139,8 @@ def _on_cores(steps: StageSteps, c: Contraction, members: frozenset[str], target
         steps.bind({z: "local.z", y: "local.y", x: "local.x"})
         cached = not any(operand.indirect for operand in c.operands)  # or every pass has guards
         steps.unroll(*terms[-1:] * cached, ib, ii, jb)
-        steps.vectorize(jv)
+        # A vector and a lane left over would each compute what all the lanes share.
+        (steps.unroll if steps.extent(jv) == 3 else steps.vectorize)(jv)
         steps.accumulate(x)
         sided = [o for o in (*c.along(c.rows), *c.along(c.columns)) if not o.indirect and not pairs]
         for operand, (lanes, along_k) in zip(c.operands, fills, strict=True):
