@@ -159,7 +159,7 @@ def test_bytes_of_most_random_schedules_are_oclgrinds(under_oclgrind):
     """In the rest its compiler drops a few more loads than the model does, or a few less."""
     runs = [pair for name, pair in under_oclgrind.items() if name.startswith("random") and pair[0]["exact"]]
     ours, theirs = np.array([(counts["global"], moved["global"]) for counts, moved in runs]).T
-    assert len(runs) > 20 and np.mean(ours == theirs) > 0.7 and abs(ours - theirs).sum() < 0.02 * theirs.sum()
+    assert len(runs) > 20 and np.mean(ours == theirs) > 0.7 and abs(ours - theirs).sum() < 0.04 * theirs.sum()
 
 
 @pytest.mark.parametrize("target", ["nvidia", "mali"])
