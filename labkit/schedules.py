@@ -17,7 +17,7 @@ from labkit.ir.symbol import fresh
 from labkit.ir.texture import Packing
 from labkit.lowering.nest import loop_nest
 from labkit.scheduling import legality, stages
-from labkit.scheduling.accesses import tensor_in
+from labkit.scheduling.accesses import alike, tensor_in
 from labkit.scheduling.legality import MOST_LANES, MOST_UNROLLED, one_of
 from labkit.scheduling.plan import BarrierKind, Cache, Fetch, Pipeline, Plan, Stage, Step
 
@@ -336,10 +336,11 @@ class Schedule:
         """A tensor's name means the cache that it was given last."""
         caches = [cache for cache in self._plan.caches if cache.kind != "write"]
         found = [cache for cache in caches if name in (cache.name, cache.tensor, cache.access)]
+        bodies = [stage.definition.body for stage in self._plan.stages.values()]
+        found = found or [cache for cache in caches if cache.access and alike(name, cache.access, bodies)]
         if not found:
-            raise ScheduleError(
-                f"{name!r} has no cache: call cache_read first. {choices(name, [c.name for c in caches])}"
-            )
+            known = choices(name, [cache.access or cache.name for cache in caches])
+            raise ScheduleError(f"{name!r} has no cache of its own: call cache_read first. {known}")
         new = replace(found[-1], steps=found[-1].steps + self._now, **changes)
         return replace(self._plan, caches=tuple(new if c is found[-1] else c for c in self._plan.caches))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-from labkit.ir.expr import Load
+from labkit.ir.expr import Expr, Load, find
 from labkit.ir.printer import show
 
 
@@ -28,13 +28,19 @@ def _positions(indices: str) -> list[str]:
     return parts
 
 
+def _stands_for(text: str, index: Expr) -> bool:
+    words = set(re.findall(r"[^\W\d]\w*", text)) - {at.buffer.name for at in find(index, Load)}
+    return text in (":", "".join(show(index).split())) or (bool(index.vars) and words == index.vars)
+
+
 def selects(access: str, at: Load) -> bool:
     """An index stands for any that uses the same loops, so "x[i]" takes in x[i + 1]. A colon stands for any."""
     if not access.startswith(f"{at.buffer.name}["):
         return False
     given = _positions(access[len(at.buffer.name) + 1 : -1])
-    return len(given) == len(at.args) and all(
-        text in (":", "".join(show(index).split()))
-        or (bool(index.vars) and set(re.findall(r"[^\W\d]\w*", text)) == index.vars)
-        for text, index in zip(given, at.args, strict=True)
-    )
+    return len(given) == len(at.args) and all(map(_stands_for, given, at.args))
+
+
+def alike(one: str, other: str, bodies: Iterable[Expr]) -> bool:
+    """Whether two names have a read in common."""
+    return any(selects(one, at) and selects(other, at) for body in bodies for at in find(body, Load))

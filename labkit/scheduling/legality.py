@@ -137,10 +137,10 @@ def hoist(plan: Plan, stage: Stage) -> None:
 def repack(plan: Plan, buffer: Buffer, order: Sequence[int]) -> None:
     if sorted(order) != list(range(rank := len(buffer.shape))):
         raise ScheduleError(f"{buffer.name} has {rank} axes, so order must list 0 to {rank - 1}, once each.")
-    if not plan.readers[buffer.name] or any(cache.tensor == buffer.name for cache in plan.caches):
-        raise ScheduleError(
-            f"repack needs a tensor that a stage reads, and that has no cache yet: not {buffer.name}."
-        )
+    if not plan.readers[buffer.name]:
+        raise ScheduleError(f"no stage reads {buffer.name}, so there is nothing to repack.")
+    if any(cache.tensor == buffer.name for cache in plan.caches):
+        raise ScheduleError(f"repack must come before any cache or compute_at of {buffer.name}.")
 
 
 def tensor_core(loops: Loops, names: Sequence[str]) -> None:
@@ -193,9 +193,12 @@ def cache_read(plan: Plan, name: str, scope: str, at: str | None) -> None:
             "a local or private cache needs at=<loop>. A global one is filled once, so it takes none."
         )
     readers = {stage.name for stage in plan.readers[name]}
-    if at is None and (not readers or readers & plan.attached):
+    if at is None and not readers:
+        raise ScheduleError(f"no stage reads {name}, so there is nothing to pack.")
+    if at is None and (inner := readers & plan.attached):
         raise ScheduleError(
-            f"packing {name} needs readers that are kernels of their own, and it has none such."
+            f"a global cache follows a kernel's loops, and {min(inner)}, which reads {name}, is placed by "
+            f"compute_at. Use repack({name!r}, order) instead."
         )
 
 

@@ -27,11 +27,24 @@ def test_each_access_has_its_own_layout(device):
     s = s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x")
     s = s.cache_read("x[i, k]", at="jo").cache_read("x[j, k]", at="jo").transpose_cache("x[j, k]")
     assert "local int32[8, 12]" in s.nest() and "local int32[12, 4]" in s.nest()
+    for spelling in ("x[j,k]", "x[j, :]"):
+        assert "local int32[12, 5]" in s.pad_cache(spelling).nest()
+    with pytest.raises(lk.ScheduleError, match=r"no cache of its own.*x\[i, k\], x\[j, k\]"):
+        s.pad_cache("x[k, k]")
     values = data((20, 12), "int32")
     np.testing.assert_array_equal(lk.build(s, device)(values), values @ values.T)
     assert lk.source(eval(str(s), {"lk": lk, "y": y})) == lk.source(s)
     with pytest.raises(lk.ScheduleError, match=r"has no read x\[k, i\].*x\[i, k\]"):
         lk.source(lk.schedule(y).cache_read("x[k, i]", at="i"))
+
+
+def test_a_read_at_an_index_from_data_is_named_as_it_was_written():
+    x, rows, k = lk.tensor("x", (9, 4), "int32"), lk.tensor("rows", 5, "int32"), lk.axis("k", 4)
+    s = lk.schedule(lk.compute("y", 5, lambda i: lk.sum(x[rows[i], k] * x[i, k], k)))
+    s = s.cache_read("x[rows[i], k]", "private", at="i")
+    assert s.nest().count("private int32[") == 1
+    values, chosen = data((9, 4), "int32"), np.int32([8, 0, -1, 3, 3])
+    np.testing.assert_array_equal(lk.build(s)(values, chosen), (values[chosen] * values[:5]).sum(1))
 
 
 def test_a_stage_inside_another_has_its_own_caches_and_bindings(device, oclgrind):
