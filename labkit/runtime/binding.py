@@ -107,10 +107,10 @@ def check_array(array: Array, given: Any) -> None:
                 f"{array.name} is {given.dtype}, but the kernel was made for another dtype. Pass an array "
                 "like the one that it was given."
             )
-        raise LabkitError(
-            f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. "
-            f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}."
-        )
+        fix = f"Pass it with .astype('{array.dtype}'), or declare it {given.dtype}"
+        if array.role == "output":
+            fix = f"Pass an array of {array.dtype} to be filled"
+        raise LabkitError(f"{array.name} is declared {array.dtype}, but its array is {given.dtype}. {fix}.")
     if len(given.shape) != len(array.shape):
         raise LabkitError(
             f"{array.name} is declared with shape {show_shape(array.shape)}, but its array has shape {given.shape}."

@@ -179,6 +179,9 @@ class Runner:
         driver, binding = self.driver, self._binding
         all_given = values.keys() >= set(self._given)
         same, kept = self._sharing(values) if self._as_in_c else ({}, {})
+        for one, other in combinations(() if self._as_in_c else self.results, 2):
+            if aliases.overlap(values.get(one.name), values.get(other.name)):
+                raise LabkitError(f"the results {one.name} and {other.name} overlap. Pass separate arrays.")
         for array in self.program.arrays:
             name = array.name
             if name in memory:

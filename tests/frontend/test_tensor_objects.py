@@ -101,7 +101,7 @@ def test_tensors_are_keys_and_items_by_identity():
         (lambda: x[..., ...], "all but one"),
         (lambda: x[::0], "other than 0"),
         (lambda: x[x > 0], "lk.where"),
-        (lambda: x[[0, 1]], "declare the indices"),
+        (lambda: x[[0, 1]], "lk.constant"),
         (lambda: x[w], "astype"),
         (lambda: x.__setitem__(0, 1), "Make a new tensor"),
         (lambda: max(x, 0), "lk.maximum"),

@@ -109,6 +109,16 @@ def test_an_output_may_lie_over_the_input(where, shift):
     assert np.array_equal(whole[shift : shift + 256], x[::-1] + x * x)
 
 
+def test_two_results_may_not_share_memory_but_may_interleave(where):
+    x = lk.tensor("x", 4)
+    kernel, out = lk.build([x + 1, x * 2], where), np.zeros(8, "float32")
+    with pytest.raises(lk.LabkitError, match="add and mul overlap"):
+        kernel(np.ones(4, "float32"), add=out[:4], mul=out[3:7])
+    assert not out.any()
+    kernel(np.full(4, 3, "float32"), add=out[::2], mul=out[1::2])
+    assert out.tolist() == [4, 6] * 4
+
+
 def test_sizes_come_and_go_in_the_same_buffers_and_earlier_results_stay(where, allocated):
     kernel = built(centred, where)
     results = {40: kernel(rows(40))}

@@ -86,8 +86,8 @@ def _is_single(item: Any) -> bool:
 def _check_integers(x: Tensor, item: Any) -> None:
     if isinstance(item, list | tuple | range) or (isinstance(item, np.ndarray) and item.ndim):
         raise LabkitError(
-            f"{x.name} is indexed by {shown(item)}. Use a slice; or declare the indices with "
-            "lk.tensor(name, shape, 'int32'), and pass them when you call the kernel."
+            f"{x.name} is indexed by {shown(item)}. Use a slice, or make a tensor of the indices: "
+            "lk.constant(name, indices), or lk.tensor(name, shape, 'int32') to pass them at each call."
         )
     kind = (item if _is_array(item) else value_of(item)).dtype.kind
     if kind == "b" and _is_array(item):
