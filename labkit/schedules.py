@@ -358,4 +358,5 @@ def history(s: Schedule) -> list[tuple[Step | None, Schedule]]:
 def schedule(outputs: Tensor | Sequence[Tensor]) -> Schedule:
     """The plain schedule of a tensor, or of a list of them: a kernel for each stage, and no steps yet."""
     algorithm = algorithm_of(outputs)
-    return Schedule(Plan(algorithm, {stage.buffer.name: Stage.of(stage) for stage in algorithm.stages}))
+    plain = {stage.buffer.name: Stage.of(stage) for stage in algorithm.to_schedule.stages}
+    return Schedule(Plan(algorithm, plain))

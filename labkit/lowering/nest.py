@@ -144,7 +144,7 @@ def loop_nest(plan: Plan, target: Target | None = None) -> Module:
         arrays,
         tuple(st.ScalarArgument(param, param.dtype) for param in plan.algorithm.params),
         tuple(builder.kernels),
-        requirements=plan.algorithm.requirements,
+        requirements=plan.algorithm.to_schedule.requirements,
         route=plan.route,
         registers=plan.registers,
         constants={**dict.fromkeys(plan.constants), **tables},

@@ -166,7 +166,7 @@ def add_cache(plan: Plan, cache: Cache) -> None:
     if cache.kind == "compute" and plan.position[cache.tensor] >= plan.position[cache.stage]:
         _not_read(cache)
     if cache.access:
-        _is_read(plan.stages.values(), cache)
+        _is_read(plan, plan.stages.values(), cache)
 
 
 def _not_read(cache: Cache) -> NoReturn:
@@ -175,16 +175,19 @@ def _not_read(cache: Cache) -> NoReturn:
     )
 
 
-def _is_read(stages: Iterable[Stage], cache: Cache) -> None:
-    reads = [
-        at for stage in stages for at in find(stage.definition.body, Load) if at.buffer.name == cache.tensor
-    ]
+def _is_read(plan: Plan, stages: Iterable[Stage], cache: Cache) -> None:
+    def reads_in(stage: Stage) -> list[Load]:
+        return [at for at in find(stage.definition.body, Load) if at.buffer.name == cache.tensor]
+
+    reads = [at for stage in stages for at in reads_in(stage)]
     if not reads:
         _not_read(cache)
     if cache.access and not any(selects(cache.access, at) for at in reads):
-        raise ScheduleError(
-            f"{cache.stage} has no read {cache.access}. {choices(cache.access, map(show, reads))}"
-        )
+        own = plan.stages[cache.stage]
+        others = [stage.name for stage in plan.readers[cache.tensor] if stage.name in own.reads]
+        fix = f" Or first inline({others[0]!r}), which reads {cache.tensor} for it." if others else ""
+        known = choices(cache.access, map(show, reads_in(own) or reads))
+        raise ScheduleError(f"{cache.stage} has no read {cache.access}. {known}{fix}")
 
 
 def cache_read(plan: Plan, name: str, scope: str, at: str | None) -> None:
@@ -289,7 +292,7 @@ def _binds_within(plan: Plan, cache: Cache, kernel: Stage) -> None:
 
 def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str], kernel: Stage) -> None:
     if cache.kind != "write":
-        _is_read([stage, *(plan.stages[name] for name in plan.attached if name in read)], cache)
+        _is_read(plan, [stage, *(plan.stages[name] for name in plan.attached if name in read)], cache)
     if cache.scope == "global" and cache.tensor in plan.attached:
         raise ScheduleError(
             f"{cache.tensor} is never stored whole, so it cannot be packed. Keep one of the two steps."

@@ -256,3 +256,10 @@ def test_float16_is_averaged_as_float32():
     x = lk.tensor("x", a.shape, a.dtype)
     np.testing.assert_allclose(evaluated(x.mean(), {"x": a}), a.mean(), rtol=1e-3)
     np.testing.assert_allclose(evaluated(x.std(), {"x": a}), a.astype("float32").std(), rtol=1e-3)
+
+
+@pytest.mark.parametrize("limits", [(-5, 300), (-5, 100), (7, 300)])
+def test_a_limit_beyond_an_integer_type_clips_nothing(limits):
+    values = np.uint8([0, 9, 255])
+    found = lk.build(lk.tensor("x", 3, "uint8").clip(*limits))(values)
+    assert found.dtype == "uint8" and found.tolist() == np.clip(values.astype(int), *limits).tolist()

@@ -47,6 +47,22 @@ def test_a_read_at_an_index_from_data_is_named_as_it_was_written():
     np.testing.assert_array_equal(lk.build(s)(values, chosen), (values[chosen] * values[:5]).sum(1))
 
 
+def test_a_read_through_another_stage_is_refused_with_a_fix_that_works():
+    x = lk.tensor("x", (8, 8))
+    s = lk.schedule(x @ x.T).split("k", 4)
+    with pytest.raises(lk.ScheduleError, match=r"inline\('transpose'\)"):
+        s.cache_read("x[j, k]", "private", at="ko")
+    assert "x_private" in lk.source(s.inline("transpose").cache_read("x[j, k]", "private", at="ko"))
+
+
+@pytest.mark.parametrize("index", [lambda i: i + 1, lambda i: 63 - i])
+def test_a_stage_that_is_read_at_an_offset_can_be_placed(device, index):
+    x = lk.tensor("x", 64)
+    h = lk.compute("h", 64, lambda i: x[i] * 2)
+    s = lk.schedule(lk.compute("y", 16, lambda i: h[index(i)])).split("i", 4).compute_at("h", at="io")
+    np.testing.assert_array_equal(lk.build(s, device)(data(64)), 2 * data(64)[index(np.arange(16))])
+
+
 def test_a_stage_inside_another_has_its_own_caches_and_bindings(device, oclgrind):
     a, b, k = lk.tensor("a", (21, 10), "int32"), lk.tensor("b", (10, 16), "int32"), lk.axis("k", 10)
     p = lk.compute("p", (21, 16), lambda i, j: lk.sum(a[i, k] * b[k, j], k))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any
 
@@ -11,6 +11,7 @@ from labkit.arguments import shown
 from labkit.errors import LabkitError
 from labkit.frontend.expressions.bounds import check_access
 from labkit.frontend.expressions.graph import Read, names_of, params_of, tensors_behind
+from labkit.frontend.expressions.size_tests import moved_out
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
@@ -43,6 +44,14 @@ class Algorithm:
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.names[output] for output in self.outputs)
+
+    @cached_property
+    def to_schedule(self) -> Algorithm:
+        """With the indices that sizes decide tested before the launch. Stored results go by the algorithm itself."""
+        moved = [(stage, *moved_out(stage.buffer.name, stage.axes, stage.body)) for stage in self.stages]
+        stages = tuple(replace(stage, body=body) for stage, body, _ in moved)
+        tests = (test for _, _, own in moved for test in own)
+        return replace(self, stages=stages, requirements=(*self.requirements, *tests))
 
     @property
     def output_buffers(self) -> list[Buffer]:

@@ -124,6 +124,9 @@ class Tensor(Symbolic):
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         """numpy's. A limit is a number, a tensor, or None."""
+        if self.dtype.kind in "iu":  # an int beyond the type's range limits nothing
+            min = None if type(min) is int and min <= np.iinfo(self.dtype).min else min
+            max = None if type(max) is int and max >= np.iinfo(self.dtype).max else max
         limits = {op: limit for op, limit in (("maximum", min), ("minimum", max)) if limit is not None}
 
         def clipped(*operands: Any) -> Value:

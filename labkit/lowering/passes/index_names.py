@@ -61,17 +61,17 @@ class _Namer:
         self.uses = Counter([arg for node in nodes for arg in node.args]) | nodes
         self.divided = Counter(node.args[0] for node in nodes if is_op(node, "floor_divide", "remainder"))
         self.done: dict[Expr, Expr] = {}
+        self.defining: list[Expr | None] = []  # `i` and `i + 1` must not each be defined by the other
         self.lets: dict[Expr, tuple[st.Let, frozenset[str]]] = {}  # each with the loops that it depends on
         self.needed: dict[Expr, frozenset[Expr]] = {}
 
     def linear(self, terms: alg.Terms, offset: int, whole: Expr | None = None) -> Expr:
         """With names for the parts that make it shortest. `whole` is the one being defined."""
         parts: alg.Terms = {}
+        self.defining.append(whole)
         while True:
             fits = []
-            for hint in [
-                hint for hint, own in self.sums.items() if own <= terms.keys() and hint is not whole
-            ]:
+            for hint in [h for h, own in self.sums.items() if own <= terms.keys() and h not in self.defining]:
                 scale = terms[hint.args[0]] // hint.factors[0]
                 if scale and all(terms[t] == f * scale for t, f in zip(hint.args, hint.factors, strict=True)):
                     saved = 2 * len(hint.args) - 2 + bool(offset) - (offset != scale * hint.offset)
@@ -82,6 +82,7 @@ class _Namer:
             parts[self.expr(hint)] = scale
             terms = {t: f for t, f in terms.items() if t not in hint.args}
             offset -= scale * hint.offset
+        self.defining.pop()
         parts |= {self.expr(term): factor for term, factor in terms.items()}
         order = sorted(parts, key=lambda part: (parts[part] < 0, -abs(parts[part]), isinstance(part, Name)))
         if whole in self.labels:  # C adds from the left, so unrolled passes then differ by a constant
