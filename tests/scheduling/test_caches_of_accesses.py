@@ -75,6 +75,16 @@ def test_a_stage_inside_another_has_its_own_caches_and_bindings(device, oclgrind
     assert lk.sanitize(s).ok
 
 
+def test_work_items_past_the_edge_of_a_tiled_sum_stay_idle(device):
+    """PoCL sends them the way of the first, unless the loop ends with a barrier."""
+    x, k = lk.tensor("x", (lk.size("n"), lk.size("n")), "int32"), lk.axis("k", 10)
+    s = lk.schedule(lk.compute("y", (21, 19), lambda i, j: lk.sum(x[j + k, i] * x[k, j + k], k)))
+    s = s.split("i", 5).split("j", 4).split("k", 5).reorder("io", "jo", "ii", "ji")
+    s = s.bind(io="group.y", jo="group.x", ii="local.y", ji="local.x").cache_read("x[j + k, i]", at="ko")
+    values, (i, j, k) = data((40, 40), "int32"), np.indices((21, 19, 10))
+    np.testing.assert_array_equal(lk.build(s, device)(values), (values[j + k, i] * values[k, j + k]).sum(2))
+
+
 def test_hoist_gives_a_repeated_reduction_a_stage():
     x, k = lk.tensor("x", (6, 40)), lk.axis("k", 40)
     s = lk.schedule(lk.compute("y", x.shape, lambda i, j: x[i, j] - lk.max(x[i, k], k))).hoist("y")

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
-from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.expr import Var
-from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, GridLoop
+from labkit.ir.stmt import GROUP_AXES, GridLoop
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
 
@@ -42,14 +41,5 @@ def _fold(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
     return replace(kernel, grid=tuple(grid), body=body, hints=tuple(hints))
 
 
-def _start_at_x(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
-    """PoCL 3.0 may run the first work-item twice between two barriers if a group is 1 wide and several high."""
-    if target.gpu or kernel.group_shape[0] > 1 or not effects.synchronizes(kernel.body):
-        return kernel
-    items = sorted((b for b in kernel.grid if b.axis in LOCAL_AXES), key=lambda b: (not b.var.hi, b.axis))
-    moved = [replace(bound, axis=axis) for bound, axis in zip(items, LOCAL_AXES, strict=False)]
-    return replace(kernel, grid=(*(bound for bound in kernel.grid if bound not in items), *moved))
-
-
 def run(module: st.Module, target: Target) -> st.Module:
-    return module.map_kernels(lambda kernel: _start_at_x(_fold(kernel, target), target))
+    return module.map_kernels(lambda kernel: _fold(kernel, target))
