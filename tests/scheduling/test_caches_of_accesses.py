@@ -76,7 +76,7 @@ def test_a_stage_inside_another_has_its_own_caches_and_bindings(device, oclgrind
 
 
 def test_work_items_past_the_edge_of_a_tiled_sum_stay_idle(device):
-    """PoCL sends them the way of the first, unless the loop ends with a barrier."""
+    """PoCL sends them the way of the first, unless a barrier follows their branch."""
     x, k = lk.tensor("x", (lk.size("n"), lk.size("n")), "int32"), lk.axis("k", 10)
     s = lk.schedule(lk.compute("y", (21, 19), lambda i, j: lk.sum(x[j + k, i] * x[k, j + k], k)))
     s = s.split("i", 5).split("j", 4).split("k", 5).reorder("io", "jo", "ii", "ji")

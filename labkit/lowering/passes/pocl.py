@@ -1,12 +1,13 @@
 """Avoids the two shapes of a kernel with barriers that PoCL 3.0 compiles wrongly."""
 
 from dataclasses import replace
-from itertools import takewhile
 
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.stmt import LOCAL_AXES
 from labkit.ir.target import Target
+
+_MEETING = st.Section("PoCL needs the work-items to meet again after this branch.", (st.Barrier(),))
 
 
 def _start_at_x(kernel: st.KernelFunction) -> st.KernelFunction:
@@ -18,21 +19,18 @@ def _start_at_x(kernel: st.KernelFunction) -> st.KernelFunction:
     return replace(kernel, grid=(*(bound for bound in kernel.grid if bound not in items), *moved))
 
 
-def _ends_in_a_branch(body: st.Block) -> bool:
-    tail = takewhile(lambda stmt: not isinstance(stmt, st.Barrier), reversed([*st.statements(body)]))
-    return any(isinstance(s, st.If) or any(e.chooses and e.reads for e in st.own_exprs(s)) for s in tail)
+def _with_meetings(stmt: st.Stmt) -> st.Block:
+    if isinstance(stmt, st.Section):
+        return (replace(stmt, body=tuple(new for old in stmt.body for new in _with_meetings(old))),)
+    inner = st.loops_in((stmt,)) if isinstance(stmt, st.If) else ()
+    return (stmt, _MEETING) if any(loop.mode != "unroll" for loop in inner) else (stmt,)
 
 
 def _rejoin(stmt: st.Stmt) -> st.Block:
-    """If the two sides of a branch leave a loop by two ways, it sends every work-item the way of the first."""
-    if (
-        not isinstance(stmt, st.For)
-        or not effects.synchronizes(stmt.body)
-        or not _ends_in_a_branch(stmt.body)
-    ):
-        return (stmt,)
-    meet = st.Section("PoCL needs the work-items to meet again after a branch.", (st.Barrier(),))
-    return (replace(stmt, body=(*stmt.body, meet)),)
+    """In a loop with a barrier, it may send every work-item the first one's way after a branch that holds a loop."""
+    if isinstance(stmt, st.For) and effects.synchronizes(stmt.body):
+        return (replace(stmt, body=tuple(new for old in stmt.body for new in _with_meetings(old))),)
+    return (stmt,)
 
 
 def run(module: st.Module, target: Target) -> st.Module:
