@@ -194,19 +194,23 @@ class _Realizer:
         if depth <= first:
             return nest(order[:depth], self.accumulate(order[depth:], self.finish))
         # Some passes of the reduction lie outside the accumulator, so the running totals live in memory.
-        homes = [self.to]
+        homes, declared = [self.to], list[st.Stmt]()
         if len(self.terms) > 1 or self.terms[0].dtype != self.to.dtype:
             name, shape = f"{self.to.buffer.name}_total", self.to.buffer.shape
-            buffers = [self.context.buffer(name, shape, term.dtype, "global") for term in self.terms]
+            is_tile = self.to.buffer.scope in ("local", "private")
+            scope: Scope = self.to.buffer.scope if is_tile else "global"
+            buffers = [self.context.buffer(name, shape, term.dtype, scope) for term in self.terms]
             homes = [load(buffer, *self.to.args) for buffer in buffers]
-            self.context.temporaries += buffers
+            declared += map(Declare, buffers if is_tile else ())
+            self.context.temporaries += () if is_tile else buffers
         if self.across or any(loop.reduces for loop in order[depth:]):
             update = nest(order[first:depth], self.accumulate(order[depth:], partial(self.add, homes)))
         else:
             update = nest(order[first:], when(self.guards, self.add(homes, self.terms)))
         last = self.finish(homes)
         end = () if last == (Store(self.to, self.to),) else self.spatial(order[first:], last)
-        return nest(order[:first], (*self.spatial(order[first:], self.start(homes)), *update, *end))
+        start = self.spatial(order[first:], self.start(homes))
+        return (*declared, *nest(order[:first], (*start, *update, *end)))
 
     def accumulate(self, inner: list[Loop], finish: Callable[[Sequence[Expr]], Block]) -> Block:
         scope, steps = self.scope, self.cache.steps if self.cache else ()

@@ -85,6 +85,17 @@ def test_work_items_past_the_edge_of_a_tiled_sum_stay_idle(device):
     np.testing.assert_array_equal(lk.build(s, device)(values), (values[j + k, i] * values[k, j + k]).sum(2))
 
 
+@pytest.mark.parametrize("at", ["io", "ii"])
+def test_the_running_totals_of_a_placed_stage_are_its_own(device, oclgrind, at):
+    x, k = lk.tensor("x", (12, 6), "int32"), lk.axis("k", 6)
+    h = lk.compute("h", 12, lambda i: lk.sum(x[i, k], k).astype("int32"))
+    s = lk.schedule(lk.compute("y", 12, lambda i: h[i] * 2)).split("i", 4).bind(io="group.x", ii="local.x")
+    s = s.compute_at("h", at, "local" if at == "io" else "private").cache_write("h", at="h.k")
+    values = data((12, 6), "int32")
+    np.testing.assert_array_equal(lk.build(s, device)(values), 2 * values.sum(1))
+    assert lk.sanitize(s).ok
+
+
 def test_hoist_gives_a_repeated_reduction_a_stage():
     x, k = lk.tensor("x", (6, 40)), lk.axis("k", 40)
     s = lk.schedule(lk.compute("y", x.shape, lambda i, j: x[i, j] - lk.max(x[i, k], k))).hoist("y")
