@@ -114,7 +114,8 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
     return None
 
 
-def verify(module: st.Module, after: str) -> None:
+def verify(module: st.Module, after: str, barriers: bool = True) -> None:
+    """Until `barriers` are placed, an unsafe one may be the schedule's fault, which that pass refuses."""
     shared = {*(array.buffer for array in module.arrays), *module.params, effects.STATUS.buffer}
     shared |= effects.tables(module).keys()
     functions: dict[str, st.Function] = {}  # each may call only those before it
@@ -125,6 +126,6 @@ def verify(module: st.Module, after: str) -> None:
             functions[function.name] = function
         for kernel in module.kernels:
             _block(kernel.body, {*shared, *(loop.var.name for loop in kernel.grid)}, functions, False)
-            _require(not (fault := barrier_fault(kernel)), f"a barrier is unsafe: {fault}")
+            _require(not (fault := barriers and barrier_fault(kernel)), f"a barrier is unsafe: {fault}")
     except MalformedIR as fault:
         raise MalformedIR(f"after {after}, {fault}") from None

@@ -79,5 +79,5 @@ def lower(module: Module, target: Target) -> dict[str, Module]:
     for name, step in {"nest": None, **PASSES}.items():
         module = trace[name] = step.run(module, target) if step else module
         if os.environ.get("LABKIT_VERIFY"):
-            verify(module, name)
+            verify(module, name, "barriers" in trace)
     return trace
