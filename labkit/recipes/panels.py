@@ -10,8 +10,9 @@ from labkit.recipes.reuse import Contraction
 from labkit.schedules import Schedule
 
 _PART = 2048  # terms, so that the operands of a part stay in the cache while each panel takes its turn
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 _RUN = 1024  # columns
+_STREAMS = 8  # rows that a core fetches ahead in at once, and whose lines fit one set of its L1 cache
 
 
 def _sides(steps: StageSteps, c: Contraction) -> tuple[list[str], list[str]]:
@@ -33,10 +34,13 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     cost = contraction.term_cost(c, target)
     lanes = min(max(target.vector_bytes // max(itemsize(term.dtype) for term in c.terms), 2), 16)
     columns = min(4 if target.vector_bytes >= 64 else 2, -(-width // lanes))
-    # With few rows, the time goes into packing. So a panel is wide and shallow, and is read in long runs.
+    # With few rows, the time goes into reading the other side. So a few of its rows are read side by side, in long
+    # runs, and a wide tile of results stays in the cache instead.
     in_runs = height <= _FEW_ROWS and steps.is_fixed(*_sides(steps, c)[0]) and width >= _RUN
     in_runs &= not any(layouts.lanes(steps, o, 16, aligned=False)[1] for o in layouts.panels(steps.stage, c))
-    groups = -(-width // (_RUN * target.compute_units)) * target.compute_units
+    room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes // 2)
+    run = min(2 * _RUN, room // (height * sum(itemsize(term.dtype) for term in c.terms)))
+    groups = -(-width // (max(run, 1) * target.compute_units)) * target.compute_units
     side_by_side = -(-width // (groups * columns * lanes)) if in_runs else 1
     if (
         columns == 2
@@ -45,11 +49,10 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         and (width >= 24 * lanes or width % (3 * lanes) == 0)
     ):
         columns = 3  # the rows are read a third less often
-    room = min(max(target.local_bytes // 2, 128 << 10), target.private_bytes // 2)
     term_bytes = sum(len(o.reads) * itemsize(o.buffer.dtype) for o in layouts.panels(steps.stage, c))
     deepest = power_below(room // (columns * lanes * max(term_bytes, 1)))
     if side_by_side > 1:
-        deepest = min(max(deepest // side_by_side, 1), 32)
+        deepest = min(deepest, _STREAMS)
     fills = [layouts.lanes(steps, operand, 16, aligned=False) for operand in c.operands]
     # A block of rows reads a few elements from each line of an operand that lies across them.
     across = [
@@ -78,17 +81,19 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         ko, ki = steps.split(k, depth, "ko", "ki")
         ki, ku = steps.split(ki, unroll if steps.extent(ki) % unroll == 0 else 1, "ki", "ku")
         one_panel = steps.extent(ko) == 1 and steps.is_fixed(ko)
-        outer, packed_at = ([*blocks, io, ko], strip) if one_panel else ([ko, *blocks, io], ko)
+        outer = [io, ko] if one_panel and not blocks else [ko, *blocks, io]
+        packed_at = blocks[0] if blocks else strip if one_panel else ko
         steps.reorder(*batch, jo, strip, *outer, ki, ku, ii, ji, jv)
         steps.bind({jo: "group.y", strip: "group.x", **dict.fromkeys(batch, "group.z")})
         steps.unroll(ku, ii, ji)
         steps.vectorize(jv)
-        steps.accumulate(io)
+        steps.accumulate(strip if blocks else io)
         for operand, (fill, along_k), packs in zip(c.operands, fills, across, strict=True):
             if operand in panels:
                 steps.cache(operand.name, "private", packed_at, min(fill, vector), operand.name in members)
                 steps.s = steps.s.transpose_cache(operand.name) if along_k else steps.s
-                steps.s = steps.s.pad_cache(operand.name, 16) if blocks else steps.s
+            elif blocks and operand in c.along(row_axes) and not operand.indirect:
+                steps.cache(operand.name, "private", ko, 1, operand.name in members)
             elif packs and operand in c.along(row_axes):
                 contraction.pack(steps, operand, [*batch, strip, *outer, ki, ku, ii], min(rows, 16))
         for operand in (o for o in c.still if not o.indirect and o.vars & set(column_axes)):
@@ -99,6 +104,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     tallest = 6 if (height % 6 == 0 or height > 128) and cost <= 2 else 4
     if columns == 3 and target.vector_bytes < 64:  # 16 registers
         tallest = 4 if cost <= 1 else 3
+    unroll = 1 if cost > 8 else _STREAMS if side_by_side > 1 else 2
     knobs = {
         "rows": knob_around(
             min(height, max(tallest // len(c.terms), 1)),
@@ -109,9 +115,9 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         "vector": knob_around(lanes, [4, 8, 16], VECTOR_HELP),
         "depth": knob_around(
             deepest,
-            [128, 256, 512, 1024],
+            [4, 8, 16, 32] if side_by_side > 1 else [128, 256, 512, 1024],
             "Terms of the sum in each packed panel. It should fit the L2 cache.",
         ),
-        "unroll": knob_around(2 if cost <= 8 else 1, [1, 2, 4], "Terms of the sum in one pass of the loop"),
+        "unroll": knob_around(unroll, [1, 2, 4], "Terms of the sum in one pass of the loop"),
     }
     return contraction.with_parts(c, target, knobs, apply, _parts(steps, c))
