@@ -24,7 +24,7 @@ def _moved_as(at: Load, target: Target) -> MovedAs:
     if at.lanes <= at.buffer.lanes or at.buffer.scope == "texture":
         return "elements"
     if not target.gpu:
-        return "unaligned vector" if size < 4 else "elements"
+        return "unaligned vector" if size < 4 or target.pocl else "elements"
     if at.buffer.scope == "private" or not is_aligned(at):
         return "elements"
     # Narrow lanes travel as whole words, or NVIDIA's compiler takes them apart and packs them again.
