@@ -42,12 +42,9 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     run = min(2 * _RUN, room // (height * sum(itemsize(term.dtype) for term in c.terms)))
     groups = -(-width // (max(run, 1) * target.compute_units)) * target.compute_units
     side_by_side = -(-width // (groups * columns * lanes)) if in_runs else 1
-    if (
-        columns == 2
-        and not in_runs
-        and len(c.terms) == 1
-        and (width >= 24 * lanes or width % (3 * lanes) == 0)
-    ):
+    # Only a bare product needs no register beside its totals and its operands.
+    bare = cost <= 1 and len(c.terms) == 1
+    if columns == 2 and bare and not in_runs and (width >= 24 * lanes or width % (3 * lanes) == 0):
         columns = 3  # the rows are read a third less often
     term_bytes = sum(len(o.reads) * itemsize(o.buffer.dtype) for o in layouts.panels(steps.stage, c))
     deepest = power_below(room // (columns * lanes * max(term_bytes, 1)))
@@ -102,9 +99,9 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
                 steps.s = steps.s.transpose_cache(operand.name)
 
     tallest = 6 if (height % 6 == 0 or height > 128) and cost <= 2 else 4
-    if columns == 3 and target.vector_bytes < 64:  # 16 registers
-        tallest = 4 if cost <= 1 else 3
-    unroll = 1 if cost > 8 else _STREAMS if side_by_side > 1 else 2
+    if target.vector_bytes < 64 and (columns == 3 or cost > 1):  # 16 registers
+        tallest = 4
+    unroll = 1 if cost > 8 else _STREAMS if side_by_side > 1 else 2 if cost <= 1 else 1
     knobs = {
         "rows": knob_around(
             min(height, max(tallest // len(c.terms), 1)),

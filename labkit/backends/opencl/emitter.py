@@ -10,7 +10,7 @@ import numpy as np
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.lines import INDENT, WIDTH
 from labkit.backends.names import Symbols
-from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS
+from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS, INLINE_ON_POCL
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, itemsize
@@ -48,6 +48,7 @@ class OpenCLEmitter(Emitter):
         self.fields: dict[Buffer | Param, str] = {}  # how a function reaches an argument through `self`
         self.in_function = False
         self.extensions: dict[str, str] = {}  # those in use, each with what it needs declared
+        self.builtins: dict[str, str] = {}  # the functions in use that Clang has a built-in for
         # No initializer may hold NAN, so a table with one is kept as its bits.
         floats = (table for table in self.tables if table.dtype in ("float32", "float64"))
         self.as_bits = {table for table in floats if not np.isfinite(self.tables[table]).all()}
@@ -65,6 +66,9 @@ class OpenCLEmitter(Emitter):
             found.append(f"{comment}\n#pragma OPENCL FP_CONTRACT OFF")
         if self.target.pocl and self.prelude.keys() & {"from_half", "to_half"}:
             found.append(HALVES_ON_POCL)
+        if self.target.pocl and self.builtins:
+            macros = (f"#undef {name}\n#define {name}(x) {body}" for name, body in self.builtins.items())
+            found.append(INLINE_ON_POCL % "\n".join(macros))
         return found
 
     def type(self, dtype: str, lanes: int = 1) -> str:
@@ -178,6 +182,7 @@ class OpenCLEmitter(Emitter):
                 # NVIDIA's driver extends the sign when it shifts what convert_long makes of a uint.
                 return call(f"convert_{kind}", call(f"convert_u{kind}", args[0]))
             case "cast" if node.lanes > 1:
+                self.builtins[f"convert_{kind}"] = f"__builtin_convertvector(x, {kind})"
                 return call(f"convert_{kind}", args[0])
             case "cast" if kind == self.type(node.args[0].dtype) == "int":
                 return args[0]
@@ -197,6 +202,7 @@ class OpenCLEmitter(Emitter):
             case op if op in WRAPPING:
                 return call(self.helper(op, node.dtype, node.lanes), *args)
             case "absolute":
+                self.builtins["fabs"] = "__builtin_elementwise_abs(x)"
                 return call("fabs", *args)
             case "minimum" | "maximum" if node.dtype == INDEX and self.module.wide:
                 return call(node.op[:3], *(f"(long){wrap(arg, UNARY)}" for arg in args))

@@ -23,6 +23,12 @@ HALVES_ON_POCL = """\
 #define vload_half(n, at) __builtin_load_halff((at) + (n))
 #define vstore_half(x, n, at) __builtin_store_halff(x, (at) + (n))
 #endif"""
+# Every vector register is saved around a call, which is far dearer than these themselves.
+INLINE_ON_POCL = """\
+// PoCL's own are slow calls on some processors.
+#if defined(POCL_DEVICE_ADDRESS_BITS) && __clang_major__ >= 14
+%s
+#endif"""
 
 HELPERS = {
     "maximum": """

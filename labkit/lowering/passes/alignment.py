@@ -19,7 +19,7 @@ def is_aligned(at: Load) -> bool:
 
 
 def _moved_as(at: Load, target: Target) -> MovedAs:
-    """NVIDIA splits every vload into scalars, and PoCL those of narrow types."""
+    """NVIDIA splits every vload into scalars. PoCL does so for narrow types, and may make a call of the rest."""
     size = itemsize(at.dtype)
     if at.lanes <= at.buffer.lanes or at.buffer.scope == "texture":
         return "elements"
