@@ -6,6 +6,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,14 @@ def _told_sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int
     return {name: found.get(name) for name in names}
 
 
+def _related(algorithm: Algorithm, sizes: dict[str, int], free: list[str]) -> dict[str, int]:
+    """With free sizes made larger where a call needs that, as for an array that is read at `i + 1`."""
+    for requirement in algorithm.to_schedule.requirements:
+        larger = (sizes | {name: sizes[name] + (1 << bits)} for bits in range(24) for name in free)
+        sizes = next((one for one in chain([sizes], larger) if evaluate(requirement.test, {}, one)), sizes)
+    return sizes
+
+
 def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
     """Those that nothing tells are chosen to make a moderate problem."""
     told = _told_sizes(algorithm, given)
@@ -57,13 +66,16 @@ def _sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int]:
     any_free = None in told.values()
     while any_free and usual >= 2 * _LEAST_SIZE and max(burden(usual // 2) / 0.9, 1) < burden(usual):
         usual //= 2
-    return with_free(usual)
+    return _related(algorithm, with_free(usual), [name for name, known in told.items() if known is None])
 
 
 def awkward_sizes(algorithm: Algorithm, given: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, int]:
     """Smaller, odd and unequal values for the sizes that nothing tells. The usual ones are round, and equal."""
-    free = [name for name, known in _told_sizes(algorithm, given).items() if known is None]
-    return {name: max(usual[name] // 16 * 4, 8) + 3 + 6 * number for number, name in enumerate(free)}
+    told = _told_sizes(algorithm, given)
+    free = [name for name, known in told.items() if known is None]
+    sizes = {name: int(usual[name]) for name in told}
+    sizes |= {name: max(usual[name] // 16 * 4, 8) + 3 + 6 * number for number, name in enumerate(free)}
+    return {name: size for name, size in _related(algorithm, sizes, free).items() if name in free}
 
 
 def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below: int | None) -> Any:

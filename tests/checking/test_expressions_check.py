@@ -143,10 +143,12 @@ def test_sizes_that_the_kernel_refuses_are_not_held_against_it():
         assert lk.build(lk.compute("y", size, lambda i: a[i] + b[i])).measure().status == "ok"
 
 
-def test_sizes_that_must_be_related_are_asked_for():
+def test_sizes_that_must_be_related_are_chosen_so_or_asked_for():
     n = lk.size("n")
     x, edges = lk.tensor("x", n), lk.tensor("edges", lk.size("m"))
-    kernel = lk.build(lk.compute("y", n, lambda i: x[i] * (edges[i + 1] - edges[i])))
+    assert lk.build(lk.compute("y", n, lambda i: x[i] * (edges[i + 1] - edges[i]))).measure().ok
+    assert lk.build(lk.compute("y", n, lambda i: x[i] * edges[3 * i])).measure().ok
+    kernel = lk.build(lk.compute("y", n, lambda i: lk.where(i > 0, x[i] * edges[i + 1], 0)))
     assert "pass inputs={'" in kernel.measure().error
     assert kernel.measure({"n": 100, "m": 101}).status == "ok"
 
