@@ -20,6 +20,15 @@ def try_every_group(reader):
     reader.look_at("advice", reader.row_sum, knobs={"items": 8}, target="nvidia")
 
 
+def try_storing_the_mean(reader):
+    """Tensors take numpy's syntax too. Open `lk.lab((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True))`,
+    and set `mean_fusion` to `store`. How many kernels are there now, and what does that cost?
+    """
+    panel = reader.run("lk.lab((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True))")
+    assert reader.right(panel).count("__kernel") == 1
+    assert reader.right(panel, mean_fusion="store").count("__kernel") == 2
+
+
 def says_a_lost_term_shows(reader):
     """so one lost term shows"""
     kernel = reader.panels[0].kernel
