@@ -22,6 +22,7 @@ from labkit.ir.printer import show
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 UFUNCS = (*NUMPY, *_MIRRORED)
+TABLES = "To index an array or a list by a loop or an element, make it a table: lk.constant(name, array)."
 
 
 S = TypeVar("S", bound="Symbolic")
@@ -111,6 +112,12 @@ class Value(Symbolic):
         raise LabkitError(
             f"`{self}` has no value until the kernel runs, so Python cannot branch on it. Use "
             "lk.where(test, a, b) for `if`, `&` and `|` for `and` and `or`, and lk.maximum for max."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise TypeError(
+            f"`{self}` has no value until the kernel runs. {TABLES} For a loop, use lk.axis and lk.sum; "
+            "to convert, .astype(dtype)."
         )
 
     def __repr__(self) -> str:

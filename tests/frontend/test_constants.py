@@ -138,3 +138,11 @@ def test_what_constant_memory_cannot_hold_is_refused():
     ]:
         with pytest.raises(lk.LabkitError, match=words):
             lk.source(make(), "nvidia")
+
+
+@pytest.mark.parametrize("table, error", [(TAPS, IndexError), (TAPS.tolist(), TypeError)])
+def test_indexing_plain_data_by_a_loop_names_the_fix(table, error):
+    with pytest.raises(error, match=r"lk\.constant"):
+        lk.compute("y", 5, lambda i: table[i])
+    fixed = lk.constant("table", table)
+    np.testing.assert_array_equal(lk.build(lk.compute("y", 5, lambda i: fixed[i]))(), TAPS)

@@ -23,7 +23,7 @@ from labkit.frontend.expressions.formulas import Formula, Routine
 from labkit.frontend.expressions.graph import DeclaredScalar, Read, names_of, tensors_behind, undeclared
 from labkit.frontend.expressions.reductions import AxisNumbers
 from labkit.frontend.expressions.shapes import Shape, extents_of, public
-from labkit.frontend.values import Symbolic, Value, lifted, node_of, strong, value_of
+from labkit.frontend.values import TABLES, Symbolic, Value, lifted, node_of, strong, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import dtypes, proofs
 from labkit.ir.dtypes import INDEX
@@ -369,7 +369,11 @@ def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
 def compute(name: Name, shape: Shape, function: Callable[..., Any]) -> Tensor:
     """A stage whose element at (i, j, ...) is `function(i, j, ...)`. Its loops take those names."""
     extents = extents_of(shape, name)
-    return _define(name, shape, _loop_names(function, len(extents), name), function)
+    try:
+        return _define(name, shape, _loop_names(function, len(extents), name), function)
+    except IndexError as error:  # numpy drops the message of Value.__index__ for one of its own
+        error.add_note(TABLES)
+        raise
 
 
 def _define(
