@@ -98,10 +98,10 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             if not operand.reads[0].args[-1].vars & set(column_axes):
                 steps.s = steps.s.transpose_cache(operand.name)
 
-    tallest = 6 if (height % 6 == 0 or height > 128) and cost <= 2 else 4
-    if target.vector_bytes < 64 and (columns == 3 or cost > 1):  # 16 registers
-        tallest = 4
-    unroll = 1 if cost > 8 else _STREAMS if side_by_side > 1 else 2 if cost <= 1 else 1
+    # Six rows fit in 32 registers if the term is cheap, and in 16 only for a narrow block of products.
+    six_fit = cost <= 2 if target.vector_bytes >= 64 else cost <= 1 and columns != 3
+    tallest = 6 if six_fit and (height % 6 == 0 or height > 128) else 4
+    unroll = _STREAMS if side_by_side > 1 and cost <= 8 else 2 if cost <= 1 else 1
     knobs = {
         "rows": knob_around(
             min(height, max(tallest // len(c.terms), 1)),
