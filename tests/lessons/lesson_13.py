@@ -5,6 +5,9 @@ import sys
 
 import labkit as lk
 
+# A panel still at work would time the default beside the study, and the store would then rank by that later time.
+WAITS_FOR_PANELS = True
+
 
 def says_build_takes_the_winner(reader):
     """From now on `lk.build` uses the best stored setting"""

@@ -47,6 +47,9 @@ for label, each in compared.items():
     if "tensor cores" not in label or any("NVIDIA" in str(device) for device in lk.devices()):
         assert lk.build(each).measure(repeats=1).status == "ok", label
 """
+WAIT_AFTER_EACH_CELL = """
+get_ipython().events.register("post_run_cell", lambda _: [panel.wait(120) for panel in opened])
+"""
 READER = """
 from lessons.reader import Reader
 reader = Reader(get_ipython(), {cells!r}, opened, audit)
@@ -71,14 +74,16 @@ def calls(cell, names):
 def test_a_notebook_runs_and_does_what_it_says(path, tmp_path, home, request):
     notebook, number = nbformat.read(path, 4), path.name[:2]
     assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without outputs"
-    after = [AUDIT.format(tests=str(TESTS))]
+    before, after = NOTE_PANELS, [AUDIT.format(tests=str(TESTS))]
     if path != NOTEBOOKS[0]:
         for fixture in getattr(module_of(number), "NEEDS", ()):
             request.getfixturevalue(fixture)
+        if getattr(module_of(number), "WAITS_FOR_PANELS", False):
+            before += WAIT_AFTER_EACH_CELL
         after.append(READER.format(cells=sources(path, "code")))
         after += [f"reader.follow({number!r}, {name!r})" for name in checks_of(number, "says_", "try_")]
     notebook.cells = [
-        nbformat.v4.new_code_cell(NOTE_PANELS),
+        nbformat.v4.new_code_cell(before),
         *notebook.cells,
         *map(nbformat.v4.new_code_cell, after),
     ]
