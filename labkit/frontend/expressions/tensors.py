@@ -47,10 +47,16 @@ _INSTEAD = {
 NewExtents = Annotated[
     int | Value | Sequence[int | Value], Takes("a whole number or a size from lk.size, or a list of those")
 ]
-Table = Annotated[
-    Any,
-    Takes("an array or a list of numbers", lambda x: isinstance(x, np.ndarray | np.generic | list | tuple)),
-]
+
+
+def _is_table(x: Any, depth: int = 0) -> bool:
+    """numpy would write out a lazy row, such as a range, however long it is."""
+    if isinstance(x, list | tuple):
+        return depth < 64 and all(isinstance(row, numbers.Number) or _is_table(row, depth + 1) for row in x)
+    return isinstance(x, np.ndarray | np.generic)
+
+
+Table = Annotated[Any, Takes("an array or a list of numbers", _is_table)]
 
 
 class Tensor(Symbolic):
