@@ -85,7 +85,7 @@ def remaining(sites: Sequence[Site]) -> list[Executed]:
     loaded: dict[object, list[tuple[Place, set[tuple[int, ...]]]]] = defaultdict(list)
     found = []
     for site in sites:
-        if _varies_unseen(site) or site.at.buffer.scope == "texture":
+        if _varies_unseen(site) or site.kind == "update" or site.at.buffer.scope == "texture":
             found.append(Executed(site, site.place, 1))
             continue
         place, unrolled = _lifted(site, inside)

@@ -125,6 +125,11 @@ class Sites:
                 self._access(stmt.to, "write", place, bound)
                 self._writes[stmt.to.buffer] += 1
                 return TRUE
+            case st.Atomic():
+                self._values((*stmt.to.args, stmt.value), place, bound)
+                self._access(stmt.to, "update", place, bound)
+                self._writes[stmt.to.buffer] += 1
+                return TRUE
             case st.Intrinsic() if stmt.name in _MATRIX_LOADS:
                 row = stmt.places[1][1]
                 self._access(Load(row.buffer, row.args, _MATRIX_ROW), "read", place, bound)

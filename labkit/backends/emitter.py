@@ -116,6 +116,10 @@ class Emitter(ABC):
     @abstractmethod
     def intrinsic(self, stmt: st.Intrinsic) -> str: ...
     @abstractmethod
+    def atomic(self, stmt: st.Atomic, indices: list[Text], value: Text) -> str:
+        """A call that gives the old value."""
+
+    @abstractmethod
     def definitions(self) -> None:
         """Prints the whole module."""
 
@@ -146,12 +150,13 @@ class Emitter(ABC):
     # Expressions
 
     def helper(self, key: str, dtype: str = "float32", lanes: int = 1, **fields: object) -> str:
-        """Adds a helper to the prelude, in its form for one type, and gives that form's name."""
+        """Adds a helper to the prelude, in its form for one type. Gives its name, which a `prefix` may set."""
         name = key if dtype == "float32" else f"{key}_{self.type(dtype)}"
+        name = f"{fields['prefix']}_{self.type(dtype)}" if "prefix" in fields else name
         name += f"{'x' * name[-1].isdigit()}{lanes}" if lanes > 1 else ""
         comment, form = self.helpers[key].strip().split("\n", 1)
         form = Template(form).substitute(fields, name=name, type=self.type(dtype, lanes))
-        self.prelude.setdefault(key, {comment: None})[form] = None
+        self.prelude.setdefault(key, {}).update({comment: None, form: None})
         return name
 
     def expr(self, root: Expr) -> Text:
@@ -229,7 +234,7 @@ class Emitter(ABC):
         with self.nested("", end=None):
             self.block(block)
         inner, self.lines = self.lines, outer
-        simple = st.Store | st.Intrinsic | st.Evaluate | st.Jump
+        simple = st.Store | st.Atomic | st.Intrinsic | st.Evaluate | st.Jump
         braces = self.always_braces or len(inner) != 1 or not isinstance([*st.statements(block)][-1], simple)
         self.line(header + " {" * braces, steps)
         self.lines += inner
@@ -270,6 +275,9 @@ class Emitter(ABC):
         match stmt:
             case st.Store():
                 self.store(stmt.to, stmt.value)
+            case st.Atomic():
+                update = self.atomic(stmt, [self.expr(at) for at in stmt.to.args], self.expr(stmt.value))
+                self.let(stmt.old, update) if stmt.old else self.line(f"{update};")
             case st.Let():
                 self.let(stmt.name, self.expr(stmt.value)[0])
             case st.Declare(buffer=buffer):

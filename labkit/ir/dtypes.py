@@ -48,6 +48,15 @@ def dtype_info(dtype: str | np.dtype[Any]) -> DType:
     return DType(storage, np.dtype(compute).name, float(np.finfo(storage).eps) if storage.kind in "fc" else 0)
 
 
+def members(dtype: str) -> list[str]:
+    """The types in a tuple, whose own is written as numpy reads it: "float32,int32". Any other has just itself."""
+    return dtype.split(",")
+
+
+def is_tuple(dtype: str) -> bool:
+    return "," in dtype
+
+
 def numpy_type(dtype: str) -> np.dtype[Any]:
     return dtype_info(dtype).storage
 

@@ -10,7 +10,7 @@ from typing import Any, assert_never
 import numpy as np
 
 from labkit.ir import stmt as st
-from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, load, loads
+from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, is_op, load, loads
 
 # Where a kernel reports a fault. Its name is part of the format of an export.
 STATUS = load(Buffer("#status", (const(4),), "int32", "global"), ZERO)
@@ -22,6 +22,8 @@ def of(stmt: st.Stmt) -> list[tuple[st.Use, Load]]:
     match stmt:
         case st.Store():
             places, values = (("write", stmt.to),), (stmt.value, *stmt.to.args)
+        case st.Atomic():
+            places, values = (("update", stmt.to),), (stmt.value, *stmt.to.args)
         case st.For() | st.If() | st.Let() | st.Evaluate() | st.Jump():
             values = st.own_exprs(stmt)
         case st.Declare(value=Expr() as value):
@@ -69,8 +71,18 @@ def writes(block: st.Block) -> set[Buffer]:
 
 
 def by_address(block: st.Block) -> set[Load]:
-    return {at for stmt in st.statements(block) if isinstance(stmt, st.Intrinsic) for _, at in stmt.places}
+    calls = (stmt for stmt in st.statements(block) if isinstance(stmt, st.Intrinsic))
+    return {at for stmt in calls for _, at in stmt.places} | {stmt.to for stmt in atomics(block)}
+
+
+def atomics(block: st.Block) -> list[st.Atomic]:
+    return [stmt for stmt in st.statements(block) if isinstance(stmt, st.Atomic)]
+
+
+def is_shuffle(stmt: st.Stmt) -> bool:
+    return isinstance(stmt, st.Let) and is_op(stmt.value, "shuffle_xor")
 
 
 def synchronizes(block: st.Block) -> bool:
-    return any(isinstance(stmt, st.Barrier) for stmt in st.statements(block))
+    """Whether the work-items must go through it together."""
+    return any(isinstance(stmt, st.Barrier) or is_shuffle(stmt) for stmt in st.statements(block))

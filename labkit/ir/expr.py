@@ -82,7 +82,7 @@ class Expr(_Node):
     vars: frozenset[str] = _NONE  # free loop variables
     reads: bool = False  # whether it depends on memory
     reduces: bool = False  # whether it holds a reduction
-    checks: bool = False  # whether it holds a `checked` index
+    checks: bool = False  # whether it holds a `checked` or `required` index
     calls: bool = False  # whether it holds a call
     chooses: bool = False  # whether it holds a `where`
     depth: int = 0
@@ -199,7 +199,7 @@ class Op(Expr):
         self._derive(lo=lo, hi=hi)
         if self.op == "where":
             self.__dict__["chooses"] = True
-        elif self.op == "checked":
+        elif self.op in ("checked", "required"):
             # It may set the error flag, so it must stay under its guards, as a read does.
             self.__dict__.update(reads=True, checks=True)
 
@@ -291,6 +291,8 @@ def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
             return 0, a.hi
         case "remainder" | "checked" if b.lo >= 0:
             return 0, max(b.hi - 1, 0)
+        case "required":
+            return min(b.lo, 0), max(b.hi, 0)
         case "minimum":
             return min(a.lo, b.lo), min(a.hi, b.hi)
         case "maximum":

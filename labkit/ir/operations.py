@@ -27,6 +27,9 @@ ALL = {
     *LANEWISE,
     *("where", "fmod", "copysign", "broadcast", "pack", "lane"),
     "checked",  # an index, tested against an extent at run time
+    "required",  # of (test, number, code, index): the index; or 0, and the fault is reported
+    "shuffle_xor",  # the value of the work-item whose number differs in these bits. It is the whole of a `Let`
+    *("tuple", "member"),  # the first pass takes them apart
     "in_range",  # its operand, a signed operation that is known not to overflow
     "rounded_multiply",  # a product that must not be fused with a sum
     *("fma", "contracted"),  # a * b + c, by the library's function or as the driver's compiler likes

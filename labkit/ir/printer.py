@@ -99,6 +99,12 @@ def show(root: Expr | int) -> str:
                 text = comparison_text(node, done.__getitem__)
             case Op(op="in_range"):
                 text = args[0]
+            case Op(op="required"):
+                text = f"required({args[-1][0]})", ATOM
+            case Op(op="tuple"):
+                text = f"({listed})", ATOM
+            case Op(op="member"):
+                text = f"{wrap(args[0], ATOM)}.{args[1][0]}", ATOM
             case Op(op="where"):
                 text = f"{wrap(args[1], OR)} if {wrap(args[0], OR)} else {args[2][0]}", CHOICE
             case Op() if node.op in INFIX or (node.dtype == "bool" and node.op in _LOGICAL):
@@ -141,6 +147,9 @@ def _lines(block: st.Block, depth: int) -> Iterator[str]:
                 yield from _lines(stmt.body, depth)
             case st.Store():
                 yield f"{pad}{show(stmt.to)} = {show(stmt.value)}"
+            case st.Atomic():
+                named = f"{show(stmt.old)} = " if stmt.old else ""
+                yield f"{pad}{named}atomic_{stmt.op[:3]}({show(stmt.to)}, {show(stmt.value)})"
             case st.Let():
                 yield f"{pad}{show(stmt.name)} = {show(stmt.value)}"
             case st.Declare(buffer=buffer):

@@ -26,6 +26,8 @@ Hint = tuple[str, Expr]  # a good name for an index
 Route = Literal["auto", "direct", "buffer"]  # by which scalars reach a kernel
 Role = Literal["input", "output", "inout", "temporary", "status", "local"]
 Use = Literal["read", "write", "update"]
+AtomicOp = Literal["add", "minimum", "maximum"]
+ATOMIC_TYPES = ("int32", "uint32", "float32", "int64", "uint64", "float64")
 IntrinsicName = Literal[
     "copy_async", "commit_copies", "wait_copies",
     "barrier_init", "barrier_arrive", "barrier_wait",
@@ -79,6 +81,16 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Atomic:
+    """Combines `value` with an element of global or local memory, in one step. `old` names what was there."""
+
+    op: AtomicOp
+    to: Load
+    value: Expr
+    old: Name | None = None
+
+
+@dataclass(frozen=True)
 class Let:
     name: Name
     value: Expr
@@ -96,8 +108,11 @@ class Declare:
 
 @dataclass(frozen=True)
 class Barrier:
+    """It orders the group's accesses to local memory, and with `fences_global` those to global memory too."""
+
     kind: Literal["full", "arrive", "wait"] = "full"  # the last two are the halves of a split barrier
     steps: tuple[int, ...] = ()
+    fences_global: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,9 +135,9 @@ class Jump:
     value: Expr | None = None
 
 
-Stmt = For | Repeat | If | Section | Store | Let | Declare | Barrier | Intrinsic | Evaluate | Jump
+Stmt = For | Repeat | If | Section | Store | Atomic | Let | Declare | Barrier | Intrinsic | Evaluate | Jump
 Block = tuple[Stmt, ...]
-_LEAVES = frozenset([Store, Let, Declare, Barrier, Intrinsic])  # a short cut past the matches below
+_LEAVES = frozenset([Store, Atomic, Let, Declare, Barrier, Intrinsic])  # a short cut past the matches below
 
 
 @dataclass(frozen=True)
@@ -144,6 +159,7 @@ class KernelFunction:
     hints: tuple[Hint, ...] = ()
     comment: str = ""
     arrays: tuple[tuple[Buffer, bool], ...] = ()  # those that it takes, and whether it writes each
+    own_barriers: bool = False  # its author placed them, so none is inferred
 
     def extents(self, axes: Iterable[Axis]) -> tuple[Expr, ...]:
         found = {loop.axis: loop.var.extent for loop in self.grid}
@@ -278,7 +294,7 @@ def children(stmt: Stmt) -> Block:
             return stmt.body
         case If():
             return stmt.body + stmt.otherwise
-        case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
+        case Store() | Atomic() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
             return ()
     assert_never(stmt)
 
@@ -304,14 +320,14 @@ def map_children(stmt: Stmt, change: Callable[[Block, *Args], Block], *args: *Ar
         case Repeat():
             body = change(stmt.body, *args)
             return stmt if body is stmt.body else Repeat(body)
-        case Store() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
+        case Store() | Atomic() | Let() | Declare() | Barrier() | Intrinsic() | Evaluate() | Jump():
             return stmt
     assert_never(stmt)
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
     match stmt:
-        case Store():
+        case Store() | Atomic():
             return stmt.to, stmt.value
         case For():
             return (stmt.stop or stmt.var.extent,)
@@ -340,6 +356,9 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Block:
                 if to is stmt.to and value is stmt.value
                 else Store(_place(to), value, stmt.asynchronous),
             )
+        case Atomic():
+            update = Atomic(stmt.op, _place(change(stmt.to)), change(stmt.value), stmt.old)
+            return (stmt if update == stmt else update,)
         case For():
             stop = change(stmt.stop or stmt.var.extent)
             return (stmt if stop is (stmt.stop or stmt.var.extent) else replace(stmt, stop=stop),)

@@ -47,6 +47,8 @@ class Target:
     max_image: tuple[int, int] = (16384, 16384)  # (0, 0) without images
     float64: bool = True
     int64: bool = True
+    atomic64: bool = True
+    shuffle: int = 0  # neighbouring work-items that are sure to be in one sub-group, and can swap values
     exact_divide: bool = False
     ptx: int = 0  # NVIDIA compute capability, times ten
     intel_split_barrier: bool = False

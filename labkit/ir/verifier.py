@@ -8,7 +8,7 @@ from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Call, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.printer import show
 
-_MIXED_OPERANDS = ("checked", "lane")
+_MIXED_OPERANDS = ("checked", "required", "lane", "shuffle_xor", "tuple", "member")
 
 
 class MalformedIR(AssertionError):
@@ -63,6 +63,10 @@ def _block(block: st.Block, scope: set[object], functions: dict[str, st.Function
             case st.Store(to=to) | st.Let(name=to):
                 _require(_same_type(to, stmt.value), "a value is not of the type that it is given to", to)
                 scope |= {to} if isinstance(to, Name) else set()
+            case st.Atomic(to=to):
+                fits = to.dtype in st.ATOMIC_TYPES and to.buffer.scope in ("global", "local")
+                _require(fits and _same_type(to, stmt.value), "no atomic can update this", to)
+                scope |= {stmt.old} if stmt.old else set()
             case st.Declare(buffer=buffer):
                 is_own = buffer.scope in ("local", "private")
                 _require(is_own, f"{buffer.name} is declared, but is an argument")
@@ -84,9 +88,11 @@ def _block(block: st.Block, scope: set[object], functions: dict[str, st.Function
 def barrier_fault(kernel: st.KernelFunction) -> str | None:
     """The whole group must reach each barrier. Arrive and wait alternate, with local memory left alone between."""
     varying: set[Expr] = set(st.work_items(kernel.grid))
+    written = effects.writes(kernel.body)
 
     def varies(stmt: st.Stmt) -> bool:
-        return any(n in varying or isinstance(n, Load) for e in st.own_exprs(stmt) for n in walk(e))
+        nodes = (n for e in st.own_exprs(stmt) for n in walk(e))
+        return any(n in varying or (isinstance(n, Load) and n.buffer in written) for n in nodes)
 
     def visit(block: st.Block, arrived: bool, together: bool) -> bool:
         for stmt in block:
@@ -98,7 +104,10 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
                     _require(arrived == (stmt.kind == "wait"), "arrive and wait do not alternate")
                     arrived = stmt.kind == "arrive"
                 case st.Let() if varies(stmt):
+                    _require(together or not effects.is_shuffle(stmt), "only some work-items reach a shuffle")
                     varying.add(stmt.name)
+                case st.Atomic(old=Name() as old):
+                    varying.add(old)
                 case st.Section():
                     arrived = visit(stmt.body, arrived, together)
                 case st.For() | st.If() | st.Repeat():

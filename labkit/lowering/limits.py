@@ -139,6 +139,8 @@ def check_types(module: st.Module, target: Target) -> st.Module:
             f"{target.name} has no float64 arithmetic. Convert with .astype('float32'); as in numpy, int32 "
             "times float32, and any integer division with `/`, give float64."
         )
+    if not target.atomic64 and any(itemsize(x.to.dtype) == 8 for x in effects.atomics(module.everything)):
+        raise ScheduleError(f"{target.name} has no atomics on 64 bits. Use int32, uint32 or float32.")
     if used & {"int64", "uint64"} and not target.int64:
         raise ScheduleError(
             f"{target.name} has no 64-bit integers (shader-int64). Convert with .astype('int32')."

@@ -57,7 +57,8 @@ class OpenCLEmitter(Emitter):
         exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
         capped = bool(self.target.ptx and self.module.registers)
         cap = f"-cl-nv-maxrregcount={self.module.registers}"
-        return ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact + (cap,) * capped
+        newer = ("-cl-std=CL2.0",) * ("cl_khr_subgroups" in self.extensions)
+        return ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact + (cap,) * capped + newer
 
     def directives(self) -> list[str]:
         found = [f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()]
@@ -209,7 +210,66 @@ class OpenCLEmitter(Emitter):
             case "checked":
                 status = self.buffer_name(STATUS.buffer)
                 return call(self.helper("checked_index", index=self.index), *args, status)
+            case "required":
+                status = self.buffer_name(STATUS.buffer)
+                return call(self.helper("required_index", index=self.index), *args, status)
+            case "shuffle_xor":
+                return self.shuffle(node.dtype, *args)
         return None
+
+    def shuffle(self, dtype: str, value: Text, flip: Text) -> Text:
+        kind, size = self.type(dtype), itemsize(dtype)
+        if not self.target.ptx:
+            self.extensions["cl_khr_subgroups"] = ""
+            return call("sub_group_shuffle_xor", call("(int)", value) if dtype == "bool" else value, flip)
+        self.helper("shuffle_bits")
+        if size == 8:
+            return call(self.helper("shuffle_words", dtype, prefix="shuffle_xor"), value, flip)
+        if dtype == "float32":
+            return call("as_float", call("shuffle_xor", call("as_uint", value), flip))
+        return f"({kind}){call('shuffle_xor', value, flip)[0]}", UNARY
+
+    def atomic(self, stmt: st.Atomic, indices: list[Text], value: Text) -> str:
+        dtype, scope, op = stmt.to.dtype, stmt.to.buffer.scope, stmt.op[:3]
+        wide, prefix = itemsize(dtype) == 8, f"atomic_{op}_{scope}"
+        family = "atom" if wide else "atomic"
+        if wide:
+            self.extensions[
+                f"cl_khr_int64_{'base' if op == 'add' or is_float(dtype) else 'extended'}_atomics"
+            ] = ""
+        if not is_float(dtype):
+            name = f"{family}_{op}"
+        elif op == "add" and self.target.ptx >= 60:
+            space, address = (
+                ("shared", '"r"((uint)(size_t)at)') if scope == "local" else (scope, '"l"((ulong)at)')
+            )
+            size, letter = (64, "d") if wide else (32, "f")
+            name = self.helper(
+                "float_atomic",
+                dtype,
+                prefix=prefix,
+                scope=scope,
+                space=space,
+                address=address,
+                size=size,
+                letter=letter,
+            )
+        else:
+            old = f"as_{self.type(dtype)}(before)"
+            combined = f"{old} + x" if op == "add" else f"{self.helper(stmt.op, dtype)}({old}, x)"
+            self.prelude |= {
+                "compare_and_swap": self.prelude.pop("compare_and_swap", {})
+            }  # after what it calls
+            name = self.helper(
+                "compare_and_swap",
+                dtype,
+                prefix=prefix,
+                scope=scope,
+                bits="ulong" if wide else "uint",
+                swap=f"{family}_cmpxchg",
+                combined=combined,
+            )
+        return call(name, self.address(stmt.to, indices), value)[0]
 
     def call_function(self, node: Call, args: list[Text]) -> Text:
         if any(function.takes_object for function in self.module.functions if function.name == node.function):
@@ -231,13 +291,14 @@ class OpenCLEmitter(Emitter):
         return "#pragma unroll" if loop.mode == "unroll" else partly
 
     def barrier(self, stmt: st.Barrier) -> str:
+        fences = "CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * stmt.fences_global
         if stmt.kind == "full":
-            return "barrier(CLK_LOCAL_MEM_FENCE)"
+            return f"barrier({fences})"
         self.extensions["cl_intel_split_work_group_barrier"] = "".join(
             f"\nvoid __attribute__((overloadable, convergent)) intel_work_group_barrier_{half}(cl_mem_fence_flags);"
             for half in ("arrive", "wait")
         )
-        return f"intel_work_group_barrier_{stmt.kind}(CLK_LOCAL_MEM_FENCE)"
+        return f"intel_work_group_barrier_{stmt.kind}({fences})"
 
     def intrinsic(self, stmt: st.Intrinsic) -> str:
         places = [at for _, at in stmt.places]

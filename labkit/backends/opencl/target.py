@@ -27,7 +27,9 @@ OPENCL_C = Language(
     strict_floats=True,
     float64_math=True,
 )
-_MOBILE = Target("mobile", OPENCL_C, float64=False, compute_units=4, max_item_sizes=(1024, 1024, 1024))
+_MOBILE = Target(
+    "mobile", OPENCL_C, float64=False, atomic64=False, compute_units=4, max_item_sizes=(1024, 1024, 1024)
+)
 
 NAMED = {
     "nvidia": Target(
@@ -39,12 +41,14 @@ NAMED = {
         max_image=(32768, 32768),
         exact_divide=True,
         ptx=80,
+        shuffle=32,
     ),
     "intel": Target(
         "intel",
         OPENCL_C,
         compute_units=32,
         warp=16,
+        shuffle=8,
         local_bytes=64 * KIB,
         float64=False,
         intel_split_barrier=True,
@@ -63,7 +67,7 @@ def with_opencl(target: Target) -> Target:
     """Much the same hardware, reached through OpenCL."""
     if takes_opencl(target):
         return target
-    return replace(target, language=OPENCL_C, direct_bytes=KIB, max_loop_passes=None)
+    return replace(target, language=OPENCL_C, direct_bytes=KIB, max_loop_passes=None, shuffle=0)
 
 
 def _vector_bytes(cpu: Any) -> int:
@@ -72,6 +76,15 @@ def _vector_bytes(cpu: Any) -> int:
     older = "znver[123]|haswell|broadwell|skylake|x86-64|generic"
     without_avx512 = re.search(rf"HSTR: .*-({older})$", cpu.version)
     return int(min(max(4 * cpu.native_vector_width_float, 16), 32 if without_avx512 else 64))
+
+
+def _shuffle(extensions: list[str]) -> int:
+    """OpenCL gives a sub-group's size only for a kernel that is built, so this is the least of each maker."""
+    if "cl_nv_device_attribute_query" in extensions:
+        return 32
+    if not {"cl_khr_subgroups", "cl_khr_subgroup_shuffle"} <= set(extensions):
+        return 0
+    return 32 if "cl_amd_device_attribute_query" in extensions else 8 * ("cl_intel_subgroups" in extensions)
 
 
 def _target(device: Any, name: str, kind: DeviceKind) -> Target:
@@ -95,6 +108,8 @@ def _target(device: Any, name: str, kind: DeviceKind) -> Target:
         constant_bytes=device.max_constant_buffer_size,
         max_image=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),
         float64="cl_khr_fp64" in extensions,
+        atomic64="cl_khr_int64_base_atomics" in extensions,
+        shuffle=_shuffle(extensions),
         exact_divide=gpu
         and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         ptx=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0,

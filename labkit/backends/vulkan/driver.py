@@ -13,7 +13,14 @@ from labkit.backends.vulkan.target import vulkan_devices
 from labkit.errors import BuildError
 from labkit.ir.program import Binding, Launch, Program
 
-_FEATURES = ("immediates", "timestamp-query", "shader-f64", "shader-int64")
+_FEATURES = (
+    "immediates",
+    "timestamp-query",
+    "shader-f64",
+    "shader-int64",
+    "shader-int64-atomic-all-ops",
+    "subgroup",
+)
 _COPIES = wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 

@@ -13,10 +13,11 @@ from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.vulkan.helpers import HELPERS
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
-from labkit.ir.effects import STATUS
+from labkit.ir.effects import STATUS, atomics
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, wrap
 from labkit.ir.symbol import Symbol
+from labkit.ir.target import Target
 
 TYPES = {
     INDEX: "i32",
@@ -37,10 +38,24 @@ def binding(position: int, writes_image: bool = False) -> int:
     return 2 * position + 1 + writes_image
 
 
+def _bits(dtype: str) -> str:
+    return f"u{8 * itemsize(dtype)}" if is_float(dtype) else TYPES[dtype]
+
+
 class WgslEmitter(Emitter):
     helpers = HELPERS
     forever = "loop"
     always_braces = True
+
+    def __init__(self, module: st.Module, target: Target) -> None:
+        super().__init__(module, target)
+        # Every access to such an array must be atomic, and floats are kept as their bits.
+        self.updated = {stmt.to.buffer for stmt in atomics(module.everything)}
+
+    def element_type(self, buffer: Buffer) -> str:
+        if buffer not in self.updated:
+            return self.type(buffer.dtype, buffer.lanes)
+        return f"atomic<{_bits(buffer.dtype)}>"
 
     def type(self, dtype: str, lanes: int = 1) -> str:
         return f"vec{lanes}<{TYPES[dtype]}>" if lanes > 1 else TYPES[dtype]
@@ -71,7 +86,7 @@ class WgslEmitter(Emitter):
         return buffer.scope == "global" and itemsize(buffer.dtype) < 4
 
     def place(self, at: Load, indices: list[Text]) -> Text | None:
-        if at.lanes > at.buffer.lanes or self.is_packed(at.buffer):
+        if at.lanes > at.buffer.lanes or self.is_packed(at.buffer) or at.buffer in self.updated:
             return None
         return element(self.symbols("buffer", at.buffer.name), indices), ATOM
 
@@ -87,12 +102,37 @@ class WgslEmitter(Emitter):
         if at.lanes > 1:
             lanes = (self.place(*one) or self.read(*one) for one in self.lanes(at, indices))
             return call(f"vec{at.lanes}", *lanes)
+        if at.buffer in self.updated:
+            bits = call("atomicLoad", self.address(at, indices))
+            return call(f"bitcast<{TYPES[at.dtype]}>", bits) if is_float(at.dtype) else bits
         return call(self.symbols("load", at.buffer.name), indices[0])
+
+    def address(self, at: Load, indices: list[Text]) -> str:
+        return "&" + element(self.symbols("buffer", at.buffer.name), indices)
+
+    def atomic(self, stmt: st.Atomic, indices: list[Text], value: Text) -> str:
+        at, op = stmt.to, stmt.op[:3]
+        if not is_float(at.dtype):
+            return call(f"atomic{op.capitalize()}", self.address(at, indices), value)[0]
+        array, own = self.symbols("buffer", at.buffer.name), [f"at{n}_" for n in range(len(indices))]
+        name = self.helper(
+            "compare_and_swap",
+            at.dtype,
+            prefix=f"atomic_{op}_{array.rstrip('_')}",
+            indices="".join(f"{index}: i32, " for index in own),
+            place=element(array, [(index, ATOM) for index in own]),
+            bits=_bits(at.dtype),
+            combined="old_ + x_" if op == "add" else f"{self.helper(stmt.op, at.dtype)}(old_, x_)",
+        )
+        return call(name, *indices, value)[0]
 
     def write(self, at: Load, indices: list[Text], value: Expr) -> list[str]:
         def scalar(to: Load, own: list[Text], text: str) -> str:
             if place := self.place(to, own):
                 return f"{place[0]} = {text}"
+            if to.buffer in self.updated:
+                bits = f"bitcast<{_bits(to.dtype)}>({text})" if is_float(to.dtype) else text
+                return call("atomicStore", self.address(to, own), bits)[0]
             return call(self.symbols("store", to.buffer.name), own[0], text)[0]
 
         text = self.expr(value)[0]
@@ -179,6 +219,12 @@ class WgslEmitter(Emitter):
             case "bitwise_and" | "bitwise_or" if node.dtype == "bool" and node.lanes > 1:
                 symbol = "&" if node.op == "bitwise_and" else "|"
                 return f"{wrap(args[0], UNARY)} {symbol} {wrap(args[1], UNARY)}", BITS
+            case "required":
+                return call(self.reporting("required_index"), *args)
+            case "shuffle_xor" if node.dtype == "bool":
+                return call("bool", call("subgroupShuffleXor", call("u32", args[0]), call("u32", args[1])))
+            case "shuffle_xor":
+                return call("subgroupShuffleXor", args[0], call("u32", args[1]))
             case "checked":
                 dtype = node.args[0].dtype
                 wide = "int64" if itemsize(dtype) == 8 and dtype != INDEX else "int32"
@@ -192,7 +238,7 @@ class WgslEmitter(Emitter):
         return f"let {name}"
 
     def variable(self, buffer: Buffer) -> str:
-        name, kind = self.symbols.declare("buffer", buffer.name), self.type(buffer.dtype, buffer.lanes)
+        name, kind = self.symbols.declare("buffer", buffer.name), self.element_type(buffer)
         for extent in reversed(buffer.shape):
             kind = f"array<{kind}, {max(int(extent.hi), 1)}>"
         return f"var{'<workgroup>' * (buffer.scope == 'local')} {name}: {kind}"
@@ -201,7 +247,7 @@ class WgslEmitter(Emitter):
         return f"var {name}"
 
     def barrier(self, stmt: st.Barrier) -> str:
-        return "workgroupBarrier()"
+        return "storageBarrier(); " * stmt.fences_global + "workgroupBarrier()"
 
     def discard(self, value: Expr) -> str:
         return ("" if value.dtype == "void" else "_ = ") + super().discard(value)
@@ -220,7 +266,7 @@ class WgslEmitter(Emitter):
 
     def storage(self, position: int, buffer: Buffer, written: bool) -> None:
         name, packed = self.symbols("buffer", buffer.name), self.is_packed(buffer)
-        kind = ("atomic<u32>" if written else "u32") if packed else self.type(buffer.dtype, buffer.lanes)
+        kind = ("atomic<u32>" if written else "u32") if packed else self.element_type(buffer)
         access = "read_write" if written else "read"
         self.bound(binding(position), f"var<storage, {access}> {name}: array<{kind}>")
         if not packed:

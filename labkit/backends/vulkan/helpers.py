@@ -59,6 +59,25 @@ fn $name(at: $type, extent: i32) -> i32 {
     report_fault(near, extent);
     return 0;
 }""",
+    "required_index": """
+// A count that only run time can vouch for. If it fails the test, that is reported, and it is 0.
+fn $name(fits: bool, number: i32, code: i32, count: i32) -> i32 {
+    if (fits) { return count; }
+    report_fault(number, code);
+    return 0;
+}""",
+    "compare_and_swap": """
+// An atomic on floats: it tries again whenever another work-item has changed the element meanwhile.
+fn $name(${indices}x_: $type) -> $type {
+    var before_ = atomicLoad(&$place);
+    loop {
+        let old_ = bitcast<$type>(before_);
+        let seen_ = atomicCompareExchangeWeak(&$place, before_, bitcast<$bits>($combined));
+        if (seen_.exchanged) { break; }
+        before_ = seen_.old_value;
+    }
+    return bitcast<$type>(before_);
+}""",
     "report_fault": """
 // Tells the host that the run has failed.
 fn $name(number: i32, code: i32) { $status[0] = 1; $status[1] = number; $status[2] = code; }""",

@@ -25,6 +25,8 @@ WGSL = Language(
     strict_floats=False,
     float64_math=False,
 )
+# The smallest sub-group of NVIDIA, AMD and Intel, by their PCI numbers. WebGPU promises 4.
+_SUB_GROUPS = {0x10DE: 32, 0x1002: 32, 0x8086: 8}
 
 
 def with_vulkan(target: Target) -> Target:
@@ -74,6 +76,8 @@ def vulkan_devices() -> dict[Device, Any]:
             max_image=(limits["max-texture-dimension-2d"],) * 2,
             float64="shader-f64" in adapter.features,
             int64="shader-int64" in adapter.features,
+            atomic64="shader-int64-atomic-all-ops" in adapter.features,
+            shuffle=_SUB_GROUPS.get(info["vendor_id"], 4) * ("subgroup" in adapter.features),
         )
         twins = sum(other.name == name for other in found)
         found[Device(name, kind, "Vulkan", info["description"], target, twins)] = adapter

@@ -52,7 +52,7 @@ NewExtents = Annotated[
 def _is_table(x: Any, depth: int = 0) -> bool:
     """numpy would write out a lazy row, such as a range, however long it is."""
     if isinstance(x, list | tuple):
-        return depth < 64 and all(isinstance(row, numbers.Number) or _is_table(row, depth + 1) for row in x)
+        return depth < 64 and all(np.isscalar(row) or _is_table(row, depth + 1) for row in x)
     return isinstance(x, np.ndarray | np.generic)
 
 
@@ -127,6 +127,10 @@ class Tensor(Symbolic):
 
     def astype(self, dtype: Any) -> Tensor:
         return self._map("astype", lambda x: value_of(x).astype(dtype), [self])
+
+    def view(self, dtype: Any) -> Tensor:
+        """numpy's, for a type of the same size: the same bits."""
+        return self._map("view", lambda x: value_of(x).view(dtype), [self])
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         """numpy's. A limit is a number, a tensor, or None."""

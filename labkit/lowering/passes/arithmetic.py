@@ -18,6 +18,7 @@ from labkit.ir.target import Target
 from labkit.lowering.helpers import helper
 
 SMALL_POWERS = (0.5, 1, 1.5, 2, 3, 4)
+_AS_THEY_ARE = ("where", "checked", "required", "shuffle_xor")
 _WRAPPING = {plain: op for op, plain in WRAPPING.items()}
 _ON_BOOLS = {"add": "bitwise_or", "accumulate": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and", "bitwise_xor": "not_equal"}
@@ -143,7 +144,7 @@ class _Lowering:
             return Op("exactly_half", (value,), "float16") if is_half else convert(value, "bool")
         if isinstance(node, Param) and node.dtype == "bool":
             return convert(_passed(node), "bool")
-        if not isinstance(node, Op) or node.op in ("where", "checked") or node.op.endswith("_half"):
+        if not isinstance(node, Op) or node.op in _AS_THEY_ARE or node.op.endswith("_half"):
             return node
         if node.op == "in_range":
             (inner,) = node.args

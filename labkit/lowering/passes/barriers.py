@@ -127,7 +127,12 @@ class _Inference:
 
 def _insert(kernel: st.KernelFunction) -> st.KernelFunction:
     inference = _Inference(kernel)
-    if kernel.items == 1 or not inference.steps:
+    if (
+        kernel.own_barriers
+        or kernel.items == 1
+        or not effects.synchronizes(kernel.body)
+        and not inference.steps
+    ):
         return kernel
     kernel = replace(kernel, body=inference.block(kernel.body, frozenset())[0])
     if fault := barrier_fault(kernel):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
+from labkit.ir.dtypes import is_float
 from labkit.ir.effects import STATUS
 from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Call, Expr, is_op, walk
 from labkit.ir.program import LOOPS_CUT, status_message
@@ -33,6 +34,11 @@ def _fewest(block: st.Block) -> Expr:
     return total
 
 
+def _repeats(stmt: st.Stmt) -> bool:
+    """An atomic on floats is a loop too."""
+    return isinstance(stmt, st.Repeat) or (isinstance(stmt, st.Atomic) and is_float(stmt.to.dtype))
+
+
 def _most(block: st.Block, functions: Mapping[str, float]) -> float:
     """Work-items run side by side, so both sides of a branch count, as does a loop's last test."""
     total = 0.0
@@ -43,7 +49,7 @@ def _most(block: st.Block, functions: Mapping[str, float]) -> float:
         if isinstance(stmt, st.For):
             total += (max(st.own_exprs(stmt)[0].hi, 0) + 1) * (1 + _most(stmt.body, functions))
         else:
-            total += INF if isinstance(stmt, st.Repeat) else _most(st.children(stmt), functions)
+            total += INF if _repeats(stmt) else _most(st.children(stmt), functions)
     return total
 
 

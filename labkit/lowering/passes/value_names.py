@@ -118,10 +118,10 @@ class _Namer:
         if isinstance(stmt, st.If) and stmt.test.reads:
             test = self.name(stmt.test, {}, before)
             return (*before, replace(stmt, test=test))
-        if isinstance(stmt, Store) and self.has_unsafe_choice(stmt.to):
+        if isinstance(stmt, Store | st.Atomic) and self.has_unsafe_choice(stmt.to):
             indices = tuple(self.name(at, {}, before) for at in stmt.to.args)
             stmt = replace(stmt, to=Load(stmt.to.buffer, indices, stmt.to.lanes, stmt.to.moved_as))
-        if not isinstance(stmt, Store | Let | st.Evaluate | st.Jump) or stmt.value is None:
+        if not isinstance(stmt, Store | st.Atomic | Let | st.Evaluate | st.Jump) or stmt.value is None:
             return (stmt,)
         if stmt.value.depth < 2:
             return (*before, stmt)

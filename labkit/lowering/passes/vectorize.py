@@ -24,6 +24,7 @@ class _Widener:
 
     def __init__(self, lane: Var, target: Target) -> None:
         self.name, self.lanes, self.target = lane.name, int(lane.extent.hi), target
+        self.lane = lane
         self.native: dict[Expr, Expr] = {}
         self.mask_bytes: dict[Expr, int] = {}
 
@@ -92,7 +93,9 @@ class _Widener:
     def block(self, block: Block) -> Block | None:
         """None if the loop is better left as it is."""
         out: Block = ()
-        for stmt in block:
+        for n, stmt in enumerate(block):
+            if isinstance(stmt, st.Let):
+                return None if (rest := self.let(stmt, block[n + 1 :])) is None else out + rest
             if isinstance(stmt, st.If) and self.name not in stmt.test.vars and not stmt.otherwise:
                 body = self.block(stmt.body)
                 made = None if body is None else st.when(stmt.test, body)
@@ -102,6 +105,15 @@ class _Widener:
                 return None
             out += made
         return out
+
+    def let(self, stmt: st.Let, after: Block) -> Block | None:
+        if stmt.name.dtype in ("complex128", "bool", INDEX):
+            return None
+        held = Name(stmt.name.name, stmt.name.dtype, self.lanes)
+        named = st.Let(held, self.widen(stmt.value))
+        self.native[own := lane_of(held, self.lane)] = held
+        rest = self.block(st.map_exprs(after, lambda e: alg.replace(e, {stmt.name: own})))
+        return None if rest is None else (named, *rest)
 
     def store(self, stmt: Store) -> Block | None:
         if stmt.to.dtype in ("complex128", "bool"):
