@@ -18,7 +18,8 @@ from labkit.ir import dtypes
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.operations import MATH
 
-_FROM_MATH: dict[Any, str] = {getattr(math, op.replace("arc", "a")): op for op in MATH}
+_IN_MATH = {op.replace("arc", "a"): op for op in MATH}
+_FROM_MATH: dict[Any, str] = {getattr(math, name): op for name, op in _IN_MATH.items() if hasattr(math, name)}
 _FROM_MATH |= {math.fabs: "absolute", math.pow: "power", math.isnan: "isnan"}
 
 
