@@ -57,6 +57,7 @@ _RESERVED_FAMILIES = re.compile(
     r"|image\dd\w*_t$|sampler_t$|load_matrices|unaligned_|copy_async_|barrier_(init|arrive|wait)$"
     r"|((from|to)_half|m(ax|in)imum|wrapping_[a-z]+|add_product|checked_index|power_of|at_run_time|less|exact_fmod)"
     r"(_(int|long|double|[iuf](32|64)))?x?\d*$"
+    r"|((from|to|round)_bfloat|bfloat_pair|rational_erf|(erf|log1p|expm1)_of)(_float)?\d*$|inverseSqrt$"
 )
 
 

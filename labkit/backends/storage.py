@@ -12,7 +12,7 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return bool(dtype == dtype.newbyteorder("="))
 
 
-def as_stored(data: Any, dtype: str) -> Any:
+def as_stored(data: Any, dtype: str | np.dtype[Any]) -> Any:
     """A host array as a device holds it: contiguous, in native byte order, and with structs as plain bytes."""
     data = np.asarray(data)
     if data.dtype.names is not None:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from labkit.ir.dtypes import dtype_info
+from labkit.ir.dtypes import dtype_info, float_limits, is_half
 from labkit.ir.target import Language
 
 # OpenCL's full profile, in ulps. WGSL allows at least as much, and `_wgsl` adds the rest.
 ULPS = {
     "divide": 2.5, "sqrt": 3, "exp": 3, "exp2": 3, "log": 3, "log2": 3, "log10": 3, "sin": 4, "cos": 4, "tan": 5,
     "sinh": 4, "cosh": 4, "tanh": 5, "arcsin": 4, "arccos": 4, "arctan": 5, "arctan2": 6, "power": 16,
-    "floor_divide": 2, "remainder": 1,
+    "floor_divide": 2, "remainder": 1, "rsqrt": 2, "expm1": 3, "log1p": 2, "erf": 16,
 }  # fmt: skip
 ROUGH_IN_WGSL = ("sin", "cos", "tan", "sinh", "tanh", "arcsin", "arccos", "arctan", "arctan2")
 _NUMPY_ULPS = 4  # the reference is not exact either
@@ -28,9 +28,9 @@ def wide(values: Any) -> Any:
 
 def ulps(result: Any, count: float = 1) -> Any:
     """Either neighbour of an exact value may be chosen, and a subnormal may be flushed to zero."""
-    limits, size = np.finfo(result.dtype), np.abs(wide(result))
+    limits, size = float_limits(result.dtype), np.abs(wide(result))
     error = size * (count * float(limits.eps))
-    if (subnormal := size < limits.tiny).any():
+    if (subnormal := size < float(limits.tiny)).any():
         error = np.where(subnormal & (size > 0), float(limits.tiny), error)
     return error
 
@@ -59,6 +59,10 @@ def _wgsl(op: str, args: Sequence[Any], size: Any) -> Any:
             return np.where(x > 88, np.inf, np.maximum(1e-5, (10 + 4 * x) * _EPS))
         case "log" | "log2" | "log10":
             return 2.0**-21
+        case "log1p":  # labkit's own, as is expm1: a series near 0, and beyond it the log of a rounded sum
+            return 4 * _EPS * size
+        case "expm1":
+            return np.where(x > 0.5, (3 + 2 * x) * _EPS * np.exp(args[0]), 0)
         case "sqrt":  # one over the inverse root
             return 2 * _EPS * size
         case "power":  # exp2(y * log2(x))
@@ -68,8 +72,8 @@ def _wgsl(op: str, args: Sequence[Any], size: Any) -> Any:
 
 
 def library_error(op: str, args: Sequence[Any], result: Any, language: Language) -> Any:
-    """The error of one of the functions in `ULPS`. float16 is computed as float32, and then rounded."""
-    error = ulps(result, 1 if result.dtype == np.float16 else ULPS[op] + _NUMPY_ULPS)
+    """The error of one of the functions in `ULPS`. A 16-bit float is computed as float32, and then rounded."""
+    error = ulps(result, 1 if is_half(result.dtype) else ULPS[op] + _NUMPY_ULPS)
     if not language.strict_floats and result.dtype != np.float64:
         error = error + _wgsl(op, [wide(arg) for arg in args], np.abs(wide(result)))
     return error
@@ -77,7 +81,7 @@ def library_error(op: str, args: Sequence[Any], result: Any, language: Language)
 
 def grid(values: Any) -> Any:
     """The largest power of two that divides each float. Infinite for zero."""
-    bits = np.finfo(values.dtype).nmant + 1
+    bits = float_limits(values.dtype).nmant + 1
     fraction, exponent = np.frexp(wide(values))
     digits = np.ldexp(fraction, bits).astype(np.int64)
     return np.where(values == 0, np.inf, np.ldexp((digits & -digits).astype(np.float64), exponent - bits))
@@ -85,8 +89,9 @@ def grid(values: Any) -> Any:
 
 def is_exact(size: Any, spacing: Any, dtype: Any) -> Any:
     """Whether a type holds every multiple of `spacing` up to `size`, as normal numbers."""
-    limits = np.finfo(dtype)
-    return (size < spacing * 2.0 ** (limits.nmant + 1)) & (spacing >= limits.tiny) & (size <= limits.max)
+    limits = float_limits(dtype)
+    tiny, most = wide(limits.tiny), wide(limits.max)
+    return (size < spacing * 2.0 ** (limits.nmant + 1)) & (spacing >= tiny) & (size <= most)
 
 
 def drift(terms: Any, largest: Any, axes: tuple[int, ...]) -> Any:

@@ -13,9 +13,9 @@ import numpy as np
 
 from labkit.checking.accuracy import ULPS, drift, grid, is_exact, library_error, ulps, wide
 from labkit.checking.plan import SHORT_SUM
-from labkit.ir.dtypes import is_float, numpy_type
+from labkit.ir.dtypes import float_limits, is_float, is_half, numpy_type
 from labkit.ir.expr import Const, Op, Reduce
-from labkit.ir.operations import COMPARISONS
+from labkit.ir.operations import COMPARISONS, on_host
 from labkit.ir.target import Language
 
 
@@ -74,11 +74,13 @@ def _fold(op: str, factors: Sequence[Any], piece: Piece) -> Any:
 def _compute(node: Op, *operands: Any) -> Any:
     if node.op == "cast":
         return operands[0].astype(numpy_type(node.dtype))
+    if node.op == "view":
+        return operands[0].view(numpy_type(node.dtype))
     if node.op == "power" and not is_float(node.dtype):
         return np.asarray(operands[0] ** np.maximum(operands[1], 0))
     if node.op == "power" and isinstance(node.args[1], Const):
-        return np.asarray(operands[0] ** operands[1].item())
-    return np.asarray(getattr(np, node.op)(*operands))
+        return np.asarray(operands[0] ** operands[1].item(), operands[0].dtype)
+    return np.asarray(on_host(node.op)(*operands))
 
 
 def gap(a: Any, b: Any) -> Any:
@@ -143,7 +145,7 @@ class Bounds(Plain):
         if not is_float(data.dtype) or not data.size:
             return Bounded(data)
         word = np.dtype(f"u{data.itemsize}")  # compared as integers, since numpy is slow at float16
-        tiny, infinity = np.array([np.finfo(data.dtype).tiny, np.inf], data.dtype).view(word)
+        tiny, infinity = np.array([float_limits(data.dtype).tiny, np.inf], data.dtype).view(word)
 
         def unsure(values: Any) -> Any:
             size = np.abs(values).view(word)
@@ -156,11 +158,27 @@ class Bounds(Plain):
 
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
         result = _compute(node, *(arg.value for arg in args))
+        if node.op == "view":
+            return self._viewed(node, args[0], result)
         if node.op in ("add", "subtract") and is_float(result.dtype):
             return self._finish(self._add(result, *args), args)
         carried = self._carried(node, args, result) if any(arg.error is not None for arg in args) else None
         made = Bounded(result, _total([carried, self._own(node, args, result, carried is None)]))
         return made if node.op == "where" else self._finish(made, args)
+
+    def _viewed(self, node: Op, x: Bounded, result: Any) -> Bounded:
+        """A float's bits count its ulps. Arithmetic promises neither the bits of a NaN nor the sign of a zero."""
+        error, own = or_zero(x.error), self.input(result).error
+        unknown = error > 0
+        if is_float(x.value.dtype):
+            size = np.abs(wide(x.value))
+            computed = x.error is not None or isinstance(node.args[0], Op | Reduce)
+            if not is_float(result.dtype):
+                unknown &= ~(error < size / 2)
+                own = np.where(error > 0, 4 * error / size / float(float_limits(x.value.dtype).eps), 0)
+            unknown = unknown | np.isnan(size) | (computed & (size == 0))
+        error = np.where(unknown, np.inf, or_zero(own))
+        return Bounded(result, error if error.any() else None)
 
     def _finish(self, made: Bounded, args: Sequence[Bounded]) -> Bounded:
         """Settles the errors of what is not finite, and of what depends on something unknown."""
@@ -186,11 +204,11 @@ class Bounds(Plain):
         a, b = (side.addends or self._one_term(side) for side in sides)
         spacing = np.minimum(a.spacing, b.spacing)
         both = Addends(a.terms + b.terms, a.size + b.size, _total([a.error, b.error]), spacing)
-        limits = np.finfo(result.dtype)
+        limits = float_limits(result.dtype)
         own = both.size * (float(limits.eps) * min(both.terms - 1, 2 * math.sqrt(both.terms)))
         if both.terms == 2:
             own = own * (result != 0)
-        if result.dtype == np.float16:
+        if is_half(result.dtype):
             own = np.maximum(own, ulps(result))
         if self.exact:
             own = own * ~(is_exact(both.size, both.spacing, result.dtype) & (or_zero(both.error) == 0))
@@ -210,7 +228,7 @@ class Bounds(Plain):
             if np.can_cast(values[0].dtype, result.dtype) and values[0].dtype.str[1:] not in ("i8", "u8"):
                 return None
             kept = (result.astype(values[0].dtype) == values[0]) & (or_zero(args[0].error) == 0)
-            normal = (np.abs(wide(result)) >= np.finfo(result.dtype).tiny) | (result == 0)
+            normal = (np.abs(wide(result)) >= float(float_limits(result.dtype).tiny)) | (result == 0)
             return ulps(result) * ~(kept & normal)
         squares = node.op == "power" and isinstance(node.args[1], Const) and node.args[1].value == 2
         if node.op == "multiply" or squares:
@@ -308,7 +326,7 @@ class Bounds(Plain):
         result = np.asarray(total).astype(kind)
         if not is_float(kind):
             return Bounded(result, None if carried is None else _nan_as_infinite(carried))
-        limits = np.finfo(kind)
+        limits = float_limits(kind)
         largest = (size + np.abs(total)) / 2  # no partial sum passes that of the terms of one sign
         # Each addition loses at most half an ulp of that; and in float64, so do the reference's own.
         own = (count / (1 + (kind == np.float32)) + 8) * limits.eps * largest

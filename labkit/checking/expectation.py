@@ -12,13 +12,14 @@ from labkit.checking.doubts import users_tolerance, with_doubt
 from labkit.checking.fitting import by_field
 from labkit.checking.stated import StatedResults
 from labkit.checking.verifying import VerifyReview, function_digest
+from labkit.ir.dtypes import kind_of
 from labkit.runtime.cases import Case, Check, Expected, InputSet, digest
 from labkit.runtime.comparison import is_uniform, poison
 
 
 def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
     inputs, sums = list(stated.inputs.values()), stated.long_sums()
-    floats = {name: wanted for name, wanted in stated.wanted.items() if wanted.dtype.kind in "fc"}
+    floats = {name: wanted for name, wanted in stated.wanted.items() if kind_of(wanted.dtype) in "fc"}
     probed = floats if stated.repeatable else {}
     spreads = untraced.sensitivity(stated.on, stated.inexact, probed)
     reaches = untraced.reach(stated.on, stated.inputs, {n: w for n, w in probed.items() if n not in sums})
@@ -27,7 +28,7 @@ def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
         kind = stated.values[name].dtype
         if name not in floats:
             found[name] = by_field(
-                wanted, lambda part: untraced.near(part, part.dtype) if part.dtype.kind in "fc" else 0
+                wanted, lambda part: untraced.near(part, part.dtype) if kind_of(part.dtype) in "fc" else 0
             )
         elif step := untraced.exact_step(inputs, wanted, kind):
             found[name] = step / 2

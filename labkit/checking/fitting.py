@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
+from labkit.ir.dtypes import kind_of
 
 
 def _members(dtype: np.dtype[Any]) -> list[str]:
@@ -24,21 +25,21 @@ def fitted(name: str, wanted: Any, array: Any) -> Any:
         raise LabkitError(
             f"expect gives {name} the shape {wanted.shape}, but the argument has {array.shape}."
         )
-    if wanted.dtype.kind not in ("biufc" if array.dtype.kind == "c" else "biuf"):
+    if kind_of(wanted.dtype) not in ("biufc" if array.dtype.kind == "c" else "biuf"):
         raise LabkitError(
             f"expect gives {name} elements of type {wanted.dtype}, but the argument is {array.dtype}."
         )
     wanted, kind = wanted.reshape(array.shape), array.dtype.newbyteorder("=")
     with np.errstate(all="ignore"):
         held = wanted.astype(kind)
-    lost = np.isfinite(wanted) & ~np.isfinite(held) if kind.kind in "fc" else held != wanted
+    lost = np.isfinite(wanted) & ~np.isfinite(held) if kind_of(kind) in "fc" else held != wanted
     if lost.any():
         at = np.argwhere(lost)[0].tolist()
         raise LabkitError(
             f"expect gives {name}{at} the value {wanted[tuple(at)]}, which {kind} cannot hold. Use a wider type "
             f"for {name}; or, if the kernel is meant to wrap or round, do so in expect with .astype."
         )
-    return wanted.astype(np.promote_types(wanted.dtype, kind)) if kind.kind in "fc" else held
+    return wanted.astype(np.promote_types(wanted.dtype, kind)) if kind_of(kind) in "fc" else held
 
 
 def _fitted_fields(name: str, wanted: Any, array: Any) -> Any:

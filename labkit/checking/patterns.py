@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from labkit.ir.dtypes import is_integer
+from labkit.ir.dtypes import is_half, is_integer
 
 Feature = Literal["extreme", "long sum", "pole"]  # a maximum or minimum; many terms; a division or the like
 POSITIVE, NEGATIVE = (f"{sign} values with extremes at the edges" for sign in ("positive", "negative"))
@@ -82,7 +82,7 @@ def _wide_range(data: PatternArray, rng: np.random.Generator, count: int) -> Any
         values = anywhere >> (rng.integers(0, limits.bits, count, kind) * rng.integers(0, 2, count, kind))
         ends = rng.choice(np.array([limits.min, limits.max], kind), count)
         return np.where(rng.random(count) < min(1 / 16, 0.25 / max(data.terms, 1)), ends, values)
-    reach = 5 if kind == np.float16 else 10
+    reach = 5 if is_half(kind) else 10
     sizes = np.exp2(rng.uniform(-reach, reach, count))
     if mentioned := [abs(c) for c in data.constants if c]:  # both sides of each, however large or small
         near = rng.random(count) < 0.25
@@ -116,7 +116,7 @@ def _large(sign: int) -> Callable[[PatternArray, np.random.Generator, int], Any]
 
 def _ranges(kind: np.dtype[Any]) -> list[tuple[float, float]]:
     """The magnitudes at the first edges, inside, at the last edges, and of the last element."""
-    scale = 1 / 16 if kind == np.float16 else 1
+    scale = 1 / 16 if is_half(kind) else 1
     return [(low * scale, high * scale) for low, high in ((1, 4), (8, 16), (32, 64), (70, 80))]
 
 

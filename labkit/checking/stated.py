@@ -14,7 +14,7 @@ from labkit.checking import untraced
 from labkit.checking.fitting import fitted
 from labkit.checking.verifying import call_by_name
 from labkit.errors import LabkitError, choices
-from labkit.ir.dtypes import is_float
+from labkit.ir.dtypes import is_float, kind_of
 from labkit.runtime.comparison import is_uniform
 from labkit.runtime.stopping import check_stop
 
@@ -40,7 +40,7 @@ class StatedResults:
         self.repeatable = callable(expect) and time.process_time() - started < _QUICK_SECONDS
         self.ignored = [name for name, given in stated.items() if given is None]
         self.wanted = self._fit(stated)
-        floats = {name: values[name] for name in self.arrays if values[name].dtype.kind in "fc"}
+        floats = {name: values[name] for name in self.arrays if kind_of(values[name].dtype) in "fc"}
         self.inexact = {name: array for name, array in floats.items() if name not in outputs and array.any()}
         self.inputs = {name: array for name, array in self.inexact.items() if is_float(array.dtype)}
 
@@ -79,7 +79,7 @@ class StatedResults:
                 found = self._fit(self._call({**self.values, **changes})) if self.repeatable else {}
         except Exception:  # it is the user's code, and was written for the user's inputs
             return {}
-        return {name: wanted for name, wanted in found.items() if wanted.dtype.kind in "fc"}
+        return {name: wanted for name, wanted in found.items() if kind_of(wanted.dtype) in "fc"}
 
     def takes_everything(self) -> bool:
         """An argument that `expect` does not take may have been worked out from one that it does."""
@@ -93,4 +93,6 @@ class StatedResults:
 
     def long_sums(self) -> dict[str, Any]:
         inputs = list(self.inputs.values())
-        return {n: w for n, w in self.wanted.items() if w.dtype.kind in "fc" and untraced.terms_of(inputs, w)}
+        return {
+            n: w for n, w in self.wanted.items() if kind_of(w.dtype) in "fc" and untraced.terms_of(inputs, w)
+        }

@@ -11,7 +11,7 @@ import numpy as np
 
 from labkit.checking.accuracy import grid, is_exact
 from labkit.checking.doubts import finite_magnitudes, magnitudes, typical
-from labkit.ir.dtypes import dtype_info, is_float
+from labkit.ir.dtypes import dtype_info, float_limits, is_float, is_half
 
 _ULPS, _HALF_ULPS = 512, 4
 _LEAST_TERMS = 64  # with this many input elements to a result, it may well be a long sum
@@ -22,9 +22,9 @@ Results = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # from the arguments
 
 def near(values: Any, dtype: Any) -> Any:
     """A few hundred ulps of `dtype`, of each value plus a typical one."""
-    limits = np.finfo(dtype)
+    limits = float_limits(dtype)
     share = (_HALF_ULPS if limits.bits == 16 else _ULPS) * float(limits.eps)
-    return share * (finite_magnitudes(values) + typical(values)) + limits.tiny
+    return share * (finite_magnitudes(values) + typical(values)) + float(limits.tiny)
 
 
 def terms_of(inputs: Sequence[Any], results: Any) -> int:
@@ -91,7 +91,7 @@ def _lost(terms: Any, count: int, dtype: Any) -> float:
 def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> Any:
     """What adding the inputs up may lose, measured by doing so. `spread` is from `sensitivity`, or None."""
     count = terms_of(inputs, wanted)
-    working = np.promote_types(np.finfo(dtype).dtype, np.float32)
+    working = np.promote_types(float_limits(dtype).dtype, np.float32)
     eps, sizes = dtype_info(working).eps, finite_magnitudes(wanted)
     share, lost, total = 0.0, 0.0, wanted.sum(dtype=np.complex128)
     usual = typical(wanted)
@@ -116,7 +116,7 @@ def of_long_sum(inputs: Sequence[Any], wanted: Any, dtype: Any, spread: Any) -> 
 def exact_step(inputs: Sequence[Any], wanted: Any, dtype: Any) -> float | None:
     """If the results plainly share out a long sum that rounds nothing in any order: the least term it could lose."""
     count = terms_of(inputs, wanted)
-    if not count or not is_float(dtype) or not is_float(wanted.dtype) or np.dtype(dtype) == np.float16:
+    if not count or not is_float(dtype) or not is_float(wanted.dtype) or is_half(dtype):
         return None
     if not all(is_exact(64 * np.abs(a.flat[:64]).max(), grid(a.flat[:64]).min(), a.dtype) for a in inputs):
         return None

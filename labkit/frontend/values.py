@@ -17,11 +17,11 @@ from labkit.ir import algebra as alg
 from labkit.ir import dtypes
 from labkit.ir.dtypes import INDEX, is_complex, is_float
 from labkit.ir.expr import Const, Expr, Op, const
-from labkit.ir.operations import COMPARISONS, NUMPY
+from labkit.ir.operations import BEYOND_NUMPY, COMPARISONS, NUMPY, typed_as
 from labkit.ir.printer import show
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
-UFUNCS = (*NUMPY, *_MIRRORED)
+UFUNCS = (*(op for op in NUMPY if op not in BEYOND_NUMPY), *_MIRRORED)
 TABLES = "To index an array or a list by a loop or an element, make it a table: lk.constant(name, array)."
 
 
@@ -65,7 +65,7 @@ class Symbolic:
         return other // self, other % self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__" or options or ufunc.__name__ not in UFUNCS:
+        if method != "__call__" or options or ufunc.__name__ not in (*UFUNCS, "erf"):  # scipy's
             raise LabkitError(
                 f"this use of np.{ufunc.__name__} cannot be compiled. Plain calls of these can: "
                 f"{', '.join(UFUNCS)}."
@@ -99,6 +99,20 @@ class Value(Symbolic):
     def astype(self, dtype: Any) -> Value:
         return Value(convert(Value(strong(self)), dtypes.named(dtype)))
 
+    def view(self, dtype: Any) -> Value:
+        """numpy's, for a type of the same size: the same bits."""
+        node, name = strong(self), dtypes.named(dtype)
+        if node.dtype == name:
+            return Value(node)
+        _check_view(node.dtype, name)
+        if not (is_float(node.dtype) or is_float(name)):
+            return self.astype(name)
+        # No literal spells the payload of a NaN, so a constant is left as an integer.
+        if isinstance(node, Const) and is_float(node.dtype):
+            bits = f"uint{8 * dtypes.itemsize(name)}"
+            return Value(Const(node.value.view(bits), bits)).view(name)
+        return Value(Op("view", (node,), name))
+
     def __eq__(self, other: object) -> Value:  # type: ignore[override]
         return _operator("equal")(self, other)
 
@@ -122,6 +136,23 @@ class Value(Symbolic):
 
     def __repr__(self) -> str:
         return show(self._node)
+
+
+def _check_view(source: str, dtype: str) -> None:
+    size = dtypes.itemsize(source)
+    if is_complex(source) or is_complex(dtype):
+        raise LabkitError(
+            "complex elements can be moved but not viewed. View the array with numpy, outside the kernel."
+        )
+    if dtype == "bool":
+        raise LabkitError(f"a bool holds only 0 or 1, so {source} cannot be viewed as one. Use `!= 0`.")
+    if dtypes.itemsize(dtype) != size:
+        alike = [n for n in dtypes.NAMES if dtypes.itemsize(n) == size and dtypes.kind_of(n) in "iuf"]
+        raise LabkitError(
+            f"view keeps an element's bits, but {source} has {8 * size} and {dtype} has "
+            f"{8 * dtypes.itemsize(dtype)}. View it as one of {', '.join(n for n in alike if n != source)}, or "
+            f"convert its value with .astype('{dtype}')."
+        )
 
 
 def is_whole(x: Any) -> bool:
@@ -219,11 +250,26 @@ def _kind(x: Value) -> Any:
     return x.dtype
 
 
+def _standing_in(values: Sequence[Value]) -> tuple[list[Any], dict[str, str]]:
+    """The types to ask numpy about, and what those of its answer stand for.
+
+    bfloat16 is promoted as float16 is, and the two together give float32. That is ml_dtypes' rule, but with
+    some versions of it and of numpy, a Python float would widen bfloat16.
+    """
+    names = {value._node.dtype for value in values}
+    if "bfloat16" not in names:
+        return [*map(_kind, values)], {}
+    stand_in = np.dtype("float32" if "float16" in names else "float16")
+    return [stand_in if v._node.dtype == "bfloat16" else _kind(v) for v in values], {"float16": "bfloat16"}
+
+
 def common_type(*values: Value) -> tuple[str, bool]:
     """The type that the values promote to, and whether it is weak."""
     if all(value._weak for value in values):
         return max((value._node.dtype for value in values), key=_weak_rank), True
-    return str(np.result_type(*(_kind(v)(0) if v._weak else v.dtype for v in values)).name), False
+    kinds, meant = _standing_in(values)
+    name = np.result_type(*(kind(0) if v._weak else kind for v, kind in zip(values, kinds, strict=True))).name
+    return meant.get(name, name), False
 
 
 def _weak_rank(dtype: str) -> tuple[int, bool]:
@@ -244,12 +290,13 @@ def operate(op: str, *operands: Any) -> Value:
     if op in COMPARISONS and all(value.dtype.kind in "iu" for value in values):
         return _compare_integers(op, *values)
     weak = all(value._weak for value in values)
+    asked, meant = ([value.dtype for value in values], {}) if weak else _standing_in(values)
     try:
-        signature = getattr(np, op).resolve_dtypes((*(v.dtype if weak else _kind(v) for v in values), None))
+        signature = typed_as(op).resolve_dtypes((*asked, None))
     except TypeError:
         kinds = " and ".join(str(value.dtype) for value in values)
         raise LabkitError(f"numpy has no {op} for {kinds}. Convert with .astype first.") from None
-    *inputs, result = (str(kind.name) for kind in signature)
+    *inputs, result = (meant.get(kind.name, kind.name) for kind in signature)
     if weak and dtypes.is_float(result) and any(node.dtype == "float32" for node in nodes):
         inputs, result = ["float32"] * len(inputs), "float32"  # Python's float, on a target without float64
     args = tuple(convert(value, dtype) for value, dtype in zip(values, inputs, strict=True))

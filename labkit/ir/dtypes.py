@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from labkit.errors import LabkitError, choices
@@ -15,8 +16,11 @@ INDEX = "index"
 
 NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
+
+# The 16-bit floats. A kernel holds them as their bits, and computes with them in float32.
+HALVES = ("float16", "bfloat16")
 
 # The type that carries an element of each size through a kernel that only moves it.
 CARRIERS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
@@ -36,6 +40,7 @@ def named(dtype: Any) -> str:
 @dataclass(frozen=True)
 class DType:
     storage: np.dtype[Any]
+    kind: str  # numpy's letter, but "f" for bfloat16, which to numpy is "V"
     compute: str  # the type that a device works it out in
     eps: float  # the relative spacing of its values; 0 if they are exact
 
@@ -44,8 +49,14 @@ class DType:
 def dtype_info(dtype: str | np.dtype[Any]) -> DType:
     """All that is known of a type. Its name stands for it in the IR, and in what is stored."""
     storage = np.dtype("int64" if dtype == INDEX else dtype)
-    compute = f"{storage.kind}4" if storage.kind in "iuf" and storage.itemsize < 4 else storage
-    return DType(storage, np.dtype(compute).name, float(np.finfo(storage).eps) if storage.kind in "fc" else 0)
+    kind = "f" if storage.type is ml_dtypes.bfloat16 else storage.kind
+    compute = np.dtype(f"{kind}4" if kind in "iuf" and storage.itemsize < 4 else storage).name
+    return DType(storage, kind, compute, float(float_limits(storage).eps) if kind in "fc" else 0)
+
+
+def float_limits(dtype: str | np.dtype[Any]) -> np.finfo[Any]:
+    """`np.finfo`, which does not know bfloat16 in every version of numpy."""
+    return ml_dtypes.finfo(np.dtype(dtype).type)
 
 
 def members(dtype: str) -> list[str]:
@@ -65,8 +76,16 @@ def itemsize(dtype: str) -> int:
     return dtype_info(dtype).storage.itemsize
 
 
+def kind_of(dtype: str | np.dtype[Any]) -> str:
+    return dtype_info(dtype).kind
+
+
 def is_float(dtype: str | np.dtype[Any]) -> bool:
-    return dtype_info(dtype).storage.kind == "f"
+    return dtype_info(dtype).kind == "f"
+
+
+def is_half(dtype: str | np.dtype[Any]) -> bool:
+    return is_float(dtype) and dtype_info(dtype).storage.itemsize == 2
 
 
 def is_complex(dtype: str) -> bool:

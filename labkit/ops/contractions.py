@@ -18,6 +18,7 @@ from labkit.frontend.expressions.reductions import axis, dot
 from labkit.frontend.expressions.shapes import broadcast, matching, same, simplified
 from labkit.frontend.expressions.tensors import Tensor, stage
 from labkit.frontend.values import Value
+from labkit.ir.dtypes import is_half
 from labkit.ir.evaluate import evaluate
 from labkit.ir.stmt import Requirement
 from labkit.ir.symbol import numbered
@@ -99,8 +100,11 @@ def _contraction(op: str, operands: Sequence[_Operand], kept: list[str], dtype: 
 
     def with_numpy(array: Any) -> Any:
         number = list(extents).index
-        parts = [(array(x).astype(dtype, copy=False), [*map(number, labels)]) for x, labels in operands]
-        return np.einsum(*itertools.chain(*parts), [*map(number, kept)], optimize=True)
+        known = "float32" if dtype == "bfloat16" else dtype  # numpy's einsum does not take bfloat16
+        parts = [(array(x).astype(known, copy=False), [*map(number, labels)]) for x, labels in operands]
+        return np.einsum(*itertools.chain(*parts), [*map(number, kept)], optimize=True).astype(
+            dtype, copy=False
+        )
 
     return Formula(op, [extents[label] for label in kept], element, kept, with_numpy, fits)
 
@@ -126,7 +130,7 @@ def einsum(subscripts: str, *operands: Tensor, name: Name | None = None) -> Tens
     """numpy's `einsum`, with a loop for each letter. Over two operands go in pairs, by the stages <name>_part."""
     waiting, result = _parsed(subscripts, operands)
     dtype = np.result_type(*(x.dtype for x in operands))
-    wide = np.dtype("float32") if dtype == np.float16 else dtype
+    wide = np.dtype("float32") if is_half(dtype) else dtype
     names = numbered(f"{name}_part")
     while len(waiting) > 2:
         (first, second), kept = _cheapest_pair(waiting, result)

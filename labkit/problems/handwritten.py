@@ -205,7 +205,7 @@ class Handwritten(Editable):
         arrays, scalars, local_bytes = [], [], 0
         for key, value in arguments.items():
             if is_array(value):
-                dtype = value.dtype.str if value.dtype.kind == "V" else dtypes.named(value.dtype)
+                dtype = value.dtype.str if dtypes.kind_of(value.dtype) == "V" else dtypes.named(value.dtype)
                 arrays.append(Array(key, dtype, value.shape, "inout"))
             elif isinstance(value, cl.LocalMemory):
                 size = whole(value.size, f"the bytes of {key}", 1, ScheduleError)
@@ -213,7 +213,7 @@ class Handwritten(Editable):
                 local_bytes += size
             else:  # its type stands until the parameter's is known
                 kind = np.dtype(getattr(value, "dtype", "float32" if isinstance(value, float) else "int32"))
-                name = kind.str if kind.kind == "V" else kind.name
+                name = kind.str if dtypes.kind_of(kind) == "V" else kind.name
                 scalars.append(Scalar(key, name, name, 0, kind.itemsize))
         return Program(
             target.language,

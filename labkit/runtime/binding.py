@@ -14,7 +14,7 @@ from labkit.backends.opencl import layouts
 from labkit.backends.opencl.signature import CompoundArgument, PointerArgument
 from labkit.backends.storage import is_native
 from labkit.errors import LabkitError, whole
-from labkit.ir.dtypes import is_signed, numpy_type
+from labkit.ir.dtypes import is_signed, kind_of, numpy_type
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Op, Param, find, walk
 from labkit.ir.printer import show_shape
@@ -44,7 +44,7 @@ def convert(scalar: Scalar, given: Any) -> Any:
             f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number."
         )
     rank = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
-    if rank.get(found.dtype.kind, 1 if isinstance(given, int) else 4) > rank.get(kind.kind, -1):
+    if rank.get(kind_of(found.dtype), 1 if isinstance(given, int) else 4) > rank.get(kind_of(kind), -1):
         raise LabkitError(
             f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype."
         )
@@ -102,7 +102,7 @@ def check_array(array: Array, given: Any) -> None:
     if given.dtype.hasobject or (hasattr(given, "base_data") and not is_native(given.dtype)):
         raise LabkitError(f"{array.name} is {given.dtype}, which a device cannot read. Convert it.")
     if array.dtype not in (given.dtype.name, given.dtype.str):
-        if given.dtype.kind == "V" or np.dtype(array.dtype).kind == "V":
+        if "V" in (kind_of(given.dtype), kind_of(array.dtype)):
             raise LabkitError(
                 f"{array.name} is {given.dtype}, but the kernel was made for another dtype. Pass an array "
                 "like the one that it was given."

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.ir.dtypes import is_float
+from labkit.ir.dtypes import float_limits, is_float, kind_of
 from labkit.runtime.cases import Expected
 
 GUARD_BYTES = 16384
@@ -24,7 +24,7 @@ def poison(shape: tuple[int, ...], dtype: Any, pattern: int) -> Any:
     """
     kind = np.dtype(dtype)
     element = np.full(kind.itemsize, (0xA5, 0x5A)[pattern], np.uint8)
-    if kind.kind in "fc" and pattern == 0:
+    if kind_of(kind) in "fc" and pattern == 0:
         element[:] = 0xFF
     return np.broadcast_to(element.view(kind).reshape(()), shape)
 
@@ -52,7 +52,7 @@ def guard_bands(name: str, dtype: str, pattern: int) -> Any:
     kind = np.dtype(dtype)
     if kind.kind in "biu":
         return rng.integers(1, 256, (2, GUARD_BYTES), np.uint8)
-    real = np.finfo(kind if kind.kind in "fc" else np.float32)
+    real = float_limits(kind if kind_of(kind) in "fc" else "float32")
     shape = (2, 8 * GUARD_BYTES // real.bits)
     values = rng.uniform(0.5, 1, shape) * rng.choice([-1, 1], shape)
     return (values * (float(real.max) / 256 if pattern else 2)).astype(real.dtype).view(np.uint8)

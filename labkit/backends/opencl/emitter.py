@@ -10,20 +10,21 @@ import numpy as np
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.lines import INDENT, WIDTH
 from labkit.backends.names import Symbols
+from labkit.backends.opencl import floats
 from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS, INLINE_ON_POCL
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, is_float, itemsize
+from labkit.ir.dtypes import HALVES, INDEX, is_float, itemsize
 from labkit.ir.effects import STATUS
 from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
-from labkit.ir.operations import WRAPPING
+from labkit.ir.operations import ON_HALVES, WRAPPING
 from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
 from labkit.ir.target import Target
 
-# float16 is held as its bits, which needs no extension; 16-byte elements are only ever moved.
+# A 16-bit float is held as its bits, which needs no extension; 16-byte elements are only ever moved.
 TYPES = {
     "bool": "bool",
-    "float16": "ushort",
+    **dict.fromkeys(HALVES, "ushort"),
     "float32": "float",
     "float64": "double",
     "complex128": "uint4",
@@ -40,7 +41,7 @@ def _choice(*parts: Text) -> Text:
 
 
 class OpenCLEmitter(Emitter):
-    helpers = HELPERS
+    helpers = HELPERS | floats.FLOAT_HELPERS
 
     def __init__(self, module: st.Module, target: Target) -> None:
         super().__init__(module, target)
@@ -50,8 +51,8 @@ class OpenCLEmitter(Emitter):
         self.extensions: dict[str, str] = {}  # those in use, each with what it needs declared
         self.builtins: dict[str, str] = {}  # the functions in use that Clang has a built-in for
         # No initializer may hold NAN, so a table with one is kept as its bits.
-        floats = (table for table in self.tables if table.dtype in ("float32", "float64"))
-        self.as_bits = {table for table in floats if not np.isfinite(self.tables[table]).all()}
+        spelled = (table for table in self.tables if table.dtype in ("float32", "float64"))
+        self.as_bits = {table for table in spelled if not np.isfinite(self.tables[table]).all()}
 
     def options(self) -> tuple[str, ...]:
         exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
@@ -85,7 +86,7 @@ class OpenCLEmitter(Emitter):
             return str(bool(value)).lower(), ATOM
         if dtype == "complex128":
             return call("(uint4)", *(f"{word}u" for word in np.array([value]).view("uint32")))[0], UNARY
-        if dtype == "float16":
+        if dtype in HALVES:
             return f"(ushort)0x{value.view('uint16'):04x}", UNARY
         if is_float(dtype) and not np.isfinite(value):
             name = "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
@@ -172,6 +173,13 @@ class OpenCLEmitter(Emitter):
             return f"{wrap(vector, ATOM)}.s{number.value:x}", ATOM
         return f"(({TYPES[dtype]} *)&{vector[0]})[{text[0]}]", ATOM
 
+    def converter(self, dtype: str, lanes: int) -> str:
+        kind = self.type(dtype, lanes)
+        if lanes == 1:
+            return f"({kind})"
+        self.builtins[f"convert_{kind}"] = f"__builtin_convertvector(x, {kind})"
+        return f"convert_{kind}"
+
     def special(self, node: Op, args: list[Text]) -> Text | None:
         kind = self.type(node.dtype, node.lanes)
         match node.op:
@@ -183,8 +191,7 @@ class OpenCLEmitter(Emitter):
                 # NVIDIA's driver extends the sign when it shifts what convert_long makes of a uint.
                 return call(f"convert_{kind}", call(f"convert_u{kind}", args[0]))
             case "cast" if node.lanes > 1:
-                self.builtins[f"convert_{kind}"] = f"__builtin_convertvector(x, {kind})"
-                return call(f"convert_{kind}", args[0])
+                return call(self.converter(node.dtype, node.lanes), args[0])
             case "cast" if kind == self.type(node.args[0].dtype) == "int":
                 return args[0]
             case "cast":
@@ -195,9 +202,16 @@ class OpenCLEmitter(Emitter):
                 return self.lane(args[0], node.args[1], args[1], node.dtype)
             case "lane":
                 return call(self.helper("lane_of"), *args)
-            case "from_half" | "to_half" | "exactly_half":
-                key = "from_half" if node.op == "from_half" else "to_half"
-                return call(self.helper(key, lanes=node.lanes, n=node.lanes if node.lanes > 1 else ""), *args)
+            case "view":
+                return (
+                    args[0]
+                    if kind == self.type(node.args[0].dtype, node.lanes)
+                    else call(f"as_{kind}", *args)
+                )
+            case op if op in ON_HALVES:
+                return floats.half(self, node, args[0], self.converter)
+            case "erf":
+                return floats.erf(self, node, args[0])
             case "contracted":
                 return call(self.helper("add_product", node.dtype, node.lanes), *args)
             case op if op in WRAPPING:

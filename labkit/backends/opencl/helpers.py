@@ -46,12 +46,6 @@ $type $name($type a, $type b, $type sum) {
     #pragma OPENCL FP_CONTRACT ON
     return a * b + sum;
 }""",
-    "from_half": """
-// float16 is held as its bits, which needs no extension.
-$type $name(ushort$n bits) { return vload_half$n(0, (const half *)&bits); }""",
-    "to_half": """
-// Rounds to float16, and gives its bits.
-ushort$n $name($type x) { ushort$n bits; vstore_half$n(x, 0, (half *)&bits); return bits; }""",
     "lane_of": """
 // A lane of a texel that only run time knows.
 float $name(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; }""",

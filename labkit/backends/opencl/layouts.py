@@ -13,7 +13,7 @@ import numpy as np
 
 from labkit.backends.opencl.declarations import Parameter
 from labkit.errors import LabkitError
-from labkit.ir.dtypes import is_float
+from labkit.ir.dtypes import is_float, kind_of
 
 DType = np.dtype[Any]
 
@@ -59,7 +59,7 @@ def _reads(want: DType, have: DType) -> bool:
         offset + byte: (offset, number)
         for start in range(0, period, have.itemsize)
         for offset, number in _numbers(have, start)
-        if number.kind != "V"
+        if kind_of(number) != "V"
         for byte in range(number.itemsize)
     }
     for start in range(0, period, want.itemsize):
@@ -108,7 +108,7 @@ def check_elements(parameter: Parameter, name: str, have: DType, shape: tuple[in
         return
     nbytes = math.prod(shape) * have.itemsize
     packed_by_hand = have.itemsize == 1 and have.kind in "iu" and _is_struct(want)
-    read_as_bytes = have.kind == "V" and want.itemsize == 1
+    read_as_bytes = kind_of(have) == "V" and want.itemsize == 1
     needs = f"the parameter `{parameter}` needs"
     if not (packed_by_hand or read_as_bytes or _reads(want, have)):
         if want.base.names is None:

@@ -12,7 +12,7 @@ import numpy as np
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.vulkan.helpers import HELPERS
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, is_float, is_signed, itemsize
+from labkit.ir.dtypes import HALVES, INDEX, is_float, is_signed, itemsize
 from labkit.ir.effects import STATUS, atomics
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, wrap
@@ -22,13 +22,14 @@ from labkit.ir.target import Target
 TYPES = {
     INDEX: "i32",
     "bool": "bool",
-    "float16": "u32",
+    **dict.fromkeys(HALVES, "u32"),
     "float32": "f32",
     "float64": "f64",
     "complex128": "vec4<u32>",
 }
 TYPES |= {f"{u}int{bits}": f"{u or 'i'}{max(bits, 32)}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}
+_FUNCTIONS = {"absolute": "abs", "rint": "round", "rsqrt": "inverseSqrt"}
 _IDS = {axis: f"i32(group_id.{letter})" for axis, letter in zip(st.GROUP_AXES, "xyz", strict=True)}
 _IDS |= {axis: f"i32(local_id.{letter})" for axis, letter in zip(st.LOCAL_AXES, "xyz", strict=True)}
 
@@ -66,7 +67,7 @@ class WgslEmitter(Emitter):
             return str(bool(value)).lower(), ATOM
         if dtype == "complex128":
             return call("vec4<u32>", *(f"{word}u" for word in np.array([value]).view("uint32")))
-        if dtype == "float16":
+        if dtype in HALVES:
             return f"0x{value.view('uint16'):04x}u", ATOM
         if is_float(dtype) and not np.isfinite(value):
             made = call(self.helper("from_bits"), f"0x{np.float32(value).view('uint32'):08x}u")
@@ -194,12 +195,30 @@ class WgslEmitter(Emitter):
                 return call(kind, *args)
             case "lane":
                 return f"{wrap(args[0], ATOM)}[{args[1][0]}]", ATOM
+            case "view":
+                return (
+                    args[0]
+                    if TYPES[node.dtype] == TYPES[node.args[0].dtype]
+                    else call(f"bitcast<{kind}>", *args)
+                )
+            case "from_half" if node.args[0].dtype == "bfloat16":
+                return call(
+                    self.helper("from_bfloat", lanes=node.lanes, bits=self.type("uint32", node.lanes)), *args
+                )
+            case "round_half" | "to_half" if node.dtype != "float16":
+                bits = self.type("uint32", node.lanes)
+                name = self.helper("round_bfloat", lanes=node.lanes, bits=bits)
+                if node.op == "to_half":
+                    name = self.helper("to_bfloat", lanes=node.lanes, bits=bits, rounded=name)
+                return call(name, *args)
+            case "erf" | "log1p" | "expm1":
+                return call(self.helper(f"{node.op}_of", lanes=node.lanes), *args)
             case "from_half":
                 return self.half("from_half", "unpack2x16float({}).x", node.lanes, args[0])
             case "to_half" | "exactly_half":
                 return self.half("to_half", "pack2x16float(vec2({}, 0.0))", node.lanes, args[0])
-            case "absolute":
-                return call("abs", *args)
+            case op if op in _FUNCTIONS:
+                return call(_FUNCTIONS[op], *args)
             case "log10":
                 return f"log({args[0][0]}) * {1 / np.log(10)}", MUL
             case "fmod":

@@ -1,5 +1,7 @@
 """The WGSL that a source carries for what the language lacks, or a driver gets wrong."""
 
+from labkit.backends import polynomials as poly
+
 HELPERS = {
     "maximum": """
 // numpy's maximum: NaN if either is.
@@ -17,6 +19,47 @@ fn $name(x: $bits) -> $type {
 fn $name(x: $type) -> $bits {
     return $lanes_of_x;
 }""",
+    "from_bfloat": """
+// bfloat16 is held as its bits, which are the upper half of a float's.
+fn $name(x: $bits) -> $type { return bitcast<$type>(x << $bits(16)); }""",
+    "round_bfloat": """
+// The nearest float that bfloat16 holds. Ties go to the even one, and NaN stays NaN.
+fn $name(x: $type) -> $type {
+    let bits = bitcast<$bits>(x);
+    let rounded = bits + 0x7fffu + ((bits >> $bits(16)) & $bits(1));
+    let is_nan = (bits & $bits(0x7fffffff)) > $bits(0x7f800000);
+    return bitcast<$type>(select(rounded, bits | $bits(0x400000), is_nan) & $bits(0xffff0000u));
+}""",
+    "to_bfloat": """
+// Rounds to bfloat16, and gives its bits.
+fn $name(x: $type) -> $bits { return bitcast<$bits>($rounded(x)) >> $bits(16); }""",
+    "erf_of": f"""
+// WGSL has no erf. This is a ratio of polynomials.
+fn $name(x: $type) -> $type {{
+    let near = clamp(x, $type(-8), $type(8));
+    let s = min(near * near, $type({poly.literal(poly.ERF_REACH)}));
+    var above = $type({poly.literal(poly.ERF_ABOVE[-1])});
+    var below = $type({poly.literal(poly.ERF_BELOW[-1])});
+    {poly.horner("above", "s", poly.ERF_ABOVE)}
+    {poly.horner("below", "s", poly.ERF_BELOW)}
+    return clamp(near * above / below, $type(-1), $type(1));
+}}""",
+    "log1p_of": f"""
+// WGSL has no log1p, and its log is rough near 1. There, this is the series of 2 atanh(x / (2 + x)).
+fn $name(x: $type) -> $type {{
+    let t = x / (1 + 0.5 * x);
+    let s = t * t;
+    var series = $type({poly.literal(poly.ATANH[-1])});
+    {poly.horner("series", "s", poly.ATANH)}
+    return select(log(1 + x), t * series, abs(x - 0.25) <= $type(0.75));
+}}""",
+    "expm1_of": f"""
+// WGSL has no expm1. Near 0, where exp(x) - 1 would cancel, this is its series.
+fn $name(x: $type) -> $type {{
+    var series = $type({poly.literal(poly.EXPM1[-1])});
+    {poly.horner("series", "x", poly.EXPM1)}
+    return select(exp(x) - 1, x * series, abs(x) <= $type(0.5));
+}}""",
     "at_run_time": """
 // WGSL works out an operation on constants itself, and rejects one that wraps or is not finite.
 fn $name(x: $type) -> $type { return x; }""",

@@ -21,7 +21,7 @@ def _stored(dtype: str, module: st.Module, target: Target) -> str:
         return "int64" if module.wide else "int32"
     if itemsize(dtype) >= target.language.narrowest_bytes:
         return dtype
-    return "uint32" if is_float(dtype) else dtype_info(dtype).compute  # float16 travels as its bits
+    return "uint32" if is_float(dtype) else dtype_info(dtype).compute  # a 16-bit float travels as its bits
 
 
 def _rounded_up(count: int, unit: int) -> int:

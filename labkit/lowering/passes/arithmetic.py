@@ -1,6 +1,6 @@
 """Spells out numpy's arithmetic in operations that C and WGSL define.
 
-Signed integers wrap, narrow ones are computed in 32 bits, float16 is computed in float32 and
+Signed integers wrap, narrow ones are computed in 32 bits, 16-bit floats are computed in float32 and
 rounded after each operation, and bools are stored as bytes.
 """
 
@@ -11,14 +11,14 @@ import numpy as np
 
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, dtype_info, is_float, is_signed, itemsize, numpy_type
+from labkit.ir.dtypes import HALVES, INDEX, dtype_info, is_float, is_signed, itemsize, numpy_type
 from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
-from labkit.ir.operations import COMPARISONS, WRAPPING
+from labkit.ir.operations import COMPARISONS, ON_HALVES, WRAPPING
 from labkit.ir.target import Target
 from labkit.lowering.helpers import helper
 
 SMALL_POWERS = (0.5, 1, 1.5, 2, 3, 4)
-_AS_THEY_ARE = ("where", "checked", "required", "shuffle_xor")
+_AS_THEY_ARE = ("where", "checked", "required", "shuffle_xor", *ON_HALVES)
 _WRAPPING = {plain: op for op, plain in WRAPPING.items()}
 _ON_BOOLS = {"add": "bitwise_or", "accumulate": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and", "bitwise_xor": "not_equal"}
@@ -31,9 +31,11 @@ def convert(e: Expr, dtype: str) -> Expr:
     if isinstance(e, Const):
         with np.errstate(all="ignore"):
             return const(np.asarray(e.value).astype(numpy_type(dtype)), dtype)
-    if source == "float16":
+    if source == "bfloat16" and is_op(e, "to_half"):
+        return convert(Op("round_half", e.args, "float32"), dtype)
+    if source in HALVES:
         return convert(e.args[0] if is_op(e, "exactly_half") else Op("from_half", (e,), "float32"), dtype)
-    if dtype == "float16":
+    if dtype in HALVES:
         return Op("to_half", (convert(e, "float32"),), dtype)
     if dtype == "bool":
         return alg.compare("not_equal", e, const(0, source))
@@ -42,6 +44,13 @@ def convert(e: Expr, dtype: str) -> Expr:
     if is_float(source) and not is_float(dtype) and itemsize(dtype) < 4:
         e = Op("cast", (e,), "int32")
     return Op("cast", (e,), dtype)
+
+
+def _view(e: Expr, dtype: str) -> Expr:
+    """A language may hold int16 widened by its sign, so it goes by way of uint16."""
+    if e.dtype == "int16":
+        e = convert(e, "uint16")
+    return convert(Op("view", (e,), "uint16" if dtype == "int16" else dtype), dtype)
 
 
 def _small_power(base: Expr, exponent: float) -> Expr:
@@ -56,6 +65,13 @@ def _small_power(base: Expr, exponent: float) -> Expr:
     if exponent < 0:
         base = alg.apply("divide", const(1, base.dtype), base)
     return reduce(partial(alg.apply, "multiply"), [base] * int(count))
+
+
+def _inverse(divisor: Expr) -> Expr | None:
+    """A quotient of two bfloat16s is so far from a tie that a product with this rounds to the same one."""
+    if isinstance(divisor, Const) and 2.0**-120 < abs(divisor.value) < 2.0**120:
+        return const(1 / divisor.value, divisor.dtype)
+    return None
 
 
 class _Lowering:
@@ -73,8 +89,10 @@ class _Lowering:
         source = args[0].dtype
         if source == "bool":
             return self.on_bools(op, args)
-        if source == "float16":
+        if source in HALVES:
             wide = tuple(convert(a, "float32") for a in args)
+            if op == "divide" and source == "bfloat16" and (inverse := _inverse(wide[1])):
+                op, wide = "multiply", (wide[0], inverse)
             return convert(self.operation(op, wide, "bool" if dtype == "bool" else "float32"), dtype)
         if op in COMPARISONS:
             return Op(op, args, dtype)
@@ -144,7 +162,7 @@ class _Lowering:
             return Op("exactly_half", (value,), "float16") if is_half else convert(value, "bool")
         if isinstance(node, Param) and node.dtype == "bool":
             return convert(_passed(node), "bool")
-        if not isinstance(node, Op) or node.op in _AS_THEY_ARE or node.op.endswith("_half"):
+        if not isinstance(node, Op) or node.op in _AS_THEY_ARE:
             return node
         if node.op == "in_range":
             (inner,) = node.args
@@ -152,6 +170,8 @@ class _Lowering:
                 return inner
             negates = inner.op == "wrapping_subtract" and inner.args[0] is const(0, inner.dtype)
             return alg.apply("negative" if negates else WRAPPING[inner.op], *inner.args[negates:])
+        if node.op == "view":
+            return _view(node.args[0], node.dtype)
         if node.op == "cast":
             return convert(node.args[0], node.dtype)
         return node if node.args[0].dtype == INDEX else self.operation(node.op, node.args, node.dtype)
