@@ -56,7 +56,7 @@ def dtype_info(dtype: str | np.dtype[Any]) -> DType:
 
 def float_limits(dtype: str | np.dtype[Any]) -> np.finfo[Any]:
     """`np.finfo`, which does not know bfloat16 in every version of numpy."""
-    return ml_dtypes.finfo(np.dtype(dtype).type)
+    return ml_dtypes.finfo(np.dtype(dtype).type)  # type: ignore[no-untyped-call]
 
 
 def members(dtype: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Operators that compute: products, reductions, softmax, convolution and blur."""
+"""Operators that compute: products, reductions, softmax and blur."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from labkit.arguments import Name, at_least, checked
 from labkit.errors import LabkitError
 from labkit.frontend.expressions import reductions, tensors
 from labkit.frontend.expressions.functions import exp
-from labkit.frontend.expressions.reductions import AxisNumbers, dot
+from labkit.frontend.expressions.reductions import AxisNumbers
 from labkit.frontend.expressions.shapes import axis_of, same
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, maximum, minimum
 from labkit.ir.dtypes import is_float
-from labkit.ops import movement
-from labkit.ops.images import Layout, LayoutName, window_positions
-from labkit.ops.shapes import Margins, Window, margins, of_rank, pair, stage
+from labkit.ops.networks import conv2d as conv2d
+from labkit.ops.shapes import stage
 
 # Each tap of a blur is a term of the source.
 Radius = Annotated[int, at_least(0, 1024)]
@@ -76,39 +75,6 @@ def softmax(x: Tensor, axis: int = -1, *, name: Name | None = None) -> Tensor:
     )
     total = _reduction("softmax_sum", reductions.reduce_sum, powers, cut, False, name and f"{name}_sum")
     return stage("softmax", name, x.shape, lambda *at: (powers[at] / total[row(at)]).astype(x.dtype))
-
-
-@checked
-def conv2d(
-    x: Tensor,
-    w: Tensor,
-    stride: Window = 1,
-    pad: Margins = 0,
-    dilation: Window = 1,
-    layout: LayoutName = "NCHW",
-    *,
-    name: Name | None = None,
-) -> Tensor:
-    """ONNX's `Conv`, without groups or bias. Weights are (out, in, height, width) in either layout."""
-    way = Layout(layout)
-    batch, channels, *size = way.nchw(of_rank(x, "conv2d", 4).shape)
-    filters, depth, *kernel = of_rank(w, "conv2d", 4).shape
-    if not same(channels, depth):
-        raise LabkitError(
-            f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}. Weights are (out, "
-            "in, height, width)."
-        )
-    rows, columns = window_positions(tuple(size), tuple(kernel), stride, pad, dilation, "conv2d")
-    (sh, sw), (dh, dw) = pair(stride), pair(dilation)
-    above, beside = margins(pad)
-    if any(above + beside):
-        x = movement.pad(x, way.order((0, 0), (0, 0), above, beside), name=name and f"{name}_pad")
-    k, dy, dx = map(reductions.axis, ("k", "dy", "dx"), (depth, *kernel))
-
-    def element(n: Value, c: Value, h: Value, z: Value) -> Value:
-        return dot([x[way.order(n, k, h * sh + dy * dh, z * sw + dx * dw)], w[c, k, dy, dx]], [k, dy, dx])
-
-    return way.stage("conv2d", name, (batch, filters, rows, columns), element)
 
 
 @checked

@@ -164,6 +164,13 @@ def window_positions(
     return counts
 
 
+def windows_of(images: Any, kernel: tuple[int, ...], stride: Window, dilation: Window) -> Any:
+    """A view of NCHW `images` with the axes (n, c, row, column, dy, dx)."""
+    (sh, sw), (dh, dw) = pair(stride), pair(dilation)
+    spans = [(k - 1) * gap + 1 for k, gap in zip(kernel, (dh, dw), strict=True)]
+    return np.lib.stride_tricks.sliding_window_view(images, spans, (2, 3))[:, :, ::sh, ::sw, ::dh, ::dw]
+
+
 @checked
 def im2col(
     x: Tensor,
@@ -189,9 +196,7 @@ def im2col(
 
     def with_numpy(array: Any) -> Any:
         images = way.view(np.pad(array(x), way.order((0, 0), (0, 0), above, beside)))
-        dilated = (kh - 1) * dh + 1, (kw - 1) * dw + 1
-        windows = np.lib.stride_tricks.sliding_window_view(images, dilated, (2, 3))
-        moved = windows[:, :, ::sh, ::sw, ::dh, ::dw].transpose(0, 2, 3, *way.order(0, 1, 4, 5)[1:])
+        moved = windows_of(images, (kh, kw), stride, dilation).transpose(0, 2, 3, *way.order(0, 1, 4, 5)[1:])
         positions = moved.shape[1] * moved.shape[2]
         return np.ascontiguousarray(moved).reshape(len(moved), positions, images.shape[1] * kh * kw)
 
