@@ -18,7 +18,6 @@ from labkit.frontend.expressions.shapes import axis_of, matching, same, stretche
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, node_of, value_of
 from labkit.ir.dtypes import dtype_info, is_complex, is_float
-from labkit.ir.expr import identity
 from labkit.ir.stmt import Requirement
 from labkit.ops import movement
 from labkit.ops.images import Layout, LayoutName, window_positions, windows_of
@@ -91,6 +90,10 @@ def conv2d(
     return way.stage("conv2d", name, shape, element, with_numpy if groups > 1 else None)
 
 
+def _least(dtype: np.dtype[Any]) -> Any:
+    return -math.inf if is_float(dtype) else False if dtype.kind == "b" else np.iinfo(dtype).min
+
+
 @checked
 def max_pool(
     x: Tensor,
@@ -114,7 +117,7 @@ def max_pool(
         raise LabkitError(
             f"with pad={pad}, a window of max_pool would hold only padding. Pad by at most {tuple(most)}."
         )
-    x = _padded(x, way, pad, identity("maximum", x.dtype.name).value, name)
+    x = _padded(x, way, pad, _least(x.dtype), name)
     dy, dx = map(reductions.axis, ("dy", "dx"), sides)
 
     def element(n: Value, c: Value, h: Value, z: Value) -> Value:

@@ -22,7 +22,7 @@ $type $name(ushort$n bits) { return vload_half$n(0, (const half *)&bits); }""",
 ushort$n $name($type x) { ushort$n bits; vstore_half$n(x, 0, (half *)&bits); return bits; }""",
     "from_bfloat": """
 // bfloat16 is held as its bits, which are the upper half of a float's.
-$type $name(ushort$n bits) { $widen }""",
+$type $name(ushort$n bits) { return as_$type($widened); }""",
     "round_bfloat": """
 // The nearest float that bfloat16 holds. Ties go to the even one, and NaN stays NaN.
 $type $name($type x) {
@@ -82,11 +82,10 @@ def _bfloat_in_ptx(emitter: Emitter, op: str, lanes: int) -> str:
     n, x = (lanes, [f"x.s{lane:x}" for lane in range(lanes)]) if lanes > 1 else ("", ["x"])
     words = emitter.type("uint32", lanes // 2)
     if op == "from_half":
-        each = [f"words.s{word:x}" for word in range(lanes // 2)] if lanes > 2 else ["words"]
+        each = [f"as_{words}(bits)" + f".s{word:x}" * (lanes > 2) for word in range(lanes // 2)]
         halves = _listed([half for word in each for half in (f"{word} << 16", f"{word} & 0xffff0000u")])
-        widen = f"const {words} words = as_{words}(bits); return as_float{n}((uint{n})({halves}));"
-        widen = widen if lanes > 1 else "return as_float((uint)bits << 16);"
-        return emitter.helper("from_bfloat", lanes=lanes, n=n, widen=widen)
+        widened = f"(uint{n})({halves})" if lanes > 1 else "(uint)bits << 16"
+        return emitter.helper("from_bfloat", lanes=lanes, n=n, widened=widened)
     emitter.helper("bfloat_pair")
     if op == "round_half":
         each = [f"bfloat_pair(0, {lane})" for lane in x]
@@ -101,8 +100,8 @@ def _bfloat_in_ptx(emitter: Emitter, op: str, lanes: int) -> str:
 def _bfloat(emitter: Emitter, op: str, lanes: int, converter: Converter) -> str:
     n = lanes if lanes > 1 else ""
     if op == "from_half":
-        widen = f"return as_float{n}({converter('uint32', lanes)}(bits) << 16);"
-        return emitter.helper("from_bfloat", lanes=lanes, n=n, widen=widen)
+        widened = f"{converter('uint32', lanes)}(bits) << 16"
+        return emitter.helper("from_bfloat", lanes=lanes, n=n, widened=widened)
     rounded = emitter.helper("round_bfloat", lanes=lanes, n=n)
     if op == "round_half":
         return rounded

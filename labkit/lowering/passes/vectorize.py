@@ -4,13 +4,15 @@ What has no vector form (a strided read, a division) is done lane by lane and pa
 """
 
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, itemsize
+from labkit.ir.dtypes import HALVES, INDEX, itemsize
 from labkit.ir.expr import ZERO, Expr, Load, Name, Op, Var, const, is_op, walk
 from labkit.ir.operations import COMPARISONS, LANEWISE
 from labkit.ir.stmt import Block, For, Store
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
+from labkit.lowering.passes.alignment import is_aligned
 
 _MOST_UNROLLED = 16
 
@@ -136,12 +138,28 @@ def _lane_by_lane(loop: For) -> Block:
     return (For(lane, st.assign(loop.body, {loop.var.name: lane}), mode, loop.steps),)
 
 
+def _width(loop: For, target: Target) -> int:
+    """The lanes of one vector. A GPU works lane by lane, so there 16-bit floats count at their size in memory."""
+    values = (node for e in st.exprs(loop.body) for node in walk(e, lambda node: node.dtype != INDEX))
+    widest = max((itemsize(node.dtype) for node in values), default=4)
+    if target.gpu and widest == 4:
+        stepping = (at for at in effects.accesses(loop.body) if loop.var.name in at.vars)
+        moved = [at for at in stepping if at.buffer.scope != "private"]
+        if moved and all(at.dtype in HALVES for at in moved):
+            first = {loop.var.name: ZERO}
+            starts = (tuple(alg.substitute(index, first) for index in at.args) for at in moved)
+            whole = (
+                Load(at.buffer, start, target.vector_bytes // 2)
+                for at, start in zip(moved, starts, strict=True)
+            )
+            widest = 2 if all(map(is_aligned, whole)) else 4
+    return min(target.language.max_lanes, max(target.vector_bytes // widest, 4))
+
+
 def _lower(loop: For, target: Target) -> Block:
     var, start, out = loop.var, 0, list[st.Stmt]()
     total = int(var.extent.hi)
-    values = (node for e in st.exprs(loop.body) for node in walk(e, lambda node: node.dtype != INDEX))
-    widest = max((itemsize(node.dtype) for node in values), default=4)
-    width = min(target.language.max_lanes, max(target.vector_bytes // widest, 4))
+    width = _width(loop, target)
     while start < total:
         count = (total - start) // width
         if count:
