@@ -64,6 +64,7 @@ class Check:
     unjudged: tuple[str, ...] = ()
     review: Review | None = None
     reviewed: Mapping[str, Expected] = field(default_factory=dict)  # what `review` expects, for an export
+    review_with: Mapping[str, Any] = field(default_factory=dict)  # other arguments for the run that it sees
 
 
 @dataclass(eq=False)

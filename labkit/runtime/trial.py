@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -175,8 +176,10 @@ class Trial:
         """Runs the program on each set of inputs. This also warms the device up."""
         return replace(self._judge(), feedback=self.bench.built.feedback)
 
-    def results(self) -> dict[str, Any]:
-        """Every array that the program may write, after a run on the timed inputs."""
+    def results(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Every array that the program may write, after a run on the timed inputs with these changes."""
+        if changes:
+            return Trial(self.bench.on({**self.bench.data.values, **changes}), self.check).results({})
         self._load(self.check.sets[0], 0)
         self.bench.run()
         return {array.name: self.bench.read(array) for array in self._arrays if array.role != "input"}

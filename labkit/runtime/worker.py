@@ -130,6 +130,7 @@ class Worker:
         self._process: _Process | None = None
         self._stop: Any = None
         self._review: Review | None = None
+        self._review_with: dict[str, Any] = {}
         self._verdict = Measurement("unchecked")
         self.busy = threading.RLock()
         self.output = ""
@@ -224,6 +225,7 @@ class Worker:
         child, key = self.start(), f"{device} {case.variant}"
         self.output = ""
         self._review = case.check.review
+        self._review_with = dict(case.check.review_with)
         if key not in child.cases:
             loaded = (key, device, case.values, replace(case.check, review=None, reviewed={}))
             if failure := self.ask("load", loaded, BUILD_TIMEOUT):
@@ -237,8 +239,9 @@ class Worker:
     def check(self, timeout: float) -> Measurement:
         verdict = self.ask("check", (), max(timeout, BUILD_TIMEOUT), timeout)
         if verdict.ok and self._review:
-            results = self.ask("results", (), BUILD_TIMEOUT, timeout)
+            results = self.ask("results", (self._review_with,), BUILD_TIMEOUT, timeout)
             verdict = results if isinstance(results, Measurement) else self._review(verdict, results)
+            self.output += verdict.output
         self._verdict = verdict
         return self._with_output(verdict)
 

@@ -384,7 +384,12 @@ class OpenCLEmitter(Emitter):
         self.line()
 
     def kernel(self, kernel: st.KernelFunction, scalars: list[str], rebuild: str) -> None:
-        params = [self.pointer(b, self.buffer_name(b), written, "restrict ") for b, written in kernel.arrays]
+        # With `restrict`, a compiler may keep an element in a register across a barrier.
+        fenced = any(isinstance(s, st.Barrier) and s.fences_global for s in st.statements(kernel.body))
+        params = [
+            self.pointer(b, self.buffer_name(b), written, "" if written and fenced else "restrict ")
+            for b, written in kernel.arrays
+        ]
         self.describe(kernel)
         if not (self.module.registers and self.target.ptx):  # NVIDIA ignores a register cap beside this
             self.line(f"__attribute__((reqd_work_group_size({', '.join(map(str, kernel.group_shape))})))")
@@ -407,7 +412,7 @@ class OpenCLEmitter(Emitter):
             self.typedef("Arguments", scalars)
             scalars = ["__constant Arguments *args"]
         kind = rebuild = ""
-        if self.module.struct:
+        if self.module.struct and any(function.takes_object for function in self.module.functions):
             kind, value = self.struct(self.module.struct, "self->", dict(self.module.kernels[0].arrays))
             rebuild = f"const {kind} self = {value};"
         self.in_function = True
