@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import Buffer, Load, Var, find
+from labkit.ir.expr import Buffer, Load, Var, find, is_op, walk
 from labkit.ir.target import Target
 from labkit.recipes import costs, reuse
 from labkit.recipes.base import StageSteps, stride_of
@@ -103,4 +103,24 @@ def repacked(s: Schedule, target: Target) -> Schedule:
             if reads and stride_of(large := max(reads, key=sizes.__getitem__), k.name) == 1:
                 for at in reads:
                     s = _moved_last(s, at, k) if 64 * sizes[at] <= sizes[large] and k.hi >= 64 else s
+    return s
+
+
+def in_groups(s: Schedule, target: Target) -> Schedule:
+    """Results that read at `c // 32` share their reads in runs of 32, as in a grouped convolution.
+
+    Where splitting such a loop shows a contraction, the outer part becomes its batch.
+    """
+    least = 8 if target.gpu else 16  # a shorter run does not pay for filling a tile
+    for stage in [stage for stage in s.plan.stages.values() if stage.definition.body.reduces]:
+        for node in walk(stage.definition.body):
+            if not (is_op(node, "floor_divide") and isinstance(axis := node.args[0], Var)):
+                continue
+            each = alg.fixed(node.args[1]) or 1
+            if each >= least and axis in stage.definition.axes and alg.multiple_of(axis.extent, each):
+                steps = StageSteps(s, stage.name)
+                steps.split(axis.name, each, f"{axis.name}_group", f"{axis.name}_rest")
+                if not reuse.contraction(stage) and reuse.contraction(steps.stage):
+                    s = steps.s
+                    break
     return s
