@@ -68,7 +68,7 @@ class PythonMeaning:
         elif is_float(values.dtype):
             coarsest = min(values.dtype, np.dtype(self.precision), key=lambda kind: kind.itemsize)
             tolerance = tolerance.astype(np.promote_types(values.dtype, np.float32))
-            slack = 1 if coarsest == np.float16 else self.slack
+            slack = 1 if dtypes.is_half(coarsest) else self.slack
             tolerance[written] = near(values[written], coarsest) * slack
         return Expected(values, tolerance)
 

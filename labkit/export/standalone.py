@@ -1,4 +1,4 @@
-"""Runs and checks the kernel in this folder. It needs only numpy and pyopencl.
+"""Runs and checks the kernel in this folder. It needs only numpy and pyopencl, and ml_dtypes for bfloat16.
 
     python run.py [part of a device's name]
 
@@ -47,6 +47,8 @@ def copy(queue: Any, to: Any, source: Any) -> None:
 def main() -> int:
     folder = Path(__file__).parent
     plan, data = json.loads((folder / "launch.json").read_text()), np.load(folder / "data.npz")
+    if any(array["dtype"] == "bfloat16" for array in plan["arrays"]):
+        import ml_dtypes  # noqa: F401  (it teaches numpy the name)
     devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     wanted = (sys.argv[1] if sys.argv[1:] else plan["device"]).lower()
     device = next((d for d in devices if wanted in d.name.lower()), None if sys.argv[1:] else devices[0])
@@ -84,6 +86,8 @@ def main() -> int:
     for number, array in enumerate(plan["arrays"]):
         if f"expected_{number}" in data:
             expected, verdict = data[f"expected_{number}"], "inconclusive" if plan["doubt"] else "correct"
+            if expected.dtype == "V2":  # as which an .npz holds bfloat16
+                expected = expected.view(array["dtype"])
             actual = np.empty(expected.shape, array["dtype"])
             if actual.size:
                 copy(queue, actual, values[array["name"]])

@@ -29,7 +29,7 @@ def _holds(array: Any, contents: Any) -> bool:
     if (array.shape, array.dtype.newbyteorder("=")) != (contents.shape, contents.dtype):
         return False
     word = next(f"u{size}" for size in (8, 4, 2, 1) if contents.nbytes % size == 0)
-    now = as_stored(array.get() if hasattr(array, "base_data") else array, contents.dtype.str)
+    now = as_stored(array.get() if hasattr(array, "base_data") else array, contents.dtype)
     return np.array_equal(*(side.reshape(-1).view("u1").view(word) for side in (now, contents)))
 
 

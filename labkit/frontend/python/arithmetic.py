@@ -14,7 +14,8 @@ from labkit.frontend.python.ints import Ranged, Span, span_of
 from labkit.frontend.python.kinds import Kind, Mixed, Number, as_kind, cases_of, converted, each, kind_of, mix
 from labkit.frontend.values import Value, convert, is_weak, node_of, value_of
 from labkit.ir import algebra as alg
-from labkit.ir.dtypes import INDEX, is_float, is_integer
+from labkit.ir import dtypes
+from labkit.ir.dtypes import HALVES, INDEX, is_float, is_integer
 from labkit.ir.expr import Const, Expr, Op, Var, const, walk
 from labkit.ir.operations import BITWISE, COMPARISONS, WRAPPING
 
@@ -98,7 +99,7 @@ class Arithmetic:
             return Ranged(converted(x, self.python_int), span_of(x))
         if isinstance(node, Const) and abs(node.value) < float("inf"):
             return value_of(int(node.value))
-        node = convert(x, "float32") if node.dtype == "float16" else node
+        node = convert(x, "float32") if node.dtype in HALVES else node
         return Ranged(ints.guarded(Op("cast", (node,), self.python_int), self.line), room)
 
     def to_float(self, x: Value) -> Value:
@@ -196,7 +197,7 @@ class Arithmetic:
 
 def _beside(x: Value, other: Value) -> Value:
     """A Python int in the type of the numpy scalar that it meets."""
-    takes = is_weak(x) and x.dtype.kind == "i" and not is_weak(other) and other.dtype.kind in "iuf"
+    takes = is_weak(x) and x.dtype.kind == "i" and not is_weak(other) and dtypes.kind_of(other.dtype) in "iuf"
     return Value(converted(x, other.dtype.name)) if takes else x
 
 

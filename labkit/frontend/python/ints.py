@@ -10,7 +10,7 @@ import numpy as np
 from labkit.frontend.values import Value, is_weak, node_of, operate
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.dtypes import INDEX, is_float, itemsize
+from labkit.ir.dtypes import INDEX, float_limits, is_float, itemsize
 from labkit.ir.effects import STATUS
 from labkit.ir.expr import Call, Const, Expr, Name, Op, const, is_op
 from labkit.ir.program import RAISES, TOO_LARGE
@@ -47,7 +47,7 @@ class Guard(Call):
 def limits(dtype: str) -> Span:
     """The run of whole numbers that a type holds exactly."""
     if is_float(dtype):
-        most = 2 ** (np.finfo(dtype).nmant + 1)
+        most = 2 ** (float_limits(dtype).nmant + 1)
         return -most, most
     return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
