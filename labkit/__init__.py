@@ -12,12 +12,45 @@ from labkit.api import build, explain, opencl, parallel_for, sanitize, source, t
 from labkit.course import exercise
 from labkit.errors import LabkitError, ScheduleError
 from labkit.frontend.expressions.functions import absolute as abs
-from labkit.frontend.expressions.functions import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
-from labkit.frontend.expressions.reductions import axis
+from labkit.frontend.expressions.functions import (
+    arctan2,
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    rint,
+    rsqrt,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from labkit.frontend.expressions.reductions import argmax, argmin, axis
 from labkit.frontend.expressions.reductions import reduce_max as max
 from labkit.frontend.expressions.reductions import reduce_min as min
 from labkit.frontend.expressions.reductions import reduce_sum as sum
+from labkit.frontend.expressions.reductions import reduce_with as reduce
 from labkit.frontend.expressions.tensors import compute, constant, scalar, size, tensor
+from labkit.frontend.python.groups import (
+    arrive,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    barrier,
+    group_id,
+    local,
+    local_id,
+    private,
+    wait,
+)
 from labkit.runtime.devices import devices
 from labkit.schedules import schedule
 from labkit.scheduling.knobs import knob
@@ -29,19 +62,37 @@ __all__ = [
     "LabkitError",
     "ScheduleError",
     "abs",
+    "arctan2",
+    "argmax",
+    "argmin",
+    "arrive",
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
     "axis",
+    "barrier",
     "build",
+    "ceil",
     "compare",
     "compute",
     "constant",
     "cos",
     "devices",
+    "erf",
     "exercise",
     "exp",
+    "exp2",
     "explain",
+    "expm1",
+    "floor",
+    "group_id",
     "knob",
     "lab",
+    "local",
+    "local_id",
     "log",
+    "log1p",
+    "log2",
     "max",
     "maximum",
     "min",
@@ -49,6 +100,10 @@ __all__ = [
     "opencl",
     "ops",
     "parallel_for",
+    "private",
+    "reduce",
+    "rint",
+    "rsqrt",
     "sanitize",
     "scalar",
     "schedule",
@@ -61,6 +116,7 @@ __all__ = [
     "tensor",
     "tune",
     "view",
+    "wait",
     "where",
 ]
 

@@ -91,7 +91,8 @@ class Schedule:
         """Puts these loops in this order, outermost first, in the places that they held."""
         stage, names = self._same_stage(loops, "reorder")
         legality.reorder(names)
-        return self._then(self._plan.with_loops(stage, stage.loops.reorder(names)), "reorder", *loops)
+        legality.reordered(stage, ordered := stage.loops.reorder(names))
+        return self._then(self._plan.with_loops(stage, ordered), "reorder", *loops)
 
     @checked_step
     def bind(self, loops: Mapping[Named, str] | None = None, /, **axes: str) -> Schedule:
@@ -113,11 +114,35 @@ class Schedule:
         return self._then(self._marked(loops, "unroll"), "unroll", *loops)
 
     @checked_step
-    def reduce_across(self, loop: Named, axis: str = "local.x") -> Schedule:
-        """Shares a reduction loop among work-items, whose results meet in local memory."""
+    def reduce_across(self, loop: Named, axis: str = "local.x", *, shuffle: bool = False) -> Schedule:
+        """Shares a reduction loop among work-items, whose results meet in local memory.
+
+        With `shuffle`, those of one sub-group swap theirs directly, where the target can.
+        """
         legality.reduce_across(*self._plan.find_loop(loop))
-        plan = self._bound(self._plan, loop, one_of(axis, LOCAL_AXES, "an axis of work-items"))
-        return self._then(plan, "reduce_across", loop, axis)
+        plan = self._bound(self._plan, loop, one_of(axis, LOCAL_AXES, "an axis of work-items"), shuffle)
+        return self._then(plan, "reduce_across", loop, axis, shuffle=shuffle or None)
+
+    @checked_step
+    def scan_across(self, loop: Named, axis: str = "local.x", *, shuffle: bool = False) -> Schedule:
+        """Shares a loop of a scan among work-items, as `reduce_across` does, or among groups ("group.x").
+
+        Groups wait for no other. The new stages "<stage>_partial" and "<stage>_carry" find where each starts.
+        """
+        (stage, name), plan = self._plan.find_loop(loop), self._plan
+        bound = one_of(axis, GROUP_AXES + LOCAL_AXES, "a hardware axis")
+        legality.scan_across(stage, name, bound)
+        plan = stages.scan_in_parts(plan, stage, name) if bound in GROUP_AXES else plan
+        plan = self._bound(plan, f"{stage.name}.{name}", bound, shuffle)
+        return self._then(plan, "scan_across", loop, axis, shuffle=shuffle or None)
+
+    @checked_step
+    def share_long(self, loop: Named, over: Positive) -> Schedule:
+        """Where the data gives a row more than `over` terms, all the items of its group share `loop` for it."""
+        stage, name = self._plan.find_loop(loop)
+        legality.share_long(stage, name)
+        loops = stage.loops.noting(name, {"shared_over": over, "steps": stage.loops[name].steps + self._now})
+        return self._then(self._plan.with_loops(stage, loops), "share_long", loop, over)
 
     @checked_step
     def partial(self, loop: Named) -> Schedule:
@@ -177,6 +202,7 @@ class Schedule:
     ) -> Schedule:
         """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards.
 
+        For a scatter, that is a copy of the whole result: the group's own if it is "local", or else the item's.
         With the scope "global", a texture's stage fills a buffer, which a later kernel packs into texels.
         """
         stage = self._stage(tensor)
@@ -322,10 +348,11 @@ class Schedule:
             plan = plan.with_loops(stage, stage.loops.mark(name, mode, self._now))
         return plan
 
-    def _bound(self, plan: Plan, loop: str, axis: Axis) -> Plan:
+    def _bound(self, plan: Plan, loop: str, axis: Axis, shuffle: bool = False) -> Plan:
         stage, name = plan.find_loop(loop)
         legality.mark(stage.loops, name, axis)
-        return plan.with_loops(stage, stage.loops.bind(name, axis, self._now))
+        loops = stage.loops.bind(name, axis, self._now)
+        return plan.with_loops(stage, loops.noting(name, {"shuffles": True}) if shuffle else loops)
 
     def _adding(self, *caches: Cache) -> Plan:
         for cache in caches:

@@ -85,9 +85,9 @@ def expression(rng, longer=0.4):
     return out, {"B": b}, (b * 2).min(0)
 
 
-def _split_a_reduction(rng, s, into):
+def _split_a_reduction(rng, s, into, kind="reduces"):
     stage = rng.choice(list(s.plan.stages.values()))
-    loop = f"{stage.name}.{rng.choice([x.name for x in stage.loops if x.reduces] or ['none'])}"
+    loop = f"{stage.name}.{rng.choice([x.name for x in stage.loops if getattr(x, kind)] or ['none'])}"
     s = s.split(loop, rng.choice([2, 3, 5, 8, 24, 64]), into=into)
     return s, [f"{stage.name}.{name}" for name in into]
 
@@ -119,7 +119,25 @@ def _hoist(rng, s):
 
 def _reduce_across(rng, s):
     s, (_, item) = _split_a_reduction(rng, s, ("turn", "item"))
-    return s.reduce_across(item, rng.choice(["local.x", "local.y"]))
+    return s.reduce_across(item, rng.choice(["local.x", "local.x", "local.y"]), shuffle=rng.random() < 0.5)
+
+
+def _scan_in_parts(rng, s):
+    s, (part, _) = _split_a_reduction(rng, s, ("part", "rest"), "scans")
+    return s.scan_across(part, rng.choice(["group.x", "group.y"]))
+
+
+def _scan_across(rng, s):
+    s, loops = _split_a_reduction(rng, s, ("turn", "item"), "scans")
+    axis = rng.choice(["local.x", "local.x", "local.y"])
+    return s.scan_across(rng.choice([*loops, loops[1]]), axis, shuffle=rng.random() < 0.5)
+
+
+def _share_long(rng, s):
+    """It needs rows that are bound."""
+    s = s.split("i", rng.choice([2, 3, 8]), into=("group", "row"))
+    s = s.bind(group="group.x", row=rng.choice(["local.x", "local.y", "local.y"]))
+    return s.share_long(rng.choice(s.loops()[2:] or ["none"]), rng.choice([1, 3, 10]))
 
 
 def _tensor_core(rng, s):
@@ -156,6 +174,7 @@ def _step(rng, s):
         lambda: s.unroll(loop),
         *[lambda: s.reduce_across(rng.choice(reducing or [loop]), rng.choice(["local.x", "local.y"]))] * 2,
         lambda: s.partial(loop),
+        lambda: s.scan_across(loop, axis, shuffle=rng.random() < 0.5),
         *[lambda: s.cache_read(tensor, scope, at=loop, vector=vector)] * 4,
         lambda: s.cache_read(access, scope, at=loop, vector=vector),
         lambda: s.cache_read(tensor, "global", vector=vector),
@@ -178,7 +197,13 @@ def scheduled(rng, outputs, target):
     s = lk.schedule(outputs)
     # Most of these are legal only on loops that no other step has touched.
     chances = {_tensor_core: 1, _partial: 0.55, _inline: 0.25, _hoist: 0.2, _repack: 0.15}
-    chances |= {_reduce_across: 0.25, _compute_at: 0.25}
+    chances |= {
+        _reduce_across: 0.25,
+        _compute_at: 0.25,
+        _scan_in_parts: 0.5,
+        _scan_across: 0.7,
+        _share_long: 0.6,
+    }
     first = [step for step, chance in chances.items() if rng.random() < chance]
     for step in (*first, *[_step] * rng.randrange(4, 30)):
         with contextlib.suppress(lk.ScheduleError):

@@ -12,9 +12,10 @@ from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import FALSE, INF, TRUE, Buffer, Call, Expr, Load, Op, Var, is_op
+from labkit.ir.operations import ON_HALVES
 from labkit.ir.symbol import Symbol, label_of
 
-_NO_ARITHMETIC = ("cast", "where", "broadcast", "pack", "lane", "from_half", "to_half", "exactly_half")
+_NO_ARITHMETIC = ("cast", "where", "broadcast", "pack", "lane", "view", *ON_HALVES)
 _MATRIX_LOADS = ("load_matrices", "load_matrices_transposed")
 _MATRIX_ROW = 8  # the elements that ldmatrix reads from the address that each lane gives
 _MATRIX_FLOPS = 2 * 16 * 8 * 16 // 32  # one lane's share of an m16n8k16 product

@@ -5,114 +5,37 @@ It works in pieces of a bounded size, and can be stopped between any two.
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from labkit.checking.arithmetic import Bounded, Piece, Plain, or_zero
-from labkit.checking.plan import ReferencePlan, factors_of, nodes_of, shrunk
+from labkit.checking.arithmetic import Bounded, Plain, or_zero
+from labkit.checking.folds import as_tuple, error_type, mapped, member
+from labkit.checking.pieces import Index, Linear, Loops, Shape, bounded, cuts_of, linear, view
+from labkit.checking.plan import HAS_LOOPS, ReferencePlan, nodes_of, shrunk, uncut
+from labkit.checking.reducing import Reducing
 from labkit.frontend.expressions.graph import Read
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import node_of
-from labkit.ir.dtypes import INDEX, numpy_type
-from labkit.ir.expr import Const, Expr, Op, Param, Reduce, Sum, Var
+from labkit.ir.dtypes import INDEX, is_tuple, members, numpy_type
+from labkit.ir.expr import Const, Expr, Name, Op, Param, Reduce, Sum, Var
+from labkit.ir.reducers import Scatter
 from labkit.runtime.stopping import STOP, Stopped
 
 _PIECE = 1 << 18  # points; small enough to stay in a cache
 _SHORT_AXIS = 8  # numpy is slow when its innermost loop is shorter
 _MOST_THREADS = 8
-Shape = tuple[int, ...]
 Samples = Mapping[Tensor, tuple[Any, ...]]  # for some outputs, the indices to compute along each axis
-
-
-@dataclass(frozen=True)
-class Linear:
-    """An index that is `first` plus a step along each of some axes, which count from -1, the last.
-
-    A read at such indices is a view, as a numpy user would write it.
-    """
-
-    first: int
-    steps: Mapping[int, int]
-
-    def plus(self, other: Linear, times: int) -> Linear:
-        steps = {n: self.steps.get(n, 0) + times * other.steps.get(n, 0) for n in {*self.steps, *other.steps}}
-        return Linear(self.first + times * other.first, steps)
-
-    def array(self, shape: Shape) -> Any:
-        along = (step * np.arange(shape[n]).reshape(-1, *[1] * (-1 - n)) for n, step in self.steps.items())
-        return np.asarray(sum(along, self.first), np.int64)
-
-
-Index = Linear | Bounded
-Loops = Mapping[str, Index]
-
-
-def _linear(node: Expr, args: Sequence[Index]) -> Linear | None:
-    """The value of an index expression, if it is linear in the loops."""
-    lines = [arg for arg in args if isinstance(arg, Linear)]
-    if node.dtype != INDEX or len(lines) < len(args):
-        return None
-    total = Linear(0, {})
-    match node:
-        case Sum():
-            for line, factor in zip(lines, node.factors, strict=True):
-                total = total.plus(line, factor)
-            return total.plus(Linear(node.offset, {}), 1)
-        case Op(op="add" | "subtract"):
-            return lines[0].plus(lines[1], 1 if node.op == "add" else -1)
-        case Op(op="multiply") if not (lines[0].steps and lines[1].steps):
-            line, constant = lines if lines[0].steps else lines[::-1]
-            return total.plus(line, constant.first)
-    return None
-
-
-def _view(data: Any, lines: Sequence[Linear], shape: Shape) -> Any:
-    """The elements at linear indices, without a copy; or None if one is out of range."""
-    extents, strides = [1] * len(shape), [0] * len(shape)
-    for line, extent, stride in zip(lines, data.shape, data.strides, strict=True):
-        reach = [step * (shape[n] - 1) for n, step in line.steps.items()]
-        lowest = line.first + sum(min(r, 0) for r in reach)
-        highest = line.first + sum(max(r, 0) for r in reach)
-        if lowest < 0 or highest >= extent:
-            return None
-        for n, step in line.steps.items():
-            extents[n] = shape[n]
-            strides[n] += step * stride
-    corner = data[(*(slice(line.first, None) for line in lines), ...)]
-    return np.lib.stride_tricks.as_strided(corner, extents, strides, writeable=False)
-
-
-def _bounded(x: Index, shape: Shape) -> Bounded:
-    return Bounded(x.array(shape)) if isinstance(x, Linear) else x
-
-
-def _mapped(x: Bounded, change: Callable[[Any], Any]) -> Bounded:
-    return Bounded(change(x.value), None if x.error is None else change(x.error))
-
-
-def _axes_of(x: Index) -> set[int]:
-    if isinstance(x, Linear):
-        return set(x.steps)
-    return {n for n in range(-x.value.ndim, 0) if x.value.shape[n] > 1}
-
-
-def _cuts(extents: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[range, ...]]:
-    axes = zip(extents, steps, strict=True)
-    return itertools.product(*([range(n, min(n + step, e)) for n in range(0, e, step)] for e, step in axes))
 
 
 @lru_cache(maxsize=4096)
 def _uses(root: Expr) -> Counter[Expr]:
-    return Counter(arg for node in nodes_of(root) if not isinstance(node, Reduce) for arg in node.args)
+    return Counter(arg for node in nodes_of(root) if not isinstance(node, HAS_LOOPS) for arg in node.args)
 
 
 class Evaluator:
@@ -125,6 +48,10 @@ class Evaluator:
         self._piece = piece
         self._stop: Callable[[], bool] = STOP.get()
         self._stored: dict[Tensor, Bounded] = {}
+
+    @property
+    def _reducing(self) -> Reducing:
+        return Reducing(self._plan, self._arithmetic, self._piece, self._expr)
 
     def outputs(
         self, samples: Samples, threads: bool = True, routines: bool = False
@@ -164,9 +91,10 @@ class Evaluator:
             return Bounded(np.empty(shape, stage.dtype))
         names = [axis.name for axis in stage._axes]
         lengths, spans = dict(zip(names, shape, strict=True)), self._plan.spans(body, {})
-        steps = shrunk(lengths, names, spans, self._piece)
-        if steps != lengths and shape[-1] < _SHORT_AXIS:
-            steps = shrunk(lengths | {names[-1]: 1}, names, spans, self._piece)
+        free = [name for name in names if name not in uncut(stage)]
+        steps = shrunk(lengths, free, spans, self._piece)
+        if steps != lengths and shape[-1] < _SHORT_AXIS and names[-1] in free:
+            steps = shrunk(lengths | {names[-1]: 1}, free, spans, self._piece)
 
         def part(cut: tuple[range, ...]) -> Bounded:
             loops: dict[str, Index] = {}
@@ -178,7 +106,7 @@ class Evaluator:
             with np.errstate(all="ignore"):
                 return self._expr(body, loops, tuple(map(len, cut)))
 
-        cuts = list(_cuts(shape, list(steps.values())))
+        cuts = list(cuts_of(shape, list(steps.values())))
         if len(cuts) == 1:
             made = part(cuts[0])
             own = made.value.shape == shape and made.value.flags.owndata
@@ -186,7 +114,7 @@ class Evaluator:
             return Bounded(value, None if made.error is None else np.broadcast_to(made.error, shape))
         values = np.empty(shape, stage.dtype)
         # The pages of `errors` cost nothing until they are written.
-        errors = np.zeros(shape, f"f{max(min(stage.dtype.itemsize, 8), 4)}")
+        errors = np.zeros(shape, error_type(stage.dtype))
 
         def fill(cut: tuple[range, ...]) -> bool:
             made, place = part(cut), tuple(slice(span.start, span.stop) for span in cut)
@@ -211,7 +139,7 @@ class Evaluator:
         uses = _uses(root)
         left = uses.copy()
         for node in nodes_of(root):
-            operands = () if isinstance(node, Reduce) else node.args
+            operands = () if isinstance(node, HAS_LOOPS) else node.args
             made = done[node] = self._node(node, [done[arg] for arg in operands], loops, shape)
             if uses[node] > 1 and isinstance(made, Bounded):
                 made.addends = None  # it is needed as it is, so it is no part of a longer sum
@@ -219,7 +147,7 @@ class Evaluator:
                 left[arg] -= 1
                 if not left[arg]:
                     del done[arg]
-        return _bounded(done[root], shape)
+        return bounded(done[root], shape)
 
     def _node(self, node: Expr, args: list[Index], loops: Loops, shape: Shape) -> Index:
         match node:
@@ -228,19 +156,36 @@ class Evaluator:
                 if node.dtype == INDEX:
                     return Linear(int(value), {})
                 return Bounded(np.asarray(value, numpy_type(node.dtype)))
-            case Var():
+            case Var() | Name():
                 return loops[node.name]
             case Read():
                 return self._read(node.tensor, args, shape)
             case Reduce():
-                return self._reduce(node, loops, shape)
-        if line := _linear(node, args):
+                return self._reducing.reduce(node, loops, shape)
+            case Scatter():
+                return self._reducing.scatter(node, loops, shape)
+        if line := linear(node, args):
             return line
-        operands = [_bounded(arg, shape) for arg in args]
+        operands = [bounded(arg, shape) for arg in args]
         if isinstance(node, Sum):
             terms = (arg.value * factor for arg, factor in zip(operands, node.factors, strict=True))
             return Bounded(np.asarray(sum(terms) + node.offset))
         assert isinstance(node, Op)
+        match node.op:
+            case "checked" | "required":  # the kernel reports a bad index
+                return mapped(operands[0 if node.op == "checked" else -1], np.int64)
+            case "member":
+                return member(operands[0], int(node.args[1].hi))
+            case "tuple":
+                return as_tuple(operands, node.dtype)
+            case "where" if is_tuple(node.dtype):
+                test, *sides = operands
+                choices = (Op("where", node.args, dtype) for dtype in members(node.dtype))
+                parts = [
+                    self._arithmetic.operate(x, [test, *(member(side, n) for side in sides)])
+                    for n, x in enumerate(choices)
+                ]
+                return as_tuple(parts, node.dtype)
         return self._arithmetic.operate(node, operands)
 
     def _read(self, tensor: Tensor, indices: list[Index], shape: Shape) -> Bounded:
@@ -249,10 +194,10 @@ class Evaluator:
             return Bounded(np.zeros((), tensor.dtype))
         lines = [index for index in indices if isinstance(index, Linear)]
         stand_in = np.broadcast_to(np.int8(0), extents)
-        linear = len(lines) == len(indices) and _view(stand_in, lines, shape) is not None
+        is_view = len(lines) == len(indices) and view(stand_in, lines, shape) is not None
         unsure = []
-        if not linear:  # an index is out of range only in a branch that `where` will discard
-            arrays = [_bounded(index, shape) for index in indices]
+        if not is_view:  # an index is out of range only in a branch that `where` will discard
+            arrays = [bounded(index, shape) for index in indices]
             unsure = [index.error > 0 for index in arrays if index.error is not None]
             axes = zip(arrays, extents, strict=True)
             at = tuple(np.clip(a.value.astype(np.int64), -n, n - 1) % n for a, n in axes)
@@ -260,37 +205,10 @@ class Evaluator:
         if tensor in self._plan.inlined:
             loops = {axis.name: index for axis, index in zip(tensor._axes, indices, strict=True)}
             made = self._expr(self._plan.bodies[tensor], loops, shape)
-        elif linear:
-            made = _mapped(self._stored[tensor], lambda data: _view(data, lines, shape))
+        elif is_view:
+            made = mapped(self._stored[tensor], lambda data: view(data, lines, shape))
         else:
-            made = _mapped(self._stored[tensor], lambda data: np.asarray(data[at]))
+            made = mapped(self._stored[tensor], lambda data: np.asarray(data[at]))
         for mask in unsure:
             made = Bounded(made.value, np.where(mask, np.inf, or_zero(made.error)))
         return made
-
-    def _reduce(self, node: Reduce, outer: Loops, shape: Shape) -> Bounded:
-        """Its axes go in front of the piece's own, so that what is already computed broadcasts along them."""
-        extents = [self._plan.extent(axis.extent) for axis in node.axes]
-        if 0 in extents:
-            return Bounded(np.zeros((), numpy_type(node.dtype)))
-        rank, factors = len(extents) + len(shape), factors_of(node)
-        places = {axis.name: n for n, axis in enumerate(node.axes, -rank)}
-        spans = [
-            (1, {n for name in f.vars for n in ([places[name]] if name in places else _axes_of(outer[name]))})
-            for f in factors
-        ]
-        steps = shrunk(dict(enumerate([*extents, *shape], -rank)), places.values(), spans, self._piece)
-        cuts = list(_cuts(extents, [steps[n] for n in places.values()]))
-
-        def piece(cut: tuple[range, ...]) -> Piece:
-            axes = zip(places.items(), cut, strict=True)
-            own = {name: Linear(span.start, {n: 1}) for (name, n), span in axes}
-            inner = (*map(len, cut), *shape)
-            made = (self._expr(factor, {**outer, **own}, inner) for factor in factors)
-            parts = [_mapped(part, lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)) for part in made]
-            spanned = np.broadcast_shapes(*(part.value.shape for part in parts))
-            repeats = math.prod(len(span) for span, n in zip(cut, spanned, strict=False) if n == 1)
-            return Piece(parts, len(cut), repeats)
-
-        only = [piece(cuts[0])] if len(cuts) == 1 else []
-        return self._arithmetic.reduce(node, math.prod(extents), lambda: only or map(piece, cuts))

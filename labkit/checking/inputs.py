@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -15,10 +15,13 @@ from labkit.analysis.work import flops
 from labkit.checking.plan import ReferencePlan
 from labkit.errors import LabkitError, choices
 from labkit.frontend.expressions.algorithm import Algorithm
-from labkit.ir.dtypes import INDEX, itemsize
+from labkit.frontend.expressions.ragged import NEED_A_TERM
+from labkit.ir import algebra as alg
+from labkit.ir.dtypes import INDEX, is_integer, itemsize
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Expr, Load, Param, Var, is_op, walk
+from labkit.ir.expr import Expr, Load, Op, Param, Reduce, Var, find, is_op, walk
 from labkit.ir.program import Array
+from labkit.ir.reducers import MOST_PASSES, ends_by_data, guard_and_term
 from labkit.ir.target import Target
 from labkit.lowering.limits import check_array
 from labkit.runtime import binding
@@ -112,6 +115,54 @@ def _operations(algorithm: Algorithm, *ops: str) -> list[Expr]:
     return list({node: None for stage in algorithm.stages for node in walk(stage.body) if is_op(node, *ops)})
 
 
+def _index_tests(algorithm: Algorithm) -> list[Expr]:
+    """Each as a `checked` index, though a bin of a histogram may not be negative."""
+    bins = (node.args[1:3] for node in _operations(algorithm, "required") if node.args[1] is node.args[3])
+    return [*_operations(algorithm, "checked"), *(Op("checked", args, INDEX) for args in bins)]
+
+
+def _runs(algorithm: Algorithm) -> Iterator[tuple[Reduce, Expr, set[str], set[str]]]:
+    """Each reduction that data ends, the bound on its extent, and what decides its starts and its extents."""
+    for node in (
+        node for stage in algorithm.stages for node in find(stage.body, Reduce) if ends_by_data(node)
+    ):
+        guard, term = guard_and_term(node)
+        axis = next(axis for axis in node.axes if axis.name in guard.vars)
+        indices = [at for read in find(term, Load) for at in read.args if alg.slope(at, axis.name) == 1]
+        counts = (
+            part.args[-1] if is_op(part, "required") else part for part in alg.terms_of(guard.args[0])[0]
+        )
+        yield node, axis.extent, _behind(algorithm, indices), _behind(algorithm, counts)
+
+
+def _run_data(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Row pointers that rise through their array, and lengths and starts that keep a run inside it."""
+    found: dict[str, Any] = {}
+    for node, bound, starts, counts in _runs(algorithm):
+        room, least = int(evaluate(bound, {}, sizes)), int(node.op in NEED_A_TERM)
+        direct = {at.buffer for at in find(guard_and_term(node)[0], Load)}
+        for buffer in (b for b in algorithm.inputs if b.name in starts | counts and is_integer(b.dtype)):
+            shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
+            rng, most = (
+                np.random.default_rng(zlib.crc32(buffer.name.encode())),
+                min(room, np.iinfo(buffer.dtype).max),
+            )
+            size = math.prod(shape)
+            if buffer in direct and buffer.name in starts & counts:
+                spare = max(most - least * (size - 1), 0)
+                made = np.sort([0, *rng.integers(0, spare + 1, max(size - 2, 0)), spare])[:size]
+                made = np.minimum(made + least * np.arange(size), most).reshape(shape)
+            else:
+                most = (
+                    100
+                    if room >= MOST_PASSES
+                    else most // (1 if not starts else 2 if buffer in direct else max(size, 1))
+                )
+                made = rng.integers(least, max(most, least) + 1, shape)
+            found.setdefault(buffer.name, np.asarray(made, buffer.dtype))
+    return found
+
+
 def _plain_index(checked: Expr) -> str | None:
     """The array whose element is this index, with no arithmetic in between."""
     at = checked.args[0]
@@ -123,7 +174,7 @@ def _plain_index(checked: Expr) -> str | None:
 def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, int]:
     """For each array or scalar that goes into an index, the number that its values should stay below."""
     by_room: dict[int, list[Expr]] = {}
-    for node in _operations(algorithm, "checked"):
+    for node in _index_tests(algorithm):
         last = {v.name: evaluate(v.extent, {}, sizes) - 1 for v in walk(node) if isinstance(v, Var)}
         room = int(evaluate(node.args[1], {}, sizes)) - max(int(evaluate(node.args[0], last, sizes)), 0)
         by_room.setdefault(room, []).append(node.args[0])
@@ -133,7 +184,7 @@ def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, in
 
 def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
     """The inputs that decide whether indices are in range; and among them, those that just are indices."""
-    checks = _operations(algorithm, "checked")
+    checks = _index_tests(algorithm)
     computed = [node for node in checks if _plain_index(node) is None]
     plain = {name for node in checks if (name := _plain_index(node))}
     inner = [at for node in checks if node not in computed for at in node.args[0].args]
@@ -141,6 +192,7 @@ def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
     guards = [node.args[0] for node in _operations(algorithm, "where") if set(computed) & set(walk(node))]
     others = _behind(algorithm, [*(node.args[0] for node in computed), *guards])
     others |= _behind(algorithm, [stage.body for stage in algorithm.stages if stage.buffer.name in plain])
+    others = others.union(*(starts | counts for _, _, starts, counts in _runs(algorithm)))
     return others | plain | _behind(algorithm, inner), plain - others
 
 
@@ -150,9 +202,11 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
     for name in given.keys() - set(known):
         raise LabkitError(f"inputs= names {name!r}, which is not an input. {choices(name, known)}")
     sizes = _sizes(algorithm, given)
-    positive = _behind(algorithm, _operations(algorithm, "log", "log2", "log10", "sqrt", "power"))
+    positive = _behind(
+        algorithm, _operations(algorithm, "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "power")
+    )
     below = index_limits(algorithm, sizes)
-    values: dict[str, Any] = {**sizes, **given}
+    values: dict[str, Any] = {**sizes, **_run_data(algorithm, sizes), **given}
     for buffer in (*algorithm.inputs, *algorithm.output_buffers):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)

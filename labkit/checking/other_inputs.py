@@ -10,23 +10,35 @@ import numpy as np
 
 from labkit.checking.inputs import index_limits, index_makers
 from labkit.checking.patterns import NEGATIVE, PATTERNS, POSITIVE, Feature, PatternArray
-from labkit.checking.plan import SHORT_SUM, ReferencePlan
+from labkit.checking.plan import HAS_LOOPS, SHORT_SUM, ReferencePlan
+from labkit.frontend.expressions.ragged import NEED_A_TERM
 from labkit.ir.dtypes import INDEX, is_float
 from labkit.ir.expr import Const, Reduce, is_op
+from labkit.ir.reducers import ends_by_data, typical_passes
 
 _FEW_RESULTS, _FEW_BYTES, _EXTRA_SETS = 64, (64 << 10, 8 << 20), 10
 
 
 def _terms(plan: ReferencePlan, *ops: str) -> int:
     """The length of the longest such reduction; 0 without one."""
-    reductions = (node for node in plan.nodes if isinstance(node, Reduce) and node.op in ops)
-    return max((math.prod(plan.extent(axis.extent) for axis in node.axes) for node in reductions), default=0)
+    reductions = (node for node in plan.nodes if isinstance(node, HAS_LOOPS) and node.reducer.name in ops)
+    return max(
+        (
+            math.prod(map(plan.extent, (axis.extent for axis in node.axes)))
+            if not (isinstance(node, Reduce) and ends_by_data(node))
+            else 16 * math.prod(typical_passes(node, plan.extent).values())
+            for node in reductions
+        ),
+        default=0,
+    )
 
 
 def _patterns(plan: ReferencePlan) -> list[str]:
-    divides = any(is_op(node, "divide", "log", "power") and is_float(node.dtype) for node in plan.nodes)
-    picks = _terms(plan, "maximum", "minimum") > 0
-    long = _terms(plan, "add") > SHORT_SUM
+    divides = any(
+        is_op(node, "divide", "log", "rsqrt", "power") and is_float(node.dtype) for node in plan.nodes
+    )
+    picks = _terms(plan, *NEED_A_TERM, "reduce") > 0
+    long = _terms(plan, "add", "reduce") > SHORT_SUM
     has: dict[Feature | None, bool] = {None: True, "extreme": picks, "long sum": long, "pole": divides}
     # A maximum shows a fault only if the fault meets its one largest element, so few results get more sets.
     results = sum(math.prod(plan.shapes[output]) for output in plan.algorithm.outputs)
@@ -35,12 +47,12 @@ def _patterns(plan: ReferencePlan) -> list[str]:
     return [name for name, pattern in PATTERNS.items() if has[pattern.needs]] + extra
 
 
-def _edge_indices(shape: tuple[int, ...], dtype: str, below: int) -> Any:
-    """Indices in range, with the first and the last among them, counted from either end."""
+def _edge_indices(shape: tuple[int, ...], dtype: str, below: int, wraps: bool) -> Any:
+    """Indices in range, with the first and the last among them, counted from either end if it `wraps`."""
     if np.dtype(dtype).kind not in "iu" or below < 1:
         return np.zeros(shape, dtype)
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
-    low, high = max(-below, limits.min), min(below - 1, limits.max)
+    low, high = max(-below * wraps, limits.min), min(below - 1, limits.max)
     ends = np.resize([low, high, 0, max(-1, low)], shape)
     at_end = rng.random(shape) < 0.5
     return np.where(at_end, ends, rng.integers(low, high, shape, endpoint=True)).astype(dtype)
@@ -53,7 +65,8 @@ def other_inputs(
     algorithm = plan.algorithm
     makers, indices = index_makers(algorithm)
     limits = index_limits(algorithm, values)
-    terms = max(_terms(plan, "add", "maximum", "minimum"), 1)
+    wraps = not any(is_op(node, "required") for node in plan.nodes)
+    terms = max(_terms(plan, "add", "reduce", *NEED_A_TERM), 1)
     literals = (node for node in plan.nodes if isinstance(node, Const))
     numbers = (node.value for node in literals if node.dtype != INDEX and "complex" not in node.dtype)
     constants = tuple(sorted({float(number) for number in numbers if np.isfinite(number)}))[:64]
@@ -70,7 +83,7 @@ def other_inputs(
             for p in scalars:
                 changes[p.name] = PatternArray(mild, p.name, (), p.dtype, terms, constants, seed)()[()]
         for name in indices & shapes.keys() - set(given) if pattern == "zeros and ties" else ():
-            changes[name] = _edge_indices(*shapes[name], limits[name])
+            changes[name] = _edge_indices(*shapes[name], limits[name], wraps)
         if changes:
             yield pattern, changes
     if len(arrays) > 1 and _terms(plan, "maximum", "minimum"):  # a product is negative only with mixed signs

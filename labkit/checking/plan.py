@@ -10,12 +10,15 @@ from typing import Any
 
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.graph import Read
+from labkit.frontend.expressions.ragged import is_prefix, parts_of
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.ir.dtypes import INDEX, is_float
+from labkit.ir.dtypes import HALVES, INDEX, is_float
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Expr, Op, Reduce, is_op, walk
+from labkit.ir.expr import Expr, Op, Reduce, Reducer, is_op, walk
+from labkit.ir.reducers import PLAIN, Scatter, typical_passes
 
 Lengths = Mapping[str, int]  # of the loops, by name
+HAS_LOOPS = Reduce | Scatter
 _ALWAYS_STORED_BYTES = 64 << 20
 _DEEPEST = 24  # stages that are computed where they are read, one inside another
 _BLAS_DEPTH = 512
@@ -29,9 +32,17 @@ _WITH_BOUND = 4  # how much more an operation costs than a read, when it carries
 @lru_cache(maxsize=4096)
 def nodes_of(root: Expr) -> tuple[Expr, ...]:
     """Operands first, without going into reductions."""
-    plain = walk(root, lambda node: not isinstance(node, Reduce))
-    inner = {arg: None for node in plain for arg in node.args if isinstance(arg, Reduce)}
+    plain = walk(root, lambda node: not isinstance(node, HAS_LOOPS))
+    inner = {arg: None for node in plain for arg in node.args if isinstance(arg, HAS_LOOPS)}
     return *inner, *(plain or [root])
+
+
+def uncut(stage: Tensor) -> set[str]:
+    """The axes along which a stage is worked out whole: a scatter's, and that of a running total."""
+    nodes = nodes_of(stage._body) if stage._body else ()
+    if isinstance(stage._body, Scatter):
+        return {axis.name for axis in stage._axes}
+    return {name for n in nodes if isinstance(n, Reduce) and is_prefix(n) for name in parts_of(n)[1].vars}
 
 
 def factors_of(node: Reduce) -> list[Expr]:
@@ -99,7 +110,7 @@ class ReferencePlan:
             depth = depths.get(stage, 0) + 1
             for read in self.reads[stage]:
                 tensor = read.tensor
-                if tensor in self.bodies and tensor not in self.algorithm.outputs:
+                if tensor in self.bodies and tensor not in self.algorithm.outputs and not uncut(tensor):
                     alone = self.uses[tensor] == 1 and read in nodes_of(body) and read.vars >= loops
                     smaller = math.prod(self.shapes[tensor]) < math.prod(self.shapes[stage]) / 2
                     fused = fuse and alone and not smaller and depth < _DEEPEST
@@ -122,10 +133,14 @@ class ReferencePlan:
         for node in nodes_of(root):
             if isinstance(node, Reduce):
                 most = _BLAS_DEPTH if is_contraction(node) else 1 << 62
-                own = {axis.name: min(self.extent(axis.extent), most) for axis in node.axes}
-                for factor in factors_of(node):
+                own = {name: min(n, most) for name, n in typical_passes(node, self.extent).items()}
+                for factor in () if is_prefix(node) else factors_of(node):
                     found += self.spans(factor, {**inner, **own})
         return found
+
+    def _combining(self, reducer: Reducer) -> int:
+        """Passes over an element."""
+        return 2 * _WITH_BOUND * sum(isinstance(node, Op) for node in walk(reducer.combined)) + 8
 
     def _cost_of(self, root: Expr, lengths: Lengths, plain: bool, half: bool) -> float:
         def points(node: Expr) -> int:
@@ -134,11 +149,22 @@ class ReferencePlan:
         seconds = 0.0
         for node in nodes_of(root):
             seconds += _CALL_SECONDS
-            if isinstance(node, Reduce):
+            if isinstance(node, Scatter) or (isinstance(node, Reduce) and is_prefix(node)):
                 inner = {**lengths, **{axis.name: self.extent(axis.extent) for axis in node.axes}}
+                parts = node.args if isinstance(node, Scatter) else [parts_of(node)[2]]
+                terms = max(math.prod(inner[name] for name in part.vars) for part in parts)
+                seconds += (
+                    (terms * self._combining(node.reducer) + points(node) * 24)
+                    * _ELEMENT_SECONDS
+                    / (1 + 7 * plain)
+                )
+                seconds += sum(self._cost_of(part, inner, plain, half) for part in parts)
+            elif isinstance(node, Reduce):
+                inner = {**lengths, **typical_passes(node, self.extent)}
                 blas = is_contraction(node) and is_float(node.dtype) and not (plain and half)
                 terms = math.prod(inner[name] for name in node.body.vars)
                 seconds += terms * (_BLAS_SECONDS if blas else _ELEMENT_SECONDS)
+                seconds += terms * _ELEMENT_SECONDS * self._combining(node.reducer) * (node.op not in PLAIN)
                 long = math.prod(inner[axis.name] for axis in node.axes) > SHORT_SUM
                 if long and node.op == "add" and node.dtype == "float32" and not (plain or blas):
                     seconds += 6 * terms * _ELEMENT_SECONDS  # to measure what it loses
@@ -148,7 +174,7 @@ class ReferencePlan:
                 seconds += self._cost(node.tensor, counts, plain) * points(node) / max(math.prod(counts), 1)
             elif isinstance(node, Read) or (isinstance(node, Op) and node.dtype != INDEX):
                 passes = _WITH_BOUND if isinstance(node, Op) and is_float(node.dtype) and not plain else 1
-                seconds += passes * points(node) * _ELEMENT_SECONDS * (4 if node.dtype == "float16" else 1)
+                seconds += passes * points(node) * _ELEMENT_SECONDS * (4 if node.dtype in HALVES else 1)
         return seconds
 
     def _cost_afresh(self, stage: Tensor, counts: tuple[int, ...], plain: bool) -> float:
@@ -168,7 +194,11 @@ class ReferencePlan:
 
         An output that is taken whole is left out.
         """
-        counts = {output: self.shapes[output] for output in self.algorithm.outputs if not self.uses[output]}
+        counts = {
+            output: self.shapes[output]
+            for output in self.algorithm.outputs
+            if not self.uses[output] and not isinstance(output._body, Scatter)
+        }
         while True:
             fewer = {output: _halved(shape) for output, shape in counts.items()}
             now = self.seconds(counts)

@@ -36,6 +36,7 @@ from labkit.frontend.expressions.graph import Read
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.dtypes import is_float
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
+from labkit.ir.reducers import Scatter
 from labkit.ir.target import Target
 from labkit.runtime.cases import Check, Expected, InputSet
 from labkit.runtime.stopping import STOP, Stopped, stopping_when
@@ -61,9 +62,9 @@ def _moved_only(plan: ReferencePlan) -> set[Tensor]:
         chosen, seen = [body], set[Expr]()
         while chosen:
             node = chosen.pop()
-            if is_op(node, "where"):
-                chosen += set(node.args[1:]) - seen
-                seen.update(node.args[1:])
+            if is_op(node, "where", "view"):
+                chosen += set(node.args[-2:]) - seen
+                seen.update(node.args[-2:])
             elif not (node.tensor in moved if isinstance(node, Read) else isinstance(node, Const | Param)):
                 break
         else:
@@ -93,8 +94,8 @@ class _Reference:
         self.algorithm = algorithm
         self.plan = ReferencePlan(algorithm, values, fuse=True)
         self.moved = _moved_only(self.plan)
-        on_data = (node for node in self.plan.nodes if isinstance(node, Op | Reduce) and node.reads)
-        only_chooses = all(is_op(node, "where") for node in on_data)
+        on_data = (node for node in self.plan.nodes if isinstance(node, Op | Reduce | Scatter) and node.reads)
+        only_chooses = all(is_op(node, "where", "view") for node in on_data)
         self.computes = not (self.moved >= set(algorithm.outputs) and only_chooses)
         self.spent = 0.0
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 
-from labkit.ir.dtypes import INDEX
+from labkit.ir.dtypes import INDEX, is_tuple, members
 from labkit.ir.expr import FALSE, INF, ONE, TRUE, ZERO, Const, Expr, Op, Sum, Var, const, is_op, walk
 
 Index = Expr | int
@@ -269,6 +269,19 @@ def apply(op: str, *args: Expr) -> Expr:
     return Op(op, args, args[0].dtype, args[0].lanes)
 
 
+def tuple_of(parts: Iterable[Expr]) -> Expr:
+    args = tuple(parts)
+    return Op("tuple", args, ",".join(arg.dtype for arg in args))
+
+
+def member(e: Expr, n: int) -> Expr:
+    return e.args[n] if is_op(e, "tuple") else Op("member", (e, index(n)), members(e.dtype)[n])
+
+
+def zero(dtype: str) -> Expr:
+    return tuple_of(map(zero, members(dtype))) if is_tuple(dtype) else const(0, dtype)
+
+
 def flat(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
     """The row-major position of an element."""
     return _flat(tuple(indices), tuple(shape))
@@ -319,6 +332,8 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
             return where(*args)
         if node.op == "cast":
             return cast(args[0], node.dtype)
+        if node.op == "member":
+            return member(args[0], int(args[1].hi))
         if args[0].dtype == INDEX and node.op in _ON_INDICES:
             return _ON_INDICES[node.op](*args)
         if args[0].dtype == "bool" and node.lanes == 1 and node.op in ("bitwise_and", "bitwise_or", "invert"):

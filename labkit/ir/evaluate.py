@@ -10,6 +10,7 @@ import numpy as np
 
 from labkit.ir.dtypes import INDEX, numpy_type
 from labkit.ir.expr import Const, Expr, Op, Param, Sum, Var, walk
+from labkit.ir.operations import BEYOND_NUMPY, on_host
 
 # A bound on an index may pass 64 bits, where numpy's would wrap.
 _ON_INTS: dict[str, Callable[[int, int], int]] = {
@@ -47,6 +48,11 @@ def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any]
                 value = args[-1]
             case Op() if node.op in _ON_INTS and all(type(arg) is int for arg in args):
                 value = _ON_INTS[node.op](*args)
+            case Op(op="view"):
+                value = np.asarray(args[0], numpy_type(node.args[0].dtype)).view(numpy_type(node.dtype))
+            case Op() if node.op in BEYOND_NUMPY:
+                with np.errstate(all="ignore"):
+                    value = on_host(node.op)(np.asarray(args[0], numpy_type(node.dtype)))
             case Op() if hasattr(np, node.op):
                 with np.errstate(all="ignore"):
                     value = getattr(np, node.op)(*args)

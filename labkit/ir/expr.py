@@ -24,6 +24,7 @@ Scope = Literal["global", "local", "private", "texture"]
 # How a vector travels to and from an array of scalars. A vector and words must start on their own size.
 MovedAs = Literal["elements", "vector", "words", "unaligned vector"]
 INF = math.inf
+_INHERITED = ("reduces", "spans", "checks", "calls")
 _NONE: frozenset[str] = frozenset()
 
 
@@ -82,6 +83,9 @@ class Expr(_Node):
     vars: frozenset[str] = _NONE  # free loop variables
     reads: bool = False  # whether it depends on memory
     reduces: bool = False  # whether it holds a reduction
+    spans: bool = (
+        False  # whether it holds a scan or a scatter, whose elements cannot be worked out one by one
+    )
     checks: bool = False  # whether it holds a `checked` or `required` index
     calls: bool = False  # whether it holds a call
     chooses: bool = False  # whether it holds a `where`
@@ -104,8 +108,8 @@ class Expr(_Node):
                 own["chooses"] = True
             if arg.reads:
                 reads = True
-                if arg.reduces or arg.checks or arg.calls:
-                    own.update((fact, True) for fact in ("reduces", "checks", "calls") if getattr(arg, fact))
+                if arg.reduces or arg.checks or arg.calls or arg.spans:
+                    own.update((fact, True) for fact in _INHERITED if getattr(arg, fact))
         own["vars"], own["reads"], own["depth"] = names, reads, depth + 1
         own.update(known)
 
@@ -262,19 +266,41 @@ class Load(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Expr):
-    """`op` (add, maximum or minimum) over every value of `axes`."""
+class Reducer(_Node):
+    """An associative way to combine two values or tuples, in terms of `reducers.operands`. `init` changes nothing."""
 
-    op: str
+    name: str
+    init: Expr
+    combined: Expr
+    commutes: bool
+
+    @property
+    def label(self) -> str:
+        return {"add": "sum", "maximum": "max", "minimum": "min"}.get(self.name, self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """`body`, combined over every value of `axes`, in order.
+
+    If it is `ragged`, the body is a `where` that ends an axis early, often by far.
+    """
+
+    reducer: Reducer
     body: Expr
     axes: tuple[Var, ...]
+    ragged: bool = False
 
     def __post_init__(self) -> None:
         free = self.body.vars - {axis.name for axis in self.axes}
         self._derive(args=(self.body,), dtype=self.body.dtype, vars=free, reads=True, reduces=True)
 
+    @property
+    def op(self) -> str:
+        return self.reducer.name
+
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Reduce(self.op, args[0], self.axes)
+        return Reduce(self.reducer, args[0], self.axes, self.ragged)
 
 
 def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
@@ -301,6 +327,10 @@ def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
             return min(a.lo, b.lo), max(a.hi, b.hi)
         case "right_shift" if min(a.lo, b.lo) >= 0:
             return 0, a.hi
+        case "left_shift" if min(a.lo, b.lo) >= 0 and max(a.hi, b.hi) < INF:
+            return a.lo, int(a.hi) << int(b.hi)
+        case "bitwise_and" if min(a.lo, b.lo) >= 0:
+            return 0, min(a.hi, b.hi)
         case "bitwise_xor" if min(a.lo, b.lo) >= 0 and max(a.hi, b.hi) < INF:
             return 0, (1 << int(max(a.hi, b.hi)).bit_length()) - 1
     return -INF, INF
@@ -319,7 +349,7 @@ TRUE, FALSE = const(True, "bool"), const(False, "bool")
 
 
 def identity(op: str, dtype: str) -> Const:
-    """The value that a reduction starts from."""
+    """The value that a sum, a maximum or a minimum starts from."""
     if op == "add":
         return const(0, dtype)
     kind = numpy_type(dtype)

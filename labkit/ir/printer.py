@@ -91,7 +91,7 @@ def show(root: Expr | int) -> str:
                 lanes = f" :+{node.lanes}" if node.lanes > 1 else ""
                 text = (_name(node.buffer.name) + f"[{listed}{lanes}]" * bool(args)), ATOM
             case Reduce():
-                name = _RENAMED.get(node.op, "sum")
+                name = node.reducer.label
                 text = f"{name}({listed} for {', '.join(axis.name for axis in node.axes)})", ATOM
             case Call():
                 text = f"{node.function}({listed})", ATOM
@@ -103,6 +103,8 @@ def show(root: Expr | int) -> str:
                 text = f"required({args[-1][0]})", ATOM
             case Op(op="tuple"):
                 text = f"({listed})", ATOM
+            case Op(op="view"):
+                text = f"{wrap(args[0], ATOM)}.view({node.dtype})", ATOM
             case Op(op="member"):
                 text = f"{wrap(args[0], ATOM)}.{args[1][0]}", ATOM
             case Op(op="where"):

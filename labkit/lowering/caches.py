@@ -14,9 +14,10 @@ from labkit.ir.printer import show
 from labkit.ir.stmt import Block, Declare, For, Section
 from labkit.ir.symbol import Symbol, label_of
 from labkit.lowering import idle_guards, regions
+from labkit.lowering.context import KernelContext, loops_around
 from labkit.lowering.fills import fill_loops
 from labkit.lowering.pipeline import overlap
-from labkit.lowering.realize import KernelContext, loops_around, realize
+from labkit.lowering.realize import realize
 from labkit.lowering.regions import Region
 from labkit.scheduling.accesses import selects
 from labkit.scheduling.loops import Loops

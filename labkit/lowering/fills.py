@@ -7,7 +7,7 @@ from labkit.ir import algebra as alg
 from labkit.ir.expr import ONE, Expr, Var
 from labkit.ir.stmt import LOCAL_AXES
 from labkit.ir.symbol import Symbol, fresh
-from labkit.lowering.realize import KernelContext
+from labkit.lowering.context import KernelContext
 from labkit.scheduling.loops import Loop, Loops
 from labkit.scheduling.plan import Cache, main_axes
 

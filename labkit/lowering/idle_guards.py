@@ -7,8 +7,8 @@ zeros adds nothing to a sum.
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import Expr, Load, const, is_op
-from labkit.lowering.realize import KernelContext
+from labkit.ir.expr import Expr, Load, is_op
+from labkit.lowering.context import KernelContext
 
 
 def _is_zero_outside(context: KernelContext, term: Expr, guard: Expr) -> bool:
@@ -22,7 +22,7 @@ def drop(context: KernelContext, block: st.Block) -> st.Block:
         if not is_op(node, "where") or not isinstance(at := node.args[1], Load):
             return node
         idle = set(alg.conjuncts(node.args[0])) <= context.zero_unless.get(at, set())
-        return at if idle and node.args[2] is const(0, at.dtype) and proofs.always_safe(at) else node
+        return at if idle and node.args[2] is alg.zero(at.dtype) and proofs.always_safe(at) else node
 
     def guard(stmt: st.Stmt) -> st.Block:
         if not isinstance(stmt, st.If) or len(stmt.body) != 1:

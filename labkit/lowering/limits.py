@@ -9,7 +9,7 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Buffer, Op, Scope, walk
-from labkit.ir.operations import MATH
+from labkit.ir.operations import TRANSCENDENTAL
 from labkit.ir.printer import show
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
@@ -30,7 +30,7 @@ def footprint(buffer: Buffer, target: Target) -> float:
     return buffer.nbytes * widening
 
 
-def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: Target) -> None:
+def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: Target, by_hand: bool) -> None:
     for buffer in buffers:
         if buffer.nbytes == INF:
             raise ScheduleError(
@@ -41,9 +41,11 @@ def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: T
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
         shapes = {b: " x ".join(map(show, b.shape)) or 1 for b in largest}
         parts = [f"{label_of(b.name)} ({shapes[b]}) takes {byte_size(footprint(b, target))}" for b in largest]
+        fix = "Use smaller arrays." if by_hand else "Use smaller tiles, or place the cache at an inner loop."
         raise ScheduleError(
-            f"this schedule needs {byte_size(need)} of {scope}, and {target.name} has {byte_size(limit)}. "
-            f"{'; '.join(parts)}. Use smaller tiles, or place the cache at an inner loop."
+            f"this {'kernel' if by_hand else 'schedule'} needs {byte_size(need)} of {scope}, "
+            f"and {target.name} has {byte_size(limit)}. "
+            f"{'; '.join(parts)}. {fix}"
         )
 
 
@@ -118,11 +120,14 @@ def check_resources(module: st.Module, target: Target) -> st.Module:
             check_image(array.buffer.name, height.lo, width.lo, target)
         elif array.buffer.nbytes < INF:
             check_array(array.buffer.name, array.buffer.nbytes, target)
+    by_hand = module.struct is not None
+    in_functions = [stmt.buffer for f in module.functions for stmt in st.declarations(f.body, "private")]
     for kernel in module.kernels:
         check_group(kernel.group_shape, target)
-        _check_memory(declared(kernel, "local"), "local memory", target.local_bytes, target)
+        _check_memory(declared(kernel, "local"), "local memory", target.local_bytes, target, by_hand)
         private = min(target.private_bytes, INF if target.gpu else _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
-        _check_memory(declared(kernel, "private"), "private memory for each work-item", private, target)
+        own = [*declared(kernel, "private"), *(buffer for buffer in in_functions if buffer.shape)]
+        _check_memory(own, "private memory for each work-item", private, target, by_hand)
         if (size := _unrolled_size(kernel.body)) > MOST_UNROLLED_STATEMENTS:
             raise ScheduleError(
                 f"unrolling makes {size:.0f} statements, and the limit is {MOST_UNROLLED_STATEMENTS}: the "
@@ -145,7 +150,7 @@ def check_types(module: st.Module, target: Target) -> st.Module:
         raise ScheduleError(
             f"{target.name} has no 64-bit integers (shader-int64). Convert with .astype('int32')."
         )
-    lacking = set() if target.language.float64_math else {*MATH, "power"} - {"sqrt", "floor", "ceil", "trunc"}
+    lacking = set() if target.language.float64_math else {*TRANSCENDENTAL, "power"}
     for op in sorted(lacking & {n.op for n in nodes if isinstance(n, Op) and n.dtype == "float64"}):
         raise ScheduleError(
             f"{target.language.name} has no float64 {op}. Convert with .astype('float32'), or use OpenCL."

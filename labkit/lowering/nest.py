@@ -8,17 +8,23 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Load, Var, load
+from labkit.ir.reducers import Scatter
 from labkit.ir.stmt import GROUP_AXES, ArrayArgument, Block, GridLoop, KernelFunction, Module
 from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
-from labkit.lowering.realize import KernelContext, realize
+from labkit.lowering.context import KernelContext
+from labkit.lowering.long_rows import long_rows_shared
+from labkit.lowering.realize import realize
+from labkit.lowering.scans import scan
+from labkit.lowering.scatters import scatter
 from labkit.scheduling import legality
 from labkit.scheduling.loops import Loops
 from labkit.scheduling.plan import Cache, Plan, Stage
 
 WARP = 32
 GROUP_ITEMS = 256  # where no step says
+_CPU_RUN = 16384  # elements that outweigh the start of a group
 
 
 def _grid(loops: Loops) -> tuple[GridLoop, ...]:
@@ -95,23 +101,53 @@ class _Builder:
         self.temporaries.append(to.buffer)
         return body
 
-    def build(self, stage: Stage) -> None:
-        definition, loops = stage.definition, stage.loops
-        for name in self.plan.inside(stage.name):
-            legality.whole_stage(self.plan, self.plan.stages[name], stage)
-        context = KernelContext(_grid(loops), self.taken, loops.hints)
-        placer = caches.Placer(self.plan, stage, context, bool(self.target and self.target.ampere))
-        to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
-        body = realize(context, loops, to, placer.marked(stage).body, cache=placer.write_cache(stage))
-        for cache in placer.caches_in(stage):
-            if cache.scope == "global":
-                body = self.pack(context, cache, stage, body)
-        body = placer.unmarked(placer.furnish(stage, loops, body))
+    def begin(self, stage: Stage, to: Load) -> None:
+        """Adds the kernel that gives a scatter its first values."""
+        loops = Loops.over(stage.definition.axes)
+        if self.target and loops:
+            items = min(GROUP_ITEMS, self.target.max_items) if self.target.gpu else _CPU_RUN
+            loops = (
+                loops.fuse(loops.names, "flat").split("flat", items, "group", "item").bind("group", "group.x")
+            )
+            loops = loops.bind("item", "local.x") if self.target.gpu else loops
+        own = KernelContext(_grid(loops), self.taken, loops.hints)
+        body = realize(own, loops, to, stage.definition.body.args[0])
+        self.check_stored(stage, body)
+        self.add_kernel(
+            f"start_{stage.name}", own, body, f"{stage.name} as it is before any value is scattered."
+        )
+
+    def check_stored(self, stage: Stage, body: Block) -> None:
         for name in self.plan.attached & {b.name for b in effects.reads(body) if b.scope == "global"}:
             raise ScheduleError(
                 f"{stage.name} reads {name} outside the loop where it is computed. Move compute_at to a loop "
                 f"around every reader, or leave {name} as a kernel of its own."
             )
+
+    def build(self, stage: Stage) -> None:
+        definition, loops = stage.definition, stage.loops
+        for name in self.plan.inside(stage.name):
+            legality.whole_stage(self.plan, self.plan.stages[name], stage)
+        context = KernelContext(_grid(loops), self.taken, loops.hints, self.target)
+        placer = caches.Placer(self.plan, stage, context, bool(self.target and self.target.ampere))
+        to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
+        value, written = placer.marked(stage).body, placer.write_cache(stage)
+        if isinstance(value, Scatter):
+            self.begin(stage, to)
+            if any(axis.extent is ZERO for axis in value.axes):
+                return
+            body = scatter(context, loops, to.buffer, value, written)
+        elif value.spans:
+            body = scan(context, loops, to, value)
+        elif turn := next((loop for loop in loops if loop.shared_over), None):
+            body = long_rows_shared(context, loops, turn, to, value)
+        else:
+            body = realize(context, loops, to, value, cache=written)
+        for cache in placer.caches_in(stage):
+            if cache.scope == "global":
+                body = self.pack(context, cache, stage, body)
+        body = placer.unmarked(placer.furnish(stage, loops, body))
+        self.check_stored(stage, body)
         self.add_kernel(f"compute_{stage.name}", context, body, _share_of_an_item(stage))
 
 
@@ -121,6 +157,8 @@ def _share_of_an_item(stage: Stage) -> str:
     ragged = any(loop.var.name in guard.vars for guard in loops.guards for loop in loops if not loop.reduces)
     elements = "one element" if count == 1 else f"{'up to ' * ragged}{count} elements"
     amount = "its part" if count is None else elements
+    if isinstance(stage.definition.body, Scatter):
+        return f"Each item scatters {amount.replace('element', 'value')} into {stage.name}."
     team = math.prod(loop.extent or 1 for loop in loops if loop.reduces and loop.axis)
     who = "warp" if loops.on_tensor_cores else f"set of {team} items" if team > 1 else "item"
     return f"Each {who} computes {amount} of {stage.name}."

@@ -27,6 +27,7 @@ from labkit.lowering.passes import (
     pocl,
     split_barriers,
     tensor_cores,
+    tuples,
     unit_loops,
     unroll,
     value_names,
@@ -42,7 +43,8 @@ class Pass(NamedTuple):
 
 
 PASSES = {
-    "unit loops": Pass(unit_loops.run, "first, so that no other pass meets one"),
+    "tuples": Pass(tuples.run, "first, so that no other pass meets one"),
+    "unit loops": Pass(unit_loops.run, "next, for the same reason"),
     "element size": Pass(element_size.run, "while a plain copy still looks like one"),
     "tensor cores": Pass(tensor_cores.run, "while its three loops are whole, and accesses have their axes"),
     "barriers": Pass(

@@ -8,7 +8,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Buffer, Expr, Load, is_op, load
 from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section, Store
-from labkit.lowering.realize import KernelContext
+from labkit.lowering.context import KernelContext
 from labkit.scheduling.plan import Pipeline
 
 _AFTER_THE_WAIT = ". It follows the wait, since others may still be reading its slot"
@@ -52,6 +52,7 @@ def _runs_early(fill: Section, loop: For) -> bool:
 def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
     """The statements that replace the loop. They hold every barrier that its caches need."""
     var, depth, steps = loop.var, pipeline.stages, pipeline.steps
+    passes = loop.stop or var.extent
     declared = {stmt.buffer: stmt for stmt in loop.body if isinstance(stmt, Declare)}
     fills = {
         buffer: stmt
@@ -99,12 +100,12 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
     context.hints += [("slot", alg.mod(var, depth)), ("next_slot", alg.mod(ahead, depth))]
 
     def later(comment: str, block: Block) -> Block:
-        guarded = st.when(alg.less(ahead, var.extent), at_pass(block, ahead))
+        guarded = st.when(alg.less(ahead, passes), at_pass(block, ahead))
         return (Section(f"pipeline: {comment}", guarded, steps),) if guarded else ()
 
     start: Block = ()
     for number in map(alg.index, range(depth - 1)):
-        start += (*st.when(alg.less(number, var.extent), at_pass(first, number)), *commit)
+        start += (*st.when(alg.less(number, passes), at_pass(first, number)), *commit)
     moved = [*fills.values(), *(declared[buffer] for buffer in fills)]
     rest = tuple(stmt for stmt in loop.body if not any(stmt is other for other in moved))
     body = (

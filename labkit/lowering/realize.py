@@ -1,115 +1,29 @@
 """Turns one stage's loops and body into statements: accumulators, guards and all."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from labkit.ir import algebra as alg
-from labkit.ir import proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Name, Reduce, Scope, Var, const, identity, load
-from labkit.ir.stmt import Barrier, Block, Declare, For, GridLoop, Section, Store, when
-from labkit.ir.symbol import Symbol, fresh
+from labkit.ir.dtypes import is_tuple
+from labkit.ir.expr import TRUE, ZERO, Expr, Load, Name, Reducer, Scope, Var, const, load
+from labkit.ir.reducers import combine, ends_by_data, guard_and_term
+from labkit.ir.stmt import Block, Declare, For, Section, Store, when
+from labkit.ir.symbol import Symbol
+from labkit.lowering.context import KernelContext, in_order, loops_around, nest
+from labkit.lowering.early_ends import guarded_nest
+from labkit.lowering.serial import placed, store
+from labkit.lowering.teams import Team
 from labkit.scheduling.loops import Loop, Loops
-from labkit.scheduling.plan import Cache, guard_and_term, is_short, main_reductions
-from labkit.scheduling.stages import rename_reductions
+from labkit.scheduling.plan import Cache, main_reductions
+
+Finish = Callable[[Sequence[Expr]], Block]
 
 
-@dataclass
-class KernelContext:
-    """What the parts of one kernel share while it is built."""
-
-    grid: tuple[GridLoop, ...]
-    taken: set[str]
-    hints: list[st.Hint] = field(default_factory=list)
-    temporaries: list[Buffer] = field(default_factory=list)
-    # Each with the guards that only keep its spare elements from being updated.
-    accumulators: dict[Buffer, set[Expr]] = field(default_factory=dict)
-    zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
-    caches: set[Buffer] = field(default_factory=set)
-    # Packed copies, and stand-ins for a tensor in the reads that steps name: each with its tensor and those names.
-    origins: dict[Buffer, tuple[Buffer, tuple[str, ...]]] = field(default_factory=dict)
-
-    def buffer(self, name: str, shape: Sequence[Expr], dtype: str, scope: Scope) -> Buffer:
-        unique = fresh(name, self.taken)
-        self.taken.add(unique)
-        return Buffer(unique, tuple(shape), dtype, scope)
-
-    @property
-    def items(self) -> int:
-        return int(alg.product(var.extent for var in st.work_items(self.grid)).hi)
-
-    @property
-    def item(self) -> Expr:
-        return st.item_number(self.grid)
-
-
-def nest(loops: Sequence[Loop], body: Block) -> Block:
-    for loop in reversed(loops):
-        body = (For(loop.var, body, loop.mode, loop.steps),)
-    return body
-
-
-def in_order(loops: Loops) -> list[Loop]:
-    """The loops that a work-item runs, with the vector loop innermost."""
-    return sorted((loop for loop in loops if not loop.axis), key=lambda loop: loop.mode == "vector")
-
-
-def loops_around(loops: Loops, at: str) -> list[Loop]:
-    """The work-item's loops that enclose whatever is placed at the loop `at`."""
-    before = loops.loops[: loops.names.index(loops.renamed.get(at, at)) + 1]
-    return [loop for loop in before if not loop.axis and loop.mode != "vector"]
-
-
-def combine(op: str, total: Expr, term: Expr) -> Expr:
-    return alg.apply("accumulate" if op == "add" else op, total, term)
-
-
-def _written_out(node: Expr) -> Expr:
-    """A short reduction as plain arithmetic, which can be vectorized and cached."""
-    if not isinstance(node, Reduce) or not is_short(node) or node.body.reduces:
-        return node
-    points = itertools.product(*(map(const, range(int(axis.extent.hi))) for axis in node.axes))
-    names = [axis.name for axis in node.axes]
-    terms = (alg.substitute(node.body, dict(zip(names, point, strict=True))) for point in points)
-    start: Expr = identity(node.op, node.dtype)
-    return reduce(partial(combine, node.op), terms, start)
-
-
-def store(context: KernelContext, to: Load, value: Expr) -> Block:
-    """A store, after a serial loop for each reduction that is left in its value."""
-    before: Block = ()
-    while value.reduces:
-        node, conditions = next(proofs.guarded(value, lambda node: isinstance(node, Reduce)))
-        assert isinstance(node, Reduce)
-        needed: Expr = alg.all_of(conditions)
-        total = load(context.buffer("total", (), node.dtype, "private"))
-        loop = store(context, total, combine(node.op, total, node.body))
-        for axis in reversed(node.axes):
-            loop = (For(axis, loop),)
-        before += (Declare(total.buffer), Store(total, identity(node.op, node.dtype)), *when(needed, loop))
-        value = _replace_under(value, node, total, conditions)
-    return (*before, Store(to, value))
-
-
-def _replace_under(value: Expr, old: Reduce, new: Expr, conditions: tuple[Expr, ...]) -> Expr:
-    """Replaces `old` where `conditions` are known to hold."""
-    # Each part is a node, with the conditions that are yet to be met on the way to it.
-    done: dict[tuple[Expr, frozenset[Expr]], Expr] = {}
-    stack = [start := (value, frozenset(conditions))]
-    while stack:
-        node, missing = stack.pop()
-        if not (missing and node.reduces):
-            done[node, missing] = alg.replace(node, {old: new}) if node.reduces else node
-            continue
-        operands = zip(node.args, proofs.operand_facts(node), strict=True)
-        parts = [(arg, missing - set(facts)) for arg, facts in operands]
-        if waiting := [part for part in parts if part not in done]:
-            stack += [(node, missing), *waiting]
-        else:
-            done[node, missing] = node.with_args(tuple(done[part] for part in parts))
-    return done[start]
+def lanes_last(loops: Loops) -> Loops:
+    """Where order matters, lanes can be side by side only if they take neighbouring terms. Others go in turn."""
+    *outer, _ = (loop for loop in loops if loop.reduces or loop.scans)
+    return next((loops.changed(x.name, {"mode": "serial"}) for x in outer if x.mode == "vector"), loops)
 
 
 class _Realizer:
@@ -120,57 +34,56 @@ class _Realizer:
         self.scope: Scope = cache.scope if cache and cache.scope else "private"
         found = main_reductions(body)
         self.marks: list[Expr] = [Name(Symbol("total", key=n), node.dtype) for n, node in enumerate(found)]
-        self.ops = [node.op for node in found]
-        taken = {*loops.values, *(name for value in loops.values.values() for name in value.vars)}
-        taken |= {loop.var.name for loop in loops} | {bound.var.name for bound in context.grid}
-
-        def placed(e: Expr) -> Expr:
-            e = alg.rewrite(e, _written_out, lambda node: node.reduces)
-            return loops.placed(rename_reductions(e, taken))
-
+        self.reducers = [node.reducer for node in found]
+        self.ordered = not all(reducer.commutes for reducer in self.reducers)
+        self.loops = loops = lanes_last(loops) if self.ordered else loops
+        place = partial(placed, context, loops)
         parts = [guard_and_term(node) for node in found]
         if len({guard for guard, _ in parts}) > 1:
             parts = [(TRUE, node.body) for node in found]
-        self.terms = [placed(term) for _, term in parts]
-        self.result = placed(alg.replace(body, dict(zip(found, self.marks, strict=True))))
+        self.terms = [place(term) for _, term in parts]
+        self.end = place(parts[0][0]) if found and found[0].ragged else TRUE
+        # The data's own extent has been tested against the axis's.
+        tested = [
+            a for node in found[:1] if ends_by_data(node) for a in node.axes if a.name in parts[0][0].vars
+        ]
+        idle = [alg.less(loops.values[axis.name], axis.extent) for axis in tested if not found[0].axes[1:]]
+        self.result = place(alg.replace(body, dict(zip(found, self.marks, strict=True))))
         self.to = load(to.buffer, *(alg.substitute(at, loops.values) for at in to.args))
         self.valid = alg.substitute(valid, loops.values)
         self.order = in_order(loops)
-        self.across = next((loop for loop in loops if loop.reduces and loop.axis), None)
+        self.across = [loop for loop in loops if loop.reduces and loop.axis][::-1]
         self.reducing = {loop.var.name for loop in loops if loop.reduces}
-        self.guards = alg.all_of([*loops.guards, self.valid, *(placed(guard) for guard, _ in parts)])
+        own = [guard for guard in loops.guards if guard not in idle]
+        self.guards = alg.all_of([*own, self.valid, *(place(guard) for guard, _ in parts)])
         edges = alg.conjuncts(alg.all_of([*loops.guards, self.valid]))
-        self.spare = {guard for guard in edges if not guard.vars & self.reducing}
+        self.edges = [guard for guard in edges if not guard.vars & self.reducing]
+        self.spare = set(self.edges)
         self.in_range = alg.all_of(guard for guard in loops.guards if not guard.vars & self.reducing)
         if to.buffer.scope == "texture":  # the lanes past the last channel are written too, as zeros
             lane = self.order[-1].var.name
             self.valid = alg.all_of(guard for guard in loops.guards if lane in guard.vars)
             self.in_range = alg.substitute(self.in_range, {lane: ZERO})
         if self.across and to.buffer.scope != "private":
-            self.in_range = alg.all_of([self.in_range, alg.less(self.across.value, 1)])
+            self.in_range = alg.all_of([self.in_range, *(alg.less(loop.value, 1) for loop in self.across)])
         self.depth = len(loops_around(loops, cache.at)) if cache and cache.at else None
 
     def finish(self, totals: Sequence[Expr]) -> Block:
         value = alg.replace(self.result, dict(zip(self.marks, totals, strict=True)))
-        return store(self.context, self.to, alg.where(self.valid, value, const(0, value.dtype)))
+        return store(self.context, self.to, alg.where(self.valid, value, alg.zero(value.dtype)))
 
     def spatial(self, loops: Sequence[Loop], body: Block) -> Block:
         return nest([loop for loop in loops if not loop.reduces], when(self.in_range, body))
 
     def accumulator(self, suffix: str, dtype: str, loops: Sequence[Loop], scope: Scope = "private") -> Load:
-        """Storage with an element for each pass of `loops`."""
-        kept = [loop.var for loop in loops if loop.value is not ZERO or loop.mode == "tensor_core"]
-        shape, at = [var.extent for var in kept], list[Expr](kept)
-        if scope == "local":
-            shape, at = [alg.index(self.context.items), *shape], [self.context.item, *at]
-        return load(self.context.buffer(f"{self.to.buffer.name}_{suffix}", shape, dtype, scope), *at)
+        return self.context.held(f"{self.to.buffer.name}_{suffix}", dtype, loops, scope)
 
     def start(self, totals: Sequence[Load]) -> Block:
-        return tuple(Store(at, identity(op, at.dtype)) for op, at in zip(self.ops, totals, strict=True))
+        return tuple(Store(at, reducer.init) for reducer, at in zip(self.reducers, totals, strict=True))
 
     def add(self, totals: Sequence[Load], terms: Sequence[Expr]) -> Block:
-        updates = zip(self.ops, totals, terms, strict=True)
-        return tuple(s for op, at, term in updates for s in store(self.context, at, combine(op, at, term)))
+        updates = zip(self.reducers, totals, terms, strict=True)
+        return tuple(s for how, at, term in updates for s in store(self.context, at, combine(how, at, term)))
 
     def elementwise(self) -> Block:
         if self.cache is None or self.depth is None:
@@ -191,7 +104,8 @@ class _Realizer:
                 n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.is_plain and loop.var.hi
             ]
             depth = max([first, *serial]) if self.to.buffer.scope == "global" else first
-        if depth <= first:
+        if depth <= first or self.ordered or self.end is not TRUE:
+            depth = min(depth, first)
             return nest(order[:depth], self.accumulate(order[depth:], self.finish))
         # Some passes of the reduction lie outside the accumulator, so the running totals live in memory.
         homes, declared = [self.to], list[st.Stmt]()
@@ -212,57 +126,69 @@ class _Realizer:
         start = self.spatial(order[first:], self.start(homes))
         return (*declared, *nest(order[:first], (*start, *update, *end)))
 
-    def accumulate(self, inner: list[Loop], finish: Callable[[Sequence[Expr]], Block]) -> Block:
-        scope, steps = self.scope, self.cache.steps if self.cache else ()
-        spatial = [loop for loop in inner if not loop.reduces]
-        lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector"]
-        suffix = scope if self.cache else "acc"
-        held = [self.accumulator(suffix, term.dtype, spatial + lanes, scope) for term in self.terms]
-        self.context.accumulators |= {at.buffer: self.spare for at in held}
-        block: Block = tuple(Declare(at.buffer, steps) for at in held)
-        block += nest(spatial + lanes, self.start(held))
-        block += nest(inner, when(self.guards, self.add(held, self.terms)))
-        totals: list[Expr] = list(held)
-        for n, op in enumerate(self.ops):
-            if lanes:
-                fold, totals[n] = self.fold(op, held[n], spatial, lanes[0])
-                block += fold
-            if self.across:
-                tree, totals[n] = self.tree(op, totals[n], spatial, self.across)
-                block += tree
+    def accumulate(self, inner: list[Loop], finish: Finish) -> Block:
+        block, totals = self.totals(inner, self.across)
         out = self.spatial(inner, finish(totals))
         if self.cache:
-            out = (Section(f"cache_write({self.cache.tensor}): write the result out", out, steps),)
+            out = (Section(f"cache_write({self.cache.tensor}): write the result out", out, self.cache.steps),)
         return block + out
 
-    def fold(self, op: str, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
+    def turns(self, inner: list[Loop], across: list[Loop]) -> tuple[int, list[Loop]]:
+        """To keep the order, what runs side by side is combined in every pass of the serial loops around it.
+
+        Gives how many of `inner` those take up, and `across` if it is inside them.
+        """
+        serial = [
+            n + 1 for n, loop in enumerate(inner) if loop.reduces and loop.mode != "vector" and loop.var.hi
+        ]
+        place = self.loops.loops.index
+        if around := [n for n in serial if across and place(inner[n - 1]) < place(across[0])]:
+            return around[-1], across
+        return serial[-1] if serial and inner[-1].reduces and inner[-1].mode == "vector" else 0, []
+
+    def totals(self, inner: list[Loop], across: list[Loop]) -> tuple[Block, list[Expr]]:
+        """Runs the loops. Gives the statements, and where each total ends up."""
+        scope, steps = self.scope, self.cache.steps if self.cache else ()
+        cut, within = self.turns(inner, across) if self.ordered else (0, [])
+        spatial = [loop for loop in inner if not loop.reduces]
+        lanes = [loop for loop in inner if loop.reduces and loop.mode == "vector" and not cut]
+        suffix = scope if self.cache else "acc"
+        held = [self.accumulator(suffix, term.dtype, spatial + lanes, scope) for term in self.terms]
+        block: Block = tuple(Declare(at.buffer, steps) for at in held)
+        block += nest(spatial + lanes, self.start(held))
+        if cut:
+            turn, found = self.totals(inner[cut:], within)
+            turn += nest([loop for loop in inner[cut:] if not loop.reduces], self.add(held, found))
+            block += self.passes(inner[:cut], TRUE, turn, inner[cut:])
+        else:
+            self.context.accumulators |= {at.buffer: self.spare for at in held}
+            block += self.passes(inner, self.guards, self.add(held, self.terms))
+        totals: list[Expr] = list(held)
+        for n, reducer in enumerate(self.reducers):
+            if lanes:
+                fold, totals[n] = self.fold(reducer, held[n], spatial, lanes[0])
+                block += fold
+            for team in () if within else across:
+                tree, totals[n] = Team(self.context, self.to.buffer.name, reducer, spatial, team).total(
+                    totals[n]
+                )
+                block += tree
+        return block, totals
+
+    def passes(self, loops: Sequence[Loop], guards: Expr, body: Block, inside: Sequence[Loop] = ()) -> Block:
+        return guarded_nest(self.context, loops, guards, body, self.end, alg.all_of(self.edges), inside)
+
+    def fold(self, reducer: Reducer, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
         """Combines the lanes of an accumulator. Gives the statements, and the total."""
         lane = Var(Symbol(lanes.name, key="folded"), lanes.var.extent)
         total = self.accumulator("total", held.dtype, spatial)
-        if lane.hi < 4:
+        if lane.hi < 4 and not is_tuple(held.dtype):
             parts = (alg.substitute(held, {lanes.var.name: const(n)}) for n in range(int(lane.hi) + 1))
-            body: Block = (Store(total, reduce(partial(combine, op), parts)),)
+            body: Block = (Store(total, reduce(partial(combine, reducer), parts)),)
         else:
-            step = Store(total, combine(op, total, alg.substitute(held, {lanes.var.name: lane})))
-            loop = For(lane, (step,), "unroll" if lane.hi < 64 else "serial")
-            body = (Store(total, identity(op, total.dtype)), loop)
+            step = Store(total, combine(reducer, total, alg.substitute(held, {lanes.var.name: lane})))
+            body = (Store(total, reducer.init), For(lane, (step,), "unroll" if lane.hi < 64 else "serial"))
         return (Declare(total.buffer), Section("combine the lanes", nest(spatial, body), lanes.steps)), total
-
-    def tree(self, op: str, own: Expr, spatial: list[Loop], across: Loop) -> tuple[Block, Expr]:
-        """Combines the work-items' results pairwise. Gives the statements, and where the total ends up."""
-        mine, count = self.accumulator("shared", own.dtype, spatial, "local"), int(across.var.extent.hi)
-        rounds = Var(Symbol("round", key=mine.buffer.name), const((count - 1).bit_length()))
-        stride = alg.apply("right_shift", const(2 ** int(rounds.hi)), rounds) if rounds.hi else const(1)
-        self.context.hints.append(("stride", stride))
-        partner = alg.add(across.var, stride)
-        merge = Store(mine, combine(op, mine, alg.substitute(mine, {across.var.name: partner})))
-        has_partner = [alg.less(across.var, stride), *[alg.less(partner, count)] * bool(count & (count - 1))]
-        step = when(alg.all_of(has_partner), nest(spatial, (merge,)))
-        halving = For(rounds, (*step, Barrier("full", across.steps)))
-        what = f"{count} work-items combine their results, halving each round"
-        body = (*nest(spatial, (Store(mine, own),)), halving)
-        section = Section(f"reduce_across({across.name}): {what}", body, across.steps)
-        return (Declare(mine.buffer, across.steps), section), alg.substitute(mine, {across.var.name: ZERO})
 
 
 def realize(
@@ -270,4 +196,4 @@ def realize(
 ) -> Block:
     """Statements that store `body` at `to`, and zero where `valid` fails. All three use the stage's axes."""
     realizer = _Realizer(context, loops, to, body, valid, cache)
-    return realizer.reduction() if realizer.ops else realizer.elementwise()
+    return realizer.reduction() if realizer.reducers else realizer.elementwise()

@@ -8,15 +8,16 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
-from labkit.analysis.work import flops, traffic
+from labkit.analysis.work import flops, is_known, traffic
 from labkit.checking.inputs import inputs_for
 from labkit.checking.reference import check_for, time_numpy
 from labkit.compiler import Compiled, compile_schedule
 from labkit.errors import LabkitError, ScheduleError, ignoring_refusals
 from labkit.frontend.expressions.algorithm import Algorithm, algorithm_of
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.ir.expr import Const, Expr, Load, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.expr import Const, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.program import Program
+from labkit.ir.reducers import PLAIN, Scan, Scatter
 from labkit.ir.target import Language, Target
 from labkit.lowering.limits import check_ends
 from labkit.problems.base import Binder, CheckOptions, Problem, by_position
@@ -40,8 +41,15 @@ def _label(node: Expr, hashed: Callable[[Expr], str]) -> object:
             return node.factors, node.offset
         case Load():
             return node.buffer.name
-        case Reduce():
+        case Name():
+            return node.name
+        case Reduce() if node.op in PLAIN:
             return node.op, [hashed(axis) for axis in node.axes]
+        case Reduce() | Scan() | Scatter():
+            axes = [node.axis] if isinstance(node, Scan) else node.axes
+            return [
+                hashed(e) for e in (node.reducer.init, node.reducer.combined, *axes)
+            ], node.reducer.commutes
     return node.op if isinstance(node, Op) else None
 
 
@@ -160,7 +168,11 @@ class Expression(Problem):
             self._cases = dict(list(self._cases.items())[-1:])
             check = partial(check_for, algorithm, values, options.inputs, target, options.rtol, options.atol)
             with_numpy = partial(time_numpy, algorithm, values)
-            work = flops(algorithm, values), traffic(algorithm, values)
+            work = (
+                (flops(algorithm, values), traffic(algorithm, values))
+                if is_known(algorithm)
+                else (None, None)
+            )
             self._cases[key] = Case(values, check, f"{key[0]} {options.salt}", with_numpy, *work)
         return self._cases[key]
 

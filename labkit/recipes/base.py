@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from labkit.ir import algebra as alg
+from labkit.ir.dtypes import itemsize, members
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import INF, Expr, Load, find, load
 from labkit.ir.symbol import fresh
@@ -51,6 +52,11 @@ def power_above(n: float) -> int:
 
 def typical_extent(extent: Expr) -> int:
     return max(int(evaluate(extent, {}, _TYPICAL_SIZE)), 1)
+
+
+def widest(dtype: str) -> int:
+    """Bytes of an element, or of a tuple's largest member."""
+    return max(map(itemsize, members(dtype)))
 
 
 def stride_of(at: Load, loop: str) -> int | None:
@@ -142,8 +148,8 @@ class StageSteps:
         if self.extent(loop) > 1:
             self.s = self.s.vectorize(self.full(loop))
 
-    def reduce_across(self, loop: str, axis: str = "local.x") -> None:
-        self.s = self.s.reduce_across(self.full(loop), axis)
+    def reduce_across(self, loop: str, axis: str = "local.x", shuffle: bool = False) -> None:
+        self.s = self.s.reduce_across(self.full(loop), axis, shuffle=shuffle)
 
     def cache(
         self, tensor: str, scope: Literal["local", "private"], at: str, vector: int, computed: bool = False

@@ -5,7 +5,9 @@ from __future__ import annotations
 from itertools import dropwhile, takewhile
 
 from labkit.ir import algebra as alg
+from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Load, find
+from labkit.ir.reducers import Scatter
 from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering.nest import GROUP_ITEMS
@@ -18,6 +20,8 @@ _GROUPS_PER_CORE = 32
 
 def texel_axis(plan: Plan, stage: Stage) -> str | None:
     """The axis that runs through the lanes of a texel that the stage writes, or else reads."""
+    if stage.definition.body.spans:
+        return None
     if packing := plan.textures.get(stage.name):
         return stage.definition.axes[packing.axis].name
     for at in find(stage.definition.body, Load):
@@ -30,6 +34,8 @@ def texel_axis(plan: Plan, stage: Stage) -> str | None:
 
 
 def writes_whole_texels(plan: Plan, stage: Stage) -> bool:
+    if stage.definition.body.spans:
+        return False
     loops, axis = stage.loops, stage.definition.axes[plan.textures[stage.name].axis]
     vector = next((loop for loop in loops if loop.mode == "vector"), None)
     position = loops.values[axis.name]
@@ -61,7 +67,7 @@ def _free_run(loops: list[Loop], sites: set[str | None]) -> list[Loop]:
     """The first run of adjacent plain loops, ending at the first that holds a cache."""
 
     def free(loop: Loop) -> bool:
-        return loop.is_plain and not loop.reduces
+        return loop.is_plain and not loop.reduces and not loop.scans
 
     run = list(takewhile(free, dropwhile(lambda loop: not free(loop) and loop.name not in sites, loops)))
     return run[: next((n + 1 for n, loop in enumerate(run) if loop.name in sites), len(run))]
@@ -77,7 +83,13 @@ def _chunk(run: list[Loop], loops: Loops, target: Target) -> int:
 
 def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
     loops, prefix = stage.loops, f"{stage.name}."
-    if any(loop.axis and not loop.reduces for loop in loops):
+    if any(loop.axis and not loop.reduces and not loop.scans for loop in loops):
+        return s
+    if (
+        isinstance(stage.definition.body, Scatter)
+        and itemsize(stage.definition.body.dtype) == 8
+        and not target.atomic64
+    ):
         return s
     caches = s.plan.caches_in(stage.name)
     sites = {cache.at for cache in caches}

@@ -7,8 +7,9 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from labkit.errors import ScheduleError
+from labkit.ir.reducers import Scatter, ends_by_data
 from labkit.ir.target import Target
-from labkit.recipes import elementwise, panels, reduction, rows, tiles, windows
+from labkit.recipes import elementwise, panels, reduction, rows, scans, scatters, sparse, tiles, windows
 from labkit.recipes.base import Pattern
 from labkit.recipes.partition import Kernel, Partition, Place, partition
 from labkit.recipes.retired import retired_knobs
@@ -39,21 +40,28 @@ def _pattern(s: Schedule, name: str, kernel: Kernel, target: Target) -> Pattern:
             return rows.pattern(s, name, found, target)
         case Window() as window:
             return windows.pattern(s, name, window, kernel.members, target)
-    reduces = main_reductions(s.plan.stages[name].definition.body)
+    body = s.plan.stages[name].definition.body
+    reduces = main_reductions(body)
+    if body.spans:
+        return (scatters.pattern if isinstance(body, Scatter) else scans.pattern)(s, name, target)
+    if any(map(ends_by_data, reduces)):
+        return sparse.pattern(s, name, target)
     return (reduction.pattern if reduces else elementwise.pattern)(s, name, target)
 
 
 def _image_like(s: Schedule, target: Target) -> list[str]:
     """The arrays that the buffer/texture switch moves: activations of four or five axes."""
     plan = s.plan
-    if not target.max_image[0] or any(stage.definition.body.reduces for stage in plan.stages.values()):
+    if not target.max_image[0] or any(
+        stage.definition.body.reduces or stage.definition.body.spans for stage in plan.stages.values()
+    ):
         return []
     floats = {name: b for name, b in plan.buffers.items() if b.dtype in ("float32", "float16")}
     return [name for name, b in floats.items() if len(b.shape) in (4, 5) and not plan.is_constant(name)]
 
 
 class LibraryRecipe:
-    """The last kernel's knobs have plain names. Others carry their stage's."""
+    """The knobs of the last scan or scatter, or else of the last kernel, have plain names. Others carry their stage's."""
 
     def __init__(self, outputs: Any, target: Target) -> None:
         self._outputs, self._target = outputs, target
@@ -61,7 +69,9 @@ class LibraryRecipe:
         usual, patterns = self._kernels(())
         self._labels: dict[str, dict[str, str]] = {}
         knobs: dict[str, Knob] = {}
-        for n, (name, pattern) in enumerate(patterns.items()):
+        bodies = {name: usual.start.plan.stages[name].definition.body for name in patterns}
+        for n, name in enumerate(sorted(patterns, key=lambda name: not bodies[name].spans)):
+            pattern = patterns[name]
             prefix = "" if n == 0 else f"{name}_" if name.isidentifier() else f"stage{n}_"
             self._labels[name] = {own: prefix + own for own in pattern.knobs}
             knobs |= {prefix + own: strict(k, own in _OFF_AT_ZERO) for own, k in pattern.knobs.items()}

@@ -12,13 +12,14 @@ from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.expr import INF, Buffer, Expr, Load, Var, find, is_op, walk
+from labkit.ir.reducers import Scatter, ends_by_data
 from labkit.ir.target import Target
 from labkit.recipes import costs, layouts, reuse, rows
 from labkit.recipes.base import typical_extent
 from labkit.recipes.reuse import Contraction, Window
 from labkit.recipes.rows import Rows
 from labkit.schedules import Schedule, schedule
-from labkit.scheduling.plan import Stage, is_short, main_reductions
+from labkit.scheduling.plan import Stage, is_plain_scan, is_short, main_reductions
 from labkit.scheduling.stages import absorb, element, misplaced_reductions
 
 Place = Literal["inline", "inside", "store"]
@@ -86,7 +87,7 @@ class _Reader:
         """Gives what takes the place of the load."""
         part = element(producer, at.args, self.stage.loops.names)
         self.waiting[producer.buffer] = producer
-        if part.reduces:
+        if part.reduces or part.spans:
             self.updated()  # it may gain loops
         return part
 
@@ -101,17 +102,24 @@ class _Reader:
         """Whether the producer's reduction would become this stage's own, with no element computed twice."""
         own = self.stage.definition
         plain = all(alg.slope(index, name) is not None for index in at.args for name in index.vars)
-        if own.body.reduces or not plain or not {axis.name for axis in own.axes if axis.hi} <= at.vars:
+        if (
+            own.body.reduces
+            or own.body.spans
+            or not plain
+            or not {axis.name for axis in own.axes if axis.hi} <= at.vars
+        ):
             return False
         if self.evaluations(at) > costs.points(producer.buffer.shape):
             return False
         joined = absorb(self.updated(), {producer.buffer: producer}).definition
+        if joined.body.spans:
+            return is_plain_scan(joined)
         return bool(main_reductions(joined.body)) and not misplaced_reductions(joined)
 
 
 def _is_view(definition: Definition, target: Target) -> bool:
     """Whether reading it is just reading another array at even steps. Tensor cores widen float16 for nothing."""
-    at = definition.body
+    at = definition.body.args[0] if is_op(definition.body, "member") else definition.body
     if target.ampere and is_op(at, "cast") and (at.args[0].dtype, at.dtype) == ("float16", "float32"):
         at = at.args[0]
     if not isinstance(at, Load) or any(index.reads for index in at.args):
@@ -159,6 +167,9 @@ class _Partitioner:
         if len(uses) > _MOST_COPIES:
             return INF
         again = sum(reader.evaluations(at) for reader, at in uses) - costs.points(definition.buffer.shape)
+        if definition.body.spans:
+            free = len(uses) == 1 and not isinstance(definition.body, Scatter)
+            return 1 if free and uses[0][0].takes_as_epilogue(definition, uses[0][1]) else INF
         if definition.body.reduces:
             if len(uses) == 1 and uses[0][0].takes_as_epilogue(definition, uses[0][1]):
                 return 1  # it takes the reader's loops
@@ -211,13 +222,15 @@ class _Partitioner:
         if name not in self.result.options or not alone or operand.indirect:
             return False
         body = plan.stages[name].definition.body
-        if not all(map(is_short, main_reductions(body))):
+        if body.spans or not all(map(is_short, main_reductions(body))):
             return False
         again = (times - 1) * costs.points(operand.buffer.shape)
         return self.takes(name, "inside", max(again, 1) * costs.arithmetic(body, self.target))
 
     def kernel(self, stage: Stage) -> Kernel:
         plan = self.result.start.plan
+        if stage.definition.body.spans or any(map(ends_by_data, main_reductions(stage.definition.body))):
+            return Kernel()
         if found := reuse.contraction(stage):
             members = set()
             for operand in found.operands if self.target.gpu else layouts.panels(stage, found):
@@ -255,6 +268,7 @@ def partition(outputs: Any, target: Target, asked: Mapping[str, Place]) -> Parti
     result.start = layouts.repacked(fused, target)
     if result.start is not fused:  # a copy can take in the stage that it copies
         partitioner.inline(partitioner.outputs | (result.start.plan.stages.keys() - fused.plan.stages.keys()))
+    result.start = layouts.in_groups(result.start, target)
     inside: set[str] = set()
     for name, stage in reversed(list(result.start.plan.stages.items())):
         if name not in inside and all(loop.var.extent.hi for loop in stage.loops):

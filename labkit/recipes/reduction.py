@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from labkit.ir import algebra as alg
-from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import ONE, Load, find
 from labkit.ir.target import Target
 from labkit.recipes import costs
@@ -16,13 +15,15 @@ from labkit.recipes.base import (
     power_below,
     stride_of,
     typical_extent,
+    widest,
 )
 from labkit.recipes.reuse import FEW
 from labkit.schedules import Schedule
-from labkit.scheduling.knobs import Knob
+from labkit.scheduling.knobs import Knob, knob
 from labkit.scheduling.plan import Stage, main_axes, main_reductions
 
 PARTS_HELP = "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
+_SHUFFLE_HELP = "Whether the work-items of a sub-group swap results directly, or all meet in local memory"
 SHORT = (
     16  # a shorter reduction is not worth sharing among work-items, nor one of twice this among a CPU's lanes
 )
@@ -65,13 +66,13 @@ def typical_length(steps: StageSteps, results: int) -> int:
 
 
 def _in_memory_order(steps: StageSteps) -> list[str]:
-    source = _source(steps.stage)
+    source = None if steps.stage.keeps_order else _source(steps.stage)
     loops = sorted(steps.reducing, key=lambda loop: bool(source and stride_of(source, loop) in (1, -1)))
     steps.reorder(*loops)
     return loops
 
 
-def share_row(steps: StageSteps, target: Target, items: int, vector: int) -> None:
+def share_row(steps: StageSteps, target: Target, items: int, vector: int, shuffle: bool) -> None:
     """The lanes of a vector, and on a GPU the items of a group, each take a share of the reduction."""
     *outer, last = _in_memory_order(steps)
     # Loops that do not run on from each other in memory stay apart, if the last has work for everyone.
@@ -82,8 +83,11 @@ def share_row(steps: StageSteps, target: Target, items: int, vector: int) -> Non
         outer, last = [], steps.fuse([*outer, last], "k")
     piece, lane = steps.split(last, vector, "piece", "lane")
     if target.gpu and items > 1:
+        if steps.stage.keeps_order:  # the items meet in every turn, so each takes a longer run
+            piece, run = steps.split(piece, 4, "piece", "run")
+            steps.unroll(run)
         turn, item = steps.split(piece, items, "turn", "item")
-        steps.reduce_across(item)
+        steps.reduce_across(item, shuffle=shuffle)
         steps.unroll_if_short(turn, most=16)
     steps.vectorize(lane)
 
@@ -132,13 +136,21 @@ def row_defaults(steps: StageSteps, target: Target, width: int) -> tuple[int, in
     return min(max(items, 4 if lanes > 2 or length < 2 * SHORT else 8), most, target.max_items), lanes
 
 
+def shuffle_knob(target: Target) -> dict[str, Knob]:
+    return (
+        {"shuffle": knob(False, True, default=True, help=_SHUFFLE_HELP)}
+        if target.gpu and target.shuffle
+        else {}
+    )
+
+
 def sharing_knobs(target: Target, items: int, vector: int, along_rows: bool) -> dict[str, Knob]:
     lanes = "Elements of a row taken at a time" if along_rows else "Results that one item works on at once"
     knobs = {"vector": knob_around(vector, [1, 2, 4, 8, 16], lanes)}
     if target.gpu:
         group = "Work-items that share each row" if along_rows else ITEMS_HELP
         knobs["items"] = knob_around(items, [32, 64, 128, 256, 512], group)
-    return knobs
+    return knobs | (shuffle_knob(target) if along_rows else {})
 
 
 def _near(steps: StageSteps) -> list[str]:
@@ -162,12 +174,14 @@ def _takes_several_rows(steps: StageSteps, target: Target) -> bool:
     return steps.extent(steps.spatial[-1]) >= 16 * FEW * target.compute_units
 
 
-def _across_rows(steps: StageSteps, target: Target, near: list[str], items: int, vector: int) -> None:
+def _across_rows(
+    steps: StageSteps, target: Target, near: list[str], items: int, vector: int, shuffle: bool
+) -> None:
     if _takes_several_rows(steps, target):
         near = [steps.split(steps.spatial[-1], FEW, "rows", "row")[1]]
     spatial = [loop for loop in steps.spatial if loop not in near]
     items = min(items, power_above(steps.extent(*steps.reducing)))
-    share_row(steps, target, items, vector)
+    share_row(steps, target, items, vector, shuffle)
     *reducing, lane = steps.reducing
     steps.reorder(*spatial, *reducing, *near, lane)
     if spatial:
@@ -189,7 +203,7 @@ def _down_columns(steps: StageSteps, target: Target, near: list[str], items: int
     spatial = [piece if loop == last else loop for loop in spatial]
     steps.reorder(*spatial, *steps.reducing, *near, lane)
     pieces, length = steps.extent(*spatial), steps.extent(*steps.reducing)
-    if (sharers := _sharers(target, pieces, length, items)) > 1:
+    if (sharers := _sharers(target, pieces, length, items)) > 1 and not steps.stage.keeps_order:
         turn, sharer = steps.split(steps.fuse(steps.reducing, "k"), sharers, "turn", "sharer")
         steps.reduce_across(sharer, "local.y")
         steps.unroll_if_short(turn, most=16)
@@ -208,12 +222,16 @@ def _down_columns(steps: StageSteps, target: Target, near: list[str], items: int
     steps.unroll(*near)
 
 
-def _finish(steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int) -> None:
-    way = _across_rows if along_rows or not steps.spatial else _down_columns
-    way(steps, target, _near(steps), items, vector)
+def _finish(
+    steps: StageSteps, target: Target, along_rows: bool, items: int, vector: int, shuffle: bool = False
+) -> None:
+    if along_rows or not steps.spatial:
+        _across_rows(steps, target, _near(steps), items, vector, shuffle)
+    else:
+        _down_columns(steps, target, _near(steps), items, vector)
 
 
-def in_parts(steps: StageSteps, target: Target, parts: int, granule: int) -> list[str]:
+def in_parts(steps: StageSteps, target: Target, parts: int, granule: int, shuffle: bool = False) -> list[str]:
     """Cuts the reduction, and schedules the stage to join the parts. Gives the new stages, which make them.
 
     A part is a run of granules, or every so many if only a call can count them.
@@ -221,13 +239,15 @@ def in_parts(steps: StageSteps, target: Target, parts: int, granule: int) -> lis
     k = steps.fuse(steps.reducing, "k")
     if steps.is_fixed(k):
         part, _ = steps.split(k, -(-steps.extent(k) // (parts * granule)) * granule, "part", "k")
+    elif steps.stage.keeps_order:
+        part, _ = steps.split(k, -(-_TYPICAL_ELEMENTS // (parts * granule)) * granule, "part", "k")
     else:
         part, _ = steps.split(steps.split(k, parts * granule, "turn", "k")[1], granule, "part", "k")
     before = steps.s.plan.stages
     steps.s = steps.s.partial(steps.full(part))
     results = steps.extent(*steps.spatial)
     items = min(1024 if results < 4096 and parts > 256 else 256, target.max_items) if target.gpu else 1
-    _finish(steps, target, results == 1, items, 1 if target.gpu or results == 1 else 16)
+    _finish(steps, target, results == 1, items, 1 if target.gpu or results == 1 else 16, shuffle)
     return [name for name in steps.s.plan.stages if name not in before]
 
 
@@ -236,7 +256,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     spatial = [loop for loop in steps.spatial if loop not in _near(steps)]
     outputs = steps.extent(*spatial)
     length = typical_length(steps, outputs)
-    width = max(itemsize(node.dtype) for node in main_reductions(steps.stage.definition.body))
+    width = max(widest(node.dtype) for node in main_reductions(steps.stage.definition.body))
     along_rows = runs_along_rows(steps.stage, target)
     if along_rows:
         items, vector = row_defaults(steps, target, width)
@@ -257,15 +277,15 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     # With too few results to fill the device, the reduction is cut into parts that a second kernel joins.
     parts = power_below(min(8 * target.compute_units // groups, length // least))
 
-    def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1) -> None:
+    def apply(steps: StageSteps, vector: int, items: int = 1, parts: int = 1, shuffle: bool = False) -> None:
         if parts <= 1:
-            _finish(steps, target, along_rows, items, vector)
+            _finish(steps, target, along_rows, items, vector, shuffle)
             return
         _in_memory_order(steps)
         granule = (items if target.gpu else 128) * vector if along_rows else 32
-        for first in in_parts(steps, target, parts, granule):
+        for first in in_parts(steps, target, parts, granule, shuffle):
             with steps.of(first) as inner:
-                _finish(inner, target, along_rows, items, vector)
+                _finish(inner, target, along_rows, items, vector, shuffle)
 
     knobs = sharing_knobs(target, items, vector, along_rows)
     if length >= 4 * _LONG:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from labkit.ir import algebra as alg
 from labkit.ir.expr import Buffer, Expr, Load, Var, find
 from labkit.ir.printer import show
+from labkit.ir.reducers import ends_by_data, guard_and_term
 from labkit.lowering.regions import unwrapped
 from labkit.recipes.base import typical_extent
-from labkit.scheduling.plan import Stage, guard_and_term, main_reductions
+from labkit.scheduling.plan import Stage, main_reductions
 
 FEW = 4  # results along a side that one work-item takes whole
 _WIDEST_STENCIL = 64
@@ -23,14 +24,11 @@ class Operand:
 
     name: str
     reads: tuple[Load, ...]
+    vars: frozenset[str]  # the loops that they move with
 
     @property
     def buffer(self) -> Buffer:
         return self.reads[0].buffer
-
-    @property
-    def vars(self) -> frozenset[str]:
-        return frozenset(name for at in self.reads for name in at.vars)
 
     @property
     def indirect(self) -> bool:
@@ -89,13 +87,24 @@ def operands(stage: Stage, parts: Iterable[Expr]) -> list[Operand]:
         )
         return f"{buffer.name}[{', '.join(alike)}]"
 
-    return [Operand(name(reads), tuple(reads)) for reads in groups.values()]
+    def loops(reads: list[Load]) -> frozenset[str]:
+        indices = (index for at in reads for index in at.args)
+        return frozenset(name for index in indices for name in alg.substitute(index, split).vars)
+
+    split = {axis: value for axis, value in stage.loops.values.items() if axis not in stage.loops.names}
+    return [Operand(name(reads), tuple(reads), loops(reads)) for reads in groups.values()]
+
+
+def is_irregular(stage: Stage) -> bool:
+    """Whether its terms come in an order, or a number, that tiles and windows cannot take."""
+    body = stage.definition.body
+    return body.spans or stage.keeps_order or any(map(ends_by_data, main_reductions(body)))
 
 
 def contraction(stage: Stage) -> Contraction | None:
     found = main_reductions(stage.definition.body)
     terms = [guard_and_term(node)[1] for node in found]
-    if not found or any(term.dtype == "bool" for term in terms):
+    if not found or is_irregular(stage) or any(term.dtype == "bool" for term in terms):
         return None
     spatial, extents = _spatial(stage), _extents(stage)
     reducing = {axis.name for axis in found[0].axes}
@@ -146,6 +155,8 @@ def _overlap(indices: list[Expr], extents: dict[str, int], spatial: list[str]) -
 
 def window(stage: Stage) -> Window | None:
     body, spatial, extents = stage.definition.body, _spatial(stage), _extents(stage)
+    if is_irregular(stage):
+        return None
     found = Window([], {}, {}, [])
     for operand in operands(stage, [node.body for node in main_reductions(body)] or [body]):
         overlaps = []

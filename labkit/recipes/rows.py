@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from labkit.ir import algebra as alg
-from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Expr, Load, Var, find, is_op
+from labkit.ir.reducers import ends_by_data
 from labkit.ir.target import Target
 from labkit.recipes import costs, reduction, reuse
-from labkit.recipes.base import Pattern, StageSteps, power_above
+from labkit.recipes.base import Pattern, StageSteps, power_above, widest
 from labkit.schedules import Schedule
-from labkit.scheduling.plan import Plan, Stage, main_axes
+from labkit.scheduling.plan import Plan, Stage, main_axes, main_reductions
 
 _MOST_MEMBERS = 32  # each is placed by a pass over the whole kernel
 _MOST_COPIES = (
@@ -51,6 +51,8 @@ def _members(plan: Plan, root: Stage, keys: tuple[Expr, ...], allowed: Callable[
         if name not in plan.stages or not allowed(name) or any(x.name not in known for x in readers):
             continue
         stage = plan.stages[name]
+        if stage.definition.body.spans or any(map(ends_by_data, main_reductions(stage.definition.body))):
+            continue
         reads = [(at, known[reader.name]) for reader in readers for at in _reads_of(reader, name)]
         places = {tuple(at.args.index(key) if key in at.args else -1 for key in own) for at, own in reads}
         if len(places) != 1 or -1 in (place := places.pop()):
@@ -123,7 +125,7 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
     stages = s.plan.stages
     lead = StageSteps(s, found.lead)
     length, count = lead.extent(*lead.reducing), lead.extent(*lead.spatial)
-    width = max(4, *(itemsize(stages[member].definition.buffer.dtype) for member in found.members))
+    width = max(4, *(widest(stages[member].definition.buffer.dtype) for member in found.members))
     between = [member for member in found.members if not stages[member].definition.body.reduces]
     row_bytes = sum(
         width * alg.product(x.extent for x in stages[m].definition.axes if x not in found.members[m]).hi
@@ -131,7 +133,7 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
     )
     along_rows = reduction.runs_along_rows(lead.stage, target)
 
-    def side_by_side(steps: StageSteps, vector: int, items: int = 1) -> None:
+    def side_by_side(steps: StageSteps, vector: int, items: int = 1, shuffle: bool = False) -> None:
         """The items of a group, and the lanes of a vector, share a row."""
         together = reduction.rows_in_group(target, items, count)
         room = target.local_bytes // 2 * (together == 1) if target.gpu else target.private_bytes // 2
@@ -139,7 +141,7 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
             steps.s = steps.s.inline(*between)
         rows, columns = _arranged(steps, found)
         if steps.reducing:
-            reduction.share_row(steps, target, items, vector)
+            reduction.share_row(steps, target, items, vector, shuffle)
         else:
             piece, lane = steps.split(steps.fuse(columns, "column"), min(vector, 16), "piece", "lane")
             if target.gpu:
@@ -153,7 +155,7 @@ def pattern(s: Schedule, name: str, found: Rows, target: Target) -> Pattern:
                 steps.cache(member, "local" if target.gpu else "private", row, min(vector, 16), computed=True)
             else:
                 with steps.of(member) as inner:
-                    reduction.share_row(inner, target, items, vector)
+                    reduction.share_row(inner, target, items, vector, shuffle)
                 steps.cache(member, "private", row, 1, computed=True)
 
     def apart(steps: StageSteps, vector: int, items: int = 1) -> None:

@@ -10,12 +10,13 @@ from typing import NoReturn, TypeVar, cast
 
 from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
-from labkit.ir.expr import INF, Buffer, Load, find
+from labkit.ir.expr import INF, TRUE, Buffer, Load, find
 from labkit.ir.printer import show
-from labkit.ir.stmt import GROUP_AXES, Axis, Mode
+from labkit.ir.reducers import Scatter, ends_by_data, guard_and_term
+from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, Axis, Mode
 from labkit.scheduling.accesses import selects
 from labkit.scheduling.loops import Loop, Loops
-from labkit.scheduling.plan import Cache, Plan, Stage
+from labkit.scheduling.plan import Cache, Plan, Stage, is_plain_scan, main_reductions, scan_in
 
 MOST_UNROLLED = 1024
 MOST_LANES = 65536
@@ -31,9 +32,9 @@ def one_of(value: str, known: Collection[T], what: str) -> T:
 
 def _plain(loop: Loop, verb: str) -> None:
     if not loop.is_plain:
+        state = "shared" if loop.shared_over else loop.axis or loop.mode
         raise ScheduleError(
-            f"cannot {verb} {loop.name}: it is already {loop.axis or loop.mode}. Drop one of the two steps, "
-            f"or {verb} first."
+            f"cannot {verb} {loop.name}: it is already {state}. Drop one of the two steps, or {verb} first."
         )
 
 
@@ -69,12 +70,26 @@ def fuse(plan: Plan, stage: Stage, names: Sequence[str], into: str) -> None:
         )
     if len({loops[name].reduces for name in names}) > 1:
         raise ScheduleError(f"cannot fuse {listed}: only some are reduction loops. Fuse each kind apart.")
+    if len({loops[name].scans for name in names}) > 1:
+        raise ScheduleError(f"cannot fuse {listed}: the scan runs along only some. Fuse each kind apart.")
     _new_names(loops, names, [into])
 
 
 def reorder(names: Sequence[str]) -> None:
     if len(set(names)) < len(names):
         raise ScheduleError(f"reorder names a loop twice: {', '.join(names)}. Name each once.")
+
+
+def _why_in_order(stage: Stage) -> str:
+    if stage.definition.body.spans:
+        return f"{stage.name} is a scan, which goes from its first element to its last."
+    return f"{stage.name} keeps the order of its terms. If its combine is commutative, say so in lk.reduce."
+
+
+def reordered(stage: Stage, loops: Loops) -> None:
+    before, after = ([x.name for x in own if x.reduces or x.scans] for own in (stage.loops, loops))
+    if before != after and stage.keeps_order:
+        raise ScheduleError(f"{', '.join(before)} must stay in that order: {_why_in_order(stage)}")
 
 
 def mark(loops: Loops, name: str, how: Mode | Axis) -> None:
@@ -103,6 +118,11 @@ def mark(loops: Loops, name: str, how: Mode | Axis) -> None:
 
 
 def bind(stage: Stage, name: str, as_given: str) -> None:
+    if stage.loops[name].scans:
+        raise ScheduleError(
+            f"each pass of {name} goes on from the total of the last, so they cannot just run side by side. Use "
+            f".scan_across({as_given!r}, 'local.x'), or 'group.x'."
+        )
     if stage.loops[name].reduces:
         raise ScheduleError(
             f"binding {name} would race: it is a reduction loop, so many work-items would update one "
@@ -110,16 +130,76 @@ def bind(stage: Stage, name: str, as_given: str) -> None:
         )
 
 
+def _step_for(loop: Loop) -> str:
+    return ".scan_across" if loop.scans else ".reduce_across" if loop.reduces else ".bind"
+
+
+def scan_across(stage: Stage, name: str, axis: Axis) -> None:
+    loops = stage.loops
+    if not loops[name].scans:
+        raise ScheduleError(f"no scan runs along {name}. Use {_step_for(loops[name])} for it.")
+    scanning = [loop for loop in loops if loop.scans]
+    if axis not in GROUP_AXES:
+        if any(loop.axis for loop in scanning):
+            raise ScheduleError(f"{stage.name} is already scanned across work-items. Fuse the loops first.")
+        return
+    scan = scan_in(stage.definition.body)
+    assert scan
+    if scan.start is not scan.reducer.init:
+        raise ScheduleError(
+            f"{stage.name} is already scanned across groups. Use longer parts, or split its carry."
+        )
+    (along,) = scan.position.vars
+    steps = alg.slope(loops.values[along], loops[name].var.name)
+    if scanning[0].name != name or not (steps or loops[name].extent == 1):
+        raise ScheduleError(
+            f"a group scans one run of {along}, so the groups must take the outer loop of its first split, which "
+            f"{name} is not. Split {along} into parts first."
+        )
+
+
 def reduce_across(stage: Stage, name: str) -> None:
     if not stage.loops[name].reduces:
-        raise ScheduleError(f"{name} is not a reduction loop. Use .bind for it.")
+        raise ScheduleError(f"{name} is not a reduction loop. Use {_step_for(stage.loops[name])} for it.")
     if any(other.reduces and other.axis for other in stage.loops):
         raise ScheduleError(f"{stage.name} is already reduced across work-items. Fuse the loops first.")
+
+
+def share_long(stage: Stage, name: str) -> None:
+    loop, found = stage.loops[name], main_reductions(stage.definition.body)
+    ends = stage.loops.placed(guard_and_term(found[0])[0]) if found and ends_by_data(found[0]) else TRUE
+    if not loop.reduces or loop.var.name not in ends.vars:
+        raise ScheduleError(
+            f"share_long needs a reduction loop whose extent comes from data, which {name} is not."
+        )
+    if stage.keeps_order:
+        raise ScheduleError(f"its rows cannot be shared so: {_why_in_order(stage)}")
+    if any(other.shared_over for other in stage.loops):
+        raise ScheduleError(f"{stage.name} shares its long rows already. Keep one of the two steps.")
+    _plain(loop, "share")
+
+
+def _long_rows_fit(plan: Plan, stage: Stage) -> None:
+    ends = stage.loops.placed(guard_and_term(main_reductions(stage.definition.body)[0])[0])
+    rows = [loop for loop in stage.loops if not loop.reduces]
+    serial = any(not loop.axis and loop.var.name in ends.vars for loop in rows)
+    if serial or sum(loop.axis in LOCAL_AXES for loop in rows) != 1 or stage.name in plan.attached:
+        raise ScheduleError(
+            f"share_long needs a kernel whose rows are all bound, one loop of them to work-items. Split the rows of "
+            f"{stage.name} in two, and bind the parts to group.x and to local.y."
+        )
+    if plan.caches_in(stage.name):
+        raise ScheduleError(f"share_long cannot be used with a cache in {stage.name}. Remove one of the two.")
 
 
 def partial(plan: Plan, stage: Stage, name: str) -> None:
     if not stage.loops[name].reduces:
         raise ScheduleError(f"partial needs a reduction loop, which {name} is not.")
+    first = next(loop for loop in stage.loops if loop.reduces)
+    if stage.keeps_order and first.name != name:
+        raise ScheduleError(
+            f"each part must be one run, so use partial({first.name!r}): {_why_in_order(stage)}"
+        )
     untouched = tuple(loop.var for loop in stage.loops if not loop.reduces) == stage.definition.axes
     if not untouched or plan.caches_in(stage.name) or not all(loop.is_plain for loop in stage.loops):
         raise ScheduleError(
@@ -215,6 +295,14 @@ def constant(plan: Plan, name: str, whole: bool) -> None:
 
 
 def cache_write(plan: Plan, stage: Stage, scope: str, at: str | None) -> None:
+    if scope != "global" and scan_in(stage.definition.body):
+        raise ScheduleError(
+            f"{stage.name} is a scan, whose totals are in registers already. Remove this step."
+        )
+    if scope != "global" and stage.definition.body.spans and stage.definition.buffer.nbytes == INF:
+        raise ScheduleError(
+            f"a copy of {stage.name} needs a size that is fixed. Remove this step, or give it one."
+        )
     if scope == "global" and (at is not None or stage.name not in plan.textures):
         raise ScheduleError(
             f"a global cache_write is for a texture, and takes no at=. Call .texture({stage.name!r}) "
@@ -245,10 +333,18 @@ def _intermediate(plan: Plan, name: str) -> None:
         raise ScheduleError(f"{name} is an output, so it must be stored. Name a stage that it reads.")
 
 
+def _stays_a_kernel(name: str) -> NoReturn:
+    raise ScheduleError(
+        f"{name} is a scan or a scatter, whose elements cannot be worked out one by one. Leave it as a kernel."
+    )
+
+
 def inline(plan: Plan, names: Sequence[str]) -> None:
     cached = {name for cache in plan.caches for name in (cache.tensor, cache.stage)}
     for name in names:
         _intermediate(plan, name)
+        if isinstance(plan.stages[name].definition.body, Scatter):
+            _stays_a_kernel(name)
         if plan.stages[name].loops.history or name in plan.textures or name in cached:
             raise ScheduleError(
                 f"{name} has steps of its own, which inlining would discard. Remove them, or use compute_at."
@@ -257,12 +353,16 @@ def inline(plan: Plan, names: Sequence[str]) -> None:
 
 def inlined(before: Plan, after: Plan, names: Sequence[str]) -> None:
     for name, stage in after.stages.items():
+        if scan_in(stage.definition.body) and not is_plain_scan(stage.definition):
+            _stays_a_kernel(next(own for own in names if before.stages[own].definition.body.spans))
         if before.stages[name].loops.history and not stage.loops.history:
             raise ScheduleError(f"inlining {', '.join(names)} changes the loops of {name}. Inline first.")
 
 
 def compute_at(plan: Plan, name: str) -> None:
     _intermediate(plan, name)
+    if plan.stages[name].definition.body.spans:
+        _stays_a_kernel(name)
     if name in plan.textures or any(cache.scope == "global" for cache in plan.caches_in(name)):
         raise ScheduleError(
             f"{name} has a texture or a packed operand, so it must stay a kernel. Remove that step."
@@ -314,6 +414,8 @@ def whole_stage(plan: Plan, stage: Stage, kernel: Stage) -> None:
         )
     if marked and (list(stage.loops)[-3:] != marked or not marked[-1].reduces):
         raise ScheduleError("the three loops of tensor_core must stay innermost. Reorder before that step.")
+    if any(loop.shared_over for loop in stage.loops):
+        _long_rows_fit(plan, stage)
     read, waiting = set[str](), list(stage.reads)  # itself, or through the stages computed inside it
     while waiting:
         if (name := waiting.pop()) not in read:

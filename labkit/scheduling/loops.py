@@ -17,7 +17,10 @@ from labkit.ir.symbol import Symbol
 
 @dataclass(frozen=True)
 class Loop:
-    """The hardware runs it along `axis`, if it has one. Otherwise each work-item does, in its `mode`."""
+    """The hardware runs it along `axis`, if it has one. Otherwise each work-item does, in its `mode`.
+
+    It `scans` if each pass goes on from the last one's total. Its work-items may meet by `shuffles`.
+    """
 
     name: str
     var: Var
@@ -25,6 +28,9 @@ class Loop:
     steps: tuple[int, ...] = ()
     mode: Mode = "serial"
     axis: Axis | None = None
+    scans: bool = False
+    shuffles: bool = False
+    shared_over: int = 0  # terms, beyond which the whole group takes a row
 
     @property
     def extent(self) -> int | None:
@@ -32,7 +38,7 @@ class Loop:
 
     @property
     def is_plain(self) -> bool:
-        return self.mode == "serial" and not self.axis
+        return self.mode == "serial" and not self.axis and not self.shared_over
 
     @property
     def value(self) -> Expr:
@@ -138,8 +144,10 @@ class Loops:
     def split(self, name: str, factor: int, outer: str, inner: str, steps: tuple[int, ...] = ()) -> Loops:
         old = self[name]
         extent, made_by = old.var.extent, old.steps + steps
-        big = Loop(outer, Var(self._own(outer), alg.ceildiv(extent, factor)), old.reduces, made_by)
-        small = Loop(inner, Var(self._own(inner), alg.index(factor)), old.reduces, made_by)
+        big = Loop(
+            outer, Var(self._own(outer), alg.ceildiv(extent, factor)), old.reduces, made_by, scans=old.scans
+        )
+        small = Loop(inner, Var(self._own(inner), alg.index(factor)), old.reduces, made_by, scans=old.scans)
         value = alg.add(alg.mul(big.value, factor), small.value)
         result = self.swap([old], [big, small], [value])
         if not alg.multiple_of(extent, factor):
@@ -153,7 +161,9 @@ class Loops:
         old = [self[name] for name in names]
         extents = [loop.var.extent for loop in old]
         made_by = tuple(step for loop in old for step in loop.steps) + steps
-        new = Loop(into, Var(self._own(into), alg.product(extents)), old[0].reduces, made_by)
+        new = Loop(
+            into, Var(self._own(into), alg.product(extents)), old[0].reduces, made_by, scans=old[0].scans
+        )
         parts = alg.unflat(new.value, extents)
         result = self.swap(old, [new], parts)
         taken = () if self.owner else zip(names, parts, strict=True)  # a tile's were only ever a means
@@ -173,6 +183,13 @@ class Loops:
 
     def bind(self, name: str, axis: Axis, steps: tuple[int, ...] = ()) -> Loops:
         return self.mark(name, "serial", steps, axis)
+
+    def changed(self, name: str, changes: Mapping[str, Any]) -> Loops:
+        return replace(self, loops=tuple(replace(x, **changes) if x.name == name else x for x in self.loops))
+
+    def noting(self, name: str, changes: Mapping[str, Any]) -> Loops:
+        """`changed`, as a step."""
+        return self.changed(name, changes)._did(Loops.noting, name, changes)
 
 
 def _implies(guard: Expr, room: Expr) -> bool:

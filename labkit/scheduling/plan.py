@@ -12,8 +12,10 @@ from typing import Any, Literal
 from labkit.errors import ScheduleError, choices
 from labkit.frontend.expressions.algorithm import Algorithm, Definition
 from labkit.ir import algebra as alg
-from labkit.ir.expr import TRUE, Buffer, Expr, Load, Reduce, Scope, Var, find, identity, is_op
+from labkit.ir import proofs
+from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, Var, find, is_op, walk
 from labkit.ir.proofs import guards_reads
+from labkit.ir.reducers import Scan, Scatter, guard_and_term
 from labkit.ir.stmt import LOCAL_AXES, Route
 from labkit.ir.texture import Packing
 from labkit.scheduling.loops import Loops
@@ -44,7 +46,18 @@ class Stage:
 
     @staticmethod
     def of(definition: Definition) -> Stage:
-        return Stage(definition, Loops.over(definition.axes, main_axes(definition.body)))
+        """A scatter's loops run over its values, not over its results."""
+        body = definition.body
+        loops = Loops.over(body.axes if isinstance(body, Scatter) else definition.axes, main_axes(body))
+        for name in scan.position.vars if (scan := scan_in(body)) else ():
+            loops = loops.changed(name, {"scans": True})
+        return Stage(definition, loops)
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its terms must be combined from first to last."""
+        body = self.definition.body
+        return bool(scan_in(body)) or not all(node.reducer.commutes for node in main_reductions(body))
 
     @property
     def name(self) -> str:
@@ -206,17 +219,27 @@ def main_reductions(body: Expr) -> list[Reduce]:
         seen.add(node)
         if isinstance(node, Reduce):
             found.append(node)
-        else:
+        elif not isinstance(node, Scan | Scatter):
             stack += reversed(node.args[:1] if is_op(node, "where") and guards_reads(node) else node.args)
-    return [node for node in found if node.axes == found[0].axes]
+    ends = [(node.axes, node.ragged and guard_and_term(node)[0]) for node in found]
+    return [node for node, own in zip(found, ends, strict=True) if own == ends[0]]
 
 
-def guard_and_term(node: Reduce) -> tuple[Expr, Expr]:
-    """A term that changes nothing unless some indices pass a test, as that test and the rest."""
-    body = node.body
-    if is_op(body, "where") and not body.args[0].reads and body.args[2] is identity(node.op, node.dtype):
-        return body.args[0], body.args[1]
-    return TRUE, body
+def scans_in(body: Expr) -> list[Scan]:
+    return [node for node in walk(body, lambda node: node.spans) if isinstance(node, Scan)]
+
+
+def scan_in(body: Expr) -> Scan | None:
+    return next(iter(scans_in(body)), None) if body.spans else None
+
+
+def is_plain_scan(definition: Definition) -> bool:
+    """Whether it has one scan, always needed, which runs along one of its axes: what loops can do in one sweep."""
+    scan, *others = scans_in(definition.body)
+    _, conditions = next(proofs.guarded(definition.body, lambda node: node is scan))
+    rest = alg.replace(definition.body, {scan: scan.start})
+    along = scan.position in definition.axes and not scan.position.vars & scan.term.vars
+    return along and not (others or conditions or rest.reduces or rest.spans)
 
 
 def is_short(node: Reduce) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
-from labkit.ir.expr import Buffer, Expr, Load, Reduce, Var, find, identity, load
+from labkit.ir.expr import TRUE, Buffer, Expr, Load, Reduce, Var, find, load
+from labkit.ir.reducers import Scan, guard_and_term
 from labkit.ir.symbol import fresh
-from labkit.scheduling.plan import Plan, Stage, is_short, main_axes, main_reductions
-
-_WORDS = {"add": "sum", "maximum": "max", "minimum": "min"}
+from labkit.scheduling.loops import Loops
+from labkit.scheduling.plan import Plan, Stage, is_short, main_axes, main_reductions, scan_in
 
 
 def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
@@ -28,7 +28,7 @@ def rename_reductions(body: Expr, taken: Iterable[str]) -> Expr:
             others = (node.body.vars | {a.name for a in (*axes, *node.axes)}) - {axis.name}
             axes.append(Var(fresh(axis.name, used | inner | others), axis.extent))
         values = {old.name: new for old, new in zip(node.axes, axes, strict=True) if old is not new}
-        return Reduce(node.op, alg.substitute(node.body, values), tuple(axes))
+        return Reduce(node.reducer, alg.substitute(node.body, values), tuple(axes), node.ragged)
 
     return alg.rewrite(body, visit, lambda node: node.reduces)
 
@@ -70,6 +70,8 @@ def absorb(stage: Stage, producers: Mapping[Buffer, Definition]) -> Stage:
         return stage
     before, after = main_axes(stage.definition.body), main_axes(body)
     definition = replace(stage.definition, body=body)
+    if body.spans and not stage.definition.body.spans:
+        return Stage.of(definition)
     if before == after or not before:
         return Stage(definition, stage.loops if before == after else stage.loops.adding(after, True))
     return Stage.of(definition)
@@ -116,6 +118,16 @@ def _read(stage: Stage) -> Load:
     return load(stage.definition.buffer, *stage.definition.axes)
 
 
+def _part_of_term(loops: Loops, node: Reduce) -> Expr:
+    """In terms of the loops, with their guards."""
+    guard, term = guard_and_term(node) if node.ragged else (TRUE, node.body)
+    guard, term = (
+        alg.substitute(rename_reductions(e, [*loops.names, *loops.values]), loops.values)
+        for e in (guard, term)
+    )
+    return alg.where(alg.all_of([*loops.guards, guard]), term, node.reducer.init)
+
+
 def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     loops, old = stage.loops, stage.definition
     kept = loops[loop_name]
@@ -123,17 +135,47 @@ def partial(plan: Plan, stage: Stage, loop_name: str) -> Plan:
     firsts: list[Stage] = []
     totals: dict[Expr, Expr] = {}
     for reduction in main_reductions(old.body):
-        term = alg.substitute(rename_reductions(reduction.body, [*loops.names, *loops.values]), loops.values)
-        term = alg.where(alg.all_of(loops.guards), term, identity(reduction.op, reduction.dtype))
+        reducer = reduction.reducer
+        term = _part_of_term(loops, reduction)
         name = fresh(f"{stage.name}_partial", [*plan.buffers, *(first.name for first in firsts)])
-        firsts.append(_stage(name, (kept.var, *old.axes), Reduce(reduction.op, term, rest) if rest else term))
-        totals[reduction] = Reduce(reduction.op, _read(firsts[-1]), (kept.var,))
+        firsts.append(
+            _stage(
+                name, (kept.var, *old.axes), Reduce(reducer, term, rest, reduction.ragged) if rest else term
+            )
+        )
+        totals[reduction] = Reduce(reducer, _read(firsts[-1]), (kept.var,))
     return _with_stages(plan, [*firsts, Stage.of(replace(old, body=alg.replace(old.body, totals)))])
+
+
+def scan_in_parts(plan: Plan, stage: Stage, loop_name: str) -> Plan:
+    """Two new stages total each pass of the loop, and scan those totals. Each pass then starts from its own."""
+    old, scan, loop = stage.definition, scan_in(stage.definition.body), stage.loops[loop_name]
+    assert scan and isinstance(along := scan.position, Var)
+    length = alg.slope(stage.loops.values[along.name], loop.var.name) or int(along.extent.hi)
+    reducer, cut = scan.reducer, old.axes.index(along)
+    others = [axis.name for axis in old.axes if axis is not along]
+    part = Var(fresh(loop.name, others), loop.var.extent)
+    axes = (*old.axes[:cut], part, *old.axes[cut + 1 :])
+    k = Var(fresh("k", [axis.name for axis in axes]), alg.index(length))
+    at = alg.add(alg.mul(part, length), k)
+    term = alg.substitute(rename_reductions(scan.term, [*others, part.name, k.name]), {scan.axis.name: at})
+    term = alg.where(proofs.bounds_test([at], [along.extent]), term, reducer.init)
+    totals = _stage(fresh(f"{stage.name}_partial", plan.buffers), axes, Reduce(reducer, term, (k,)))
+    earlier = Var(scan.axis.name, part.extent)
+    before = alg.substitute(_read(totals), {part.name: alg.sub(earlier, 1)})
+    carried = Scan(
+        reducer, alg.where(alg.less(0, earlier), before, reducer.init), earlier, part, reducer.init
+    )
+    carry = _stage(fresh(f"{stage.name}_carry", plan.buffers), axes, carried)
+    start = alg.substitute(_read(carry), {part.name: alg.floordiv(along, length)})
+    body = alg.replace(old.body, {scan: scan.with_args((scan.term, along, start))})
+    rescan = Stage(replace(old, body=body), stage.loops.changed(loop_name, {"scans": False}))
+    return _with_stages(plan, [totals, carry, rescan])
 
 
 def misplaced_reductions(definition: Definition) -> list[Reduce]:
     """Those that a loop would compute again in every pass, or that no step can name. The outermost come first."""
-    if not definition.body.reduces:
+    if not definition.body.reduces or definition.body.spans:
         return []
     needed = {axis.name for axis in definition.axes if axis.hi}
     settled = {node for node in main_reductions(definition.body) if node.vars >= needed}
@@ -160,7 +202,7 @@ def hoist(plan: Plan, stage: Stage) -> Plan:
         inner = (var for var in find(node, Var) if var.name in node.vars)
         axes = [var for var in dict.fromkeys([*old.axes, *inner]) if var.name in node.vars]
         taken = [*plan.buffers, old.buffer.name, *(other.name for other in (*done, *waiting))]
-        new = _stage(fresh(f"{stage.name}_{_WORDS[node.op]}", taken), axes, node)
+        new = _stage(fresh(f"{stage.name}_{node.reducer.label}", taken), axes, node)
         waiting += [Stage.of(replace(old, body=alg.replace(old.body, {node: _read(new)}))), new]
     return _with_stages(plan, done)
 

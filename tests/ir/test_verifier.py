@@ -16,6 +16,7 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Call, Name, Op, Param, Reduce, Var, const, load
 from labkit.ir.printer import show_module
+from labkit.ir.reducers import plain
 from labkit.ir.verifier import MalformedIR, verify
 from labkit.lowering import order
 
@@ -50,7 +51,7 @@ def store(value, at=ITEM):
         ([store(Op("add", (ONE, const(1, "int64")), "int32"))], "differ in type"),
         ([store(Op("plus", (ONE, ONE), "int32"))], "unknown operation"),
         ([store(Op("where", (ONE, ONE, ONE), "int32"))], "bad choice"),
-        ([st.For(K, (store(Reduce("add", ONE, (K,))),))], "has no loop"),
+        ([st.For(K, (store(Reduce(plain("add", "int32"), ONE, (K,))),))], "has no loop"),
         ([store(Call("missing", (), "int32"))], "function is not defined"),
         ([st.If(ONE, ())], "no bool"),
         ([st.Jump("break")], "outside any loop"),
@@ -83,6 +84,7 @@ SCRATCH = load(Buffer("scratch", (), "int32", "private"))
 EVERY_STATEMENT = (
     st.Declare(SCRATCH.buffer),
     st.Let(NAME, load(Y, ZERO)),
+    st.Atomic("add", load(Y, ZERO), NAME),
     st.Section("a comment", (st.Store(SCRATCH, NAME), st.Barrier())),
     st.For(K, (st.Evaluate(Op("checked", (K, const(2)), "index")),)),
     st.Repeat((st.If(alg.less(ITEM, 4), (st.Jump("continue"),)), st.Jump("break"))),
@@ -97,6 +99,7 @@ def test_every_kind_of_statement_is_printed(backend):
     for text in (compiled.program.source.partition("Work-group")[2], show_module(compiled.trace["nest"])):
         words = (
             "scratch",
+            "atomic",
             "value =",
             "a comment",
             "arrier(",
@@ -114,7 +117,7 @@ def test_statements_declare_what_they_read_and_write():
         "copy_async", (("write", load(TILE, alg.cast(load(Y, ITEM), "index"))), ("read", SCRATCH))
     )
     assert (effects.writes((copy,)), effects.reads((copy,))) == ({TILE}, {Y, SCRATCH.buffer})
-    assert effects.writes(EVERY_STATEMENT[3:4]) == {effects.STATUS.buffer}
+    assert effects.writes(EVERY_STATEMENT[4:5]) == {effects.STATUS.buffer}
 
 
 def test_a_node_that_is_sent_to_another_process_is_the_same_node():

@@ -9,6 +9,7 @@ from typing import Any
 
 from labkit.arguments import shown
 from labkit.errors import LabkitError
+from labkit.frontend.expressions import ragged
 from labkit.frontend.expressions.bounds import check_access
 from labkit.frontend.expressions.graph import Read, names_of, params_of, tensors_behind
 from labkit.frontend.expressions.size_tests import moved_out
@@ -16,7 +17,7 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, const, walk
+from labkit.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Load, Op, Param, Reduce, Var, is_op, walk
 from labkit.ir.printer import show
 from labkit.ir.stmt import Requirement
 
@@ -102,7 +103,7 @@ def _not_empty(tensor: Tensor, name: str) -> Iterator[Requirement]:
     """A test that each max and min has an element, unless a `where` on the sizes keeps it from running."""
 
     def is_extreme(node: Expr) -> bool:
-        return isinstance(node, Reduce) and node.op != "add"
+        return isinstance(node, Reduce) and node.op in ragged.NEED_A_TERM
 
     if tensor._body is None or tensor._may_reduce_nothing or not any(map(is_extreme, walk(tensor._body))):
         return
@@ -110,7 +111,11 @@ def _not_empty(tensor: Tensor, name: str) -> Iterator[Requirement]:
         assert isinstance(node, Reduce)
         on_sizes = (fact for fact in facts if not fact.vars and all(map(_of_sizes, walk(fact))))
         skipped = reduce(alg.either, [FALSE, *map(alg.negate, on_sizes)])
-        for axis in node.axes:
+        count = alg.product(axis.extent for axis in node.axes)
+        if node.dtype.endswith(",int32") and count.hi >= 2**31:
+            refusal = f"{name} takes the {node.op} of 2**31 elements or more. Declare a fixed shape."
+            yield Requirement(alg.less(count, 2**31), refusal)
+        for axis in () if node.ragged else node.axes:
             if (test := alg.either(skipped, alg.less(0, axis.extent))) is not TRUE:
                 yield Requirement(
                     test,
@@ -122,13 +127,15 @@ def _not_empty(tensor: Tensor, name: str) -> Iterator[Requirement]:
 def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr:
     """The body over buffers, with a run-time test on each index that is not known to be in range."""
     if ZERO in tensor._extents:
-        return const(0, raw.dtype)
-    body = alg.canonical(raw)
+        return alg.zero(raw.dtype)
+    body = alg.canonical(ragged.resolved(raw, tensor._axes))
     doubtful: set[tuple[Expr, int]] = set()
     for read, facts in proofs.guarded(body, lambda node: isinstance(node, Read)):
         assert isinstance(read, Read)
         for position, at, extent in read.unproved():
-            if not check_access(at, extent, facts, f"{tensor.name} reads {read.tensor.name}"):
+            if not is_op(at, "vouched") and not check_access(
+                at, extent, facts, f"{tensor.name} reads {read.tensor.name}"
+            ):
                 doubtful.add((read, position))
     done: dict[Expr, Expr] = {}
     for node in walk(body):
@@ -139,5 +146,5 @@ def _safe_body(tensor: Tensor, raw: Expr, buffers: dict[Tensor, Buffer]) -> Expr
                     args[position] = Op("checked", (args[position], extent), INDEX)
             done[node] = Load(buffers[node.tensor], tuple(alg.cast(arg, INDEX) for arg in args))
         else:
-            done[node] = node.with_args(tuple(args))
+            done[node] = args[0] if is_op(node, "vouched") else node.with_args(tuple(args))
     return done[body]

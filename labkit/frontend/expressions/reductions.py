@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce, wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from labkit.arguments import Name, Takes, checked, checked_as
+from labkit.arguments import Function, Name, Takes, checked, checked_as
 from labkit.errors import LabkitError, listed
+from labkit.frontend.expressions import ragged
+from labkit.frontend.expressions.combiners import extreme_and_place, reducer_of, unpacked
 from labkit.frontend.expressions.formulas import Formula
 from labkit.frontend.expressions.shapes import (
     Extent,
     axis_of,
     broadcast,
     extent_of,
+    is_size,
     matching,
     public,
+    simplified,
     stretched,
 )
 from labkit.frontend.values import Value, convert, is_whole, maximum, node_of, operate, strong
 from labkit.ir import algebra as alg
-from labkit.ir.dtypes import is_complex
-from labkit.ir.expr import ZERO, Expr, Reduce, Var
+from labkit.ir import reducers
+from labkit.ir.dtypes import dtype_info, is_complex, is_half, itemsize, kind_of
+from labkit.ir.expr import ZERO, Expr, Reducer, Var
 
 if TYPE_CHECKING:
     from labkit.frontend.expressions.tensors import Tensor
@@ -38,11 +45,13 @@ AxisNumbers = int | Sequence[int] | None
 
 @checked
 def axis(name: Name, extent: Extent) -> Value:
-    """A loop to reduce over, from 0 to `extent` - 1."""
+    """A loop to reduce over, from 0 to `extent` - 1. Inside a stage, that may depend on its indices, or on data."""
+    if isinstance(extent, Value) and extent.dtype.kind in "iu" and not is_size(simplified(extent)):
+        return Value(Var(name, node_of(extent)))
     return Value(Var(name, extent_of(extent, f"the extent of {name}")))
 
 
-def _reduce(op: str, body: Expr, axes: Sequence[Axes]) -> Value:
+def _loops(axes: Sequence[Axes]) -> tuple[Var, ...]:
     given = [a for group in axes for a in (group if isinstance(group, Sequence) else [group])]
     loops = tuple(node for a in given if isinstance(node := node_of(a), Var))
     if not loops or len({loop.name for loop in loops}) != len(given):
@@ -50,11 +59,26 @@ def _reduce(op: str, body: Expr, axes: Sequence[Axes]) -> Value:
             "a reduction needs one or more distinct axes made by lk.axis, as in lk.sum(A[i, k], k). "
             "For the larger or smaller of two values, use lk.maximum or lk.minimum."
         )
-    if is_complex(body.dtype):
+    return loops
+
+
+def _real(term: Expr) -> Expr:
+    if is_complex(term.dtype):
         raise LabkitError("complex elements can be moved but not reduced. Use two real tensors.")
-    if op != "add" and any(loop.extent is ZERO for loop in loops):
-        raise LabkitError(f"the {op} of no elements has no value. Give the axis an extent of 1 or more.")
-    return Value(Reduce(op, body, loops))
+    return term
+
+
+def _over(reducer: Reducer, term: Expr, loops: Sequence[Var]) -> Expr:
+    if reducer.name in ragged.NEED_A_TERM and any(loop.extent is ZERO for loop in loops):
+        raise LabkitError(
+            f"the {reducer.name} of no elements has no value. Give the axis an extent of 1 or more."
+        )
+    return ragged.reduction(reducer, term, loops)
+
+
+def _reduce(op: str, term: Expr, axes: Sequence[Axes]) -> Value:
+    loops = _loops(axes)
+    return Value(_over(reducers.plain(op, _real(term).dtype), term, loops))
 
 
 def _of_elements(name: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -66,7 +90,7 @@ def _of_elements(name: str) -> Callable[[Callable[..., Value]], Callable[..., Va
         @wraps(function)
         def refusing(*args: Any, **named: Any) -> Value:
             if args and is_whole(x := args[0]) and x.ndim:
-                two = "" if name == "sum" else f" To compare two tensors, use lk.{name}imum."
+                two = f" To compare two tensors, use lk.{name}imum." * (name in ("max", "min"))
                 raise LabkitError(
                     f"lk.{name} reduces an element over loops, as in lk.{name}(A[i, k], k). For a whole "
                     f"tensor, write {x.name}.{name}() or {x.name}.{name}(axis).{two}"
@@ -80,12 +104,12 @@ def _of_elements(name: str) -> Callable[[Callable[..., Value]], Callable[..., Va
 
 def _wide(dtype: Any) -> str:
     """The type in which a sum is kept."""
-    return "float32" if dtype == np.float16 else str(np.dtype(dtype))
+    return "float32" if is_half(np.dtype(dtype)) else str(np.dtype(dtype))
 
 
 @_of_elements("sum")
 def reduce_sum(value: Any, *axes: Axes) -> Value:
-    """The sum over the axes. As in numpy, small integers add as 64 bits, and float16 as float32."""
+    """The sum over the axes. As in numpy, small integers add as 64 bits, and 16-bit floats as float32."""
     term = Value(strong(value))
     result = np.zeros(0, term.dtype).sum().dtype
     return _reduce("add", convert(term, _wide(result)), axes).astype(result)
@@ -103,8 +127,65 @@ def reduce_min(value: Any, *axes: Axes) -> Value:
     return _reduce("minimum", strong(value), axes)
 
 
+def _place_of(op: str, value: Any, axes: Sequence[Axes]) -> Value:
+    loops, term = _loops(axes), _real(strong(value))
+    if not all(is_size(loop.extent) for loop in loops[1:]):
+        raise LabkitError(
+            f"only the first axis of {op} may depend on indices or data. Reduce the others apart."
+        )
+    dtype = "int32" if term.dtype == "bool" else dtype_info(term.dtype).compute
+    place, count = alg.flat(loops, [loop.extent for loop in loops]), math.prod(loop.hi + 1 for loop in loops)
+    # A vector can choose between indices only by a test of values as wide as they are.
+    index = "int64" if itemsize(dtype) == 8 or 2**31 <= count < math.inf else "int32"
+    pair = alg.tuple_of([convert(Value(term), dtype), alg.cast(place, index)])
+    return Value(alg.member(_over(extreme_and_place(op, dtype, index), pair, loops), 1)).astype("int64")
+
+
+@_of_elements("argmax")
+def argmax(value: Any, *axes: Axes) -> Value:
+    """Where along the axis the value is largest: at the first NaN, or else at the first of equals."""
+    return _place_of("argmax", value, axes)
+
+
+@_of_elements("argmin")
+def argmin(value: Any, *axes: Axes) -> Value:
+    """Where along the axis the value is smallest: at the first NaN, or else at the first of equals."""
+    return _place_of("argmin", value, axes)
+
+
+@checked_as("reduce")
+def reduce_with(combine: Function, values: Any, *axes: Axes, init: Any, commutative: bool = False) -> Any:
+    """`values`, one or a tuple, combined over the axes by an associative function. `init` must change nothing.
+
+    The terms keep their order. Say that `combine` is `commutative`, and they need not, which is faster.
+    """
+    loops = _loops(axes)
+    reducer, term = reducer_of("reduce", combine, values, init, commutative)
+    return unpacked(_over(reducer, term, loops), isinstance(values, tuple | list))
+
+
+def places(op: str, x: Tensor, along: int | None, keepdims: bool) -> Formula:
+    """numpy's argmax or argmin."""
+    found = reduced(op, argmax if op == "argmax" else argmin, x, along, keepdims)
+    return replace(found, numpy=lambda array: getattr(np, op)(array(x), along, keepdims=keepdims))
+
+
+def running(x: Tensor, along: int, element: Callable[[tuple[Value, ...], Value], Any], op: str) -> Formula:
+    """`element` is given the indices of a term, and the loop over the terms up to its own place."""
+    cut = axis_of(along, x.ndim, op)
+    return Formula(
+        op, x.shape, lambda *at: element((*at[:cut], k := axis("k", at[cut] + 1), *at[cut + 1 :]), k)
+    )
+
+
+def cumsum(x: Tensor, along: int | None) -> Formula:
+    flat = x.ravel() if x.ndim != 1 and (along is None or not x.ndim) else x
+    found = running(flat, along or 0, lambda at, k: reduce_sum(flat._at(at), k), "cumsum")
+    return replace(found, numpy=lambda array: np.cumsum(array(flat), along or 0))
+
+
 def dot(factors: Sequence[Value], axes: Sequence[Value], dtype: Any = None) -> Value:
-    """A sum of products, in `dtype` or numpy's result type. float16 is multiplied and added as float32."""
+    """A sum of products, in `dtype` or numpy's result type. 16-bit floats are multiplied and added as float32."""
     result = np.result_type(*(factor.dtype for factor in factors)) if dtype is None else dtype
     wide = _wide(result) if axes or factors[1:] else result
     term: Value = reduce(operator.mul, (factor.astype(wide) for factor in factors))
@@ -153,7 +234,7 @@ def reduced(
 
 
 def _averaged(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.kind in "fc" else np.dtype("float64")
+    return dtype if kind_of(dtype) in "fc" else np.dtype("float64")
 
 
 def _count(loops: Sequence[Value]) -> Any:
@@ -161,7 +242,7 @@ def _count(loops: Sequence[Value]) -> Any:
 
 
 def wide_mean(term: Value, loops: Sequence[Value]) -> Value:
-    """The mean, before that of float16 is rounded back to float16."""
+    """The mean, before that of 16-bit floats is rounded back to their type."""
     return operate("divide", reduce_sum(term.astype(_wide(_averaged(term.dtype))), loops), _count(loops))
 
 

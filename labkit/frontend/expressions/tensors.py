@@ -19,6 +19,7 @@ from labkit.errors import LabkitError, listed
 from labkit.frontend import values
 from labkit.frontend.expressions import elementwise, functions, reductions, views
 from labkit.frontend.expressions.bounds import check_access
+from labkit.frontend.expressions.combiners import packed, unpacked
 from labkit.frontend.expressions.formulas import Formula, Routine
 from labkit.frontend.expressions.graph import DeclaredScalar, Read, names_of, tensors_behind, undeclared
 from labkit.frontend.expressions.reductions import AxisNumbers
@@ -29,16 +30,30 @@ from labkit.ir import dtypes, proofs
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import ZERO, Expr, Param, Reduce, Var, find, walk
 from labkit.ir.printer import show
+from labkit.ir.reducers import Scatter
 from labkit.ir.stmt import Requirement
 
 _declarations = itertools.count()
 _WRITTEN: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 _MOST_STAGES_SHOWN = 20
 # numpy's functions that are a method of a tensor, and those that only look at its shape or type.
-_METHODS = ("astype", "clip", "max", "mean", "min", "ravel", "reshape", "std", "sum", "transpose", "var")
+_METHODS: tuple[str, ...] = (
+    "astype",
+    "clip",
+    "max",
+    "mean",
+    "min",
+    "ravel",
+    "reshape",
+    "std",
+    "sum",
+    "transpose",
+    "var",
+)
+_METHODS += ("argmax", "argmin", "cumsum")
 _INQUIRIES = ("can_cast", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size")
 _INSTEAD = {
-    **{name: f"lk.ops.{name}" for name in ("einsum", "pad", "tile")},
+    **{name: f"lk.ops.{name}" for name in ("bincount", "einsum", "pad", "tile")},
     **dict.fromkeys(("dot", "inner", "outer", "tensordot"), "`@` or lk.ops.einsum"),
     **dict.fromkeys(("concatenate", "stack", "hstack", "vstack"), "lk.compute, with lk.where to pick a part"),
     "take": "lk.ops.gather",
@@ -161,6 +176,18 @@ class Tensor(Symbolic):
         return _written(reductions.reduced("min", reductions.reduce_min, self, axis, keepdims))
 
     @checked
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return _written(reductions.places("argmax", self, axis, keepdims))
+
+    @checked
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return _written(reductions.places("argmin", self, axis, keepdims))
+
+    @checked
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        return _written(reductions.cumsum(self, axis))
+
+    @checked
     def mean(self, axis: AxisNumbers = None, *, keepdims: bool = False) -> Tensor:
         return _written(reductions.reduced("mean", reductions.mean, self, axis, keepdims))
 
@@ -272,7 +299,7 @@ class Tensor(Symbolic):
                 return node
             return Read(Tensor(names[node.tensor], node.tensor._extents, node.dtype), node.args)
 
-        inner = [axis for node in find(self._body, Reduce) for axis in node.axes]
+        inner = _inner_axes(self._body)
         loops = ", ".join(f"{a.name} < {show(a.extent)}" for a in dict.fromkeys([*self._axes, *inner]))
         at = ", ".join(axis.name for axis in self._axes)
         body = show(alg.rewrite(alg.canonical(self._body), renamed, simplify=False))
@@ -376,14 +403,33 @@ def _loop_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
 
 
 @checked
-def compute(name: Name, shape: Shape, function: Callable[..., Any]) -> Tensor:
-    """A stage whose element at (i, j, ...) is `function(i, j, ...)`. Its loops take those names."""
+def compute(name: Name, shape: Shape, function: Callable[..., Any]) -> Any:
+    """A stage whose element at (i, j, ...) is `function(i, j, ...)`. Its loops take those names.
+
+    If the function gives a tuple, one stage works out all of it, and this gives a tensor for each member.
+    """
     extents = extents_of(shape, name)
     try:
-        return _define(name, shape, _loop_names(function, len(extents), name), function)
+        return taken_apart(_define(name, shape, _loop_names(function, len(extents), name), function))
     except IndexError as error:  # numpy drops the message of Value.__index__ for one of its own
         error.add_note(TABLES)
         raise
+
+
+def taken_apart(made: Tensor) -> Any:
+    """A stage of tuples, as a tensor for each member."""
+
+    def one(n: int) -> Tensor:
+        loops = [axis.name for axis in made._axes]
+        return _define(
+            f"{made.name}_{n}", made.shape, loops, lambda *at: unpacked(node_of(made._at(at)))[n], True
+        )
+
+    return tuple(map(one, range(len(dtypes.members(made._dtype))))) if dtypes.is_tuple(made._dtype) else made
+
+
+def _inner_axes(body: Expr) -> list[Var]:
+    return [axis for node in walk(body) if isinstance(node, Reduce | Scatter) for axis in node.axes]
 
 
 def _define(
@@ -391,7 +437,8 @@ def _define(
 ) -> Tensor:
     extents = extents_of(shape, name)
     axes = tuple(Var(loop, extent) for loop, extent in zip(loops, extents, strict=True))
-    body = strong(function(*map(Value, axes)))
+    made = function(*map(Value, axes))
+    body = packed(list(map(strong, made))) if isinstance(made, tuple) and made[1:] else strong(made)
     for node in find(body, Reduce):
         for clash in {axis.name for axis in node.axes} & set(loops):
             raise LabkitError(f"{name} has both a loop and a reduction axis called {clash!r}. Rename one.")
@@ -399,7 +446,7 @@ def _define(
         raise LabkitError(
             f"{name} uses the axis {stray!r} outside a reduction. Wrap it: lk.sum(..., {stray})."
         )
-    bound = {*axes, *(axis for node in find(body, Reduce) for axis in node.axes)}
+    bound = {*axes, *_inner_axes(body)}
     for twin in {node for node in walk(body) if isinstance(node, Var)} - bound:
         raise LabkitError(f"{name} uses two different axes called {twin.name!r}. Rename one.")
     if ZERO not in extents:
