@@ -118,6 +118,10 @@ class Plain:
     def input(self, data: Any) -> Bounded:
         return Bounded(data)
 
+    def settled(self, made: Bounded) -> Bounded:
+        """A result whose error was worked out elsewhere."""
+        return made
+
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
         return Bounded(_compute(node, *(arg.value for arg in args)))
 
@@ -366,7 +370,7 @@ class Perturbed(Bounds):
         self._random = np.random.default_rng(self.seed)
         self.met_unknown = False  # a value that a device may make anything of, which no change stands for
 
-    def _moved(self, made: Bounded) -> Bounded:
+    def settled(self, made: Bounded) -> Bounded:
         if made.error is not None and (np.isinf(made.error).any() or np.isnan(made.value).any()):
             self.met_unknown = True
         if made.error is None or not is_float(made.value.dtype):
@@ -376,10 +380,10 @@ class Perturbed(Bounds):
         return Bounded(np.asarray(made.value + self.scale * signs * made.error).astype(made.value.dtype))
 
     def input(self, data: Any) -> Bounded:
-        return self._moved(super().input(data))
+        return self.settled(super().input(data))
 
     def operate(self, node: Op, args: Sequence[Bounded]) -> Bounded:
-        return self._moved(super().operate(node, args))
+        return self.settled(super().operate(node, args))
 
     def reduce(self, node: Reduce, count: int, pieces: Pieces) -> Bounded:
-        return self._moved(super().reduce(node, count, pieces))
+        return self.settled(super().reduce(node, count, pieces))
