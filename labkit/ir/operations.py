@@ -56,6 +56,7 @@ ALL = {
     *NUMPY,
     *LANEWISE,
     *("where", "fmod", "copysign", "broadcast", "pack", "lane"),
+    "every_other",  # the even lanes of one vector, then the odd lanes of another
     "checked",  # an index, tested against an extent at run time
     "required",  # of (test, number, code, index): the index; or 0, and the fault is reported
     "shuffle_xor",  # the value of the work-item whose number differs in these bits. It is the whole of a `Let`

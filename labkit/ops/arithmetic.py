@@ -18,7 +18,6 @@ from labkit.frontend.expressions.shapes import axis_of, same
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, maximum, minimum
 from labkit.ir.dtypes import is_float
-from labkit.ops.networks import conv2d as conv2d
 from labkit.ops.shapes import stage
 
 # Each tap of a blur is a term of the source.

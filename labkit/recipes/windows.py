@@ -14,9 +14,11 @@ from labkit.recipes.base import VECTOR_HELP, Pattern, StageSteps, knob_around, p
 from labkit.recipes.reuse import FEW, Operand, Window
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
+from labkit.scheduling.plan import main_reductions
 
 _MOST_UNROLLED = 2048  # instructions
 _TAPS_AT_A_TIME = 16
+_SHORT_ROW = 64
 _HALO = (
     "Where a tile waits with its halo. local is loaded by the group; private, by each item for its own block."
 )
@@ -113,9 +115,14 @@ def pattern(s: Schedule, name: str, window: Window, members: frozenset[str], tar
                 steps.cache(operand.name, "private", [x, *outside, *serial][-1], lanes, computed)
 
     def on_cpu(steps: StageSteps, vector: int, **sizes: int) -> None:
+        # A tile holds what lies past the end of a row, so the last vector need not go lane by lane. With a
+        # stride, or a choice at each tap, PoCL would take half a minute to compile those lanes.
+        chooses = any(node.op != "add" for node in main_reductions(steps.stage.definition.body))
+        whole = alg.multiple_of(steps.stage.loops[column].var.extent, vector)
+        padded = (chooses or window.steps.get(column, 1) > 1) and not whole
         (tile,), _, _, outside, _, _ = blocks(steps, item_columns=vector, **sizes)
         for operand in window.operands:
-            if (computed := operand.name in members) or not _is_plain(steps, operand):
+            if (computed := operand.name in members) or padded or not _is_plain(steps, operand):
                 steps.cache(operand.name, "private", outside[-1] if outside else tile, 8, computed)
 
     def footprint(rows: int, columns: int) -> int:
@@ -150,6 +157,12 @@ def pattern(s: Schedule, name: str, window: Window, members: frozenset[str], tar
             min(32, -(-height // each) * each),
             min(512 if row else 8192, power_above(steps.extent(column))),
         )
+        length = steps.extent(column)
+        if steps.reducing and steps.is_fixed(column) and length % lanes and length <= _SHORT_ROW:
+            # It becomes a few vectors of falling width, with no ragged end.
+            columns = lanes = length
+            each = min(each, 2) if lanes > 32 else each
+            rows = -(-height // (-(-height // rows) * each)) * each
         while footprint(rows, columns) > target.private_bytes // 4 and columns > lanes:
             columns //= 2
     knobs = {

@@ -72,9 +72,9 @@ class Server:
         assert self.trial
         return self.trial.judge()
 
-    def results(self, changes: dict[str, Any]) -> dict[str, Any]:
+    def results(self, changes: dict[str, Any] | None = None) -> dict[str, Any]:
         assert self.trial
-        return self.trial.results(changes)
+        return self.trial.results(changes or {})
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> Measurement:
         assert self.trial

@@ -198,6 +198,8 @@ class OpenCLEmitter(Emitter):
                 return f"({kind}){wrap(args[0], UNARY)}", UNARY
             case "broadcast" | "pack":
                 return call(f"({kind})", *args)[0], UNARY
+            case "every_other":
+                return f"({kind})({wrap(args[0], ATOM)}.even, {wrap(args[1], ATOM)}.odd)", UNARY
             case "lane" if isinstance(node.args[1], Const):
                 return self.lane(args[0], node.args[1], args[1], node.dtype)
             case "lane":

@@ -45,8 +45,15 @@ class _Widener:
         splits_texel = at.buffer.scope == "texture" and self.lanes != 4
         if splits_texel or alg.slope(at.args[-1], self.name) != direction:
             return None
-        first = self.at(at.args[-1], 0 if direction == 1 else self.lanes - 1)
+        first = self.at(at.args[-1], 0 if direction > 0 else self.lanes - 1)
         return Load(at.buffer, (*at.args[:-1], first), self.lanes)
+
+    def every_other(self, at: Load) -> Expr | None:
+        """A CPU is far quicker to shuffle two vectors than to gather lanes. They overlap, so as not to overrun."""
+        if self.target.gpu or at.buffer.scope == "texture" or not (low := self.access(at, 2)):
+            return None
+        high = Load(at.buffer, (*low.args[:-1], alg.add(low.args[-1], self.lanes - 1)), self.lanes)
+        return Op("every_other", (low, high), at.dtype, self.lanes)
 
     def widen(self, root: Expr) -> Expr:
         for node in walk(root, lambda node: self.name in node.vars and node.dtype != INDEX):
@@ -61,7 +68,7 @@ class _Widener:
             if backwards := self.access(node, -1):
                 lanes = tuple(lane_of(backwards, const(n)) for n in reversed(range(self.lanes)))
                 return Op("pack", lanes, node.dtype, self.lanes)
-            return self.access(node)
+            return self.access(node) or self.every_other(node)
         if not isinstance(node, Op):
             return None
         if node.op == "where":
