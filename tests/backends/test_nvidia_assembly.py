@@ -1,11 +1,12 @@
 """The source for NVIDIA, inline PTX and all, goes through Clang and NVIDIA's assembler. Neither needs a GPU."""
 
 import random
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from examples import matmul, on_tensor_cores, pipelined
+from examples import matmul, on_tensor_cores, pipelined, vectorized
 from random_programs import expression, scheduled
 
 import labkit as lk
@@ -32,6 +33,8 @@ def assemble(program, ptxas, tmp_path):
 
 
 HALVES = [lk.tensor(name, (1024, 1024), "float16") for name in "AB"]
+BFLOATS = lk.tensor("x", 1 << 20, "bfloat16")
+GELU = 0.5 * BFLOATS * (1 + lk.erf(BFLOATS / 2**0.5))
 
 
 @pytest.mark.parametrize(
@@ -45,12 +48,28 @@ HALVES = [lk.tensor(name, (1024, 1024), "float16") for name in "AB"]
         (on_tensor_cores(70, 37, 45), ["ldmatrix.sync.aligned.m8n8.x4.shared", ".x4.trans", "mma.sync"]),
         (lk.ops.matmul(*HALVES), ["cp.async.cg", "ldmatrix", "mma.sync"]),
         (matmul(1000, 1003, 997), ["cp.async.cg", "fma.rn.f32"]),
+        (GELU, ["cvt.rn.bf16x2.f32", "rcp.approx.ftz.f32", "min.NaN.f32"]),
     ],
-    ids=["cp.async", "mbarrier", "tensor cores", "float16 matmul", "float32 matmul"],
+    ids=["cp.async", "mbarrier", "tensor cores", "float16 matmul", "float32 matmul", "bfloat16 GELU"],
 )
 def test_each_inline_instruction_assembles(assemble, x, instructions):
     ptx = assemble(lk.source(x, "nvidia"))
     assert [name for name in instructions if name not in ptx] == []
+
+
+def test_a_bfloat16_gelu_moves_16_bytes_an_item_and_rounds_with_one_instruction(assemble):
+    kernel = assemble(lk.source(GELU, "nvidia")).partition(".entry")[2]
+    assert (
+        len(re.findall(r"(ld|st)\.global\S*", kernel)) == len(re.findall(r"global\S*\.v4\.u32", kernel)) == 2
+    )
+    assert kernel.count("cvt.") - kernel.count("cvt.s64") - kernel.count("cvt.u") == 4 * 8 + 4
+    assert "div." not in kernel
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_bfloat16_assembles_at_each_width(assemble, width):
+    y = lk.compute("y", 100, lambda i: lk.erf(BFLOATS[i] * 3))
+    assert "cvt.rn.bf16x2.f32" in assemble(lk.source(vectorized(y, width), "nvidia"))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -7,9 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit as lk
+from labkit.ir.dtypes import is_float
 
 UNARY = [np.exp, np.log, np.sqrt, np.sin, np.cos, np.tan, np.tanh, np.sinh, np.arctan, np.arccos, np.floor]
 UNARY += [abs, np.negative, lambda a: a * a, lambda a: 1 / (1 + lk.exp(-a)), lambda a: lk.maximum(a, 0)]
+UNARY += [lk.erf, lk.rsqrt, lk.rint, lk.ceil, lk.exp2, lk.log2, lk.log1p, lk.expm1]
+UNARY += [
+    lambda a: (a.view(f"i{a.dtype.itemsize}") & -8).view(a.dtype),
+    lambda a: a.view(f"i{a.dtype.itemsize}"),
+]
 BINARY = [np.add, np.add, np.subtract, np.multiply, np.multiply, np.divide, np.maximum, np.minimum]
 BINARY += [
     np.remainder,
@@ -30,7 +36,7 @@ def graph(rng, types):
     def term(depth, *at):
         if depth == 0:
             value = rng.choice([known[-1], *known])[at[:: rng.choice([1, -1])]]
-            value = value if value.dtype.kind == "f" else value.astype("float32")
+            value = value if is_float(value.dtype) else value.astype("float32")
             return value * rng.choice([0.1, 3, -2.5]) if rng.random() < 0.2 else value
         if rng.random() < 0.35:
             return rng.choice(UNARY)(term(depth - 1, *at)).astype(rng.choice(floats))
@@ -53,6 +59,7 @@ def graph(rng, types):
 def verdict(seed, device):
     rng = random.Random(seed)
     choices = [["float32"], ["float32"], ["float16", "float32"], ["float32", "int32", "uint8"]]
+    choices += [["bfloat16"], ["bfloat16", "float16", "float32"]]
     out = graph(rng, rng.choice(choices if device else [*choices, ["float64"]]))
     try:
         return lk.build(lk.schedule(out), device).measure(repeats=1), out

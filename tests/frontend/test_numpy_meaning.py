@@ -8,9 +8,10 @@ import pytest
 from examples import vectorized
 
 import labkit as lk
+from labkit.ir.dtypes import is_float
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
-FLOATS = ["float16", "float32", "float64"]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
 BINARY = [
     getattr(operator, name)
     for name in "add sub mul floordiv mod and_ or_ xor lshift rshift lt le eq ne gt".split()
@@ -23,6 +24,9 @@ EXACT = [
     lambda a, b: abs(a),
     lambda a, b: ~a,
     lambda a, b: (a + b) > a,
+    lambda a, b: np.rint(a),
+    lambda a, b: np.ceil(a),
+    lambda a, b: a.view(f"i{a.dtype.itemsize}") < 0,
 ]
 
 
@@ -30,7 +34,7 @@ def corners(dtype):
     kind = np.dtype(dtype)
     if kind.kind == "b":
         return np.array([False, True])
-    if kind.kind == "f":
+    if is_float(kind):
         return np.array([0.0, -0.0, 1, -1, 2.5, -7.25, 3, 1000, np.inf, -np.inf, np.nan], kind)
     low, high = np.iinfo(kind).min, np.iinfo(kind).max
     return np.array([n for n in (0, 1, -1, 2, -3, 7, 8, 31, 64, 100, low, low + 1, high) if n >= low], kind)
@@ -72,11 +76,11 @@ def results(functions, a, b, device, width):
 @pytest.mark.parametrize("dtype", ["bool", *INTEGERS, *FLOATS])
 def test_exact_operators_agree_with_numpy_at_the_corners(dtype, width, device):
     values = corners(dtype)
-    if device and values.dtype.kind == "f":
+    if device and is_float(values.dtype):
         values = values[np.isfinite(values) & (values != 0)]  # WGSL promises nothing of NaN and infinity
     for y, ours, expected in results(EXACT, values, values, device, width):
         np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
-        if expected.dtype.kind == "f" and not device and "imum" not in y:
+        if is_float(expected.dtype) and not device and "imum" not in y:
             np.testing.assert_array_equal(
                 np.signbit(ours) & (ours == 0), np.signbit(expected) & (expected == 0), err_msg=y
             )
@@ -89,6 +93,8 @@ def test_exact_operators_agree_with_numpy_at_the_corners(dtype, width, device):
         ("int64", "uint64"),
         ("int32", "float32"),
         ("uint8", "float16"),
+        ("int8", "bfloat16"),
+        ("float16", "bfloat16"),
         ("bool", "int16"),
         ("uint32", "int8"),
     ],
@@ -115,16 +121,19 @@ def test_python_numbers_are_weak(dtype):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "int16"])
 def test_library_functions_and_casts_agree_with_numpy(dtype):
-    pairs = [(getattr(lk, name), getattr(np, name)) for name in ("exp", "log", "sqrt", "tanh", "sin", "cos")]
+    names = "exp log sqrt tanh sin cos exp2 log2 expm1 log1p".split()
+    pairs = [(getattr(lk, name), getattr(np, name)) for name in names]
     functions = [lambda a, b, pair=pair: pair[isinstance(a, np.ndarray)](a) for pair in pairs]
     functions += [
         lambda a, b: a**b,
-        *(lambda a, b, to=to: a.astype(to) for to in ("bool", "uint8", "int64", "float16")),
+        np.arctan2,
+        *(lambda a, b, to=to: a.astype(to) for to in ("bool", "uint8", "int64", "float16", "bfloat16")),
     ]
     values = np.array([0.25, 1, 2.5, 3, 4.75], dtype)
     for y, ours, expected in results(functions, values, values, None, 4):
         assert ours.dtype == expected.dtype
-        np.testing.assert_allclose(ours, expected, rtol=2e-3 if expected.itemsize == 2 else 2e-6, err_msg=y)
+        rtol = {"float16": 2e-3, "bfloat16": 8e-3}.get(expected.dtype.name, 2e-6)
+        np.testing.assert_allclose(ours.astype("float64"), expected.astype("float64"), rtol, err_msg=y)
 
 
 @pytest.mark.parametrize("width", [1, 8])

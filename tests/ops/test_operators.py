@@ -20,6 +20,7 @@ from labkit.runtime.direct import driver_for
 
 ops = lk.ops
 DTYPES = ["bool", "uint8", "float16", "int16", "float32", "int32", "float64", "complex64", "complex128"]
+DTYPES += ["bfloat16"]
 ROUNDS = int(os.environ.get("LABKIT_EXAMPLES", 4))
 
 
@@ -38,9 +39,9 @@ def blocks(images, bh, bw):
     return [images[:, :, dy::bh, dx::bw] for dy in range(bh) for dx in range(bw)]
 
 
-def windows(images, kernel, stride, pad, dilation):
+def windows(images, kernel, stride, pad, dilation, value=0):
     """(n, c, dy, dx, rows, columns)"""
-    padded = np.pad(images, ((0, 0), (0, 0), (pad, pad), (pad, pad)))
+    padded = np.pad(images, ((0, 0), (0, 0), (pad, pad), (pad, pad)), constant_values=value)
     rows, columns = (
         len(range(0, n - (k - 1) * dilation, stride)) for n, k in zip(padded.shape[2:], kernel, strict=True)
     )
@@ -151,7 +152,7 @@ def computing(name, rng, dtype):
             data(rng.choice([(k,), (m, k), (3, m, k), (2, 1, m, k)]), dtype),
             data(rng.choice([(k,), (k, n), (3, k, n)]), dtype, 1),
         )
-        return ops.matmul, [a, b], a @ b
+        return ops.matmul, [a, b], (a @ b).astype(dtype)
     if name == "softmax":
         powers = np.exp(
             (a := a.astype("float16" if dtype == "int32" else dtype) * 50).astype("float64")
@@ -168,32 +169,60 @@ def computing(name, rng, dtype):
             data((rng.choice([1, 5, 16]), 3, rng.randint(1, 3), rng.randint(1, 3)), dtype, 1),
         )
         expected = np.einsum(
-            "ncyxhw,ocyx->nohw", windows(images, w.shape[2:], *options).astype("float64"), w
+            "ncyxhw,ocyx->nohw", windows(images, w.shape[2:], *options).astype("float64"), w.astype("float64")
         ).astype(dtype)
         return (
             lambda x, w: ops.conv2d(x, w, *options, layout),
             [to_layout(images, layout), w],
             to_layout(expected, layout),
         )
+    if name == "layer_norm":
+        a = a.astype("float16" if dtype == "int32" else dtype)
+        axes = tuple(range(axis % rank, rank))
+        gain, bias = (data(rng.choice([a.shape[axis:], a.shape[-1:], ()]), a.dtype, n) for n in (1, 2))
+        wide = a.astype("float64")
+        normal = (wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + 1e-5)
+        return (
+            lambda *xs: ops.layer_norm(*xs, axis=axis),
+            [a, gain, bias],
+            (normal * gain + bias).astype(a.dtype),
+        )
+    layout = rng.choice(["NCHW", "NHWC"]) if name in ("max_pool", "grouped") else None
+    if name == "max_pool":
+        images, kernel = data((2, rng.choice([1, 8]), 7, 16), dtype), (rng.randint(2, 3), rng.randint(2, 4))
+        options = rng.randint(1, 3), rng.randint(0, 1), rng.randint(1, 2)
+        expected = windows(images.astype("float64"), kernel, *options, -np.inf).max((2, 3)).astype(dtype)
+        pool = lambda x: ops.max_pool(x, kernel, *options, layout)  # noqa: E731
+        return pool, [to_layout(images, layout)], to_layout(expected, layout)
+    if name == "grouped":
+        groups, (depth, each) = rng.choice([2, 3, 5]), rng.choice([(1, 1), (1, 2), (3, 4), (2, 16), (8, 19)])
+        options = rng.randint(1, 2), rng.randint(0, 2), rng.randint(1, 2)
+        images = data((2, groups * depth, 8, 12), dtype)
+        w = data((groups * each, depth, rng.randint(1, 3), rng.randint(1, 3)), dtype, 1)
+        patches = windows(images.astype("float64"), w.shape[2:], *options)
+        parts = zip(np.split(patches, groups, 1), np.split(w.astype("float64"), groups), strict=True)
+        expected = np.concatenate([np.einsum("ncyxhw,ocyx->nohw", *part) for part in parts], 1).astype(dtype)
+        convolve = lambda x, w: ops.conv2d(x, w, *options, layout, groups=groups)  # noqa: E731
+        return convolve, [to_layout(images, layout), w], to_layout(expected, layout)
     axis, keep = rng.choice([axis, None]), rng.random() < 0.5
-    expected = getattr(np, name)(a.astype("float64") if dtype == "float16" else a, axis, keepdims=keep)
+    expected = getattr(np, name)(a.astype("float64") if "float16" in dtype else a, axis, keepdims=keep)
     return (
         lambda x: getattr(ops, name)(x, axis, keep),
         [a],
-        expected.astype(dtype) if dtype == "float16" else expected,
+        expected.astype(dtype) if "float16" in dtype else expected,
     )
 
 
 MOVING = "permute flatten tile fill pad gather strided_slice im2col col2im".split()
 MOVING += "space_to_depth depth_to_space space_to_batch batch_to_space".split()
-COMPUTING = "matmul softmax conv2d sum max min".split()
+COMPUTING = "matmul softmax conv2d sum max min layer_norm max_pool grouped".split()
 
 
 def check(name, seed, device):
     rng = random.Random(f"{name} {seed}")
     moves = name in MOVING
     make, inputs, expected = (moving if moves else computing)(
-        name, rng, rng.choice(DTYPES if moves else ["float32", "float32", "float16", "int32"])
+        name, rng, rng.choice(DTYPES if moves else ["float32", "float32", "float16", "bfloat16", "int32"])
     )
     out = make(*(lk.tensor(f"x{n}", a.shape, a.dtype) for n, a in enumerate(inputs)))
     kernel = lk.build(out, device)
@@ -223,8 +252,9 @@ def check(name, seed, device):
         if moves:
             assert result.tobytes() == expected.tobytes(), context
         else:
+            near = {"float16": 4e-3, "bfloat16": 3e-2}.get(expected.dtype.name, 1e-4)
             np.testing.assert_allclose(
-                result, expected, *[4e-3 if expected.itemsize == 2 else 1e-4] * 2, err_msg=context
+                result.astype("f8"), expected.astype("f8"), near, near, err_msg=context
             )
 
 
@@ -245,7 +275,7 @@ def test_operators_run_clean_under_oclgrind(oclgrind):
     "dtypes",
     [
         ("bool", "int8", "uint8"),
-        ("float16", "int16"),
+        ("float16", "bfloat16", "int16"),
         ("float32", "int32", "uint32"),
         ("float64", "complex64", "int64"),
     ],
