@@ -59,6 +59,10 @@ DeviceName = Annotated[
 ]
 TargetName = Annotated[DeviceName | Target, Takes(f"one of {', '.join(map(repr, NAMED))}, a device, or None")]
 Range = Annotated[Count | Sequence[Count], Takes("a whole number of at least 0, or up to three")]
+Group = Annotated[
+    Knob | Positive | Sequence[Knob | Positive] | None,
+    Takes("a whole number of at least 1 or a knob, or one for each dimension of the range"),
+]
 Source = Annotated[
     str | Path,
     Takes(
@@ -150,10 +154,18 @@ def explain(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> 
 
 @checked
 def parallel_for(
-    shape: Range, body: Callable[..., Any], device: DeviceName = None, *, knobs: Knobs = None
+    shape: Range,
+    body: Callable[..., Any],
+    device: DeviceName = None,
+    *,
+    group: Group = None,
+    knobs: Knobs = None,
 ) -> Kernel:
-    """Calls `body` at each point of a range, on the device, and writes its arrays in place. Gives the kernel."""
-    problem, chosen = FunctionObject(shape, body), pick(device)
+    """Calls `body` at each point of a range, on the device, and writes its arrays in place. Gives the kernel.
+
+    With `group`, the calls run in work-groups of that shape, which share `local` arrays and meet at a `barrier`.
+    """
+    problem, chosen = FunctionObject(shape, body, group=group), pick(device)
     kernel = Kernel(problem, setting_of(body, problem, chosen._target, knobs), chosen)
     kernel()
     return kernel

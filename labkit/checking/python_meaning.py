@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import takewhile
+from typing import Any, get_args
 
 import numpy as np
 
 from labkit.checking.doubts import doubt_of, magnitudes, users_tolerance
-from labkit.checking.twin import NOBODY, MakeTwin, PythonTwin
+from labkit.checking.orders import Agreement, agreement
+from labkit.checking.printing import Printed
+from labkit.checking.recording import NOBODY
+from labkit.checking.twin import Body, Order, PythonTwin
 from labkit.checking.untraced import near
 from labkit.errors import LabkitError
 from labkit.ir import dtypes
 from labkit.ir.dtypes import is_float
+from labkit.ir.stmt import Atomic
 from labkit.runtime.cases import Check, Expected
 from labkit.runtime.comparison import describe, report, same_bits, wrong_elements
 from labkit.runtime.measurement import Measurement
 
 _SAMPLE, _RUN = 4096, 4  # calls, taken in runs of neighbours
 _SAMPLE_SECONDS, _ALL_SECONDS = 1.5, 3.0
+_PRINTED_IN_ORDER = 64  # calls that come first, if the body prints
 _NUDGES, _MOST_NUDGED = 12, 256
+_TOO_SLOW = (
+    "Python did not get to the end of a work-group in time, so nothing was compared. Check a smaller problem, and "
+    "let no work-item wait for another by reading an atomic."
+)
 _TWINS = threading.Lock()  # a tuner's threads review their results side by side
 
 
@@ -34,30 +44,85 @@ class PythonMeaning:
     OpenCL's the device's library functions may be. With `fuses`, the device may round a product and a sum as one.
     """
 
-    name: str
+    body: Body
     shape: tuple[int, ...]
-    make: MakeTwin
+    range_names: tuple[str, ...]
     values: Mapping[str, Any]
     written: Mapping[str, bool]
+    atomics: Sequence[Atomic]
     precision: str
     slack: float
     fuses: bool
     rtol: float | None
     atol: float | None
 
-    def check(self) -> Check:
-        """Python runs a sample; and then the rest, if that will not take long."""
-        twin = self._twin = PythonTwin(self.name, self.shape, self.make, self.values, self.written)
+    @property
+    def _sums(self) -> bool:
+        return any(atomic.op == "add" and is_float(atomic.to.dtype) for atomic in self.atomics)
+
+    @property
+    def _joins_groups(self) -> bool:
+        """Whether a result may depend on every group, so that a sample of them tells nothing of it."""
+        return any(atomic.to.buffer.scope == "global" for atomic in self.atomics)
+
+    def _sample(self, twin: PythonTwin, seconds_for_all: float) -> float:
+        """Runs a sample; and then the rest, if that will not take long. Gives the seconds that a call takes."""
         total, started = twin.total, time.monotonic()
         runs = -(-total // _RUN)
         firsts = np.random.default_rng(0).choice(runs, min(runs, _SAMPLE // _RUN), replace=False) * _RUN
+        printed = [*range(min(total, _PRINTED_IN_ORDER // twin.items) * twin.debugging)]
         ends = [n for step in range(min(total, 32)) for n in (step, total - 1 - step)]
         spread = [n for first in firsts.tolist() for n in range(first, min(first + _RUN, total))]
-        twin.run(ends + spread, _SAMPLE_SECONDS)
-        if (time.monotonic() - started) * total < _ALL_SECONDS * len(twin.done):
+        twin.run(printed + ends + spread, _SAMPLE_SECONDS)
+        each = (time.monotonic() - started) / max(twin.calls, 1)
+        if each * total < seconds_for_all:
             twin.run(range(total), 2 * _ALL_SECONDS)
-        self._searched = False
-        return Check(review=self._review, reviewed={name: self._expected(name) for name in self.written})
+        return each
+
+    def _shortened(self, groups: float) -> tuple[int, ...]:
+        """A range of at most so many groups, but at least one."""
+        left, shape = 1 << max(int(groups).bit_length() - 1, 0), []
+        for extent, size in zip(self.shape[::-1], self.body.group[::-1], strict=True):
+            taken = min(extent // size, left)
+            shape.append(taken * size)
+            left //= taken
+        return tuple(shape[::-1])
+
+    def check(self) -> Check:
+        self._printed, self._searched = Printed(), False
+        depends_on_order = self._sums or any(atomic.old for atomic in self.atomics)
+        orders: tuple[Order, ...] = get_args(Order)[1:] if depends_on_order else ()
+        seconds = _ALL_SECONDS / (1 + len(orders))
+        twin = PythonTwin(self.body, self.shape, self.values, debuggers=self._printed.debuggers)
+        each = self._sample(twin, seconds)
+        if self._joins_groups and not twin.finished and not twin.ended:
+            twin = PythonTwin(self.body, self._shortened(seconds / 2 / each / twin.items), self.values)
+            twin.run(range(twin.total))
+        self._twin = twin
+        self._twins = [twin, *(PythonTwin(self.body, twin.shape, self.values, order) for order in orders)]
+        with np.errstate(all="ignore"):
+            exported = {name: self._exported(name) for name in self.written}
+        shorter = dict(zip(self.range_names, twin.shape, strict=True)) if twin.shape != self.shape else {}
+        return Check(review=self._review, reviewed=exported, review_with=shorter)
+
+    def _agreement(self, name: str) -> Agreement:
+        for other in self._twins[1:] if not self._twin.ended else ():
+            other.run(other.ordered(self._twin.groups - other.groups))
+        runs = [twin.arrays[name] for twin in self._twins]
+        widen = self.rtol is None and self.atol is None
+        return agreement(self._expected(name), runs, self._twin.finished, self._sums, widen)
+
+    def _exported(self, name: str) -> Expected:
+        """An export compares each element, after a run over the whole range."""
+        found = self._agreement(name)
+        if self._twin.shape != self.shape or self._twin.too_slow:
+            doubt = f"Python is too slow to work out {name} for the whole range, so it was not compared."
+        elif found.on != "elements":
+            doubt = f"{name} depends on the order of atomics, so it was not compared."
+        else:
+            return found.expected
+        values = found.expected.values
+        return Expected(values, np.full(values.shape, np.inf, np.float32), doubt=doubt)
 
     def _expected(self, name: str) -> Expected:
         array = self._twin.arrays[name]
@@ -75,7 +140,7 @@ class PythonMeaning:
     def _follow_up(self, name: str, actual: Any) -> bool:
         """Runs the calls that may own elements which the kernel left alone. Gives whether it found out who does."""
         twin, writers = self._twin, self._twin.arrays[name].writers
-        if twin.finished:
+        if twin.finished or twin.ended:
             return True
         left = np.argwhere(same_bits(actual, self.values[name]) & (writers == NOBODY))
         if not len(left):
@@ -114,16 +179,20 @@ class PythonMeaning:
         rare = bad.sum() <= max((writers != NOBODY).sum() // 4, 4)
         if NOBODY in calls or not rare or self.rtol is not None or self.atol is not None:
             return bad
-        calls = calls[:: -(-len(calls) // _MOST_NUDGED)]
-        tried = bad & np.isin(writers, calls)
+        own = self._twin
+        calls = calls[:: -(-len(calls) // max(_MOST_NUDGED // own.items, 1))]
+        tried = bad & (np.isin(writers, calls) | self._joins_groups)
+        groups = sorted(own.groups if self._joins_groups else set(map(own.group_of, calls.tolist())))
         wanted, moves = expected.values[tried].astype(np.float64), 0.0
-        for seed in range(_NUDGES):
-            twin = PythonTwin(self.name, self.shape, self.make, self._nudged(seed), self.written)
+        deadline = time.monotonic() + 2 * _ALL_SECONDS
+        for seed in takewhile(lambda _: time.monotonic() < deadline, range(_NUDGES)):
+            twin = PythonTwin(self.body, own.shape, self._nudged(seed), "forward")
             try:
-                twin.run(calls.tolist(), _SAMPLE_SECONDS)
+                twin.run(groups)
             except LabkitError:
                 continue
-            moves = np.fmax(moves, magnitudes(twin.arrays[name].values[tried] - wanted))
+            if not twin.ended:
+                moves = np.fmax(moves, magnitudes(twin.arrays[name].values[tried] - wanted))
         unexcused = np.zeros_like(bad)
         lost = self.written[name] & same_bits(actual[tried], self.values[name][tried])
         unexcused[tried] = ~(magnitudes(actual[tried] - wanted) <= 16 * moves) | lost
@@ -134,11 +203,27 @@ class PythonMeaning:
         doubts: list[str] = []
         notes: list[str] = []
         traced = {name: self._follow_up(name, results[name]) for name in self.written}
-        if twin.race:
-            return Measurement("wrong", error=twin.race)
+        agreed = {name: self._agreement(name) for name in self.written}
+        if fault := next((own.fault for own in self._twins if own.fault), None):
+            return Measurement("wrong", error=fault)
+        if any(own.too_slow for own in self._twins):
+            return replace(verdict, status="inconclusive", error=_TOO_SLOW)
         for name, poisoned in self.written.items():
-            actual, expected = results[name], self._expected(name)
+            actual, expected = results[name], agreed[name].expected
             written = twin.arrays[name].writers != NOBODY
+            own = Expected(expected.values[written], expected.tolerance[written])
+            told |= bool(wrong_elements(self.values[name][written], own).any())
+            if agreed[name].on != "elements":
+                if fault := agreed[name].fault(name, actual, self.values[name], poisoned):
+                    return Measurement("wrong", error=fault)
+                if agreed[name].on == "values":
+                    notes.append(f"The values of {name} were compared in any order, since atomics decide it.")
+                else:
+                    doubts.append(
+                        f"what {name} holds depends on the order of atomics, so Python cannot say what it should be. "
+                        "Test the results with code of your own."
+                    )
+                continue
             kept = same_bits(actual, self.values[name])
             bad = wrong_elements(actual, expected) & (written | ~kept)
             unexcused = self._unexcused(name, bad, actual, expected) if bad.any() else bad
@@ -156,8 +241,6 @@ class PythonMeaning:
                     "WGSL may fuse and approximate float arithmetic, and a branch can magnify that. Compare on "
                     "an OpenCL device."
                 )
-            own = Expected(expected.values[written], expected.tolerance[written])
-            told |= bool(wrong_elements(self.values[name][written], own).any())
             doubts += filter(None, [doubt_of(name, own)])
             if bad.any() and not found:
                 notes.append(
@@ -175,14 +258,17 @@ class PythonMeaning:
                 "the body changes nothing in these arrays, so an empty kernel would pass too. "
                 "Pass others with inputs=."
             )
-        share = "all" if twin.finished else f"a sample of {len(twin.done):,} of the"
+        share = "all" if twin.finished else f"a sample of {twin.calls:,} of the"
         summary = f"Compared {' and '.join(self.written)} with Python's, for {share} {twin.total:,} calls."
+        if twin.shape != self.shape:
+            summary += f" For that, the kernel ran on a range of {' x '.join(map(str, twin.shape))}."
         status, doubt = ("inconclusive", doubts[0]) if doubts else ("ok", None)
         return replace(verdict, status=status, error=doubt, compared=" ".join([summary, *notes]))
 
     def _review(self, verdict: Measurement, results: dict[str, Any]) -> Measurement:
         try:
             with _TWINS, np.errstate(all="ignore"):
-                return self._judge(verdict, results)
+                judged = self._judge(verdict, results)
         except LabkitError as error:
-            return Measurement("refused", error=str(error))
+            judged = Measurement("refused", error=str(error))
+        return replace(judged, output=self._printed.text)

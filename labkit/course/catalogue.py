@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import numpy as np
+
 from labkit import ops
 from labkit.arguments import checked
 from labkit.course import goals
-from labkit.course.judging import Exercise
+from labkit.course.judging import BodyExercise, Exercise
 from labkit.errors import LabkitError, choices
 from labkit.frontend.expressions.tensors import Tensor, compute, tensor
 from labkit.schedules import Schedule
@@ -115,19 +119,50 @@ def _overlap() -> Exercise:
     )
 
 
-EXERCISES = {
+_WINDOW = """def moving_sum(i):
+    t = lk.local_id()
+    stretch = lk.local(64 + 8, "int32")
+    stretch[t] = x[i]
+    if t < 8:
+        stretch[t + 64] = x[i + 64]
+    lk.barrier()
+    total = np.int32(0)
+    for k in range(9):
+        total += stretch[t + k]
+    y[i] = total
+
+
+answer = lk.parallel_for(len(y), moving_sum, group=64)"""
+
+
+def _window() -> BodyExercise:
+    return BodyExercise(
+        "Set each y[i] to the sum of x[i] and the 8 elements after it, in a function object.",
+        4096 + 8,
+        lambda x: np.convolve(x, np.ones(9, x.dtype), "valid"),
+        [goals.few_fetches(2), goals.busy(16)],
+        [
+            "A group of 64 work-items needs 72 elements of x. Copy them to a local array, and sum from there.",
+            "Each work-item copies its own element, and the first 8 copy one more each. Then lk.barrier().",
+        ],
+        _WINDOW,
+    )
+
+
+EXERCISES: dict[str, Callable[[], Exercise | BodyExercise]] = {
     "vectorize": _vectorize,
     "reuse": _reuse,
     "coalesce": _coalesce,
     "row sum": _row_sum,
     "fuse": _fuse,
     "overlap": _overlap,
+    "window": _window,
 }
 
 
 @checked
-def exercise(name: str) -> Exercise:
-    """An exercise of the course: it has `start`, `check(schedule)`, `hint()` and `solution()`."""
+def exercise(name: str) -> Exercise | BodyExercise:
+    """An exercise of the course: it has `start`, `check(answer)`, `hint()` and `solution()`."""
     if name not in EXERCISES:
         raise LabkitError(f"there is no exercise {name!r}. {choices(name, EXERCISES)}")
     return EXERCISES[name]()

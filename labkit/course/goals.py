@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from labkit.analysis.accesses import Access
 from labkit.compiler import Compiled
@@ -13,14 +14,16 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
+from labkit.ir.evaluate import evaluate
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A student's schedule, compiled for a GPU."""
+    """A student's kernel, compiled for a GPU. `sizes` has the arguments that a call decides."""
 
     compiled: Compiled
     accesses: list[Access]
+    sizes: Mapping[str, Any]
 
     @property
     def module(self) -> st.Module:
@@ -42,7 +45,7 @@ def busy(groups: int) -> Goal:
         for access in answer.accesses:
             work[access.kernel] += access.count
         for kernel in answer.module.kernels:
-            launched = alg.product(kernel.extents(st.GROUP_AXES)).hi
+            launched = evaluate(alg.product(kernel.extents(st.GROUP_AXES)), {}, answer.sizes)
             minor = 10 * work[kernel.name] < work.total()  # such as one that joins partial sums
             if not minor and (launched < groups or kernel.items < 32):
                 shape = f"{counted(launched, 'work-group')} of {counted(kernel.items, 'work-item')}"

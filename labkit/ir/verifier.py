@@ -7,6 +7,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Call, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
 from labkit.ir.printer import show
+from labkit.ir.uniformity import unsafe_barrier
 
 _MIXED_OPERANDS = ("checked", "required", "lane", "shuffle_xor", "tuple", "member")
 
@@ -87,6 +88,9 @@ def _block(block: st.Block, scope: set[object], functions: dict[str, st.Function
 
 def barrier_fault(kernel: st.KernelFunction) -> str | None:
     """The whole group must reach each barrier. Arrive and wait alternate, with local memory left alone between."""
+    if kernel.own_barriers:  # its author may use local memory between the halves, and loop with `while`
+        unsafe = unsafe_barrier(kernel)
+        return unsafe and f"one is {unsafe[1]}"
     varying: set[Expr] = set(st.work_items(kernel.grid))
     written = effects.writes(kernel.body)
 

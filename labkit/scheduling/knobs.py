@@ -11,6 +11,7 @@ import numpy as np
 
 from labkit.arguments import Rule, Takes, at_least, checked, one_of, rule_for, shown
 from labkit.errors import LabkitError, choices
+from labkit.frontend.python.capture import Tunable
 
 Setting = dict[str, Any]
 _FIRST: Any = object()
@@ -38,9 +39,8 @@ _POSITIVE = rule_for(Annotated[int, at_least(1, 2**31 - 1)])
 _TEXT = rule_for(Annotated[str, Takes("a string, as its values are")])
 
 
-class Knob:
+class Knob(Tunable):
     values: tuple[Any, ...]
-    default: Any
     help: str
     rule: Rule  # for a chosen value, which need not be among `values`
 

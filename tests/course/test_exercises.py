@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from random_bodies import define
 
 import labkit as lk
 from labkit.course import EXERCISES
@@ -124,7 +126,34 @@ def test_an_answer_need_not_be_the_solution(name, steps):
 
 
 def test_every_exercise_has_near_misses_and_another_answer():
-    assert {case[0] for case in NEAR_MISSES} == {case[0] for case in OTHER_ANSWERS} == set(EXERCISES)
+    assert {case[0] for case in NEAR_MISSES} == {case[0] for case in OTHER_ANSWERS} == set(EXERCISES) - {"window"}
+
+
+def window_verdict(*changes):
+    task = lk.exercise("window")
+    text, scope = task.solution(), dict(zip("xy", task.start, strict=True), np=np, lk=lk)
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    define(text + "\n", scope)
+    return repr(task.check(scope["answer"]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ([], "Solved"),
+        ([("64", "128")], "Solved"),
+        ([("64", "16")], "Not yet.*of 16 work-items"),
+        ([("+= stretch[t + k]", "+= x[i + k]")], "Not yet.*x is fetched"),
+        ([("    lk.barrier()\n", "")], "Not yet. a race"),
+        ([("t < 8", "t < 7")], "Not yet.*stretch.71.*nothing has written"),
+        ([("range(9)", "range(8)")], r"Not yet. y.\d+. is \d+, but should be"),
+        ([("answer = ", "answer = 1 or ")], "Not yet. Pass the kernel"),
+    ],
+)
+def test_a_function_object_is_judged_on_its_goals_its_races_and_its_result(changes, verdict):
+    assert re.match(verdict, window_verdict(*changes))
 
 
 def test_the_solution_for_vectors_moves_16_bytes_with_one_instruction():

@@ -191,7 +191,7 @@ out = np.zeros(4, "float32")
 
 
 def prints(i):
-    print(i)
+    out[i] = print(i)
 
 
 def lists(i):

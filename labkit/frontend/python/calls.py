@@ -16,7 +16,7 @@ from labkit.frontend.python.kinds import Number, choose, converted, each
 from labkit.frontend.values import UFUNCS, Value, is_weak, node_of, operate, strong, where
 from labkit.ir import dtypes
 from labkit.ir.dtypes import INDEX, is_float
-from labkit.ir.operations import MATH
+from labkit.ir.operations import MATH, typed_as
 
 _IN_MATH = {op.replace("arc", "a"): op for op in MATH}
 _FROM_MATH: dict[Any, str] = {getattr(math, name): op for name, op in _IN_MATH.items() if hasattr(math, name)}
@@ -59,7 +59,7 @@ def _call(function: Any, args: Sequence[Value], python: Arithmetic) -> Value:
         a, b = map(as_float, args)
         rest = operate("remainder", operate("absolute", a), operate("absolute", b))
         return Value(node_of(where(a < 0, -rest, rest)), weak=True)
-    if any(function is known for known in _FROM_MATH) and len(args) == getattr(np, _FROM_MATH[function]).nin:
+    if any(function is known for known in _FROM_MATH) and len(args) == typed_as(_FROM_MATH[function]).nin:
         return Value(node_of(operate(_FROM_MATH[function], *map(as_float, args))), weak=True)
     if function is math.hypot and args:
         squares = reduce(lambda a, b: a + b, (x * x for x in map(as_float, args)))

@@ -6,16 +6,16 @@ import ast
 import builtins
 import linecache
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from labkit.errors import LabkitError
 from labkit.frontend.python.ints import SMALL
 from labkit.ir import dtypes
-from labkit.ir.expr import Buffer, Param
+from labkit.ir.expr import Buffer, Param, const
 from labkit.ir.stmt import Struct
 from labkit.ir.symbol import fresh
 
@@ -25,7 +25,20 @@ Path = tuple[tuple[str, Any], ...]
 Fields = dict[Path, Any]  # the value at each path
 Parts = dict[Path, Buffer | Param]  # the kernel's parameter for each path
 NUMBERS = (bool, int, float, np.generic)
-_FIXED = (types.ModuleType, types.BuiltinFunctionType, np.ufunc, type, str, type(None))
+_FIXED = (types.ModuleType, types.BuiltinFunctionType, np.ufunc, np.dtype, type, str, type(None))
+
+
+class Tunable:
+    """A knob, as a body sees it: `default` is written into the source."""
+
+    default: Any
+
+
+class _Frozen(NamedTuple):
+    """The kind of an int or an array that a size depends on. Its value, or its shape, is written into the source."""
+
+    kind: object
+    sizes: object
 
 
 def is_array(x: Any) -> bool:
@@ -63,7 +76,8 @@ def variable_at(found: Mapping[Path, Any], path: Path) -> object:
 def _is_constant(x: Any, path: Path, owner: Any) -> bool:
     """Whether a number is written into the source, as math.pi is. Another value then makes another kernel."""
     too_wide = isinstance(x, int) and not -(2**63) <= x < 2**63
-    return too_wide or isinstance(owner, types.ModuleType) or (bool(path) and path[-1][0] == "default")
+    is_default = bool(path) and path[-1][0] == "default"
+    return too_wide or is_default or isinstance(owner, types.ModuleType) or isinstance(x, Tunable)
 
 
 def _memory(array: Any) -> object:
@@ -72,9 +86,15 @@ def _memory(array: Any) -> object:
     return (start, array.shape, array.strides, array.dtype) if array.size else id(array)
 
 
-def kind_of(found: Mapping[Path, Any], path: Path, arrays: dict[object, Path]) -> object:
+def kind_of(
+    found: Mapping[Path, Any], path: Path, arrays: dict[object, Path], frozen: bool = False
+) -> object:
     """All that the kernel's source depends on. For an array, that includes which earlier one it is."""
     x, owner = found[path], found[path[:-1]] if path else None
+    if frozen:
+        return _Frozen(kind_of(found, path, arrays), x.shape if is_array(x) else repr(x))
+    if isinstance(x, Tunable):
+        return Tunable, repr(x.default)
     if isinstance(x, NUMBERS):
         if _is_constant(x, path, owner):
             return type(x), x.tobytes() if isinstance(x, np.generic) else repr(x)
@@ -99,7 +119,7 @@ def read_fields(body: Any, kinds: Mapping[Path, object], replaced: Fields) -> Fi
             )
         except (AttributeError, LookupError, TypeError, ValueError):
             return None
-        if kind_of(found, path, arrays) != kind:
+        if kind_of(found, path, arrays, type(kind) is _Frozen) != kind:
             return None
     return found
 
@@ -107,7 +127,15 @@ def read_fields(body: Any, kinds: Mapping[Path, object], replaced: Fields) -> Fi
 class Captures:
     """The fields that a body has been seen to use."""
 
-    def __init__(self, body: Any, python_int: str, python_float: str, replaced: Mapping[Path, Any]) -> None:
+    def __init__(
+        self,
+        body: Any,
+        python_int: str,
+        python_float: str,
+        replaced: Mapping[Path, Any],
+        frozen: Container[Path],
+    ) -> None:
+        self._frozen = frozen
         self._replaced = replaced
         self.python_int, self.python_float = python_int, python_float
         self.values: Fields = {(): body}
@@ -121,12 +149,14 @@ class Captures:
         if new not in self.values:
             owner = self.values[path]
             self.values[new] = self._replaced[new] if new in self._replaced else step(owner, kind, key)
-            self.kinds[new] = kind_of(self.values, new, self._arrays)
+            self.kinds[new] = kind_of(self.values, new, self._arrays, new in self._frozen)
         return new
 
     def is_constant(self, path: Path) -> bool:
         x = self.values[path]
-        return isinstance(x, NUMBERS) and _is_constant(x, path, self.values[path[:-1]])
+        return isinstance(x, NUMBERS) and (
+            path in self._frozen or _is_constant(x, path, self.values[path[:-1]])
+        )
 
     def names(self) -> dict[str, Path]:
         """What a call may replace. A field that shares another's parameter still has a name of its own."""
@@ -155,7 +185,8 @@ class Captures:
             if is_array(x):
                 sizes = [f"{name}_size"] if x.ndim == 1 else [f"{name}_size{n}" for n in range(x.ndim)]
                 shape = tuple(Param(self.unique(size), dtypes.INDEX) for size in sizes)
-                self.parts[path] = Buffer(name, shape, dtypes.named(x.dtype), "global")
+                fixed = tuple(map(const, x.shape)) if path in self._frozen else None
+                self.parts[path] = Buffer(name, fixed or shape, dtypes.named(x.dtype), "global")
             elif isinstance(x, np.generic | bool):
                 self.parts[path] = Param(name, dtypes.named(type(x)))
             else:
@@ -176,7 +207,8 @@ class Captures:
                 kinds[id(node)] = kind.capitalize() if isinstance(owner, tuple | list | dict) else kind
             node[field := fresh(field, node)] = part
             for n, size in enumerate(part.shape if isinstance(part, Buffer) else ()):
-                node[fresh(f"{field}_size{n if self.values[path].ndim > 1 else ''}", node)] = size
+                if isinstance(size, Param):
+                    node[fresh(f"{field}_size{n if self.values[path].ndim > 1 else ''}", node)] = size
 
         def build(name: str, node: dict[str, Any]) -> Struct:
             members = ((k, build(kinds[id(v)], v) if isinstance(v, dict) else v) for k, v in node.items())
@@ -186,10 +218,21 @@ class Captures:
 
 
 class _StandIn:
-    """An object, tuple or dict with only the fields that the body uses."""
+    """An object, tuple or dict in which the fields that the body uses are replaced. `print` may show others."""
 
     def __init__(self, original: Any) -> None:
-        self._labkit_items: Any = [None] * len(original) if isinstance(original, tuple | list) else {}
+        self._labkit_original = original
+        self._labkit_items: Any = list(original) if isinstance(original, tuple | list) else {}
+        if isinstance(original, dict):
+            self._labkit_items = dict(original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_labkit_")):
+            raise AttributeError(name)
+        return getattr(self._labkit_original, name)
+
+    def __repr__(self) -> str:
+        return repr(self._labkit_items or self._labkit_original)
 
     def __getitem__(self, key: Any) -> Any:
         return self._labkit_items[key]
@@ -212,8 +255,10 @@ def _routine_with(routine: Any, fields: Mapping[tuple[str, Any], Any], owner: An
     )
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(types.CellType(free[name]) if name in free else cell for name, cell in cells)
-    # A default that no call leaves out is never read.
-    positional = tuple(map(defaults.get, code.co_varnames[: code.co_argcount]))
+    names = code.co_varnames[: code.co_argcount]
+    own = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
+    defaults = own | (function.__kwdefaults__ or {}) | defaults
+    positional = tuple(map(defaults.get, names))
     copy = types.FunctionType(code, {**function.__globals__, **free}, None, positional, closure)
     copy.__kwdefaults__ = defaults
     copy.__dict__.update(attributes)

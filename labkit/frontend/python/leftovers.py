@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from labkit.frontend.python.ints import Guard, guard_function
 from labkit.ir import stmt as st
@@ -30,11 +30,11 @@ def without_unread(body: st.Block, tags: Container[str]) -> st.Block:
     return st.transform(body, lambda stmt: (stmt,) if tag_set_by(stmt) in needed else ())
 
 
-def functions_called(entry: Expr, made: Mapping[str, st.Function]) -> tuple[st.Function, ...]:
+def functions_called(roots: Iterable[Expr], made: Mapping[str, st.Function]) -> tuple[st.Function, ...]:
     """Each comes after those that it calls."""
     guards: dict[str, st.Function] = {}
     called: set[str] = set()
-    waiting = [entry]
+    waiting = list(roots)
     while waiting:
         for call in find(waiting.pop(), Call):
             if isinstance(call, Guard):

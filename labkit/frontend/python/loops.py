@@ -11,7 +11,7 @@ from labkit.frontend.python.arithmetic import is_known_at_launch
 from labkit.frontend.python.frame import Frame
 from labkit.frontend.python.ints import Ranged, span_of
 from labkit.frontend.python.objects import Captured
-from labkit.frontend.python.operands import evaluated, number
+from labkit.frontend.python.operands import evaluated, numbers
 from labkit.frontend.values import Value, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
@@ -29,7 +29,7 @@ def for_range(frame: Frame, node: ast.For, inside: Body) -> None:
     if not isinstance(call, ast.Call) or not is_range:
         raise LabkitError("a `for` loop must run over range(...)")
     need = "range takes one to three integers, and gives one name"
-    limits = [frame.python.integer(number(frame, arg), need) for arg in call.args]
+    limits = [frame.python.integer(x, need) for x in numbers(frame, call.args)]
     if not isinstance(node.target, ast.Name) or not 1 <= len(limits) <= 3 or call.keywords:
         raise LabkitError(need)
     limits = [value_of(0), *limits, value_of(1)] if len(limits) == 1 else [*limits, value_of(1)]
@@ -74,7 +74,7 @@ def _count_passes(
         extent = alg.mul(alg.floordiv(alg.sub(start, stop), step), -1)
     else:
         extent = alg.ceildiv(alg.sub(stop, start), step)
-    taken = {var.name for var in (*frame.loops, *frame.unit.ranges)} | frame.locals.constants.keys()
+    taken = {var.name for var in (*frame.loops, *frame.unit.ranges)} | frame.locals.constants.keys() - {name}
     # With the label of the name that it stands for, a counter is printed as that name.
     counter = Symbol(name, "", next(frame.locals.serial)) if constant and step is alg.index(1) else None
     label = fresh(name, taken) if from_zero and constant else counter or fresh(f"{name}_count", taken)
@@ -84,7 +84,10 @@ def _count_passes(
     with frame.branch(always=not leaves and not extent.vars and not extent.reads) as body:
         span = ints.joined(*map(span_of, limits[:2]))
         span = (0, max(span[1] - 1, 0)) if from_zero else span
-        frame.locals.bind(name, Ranged(alg.add(start, alg.mul(var, step)), span), constant)
+        at = alg.add(start, alg.mul(var, step))
+        if not from_zero:
+            frame.assume(alg.either(alg.less(step, 1), alg.less(at, stop)))
+        frame.locals.bind(name, Ranged(at, span), constant)
         inside()
     frame.loops.pop()
     frame.out.append(st.For(var, tuple(body)))

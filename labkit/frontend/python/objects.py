@@ -13,6 +13,7 @@ from labkit.frontend.python.capture import Captures, Path
 from labkit.frontend.python.ints import SMALL, Ranged
 from labkit.frontend.python.kinds import Number
 from labkit.frontend.values import Value, node_of
+from labkit.ir import dtypes
 from labkit.ir.expr import Buffer, Const, Expr
 
 
@@ -25,7 +26,7 @@ class Captured:
 
 @dataclass(frozen=True)
 class Subarray:
-    """A captured array, with its leading indices if some are given."""
+    """A captured, local or private array, with its leading indices if some are given."""
 
     buffer: Buffer
     indices: tuple[Expr, ...] = ()
@@ -48,13 +49,22 @@ def captured(captures: Captures, path: Path) -> Any:
     if getattr(getattr(x, "dtype", None), "kind", "") == "c":
         raise LabkitError("complex numbers have no arithmetic here. Use two real arrays")
     if captures.is_constant(path):
-        return Arithmetic(captures.python_int, captures.python_float).literal(x)
+        return Arithmetic(captures.python_int, captures.python_float).literal(
+            x.default if isinstance(x, capture.Tunable) else x
+        )
     part = captures.part(path)
     if isinstance(part, Buffer):
         return Subarray(part)
     if type(x) is int and abs(x) <= SMALL:
         return Ranged(part, (-SMALL, SMALL))
     return Value(part, type(x) in (bool, int, float))
+
+
+def dtype_of(captures: Captures, x: Any) -> str:
+    """The type that a string, a numpy type or an array's `dtype` names."""
+    if isinstance(x, Number | Subarray | tuple):
+        raise LabkitError("a type is wanted here, such as 'float32', np.int32 or x.dtype")
+    return dtypes.named(captures.values[x.path] if isinstance(x, Captured) else x)
 
 
 def members_of(captures: Captures, x: Any) -> tuple[Any, ...]:

@@ -12,14 +12,16 @@ from labkit.frontend.python import ints
 from labkit.frontend.python.frame import Frame, LocatedError
 from labkit.frontend.python.kinds import Number, cases_of, plain
 from labkit.frontend.python.loops import for_range
-from labkit.frontend.python.objects import is_number, is_void, members_of, routine_at
-from labkit.frontend.python.operands import binary, condition, evaluated, number
+from labkit.frontend.python.objects import is_number, is_void, members_of
+from labkit.frontend.python.operands import binary, condition, evaluated, in_order, numbers
 from labkit.frontend.python.parameters import as_local
+from labkit.frontend.python.returns import without_returns
 from labkit.frontend.python.variables import RESULT
 from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
-from labkit.ir.expr import Call, Expr, Load, const
+from labkit.ir.expr import Buffer, Call, Expr, Load, const, load
+from labkit.ir.symbol import Symbol
 
 
 def _may_be_masked_next(frame: Frame, target: ast.Name, x: Any) -> bool:
@@ -47,28 +49,58 @@ def _assign(frame: Frame, target: ast.expr, x: Any) -> None:
         for part, member in zip(target.elts, members, strict=True):
             _assign(frame, part, member)
         return None
-    place = evaluated(frame, target) if isinstance(target, ast.Subscript) else None
+    x, place = in_order(frame, [target], x) if isinstance(target, ast.Subscript) else (x, None)
     to = node_of(place) if isinstance(place, Value) else None
     if not isinstance(to, Load) or not is_number(x):
         raise LabkitError("only a local name or one element of an array can be assigned to")
-    own = [var for var in frame.unit.ranges if not any(var.name in at.vars for at in to.args)]
-    in_body = frame.path == routine_at(frame.captures, ())
-    if frame.always and own and in_body and not any(at.reads for at in to.args):
+    dimensions = zip(frame.unit.ranges, frame.unit.indices, strict=True)
+    own = [var for var, index in dimensions if index.vars.isdisjoint(to.vars)]
+    is_global = to.buffer.scope == "global"
+    if (
+        frame.always
+        and own
+        and is_global
+        and frame.path == frame.unit.entry
+        and not any(at.reads for at in to.args)
+    ):
         frame.requirements[alg.less(own[0].extent, 2)] = (
             f"{frame.where(target)} would race: every value of {own[0].name} writes the same element of "
-            f"{to.buffer.name}. Give each its own element, or use lk.sum for a total."
+            f"{to.buffer.name}. Give each its own element, or use lk.atomic_add or lk.sum for a total."
         )
-    frame.writes = True
+    frame.writes |= is_global
     return frame.out.append(st.Store(to, alg.canonical(frame.python.to(x, to.dtype))))
+
+
+def _is_only_return(frame: Frame) -> bool:
+    if isinstance(frame.tree, ast.Lambda):
+        return True
+    returns = [node for node in ast.walk(frame.tree) if isinstance(node, ast.Return)]
+    return returns == frame.tree.body[-1:]
+
+
+def _give_inlined(frame: Frame, x: Any) -> None:
+    members = x if isinstance(x, tuple) else (x,)
+    frame.returned, frame.members = True, len(x) if isinstance(x, tuple) else 0
+    frame.result_names = frame.result_names or [frame.locals.temporary("result") for _ in members]
+    for name, member in zip(frame.result_names, members, strict=True):
+        frame.locals.bind(name, member, False)
+    results = tuple(map(frame.locals.on_any_path, frame.result_names))
+    frame.result = results if frame.members else results[0]
+    frame.out.append(st.Jump("return"))
 
 
 def _give(frame: Frame, x: Any) -> None:
     if is_void(x):
         frame.out.append(st.Evaluate(node_of(x)))
         x = None
+    if frame.inlined and _is_only_return(frame):
+        frame.result = frame.locals.pinned(x, "result")
+        return None
     is_tuple = isinstance(x, tuple) and x and all(isinstance(member, Number) for member in x)
     if x is not None and frame.returned and frame.members != (len(x) if is_tuple else 0):
         raise LabkitError("every `return` of a helper must give the same number of values")
+    if frame.inlined and (is_tuple or isinstance(x, Number)):
+        return _give_inlined(frame, x)
     if is_tuple:
         frame.members, x = len(x), x[frame.member]
     if x is None:
@@ -99,12 +131,7 @@ def _statement(frame: Frame, node: ast.stmt) -> None:
         case ast.AnnAssign() if node.value:
             _assign(frame, node.target, evaluated(frame, node.value))
         case ast.AugAssign():
-            left = number(frame, node.target)
-            with frame.branch(always=True) as effects:
-                right = number(frame, node.value)
-            left = frame.locals.pinned(left, "before") if effects else left
-            frame.out += effects
-            _assign(frame, node.target, binary(frame, node.op, left, right))
+            _assign(frame, node.target, binary(frame, node.op, *numbers(frame, [node.target, node.value])))
         case ast.If():
             test = condition(frame, node.test)
             before = set(frame.locals.possible)
@@ -164,7 +191,10 @@ def body_of(frame: Frame, params: dict[str, Any]) -> st.Block:
     tree = frame.tree
     lines = [ast.copy_location(ast.Return(tree.body), tree)] if isinstance(tree, ast.Lambda) else tree.body
     _block(frame, lines)
-    body = frame.locals.declared_in(frame.out)
+    if frame.inlined:
+        flag = Buffer(Symbol("returned", key=next(frame.locals.serial)), (), "bool", "private")
+        return frame.locals.declared_in(without_returns(tuple(frame.out), load(flag)))
+    body = frame.locals.without_unread_tags(frame.locals.declared_in(frame.out))
     if RESULT in frame.locals.slots and not (body and isinstance(body[-1], st.Jump)):
         return (*body, st.Jump("return", result_of(frame, {})))
     return body

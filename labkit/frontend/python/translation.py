@@ -13,13 +13,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from labkit.errors import LabkitError
-from labkit.frontend.python import capture
+from labkit.frontend.python import capture, grid
 from labkit.frontend.python.capture import Captures, Fields, Parts, Path
 from labkit.frontend.python.claims import Claim, Claims
-from labkit.frontend.python.frame import TranslationUnit
+from labkit.frontend.python.frame import NeedsConstants, Sources, TranslationUnit
 from labkit.frontend.python.leftovers import functions_called
 from labkit.frontend.python.objects import routine_at
-from labkit.frontend.python.routines import call_routine
+from labkit.frontend.python.routines import call_helper, call_routine, inline
 from labkit.frontend.values import Value, node_of
 from labkit.ir import effects
 from labkit.ir import stmt as st
@@ -27,6 +27,7 @@ from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Expr, Param, Var
 
 _KEPT = 64
+Group = tuple[int, ...]  # the shape of a work-group; empty if the body has none of its own
 
 
 class PythonTypes(NamedTuple):
@@ -55,11 +56,14 @@ class Translation:
     kinds: dict[Path, object]
     parts: Parts
     fields: dict[str, Path]
+    knobs: dict[Path, str]  # the name of each field that holds one
     ranges: tuple[Var, ...]
     range_names: tuple[str, ...]
+    group: Group
     answers: Mapping[Claim, bool]
-    call: Expr
+    call: Expr | None  # None in work-groups, where the module has its kernel already
     module: st.Module
+    sources: Sources
     _proved_for: dict[Param, int] = field(repr=False)  # the last sizes that gave these answers
 
     @cached_property
@@ -96,8 +100,37 @@ def _identity(unit: TranslationUnit) -> str:
     return hashlib.sha256(repr((sorted(texts), sorted(parameters))).encode()).hexdigest()
 
 
-def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields) -> Translation:
-    rank, captures = len(shape), Captures(body, *types, replaced)
+def _translate(
+    body: Any, shape: tuple[int, ...], group: Group, types: PythonTypes, replaced: Fields
+) -> Translation:
+    frozen: set[Path] = set()
+    while True:
+        try:
+            return _attempt(Captures(body, *types, replaced, frozen), shape, group, types)
+        except NeedsConstants as needed:
+            frozen |= needed.paths
+
+
+def _entered(unit: TranslationUnit, name: str) -> tuple[Expr | None, tuple[st.KernelFunction, ...]]:
+    """The call of the body; or, in work-groups, the kernel that it is."""
+    indices = list(map(Value, unit.indices))
+    if unit.group:
+        frame, body = inline(unit, None, unit.entry, indices, {})
+        unit.requirements |= frame.requirements
+        kernel = grid.kernel_of(unit, name, frame.locals.without_unread_tags(body), frame.locals.hints)
+        writes, call, kernels = frame.writes, None, [kernel]
+    else:
+        routine, value = call_routine(unit, unit.entry, indices, {}, True)
+        writes, call, kernels = routine.writes, node_of(value), []
+    if not writes:
+        raise LabkitError(
+            "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
+        )
+    return call, tuple(kernels)
+
+
+def _attempt(captures: Captures, shape: tuple[int, ...], group: Group, types: PythonTypes) -> Translation:
+    rank, body = len(shape), captures.values[()]
     entry = routine_at(captures, ())
     if entry is None:
         raise LabkitError(f"the body must be a Python function or an object with __call__, not {body!r}.")
@@ -107,27 +140,24 @@ def _translate(body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: 
     sizes = tuple(captures.unique(f"{name}_range") for name in names)
     ranges = tuple(Var(name, Param(size, INDEX)) for name, size in zip(names, sizes, strict=True))
     claims = Claims(lambda param: _size_of(param, captures.parts, captures.values, ranges, shape))
-    unit = TranslationUnit(captures, ranges, claims, call_routine)
-    routine, value = call_routine(unit, entry, [Value(var) for var in ranges], {}, True)
-    if not routine.writes:
-        raise LabkitError(
-            "the body writes no array, so the kernel would do nothing. Assign to an element, as in y[i] = ..."
-        )
-    call = node_of(value)
-    functions = functions_called(call, unit.functions)
-    written = effects.writes(tuple(stmt for function in functions for stmt in function.body))
+    unit = TranslationUnit(captures, entry, ranges, grid.split(ranges, group), claims, call_helper)
+    name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
+    call, kernels = _entered(unit, name)
+    functions = functions_called([call] if call else st.exprs(kernels[0].body), unit.functions)
+    written = effects.writes(st.Module((), (), kernels, functions).everything)
     buffers = [part for part in dict.fromkeys(captures.parts.values()) if isinstance(part, Buffer)]
     extents = [n for b in buffers for n in b.shape] + [var.extent for var in ranges]
     params = [param for param in (*captures.parts.values(), *extents) if isinstance(param, Param)]
     arrays = tuple(st.ArrayArgument(b, "inout" if b in written else "input", b.dtype) for b in buffers)
     scalars = tuple(st.ScalarArgument(param, param.dtype) for param in params)
-    name = body.__name__.strip("<>") if capture.is_routine(body) else type(body).__name__
     struct = captures.struct(name if name[0].isupper() else f"{name.capitalize()}Closure")
     requirements = tuple(itertools.starmap(st.Requirement, unit.requirements.items()))
-    module = st.Module(arrays, scalars, (), functions, struct, requirements)
+    module = st.Module(arrays, scalars, kernels, functions, struct, requirements)
+    tunable = (path for path, x in captures.values.items() if isinstance(x, capture.Tunable))
+    knobs = {path: "_".join(captures.fields(path)) for path in tunable}
     return Translation(
         types, name, _identity(unit), captures.kinds, captures.parts, captures.names(),
-        ranges, sizes, claims.answers, call, module, claims.params,
+        knobs, ranges, sizes, group, claims.answers, call, module, unit.sources, claims.params,
     )  # fmt: skip
 
 
@@ -139,15 +169,15 @@ class TranslationCache:
         self._lock = threading.RLock()
 
     def look_up(
-        self, body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields
+        self, body: Any, shape: tuple[int, ...], types: PythonTypes, replaced: Fields, group: Group = ()
     ) -> tuple[Translation, Fields]:
         """The translation of `body` with some fields replaced, and the value of each field."""
         with self._lock:
             for position, known in enumerate(self._known):
-                if known.types == types and len(known.ranges) == len(shape):
+                if known.types == types and known.group == group and len(known.ranges) == len(shape):
                     found = capture.read_fields(body, known.kinds, replaced)
                     if found and known.serves(found, shape):
                         self._known.insert(0, self._known.pop(position))
                         return known, found
-            self._known = [made := _translate(body, shape, types, replaced), *self._known[: _KEPT - 1]]
+            self._known = [made := _translate(body, shape, group, types, replaced), *self._known[: _KEPT - 1]]
         return made, capture.read_fields(body, made.kinds, replaced) or {}

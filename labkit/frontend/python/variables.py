@@ -22,7 +22,7 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Param, Var, const, is_op, load, walk
-from labkit.ir.symbol import Symbol
+from labkit.ir.symbol import Symbol, fresh
 
 _DEEPEST_DEFINITION = 12
 RESULT = "return"  # is kept like a local, under a name that none can have
@@ -42,13 +42,17 @@ def _may_divide_by_zero(e: Expr) -> bool:
     return any(is_op(node, "floor_divide", "remainder") and node.args[1].lo < 1 for node in walk(e))
 
 
+def _sets(target: ast.expr, name: str) -> bool:
+    return any(isinstance(part, ast.Name) and part.id == name for part in getattr(target, "elts", [target]))
+
+
 class Locals:
     """`emit` adds a statement to the block that is being translated."""
 
     def __init__(
         self, tree: ast.AST, label: str, python: Arithmetic, learned: LocalTypes, emit: Emit
     ) -> None:
-        self._label = label
+        self._label: object = label
         self._python = python
         self._emit = emit
         self._set_in_loop = learned.set_in_loop
@@ -56,6 +60,8 @@ class Locals:
         self._definitions: dict[Expr, Expr] = {}
         self.hints: list[st.Hint] = []
         self._loops: list[ast.AST] = []
+        self._tree = tree
+        self._temporaries: set[str] = set()
         self._uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         self._handed: dict[str, Value] = {}
         self._to_hand: dict[str, Value] = {}
@@ -66,6 +72,21 @@ class Locals:
         self.constants: dict[str, Any] = {}
         self.possible: set[tuple[str, Kind]] = set()  # the kinds that each variable may have here
         self.serial = itertools.count()
+
+    def inline_in(self, outer: Locals) -> None:
+        self.serial, self._tags, self._definitions = outer.serial, outer._tags, outer._definitions
+        self._label = next(self.serial)
+
+    def temporary(self, label: str) -> str:
+        """A name for a variable that the source does not have. Each pass is given the same ones."""
+        self._temporaries.add(
+            name := fresh(label, {*self._temporaries, *self.stores, *(u.id for u in self._uses)})
+        )
+        return name
+
+    def on_any_path(self, name: str) -> Number:
+        """A variable, with every kind that is ever assigned to it."""
+        return self.slots[name].unpack(lambda slot: self._variable(name, slot))
 
     def read(self, name: str) -> Any:
         """None for a name that has no value here."""
@@ -90,10 +111,25 @@ class Locals:
     def is_constant(self, name: str, scope: Sequence[ast.stmt]) -> bool:
         """Whether a name is set once, and used only inside `scope`, which is a run of statements."""
         if self.stores[name] != 1:
-            return False
+            return self._is_reused(name)
         start = scope[0].lineno, scope[0].col_offset
         end = scope[-1].end_lineno or 0, scope[-1].end_col_offset or 0
         return all(start <= (use.lineno, use.col_offset) < end for use in self._uses if use.id == name)
+
+    def _is_reused(self, name: str) -> bool:
+        """Whether each store starts a stretch of its own, as when two loops have one counter's name."""
+        stretches = []
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.For) and _sets(node.target, name):
+                stretches.append(node.body)
+            for block in (getattr(node, side, None) for side in ("body", "orelse")):
+                for n, stmt in enumerate(block if isinstance(block, list) else (), 1):
+                    if isinstance(stmt, ast.Assign) and any(_sets(target, name) for target in stmt.targets):
+                        stretches.append(block[n:])  # type: ignore[index]
+        inside = {node for stretch in stretches for stmt in stretch for node in ast.walk(stmt)}
+        uses = (use for use in self._uses if use.id == name)
+        apart = all((use in inside) == isinstance(use.ctx, ast.Load) for use in uses)
+        return apart and len(stretches) == self.stores[name]
 
     def is_used_up_by(self, name: str, statement: ast.stmt) -> bool:
         """Whether a simple statement reads a name, and nothing can read that value after it."""
@@ -198,4 +234,7 @@ class Locals:
             for at in sorted(first, key=lambda at: at is sets):
                 body += [st.Declare(at.buffer), *[st.Store(at, const(0, at.dtype))] * (at is not sets)]
             body.append(stmt)
-        return without_unread(tuple(body), self._tags)
+        return tuple(body)
+
+    def without_unread_tags(self, body: st.Block) -> st.Block:
+        return without_unread(body, self._tags)

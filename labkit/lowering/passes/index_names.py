@@ -27,7 +27,7 @@ def _is_piece(e: Expr, whole: Expr) -> bool:
     )
 
 
-def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
+def _labels(part: Part, outer: set[str], by_hand: bool) -> dict[Expr, Symbol]:
     """An axis is named at its first lane. A tile's index says whose it is, if the stage has one of that name."""
     live = outer | {loop.var.name for loop in st.loops_in(part.body)}
     own = {name for name, _ in part.hints if not owner_of(name)}
@@ -35,7 +35,7 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
     found: dict[Expr, Symbol] = {}
     for name, value in part.hints:
         e = alg.substitute(value, dict.fromkeys(value.vars - live, ZERO))
-        if not (isinstance(e, Op) or (isinstance(e, Sum) and (e.args[1:] or isinstance(part, st.Function)))):
+        if not (isinstance(e, Op) or (isinstance(e, Sum) and (e.args[1:] or by_hand))):
             continue
         label, owner = label_of(name), owner_of(name)
         # A tile's name for `lane % 4`, or for a piece of the stage's axis, would mislead outside the tile.
@@ -51,12 +51,12 @@ def _labels(part: Part, outer: set[str]) -> dict[Expr, Symbol]:
 
 
 class _Namer:
-    def __init__(self, part: Part, outer: set[str]) -> None:
+    def __init__(self, part: Part, outer: set[str], by_hand: bool) -> None:
         self.unrolled = {loop.var.name for loop in st.loops_in(part.body) if loop.mode == "unroll"}
-        self.labels = _labels(part, outer)
+        self.labels = _labels(part, outer, by_hand)
         self.sums = {e: set(e.args) for e in self.labels if isinstance(e, Sum)}  # each with its terms
-        # In a function, a divisor may be 0 outside its branch.
-        counted = part.body if isinstance(part, st.KernelFunction) else ()
+        # In what a user wrote, a divisor may be 0 outside its branch.
+        counted = () if by_hand else part.body
         nodes = Counter([node for e in st.exprs(counted) for node in walk(e) if node.args])
         self.uses = Counter([arg for node in nodes for arg in node.args]) | nodes
         self.divided = Counter(node.args[0] for node in nodes if is_op(node, "floor_divide", "remainder"))
@@ -154,15 +154,19 @@ class _Namer:
         return (*(self.lets[name][0] for name in here), *map(visit, block))
 
 
-def _name(part: Part, outer: set[str]) -> Part:
+def _name(part: Part, outer: set[str], by_hand: bool) -> Part:
     if not part.hints:
         return part
-    namer = _Namer(part, outer)
+    namer = _Namer(part, outer, by_hand)
     body = st.transform(part.body, lambda stmt: st.map_own_exprs(stmt, namer.expr))  # inner ones come first
     return replace(part, body=namer.place(body, outer, set()))
 
 
 def run(module: st.Module, target: Target) -> st.Module:
-    functions = (_name(f, {p.name for p in f.params if isinstance(p, Var)}) for f in module.functions)
-    module = module.map_kernels(lambda kernel: _name(kernel, {loop.var.name for loop in kernel.grid}))
-    return replace(module, functions=tuple(functions))
+    functions = (_name(f, {p.name for p in f.params if isinstance(p, Var)}, True) for f in module.functions)
+
+    def visit(kernel: st.KernelFunction) -> st.KernelFunction:
+        is_body = module.struct is not None and kernel.own_barriers
+        return _name(kernel, {loop.var.name for loop in kernel.grid}, is_body)
+
+    return replace(module.map_kernels(visit), functions=tuple(functions))

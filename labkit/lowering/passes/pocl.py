@@ -6,8 +6,9 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.stmt import LOCAL_AXES
 from labkit.ir.target import Target
+from labkit.ir.uniformity import reached_by_some
 
-_MEETING = st.Section("PoCL needs the work-items to meet again after this branch.", (st.Barrier(),))
+_MEET = "PoCL needs the work-items to meet again after this branch."
 
 
 def _start_at_x(kernel: st.KernelFunction) -> st.KernelFunction:
@@ -22,23 +23,34 @@ def _start_at_x(kernel: st.KernelFunction) -> st.KernelFunction:
 def _with_meetings(stmt: st.Stmt) -> st.Block:
     if isinstance(stmt, st.Section):
         return (replace(stmt, body=tuple(new for old in stmt.body for new in _with_meetings(old))),)
-    inner = st.loops_in((stmt,)) if isinstance(stmt, st.If) else ()
-    return (stmt, _MEETING) if any(loop.mode != "unroll" for loop in inner) else (stmt,)
+    inner = st.statements((stmt,)) if isinstance(stmt, st.If) else ()
+    loops = any(isinstance(s, st.Repeat) or (isinstance(s, st.For) and s.mode != "unroll") for s in inner)
+    return (stmt, st.Section(_MEET, (st.Barrier(),))) if loops else (stmt,)
 
 
 def _rejoin(stmt: st.Stmt) -> st.Block:
     """In a loop with a barrier, it may send every work-item the first one's way after a branch that holds a loop."""
-    if isinstance(stmt, st.For) and effects.synchronizes(stmt.body):
+    if isinstance(stmt, st.For | st.Repeat) and effects.synchronizes(stmt.body):
         return (replace(stmt, body=tuple(new for old in stmt.body for new in _with_meetings(old))),)
     return (stmt,)
+
+
+def _rejoined(kernel: st.KernelFunction) -> st.KernelFunction:
+    """After a `continue` that only some work-items take, they cannot meet."""
+    kernel = replace(kernel, body=st.transform(kernel.body, _rejoin))
+    apart = reached_by_some(kernel) if kernel.own_barriers else ()
+
+    def reached(stmt: st.Stmt) -> st.Block:
+        is_meeting = isinstance(stmt, st.Section) and stmt.comment == _MEET
+        return () if is_meeting and id(stmt) in apart else (stmt,)
+
+    return replace(kernel, body=st.transform(kernel.body, reached))
 
 
 def run(module: st.Module, target: Target) -> st.Module:
     def visit(kernel: st.KernelFunction) -> st.KernelFunction:
         if not effects.synchronizes(kernel.body):
             return kernel
-        return _start_at_x(
-            replace(kernel, body=st.transform(kernel.body, _rejoin)) if target.pocl else kernel
-        )
+        return _start_at_x(_rejoined(kernel) if target.pocl else kernel)
 
     return module if target.gpu else module.map_kernels(visit)

@@ -23,8 +23,9 @@ def _lower(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
             return (stmt,)
         if target.ampere:
             return (Section("", (_MBARRIER[stmt.kind],), stmt.steps),)
+        full = Barrier(fences_global=stmt.fences_global)
         comment = "This target has no split barrier, so the wait is a full one."
-        return (Section(comment, (Barrier(),), stmt.steps),) if stmt.kind == "wait" else ()
+        return (Section(comment, (full,), stmt.steps),) if stmt.kind == "wait" else ()
 
     body = st.transform(kernel.body, visit)
     if target.ampere and body != kernel.body:
