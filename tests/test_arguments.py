@@ -90,6 +90,8 @@ SHOWN = dict(x=recipe, device="nvidia", knobs={"tile": 2}, inputs={"x": DATA})
 # A valid call of each, by parameter. A list stands for *args, and a dict for **kwargs.
 VALID = {
     **dict.fromkeys(["abs", "cos", "exp", "log", "sin", "sqrt", "tanh"], dict(x=ELEMENT)),
+    **dict.fromkeys("ceil erf exp2 expm1 floor log1p log2 rint rsqrt".split(), dict(x=ELEMENT)),
+    "arctan2": dict(y=ELEMENT, x=1),
     **dict.fromkeys(["maximum", "minimum"], dict(a=ELEMENT, b=1)),
     **dict.fromkeys(["sum", "max", "min"], dict(value=X[0, K], axes=[K])),
     "where": dict(condition=ELEMENT > 0, a=ELEMENT, b=1),
@@ -118,6 +120,8 @@ VALID = {
     "ops.im2col": dict(x=IMAGES, kernel=[2, 2]),
     "ops.col2im": dict(x=lk.tensor("p", (1, 4, 2)), size=[2, 2]),
     "ops.conv2d": dict(x=IMAGES, w=lk.tensor("w", (1, 4, 1, 1))),
+    "ops.max_pool": dict(x=IMAGES, kernel=[2, 2], stride=[1, 1]),
+    "ops.layer_norm": dict(x=X, gain=lk.tensor("gain", 8), bias=lk.tensor("bias", 8)),
     "ops.matmul": dict(a=X, b=lk.tensor("v", 8)),
     "ops.fill": dict(shape=[4], value=1),
     "ops.gather": dict(x=X, indices=lk.tensor("at", 2, "int32")),

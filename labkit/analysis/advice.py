@@ -8,40 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from labkit.analysis.accesses import Access
 from labkit.analysis.facts import KernelFacts
+from labkit.analysis.finding import Finding
+from labkit.analysis.waiting import contention, divergence
 from labkit.errors import counted
 from labkit.ir import effects
 from labkit.ir.dtypes import itemsize
 from labkit.ir.symbol import label_of
 from labkit.lowering.limits import declared
-from labkit.scheduling.knobs import describe
 
 _ITEMS_TO_HIDE_LATENCY, _MOST_REGISTERS, _SPARE_REGISTERS, _LINE_BYTES = 256, 255, 24, 64
 _SMALL_KERNEL = 1 << 15  # accesses. With fewer, the launch takes longer than the work
 _NEAREST_CACHE_BYTES = 1 << 15
 _TABLE_BYTES = 1 << 10  # an array this small, such as a filter's weights, costs nothing to read again
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`steps` and `knobs` are changes that were applied and analysed again. `advice` ends with the steps."""
-
-    cause: str
-    evidence: str
-    advice: str
-    slowdown: float  # an estimate
-    array: str = ""  # the one that it is about, if any
-    kernel: str = ""
-    steps: str = ""
-    knobs: dict[str, Any] = field(default_factory=dict, hash=False)
-
-    def __str__(self) -> str:
-        knobs = f" Try {describe(self.knobs)}." if self.knobs else ""
-        return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"
 
 
 def _few_groups(facts: KernelFacts) -> Iterator[Finding]:
@@ -267,12 +249,14 @@ def _barriers_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
 
 def cycles(facts: KernelFacts, found: Sequence[Finding]) -> float:
     """An estimate for the whole kernel. Loads that are repeated are already among its least cycles."""
-    return facts.least_cycles * math.prod(f.slowdown for f in found if f.cause not in ("reuse", "texels"))
+    # What a loop that data ends does in all is the same under every schedule, and is not counted.
+    least = 1 if any(facts.crowds.ragged()) else facts.least_cycles
+    return least * math.prod(f.slowdown for f in found if f.cause not in ("reuse", "texels"))
 
 
 def findings(facts: KernelFacts) -> list[Finding]:
     """All that apply, however slight."""
-    on_gpu = (_wasted_transactions, _scattered_constants, _spills, _narrow_on_gpu, _doubles)
+    on_gpu = (_wasted_transactions, _scattered_constants, _spills, _narrow_on_gpu, _doubles, divergence)
     on_cpu = (_strides, _sums_on_cpu, _barriers_on_cpu)
-    rules = (*(on_gpu if facts.target.gpu else on_cpu), _few_groups, _rereads, _texels)
+    rules = (*(on_gpu if facts.target.gpu else on_cpu), _few_groups, _rereads, _texels, contention)
     return [found for rule in rules for found in rule(facts) if found.slowdown > 1]

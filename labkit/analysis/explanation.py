@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from labkit.analysis.accesses import merged
-from labkit.analysis.advice import Finding, cycles, findings
+from labkit.analysis.advice import cycles, findings
 from labkit.analysis.facts import KernelFacts
+from labkit.analysis.finding import Finding
 from labkit.analysis.indices import Sizes
 from labkit.compiler import Compiled
 from labkit.ir.symbol import label_of

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from labkit.analysis.accesses import LOWERED, Access, of_kernel
+from labkit.analysis.crowds import Crowds
 from labkit.analysis.indices import Sizes
 from labkit.analysis.sites import Sites
 from labkit.analysis.warps import SECTOR_BYTES
@@ -36,6 +37,7 @@ class KernelFacts:
         self.far = [access for access in self.accesses if access.scope == "global"]
         self.groups = math.prod(loop.passes for loop in self._sites.grid if loop.mode in st.GROUP_AXES)
         self.open_ended = self._sites.open_ended
+        self.crowds = Crowds(self._sites, self.target.warp)
 
     def passes(self, loops: Iterable[st.For]) -> int:
         return math.prod(self._sites.indices.extent(loop.var.extent) for loop in loops)
@@ -87,7 +89,9 @@ class KernelFacts:
         if access.scope in ("local", "constant"):
             return access.requests * (transactions or access.ideal)
         # Memory gives each element once, and a cache serves every read.
-        reads = access.reuse if access.kind == "read" else 1
+        reads = (
+            access.reuse if access.kind == "read" else max(access.reuse, 1) if access.kind == "update" else 1
+        )
         per_byte = min(1 / _MEMORY_RATE, 1 / (_MEMORY_RATE * reads) + 1 / _CACHE_RATE)
         # It also serves a work-item that reads the rest of a sector itself, as with the channels of a pixel.
         shares_sectors = access.kind == "read" and access.gap <= min(

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Literal
 
-from labkit.analysis.advice import Finding, reread
+from labkit.analysis.advice import reread
 from labkit.analysis.explanation import Analysis
+from labkit.analysis.finding import Finding
 from labkit.analysis.warps import BANKS, WORD_BYTES, bank_cost
 from labkit.errors import ignoring_refusals
 from labkit.ir import algebra as alg
@@ -22,6 +24,7 @@ from labkit.scheduling.loops import Loop
 
 Remedy = Callable[[], Schedule]
 _GROUP_ITEMS, _FEWEST_ITEMS, _TILE, _VECTOR_BYTES = 256, 64, 16, 16
+_VALUES_A_COPY = 16384
 _MOST_STAGED_TERMS = 128  # of a sum that one tile serves
 
 
@@ -36,7 +39,9 @@ class _Remedies:
         self.accesses = [a for a in analysis.accesses if a.kernel == found.kernel]
         self.loops = dict(zip(s.loops(stage), self.stage.loops, strict=True))
         self.prefix = "" if s.plan.algorithm.output_names == (stage,) else f"{stage}."
-        self.free = self.named(lambda loop: loop.is_plain and not loop.reduces and loop.extent != 1)
+        self.free = self.named(
+            lambda loop: loop.is_plain and not (loop.reduces or loop.scans) and loop.extent != 1
+        )
         self.sums = self.named(lambda loop: loop.is_plain and loop.reduces and loop.extent != 1)
         self.groups = self.named(lambda loop: loop.axis in GROUP_AXES)
         self.terms = min(math.prod(self.loops[name].var.extent.hi for name in self.sums), 1 << 31)
@@ -224,11 +229,46 @@ class _Remedies:
     def too_few_groups(self) -> Iterator[Remedy]:
         for loop in self.longest(self.free) if not self.unbound else ():
             yield partial(self.s.bind, {loop: self.spare(self.s, GROUP_AXES)})
+        for loop in self.named(lambda loop: loop.scans and loop.is_plain)[:1]:
+            yield partial(self.scanned_in_parts, loop)
         if self.sums and self.target.gpu:
             yield partial(self.summed_together, self.longest(self.sums)[0])
             yield partial(self.summed_in_parts, True)
         if self.sums:
             yield partial(self.summed_in_parts, False)
+
+    def with_a_copy(self) -> Schedule:
+        s = self.s
+        scope: Literal["local", "private"] = "local" if self.target.gpu else "private"
+        if not self.unbound:
+            return s.cache_write(self.stage.name, scope, at=self.groups[-1])
+        s, flat = self.fused(s, list(self.loops))
+        s, group, own = self.split(s, flat, _VALUES_A_COPY)
+        s, _, item = self.split(s, own, _GROUP_ITEMS) if self.target.gpu else (s, "", "")
+        return self.across_groups(s, [group], [item] if item else []).cache_write(
+            self.stage.name, scope, at=group
+        )
+
+    def contention(self) -> Iterator[Remedy]:
+        if self.unbound or self.groups:
+            yield self.with_a_copy
+
+    def divergence(self) -> Iterator[Remedy]:
+        for loop in self.sums[-1:]:
+            yield partial(self.summed_together, loop)
+
+    def imbalance(self) -> Iterator[Remedy]:
+        for loop in self.sums[:1]:
+            yield partial(self.s.share_long, loop, _GROUP_ITEMS)
+        yield from self.divergence()
+
+    def scanned_in_parts(self, loop: str) -> Schedule:
+        s, part, own = self.split(self.s, loop, _VALUES_A_COPY // 4)
+        s = s.scan_across(part, self.spare(s, GROUP_AXES))
+        if not self.target.gpu:
+            return s
+        s, _, item = self.split(s, own, _GROUP_ITEMS)
+        return s.scan_across(item, self.spare(s, LOCAL_AXES))
 
     def small_groups(self) -> Iterator[Remedy]:
         for loop in self.free[-1:]:
@@ -260,6 +300,9 @@ class _Remedies:
 _BY_CAUSE = {
     "bank conflict": _Remedies.bank_conflict,
     "coalescing": _Remedies.coalescing,
+    "contention": _Remedies.contention,
+    "divergence": _Remedies.divergence,
+    "imbalance": _Remedies.imbalance,
     "latency": _Remedies.latency,
     "reuse": _Remedies.reuse,
     "small groups": _Remedies.small_groups,

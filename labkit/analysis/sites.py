@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from labkit.analysis.counting import count
 from labkit.analysis.indices import Bound, Indices, Sizes, parameters, unknown
 from labkit.ir import algebra as alg
@@ -15,7 +17,18 @@ from labkit.ir.expr import FALSE, INF, TRUE, Buffer, Call, Expr, Load, Op, Var, 
 from labkit.ir.operations import ON_HALVES
 from labkit.ir.symbol import Symbol, label_of
 
-_NO_ARITHMETIC = ("cast", "where", "broadcast", "pack", "lane", "view", *ON_HALVES)
+_NO_ARITHMETIC = (
+    "cast",
+    "where",
+    "broadcast",
+    "pack",
+    "lane",
+    "tuple",
+    "member",
+    "shuffle_xor",
+    "view",
+    *ON_HALVES,
+)
 _MATRIX_LOADS = ("load_matrices", "load_matrices_transposed")
 _MATRIX_ROW = 8  # the elements that ldmatrix reads from the address that each lane gives
 _MATRIX_FLOPS = 2 * 16 * 8 * 16 // 32  # one lane's share of an m16n8k16 product
@@ -31,6 +44,7 @@ class Loop:
     limits: tuple[Expr, ...] = ()
     open_ended: bool = False
     has_barrier: bool = False
+    stop: Expr | None = None  # if it is read from the data
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Site:
-    """A read or a write. Two reads with one `version` see the same contents."""
+    """A read, a write or an atomic update. Two reads with one `version` see the same contents."""
 
     at: Load
     kind: str
@@ -101,6 +115,8 @@ class Sites:
         self.flops: Counter[tuple[Place, str]] = Counter()  # by the type of the result
         self.matrix_flops: Counter[Place] = Counter()
         self.open_ended = False  # whether any loop is
+        self.by_data: list[tuple[Loop, Place]] = []
+        self.arrays = {name: x for name, x in (sizes or {}).items() if isinstance(x, np.ndarray) and x.size}
         self._writes: Counter[Buffer] = Counter()
         self._barriers = 0
         extents = [self.indices.extent(loop.var.extent) for loop in kernel.grid]
@@ -158,6 +174,7 @@ class Sites:
             case st.For() | st.Repeat():
                 loop = self._loop(stmt, len(place.loops), bound)
                 self.open_ended |= loop.open_ended
+                self.by_data += [(loop, place)] if loop.stop else []
                 own: Bound = {stmt.var.name: loop.var} if isinstance(stmt, st.For) else {}
                 self._block(stmt.body, Place((*place.loops, loop), place.tests), bound | own)
                 return unknown("bool") if _jumps(stmt.body, "return") else TRUE
@@ -168,7 +185,7 @@ class Sites:
         name = Symbol(label_of(stmt.var.name) if isinstance(stmt, st.For) else "pass", key=depth)
         stop = self.indices.of(st.own_exprs(stmt)[0] if isinstance(stmt, st.For) else unknown(INDEX), bound)
         if isinstance(stmt, st.Repeat) or stop.reads or stop.hi == INF:
-            return Loop(Var(name, unknown(INDEX)), 1, "serial", open_ended=True)
+            return Loop(Var(name, unknown(INDEX)), 1, "serial", open_ended=True, stop=stop)
         passes = max(int(stop.hi), 0)
         # A loop that happens to make one pass is still a loop to the driver, so its variable must not fold away.
         var = Var(name, alg.index(max(passes, 2)))

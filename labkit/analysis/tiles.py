@@ -36,7 +36,7 @@ class Footprint:
 
     name: str
     shape: tuple[int, ...]
-    kinds: tuple[str, ...]  # "read", "write" or both
+    kinds: tuple[str, ...]  # of "read", "write" and "update"
     scattered: bool  # data decides where some of its accesses land, and those are left out
     ranges: dict[int, tuple[range, ...]]
     whole: frozenset[int]  # the levels that are seen to touch every element in their ranges

@@ -127,7 +127,7 @@ def _runs(algorithm: Algorithm) -> Iterator[tuple[Reduce, Expr, set[str], set[st
         node for stage in algorithm.stages for node in find(stage.body, Reduce) if ends_by_data(node)
     ):
         guard, term = guard_and_term(node)
-        axis = next(axis for axis in node.axes if axis.name in guard.vars)
+        axis = next((axis for axis in node.axes if axis.name in guard.vars), node.axes[0])
         indices = [at for read in find(term, Load) for at in read.args if alg.slope(at, axis.name) == 1]
         counts = (
             part.args[-1] if is_op(part, "required") else part for part in alg.terms_of(guard.args[0])[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from labkit.ir.dtypes import INDEX, numpy_type
-from labkit.ir.expr import Const, Expr, Op, Param, Sum, Var, walk
+from labkit.ir.expr import Const, Expr, Load, Op, Param, Sum, Var, walk
 from labkit.ir.operations import BEYOND_NUMPY, on_host
 
 # A bound on an index may pass 64 bits, where numpy's would wrap.
@@ -22,8 +22,13 @@ _ON_INTS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any] = 1024) -> Any:
-    """Loops that are not given count as 0, as does anything read from memory.
+def evaluate(
+    root: Expr,
+    loops: Mapping[str, Any],
+    size: int | Mapping[str, Any] = 1024,
+    arrays: Mapping[str, Any] | None = None,
+) -> Any:
+    """Loops that are not given count as 0, as does anything read from memory, but for `arrays`, at flat indices.
 
     `size` gives the run-time sizes: by name, or one value for all.
     """
@@ -38,6 +43,8 @@ def evaluate(root: Expr, loops: Mapping[str, Any], size: int | Mapping[str, Any]
                 value = loops.get(node.name, 0)
             case Param():
                 value = size if isinstance(size, int) else size.get(node.name, 1)
+            case Load() if arrays and node.buffer.name in arrays:
+                value = np.take(arrays[node.buffer.name], args[0], mode="clip")
             case Sum():
                 value = sum(map(operator.mul, args, node.factors)) + node.offset
             case Op(op="cast"):

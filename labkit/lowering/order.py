@@ -43,13 +43,13 @@ class Pass(NamedTuple):
 
 
 PASSES = {
-    "tuples": Pass(tuples.run, "first, so that no other pass meets one"),
-    "unit loops": Pass(unit_loops.run, "next, for the same reason"),
-    "element size": Pass(element_size.run, "while a plain copy still looks like one"),
+    "unit loops": Pass(unit_loops.run, "first, so that no other pass meets one"),
     "tensor cores": Pass(tensor_cores.run, "while its three loops are whole, and accesses have their axes"),
     "barriers": Pass(
         barriers.run, "after tensor cores, whose loads read local memory; analysis reads this IR"
     ),
+    "tuples": Pass(tuples.run, "after barriers, to which the store of a tuple must be one statement"),
+    "element size": Pass(element_size.run, "while a plain copy still looks like one"),
     "guards": Pass(guards.run, "after barriers, since it must not copy a loop that holds one"),
     "split barriers": Pass(split_barriers.run, "after guards, which cannot tell an mbarrier for a barrier"),
     "wide values": Pass(wide_values.run, "before arithmetic, which spells out its int64 operations"),

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_tuple
-from labkit.ir.expr import TRUE, ZERO, Expr, Load, Name, Reducer, Scope, Var, const, load
+from labkit.ir.expr import TRUE, ZERO, Expr, Load, Name, Reduce, Reducer, Scope, Var, const, load
 from labkit.ir.reducers import combine, ends_by_data, guard_and_term
 from labkit.ir.stmt import Block, Declare, For, Section, Store, when
 from labkit.ir.symbol import Symbol
@@ -26,6 +26,13 @@ def lanes_last(loops: Loops) -> Loops:
     return next((loops.changed(x.name, {"mode": "serial"}) for x in outer if x.mode == "vector"), loops)
 
 
+def _is_idle(guard: Expr, node: Reduce, loops: Loops) -> bool:
+    """Whether it tests an axis that data ends: that extent has been tested against the axis's own."""
+    axis, end = node.axes[0], guard_and_term(node)[0]
+    plain = alg.compares_indices(end) and [x for x in alg.terms_of(end.args[0])[0] if not x.reads] == [axis]
+    return plain and ends_by_data(node) and guard is alg.less(loops.values[axis.name], axis.extent)
+
+
 class _Realizer:
     def __init__(
         self, context: KernelContext, loops: Loops, to: Load, body: Expr, valid: Expr, cache: Cache | None
@@ -43,18 +50,13 @@ class _Realizer:
             parts = [(TRUE, node.body) for node in found]
         self.terms = [place(term) for _, term in parts]
         self.end = place(parts[0][0]) if found and found[0].ragged else TRUE
-        # The data's own extent has been tested against the axis's.
-        tested = [
-            a for node in found[:1] if ends_by_data(node) for a in node.axes if a.name in parts[0][0].vars
-        ]
-        idle = [alg.less(loops.values[axis.name], axis.extent) for axis in tested if not found[0].axes[1:]]
         self.result = place(alg.replace(body, dict(zip(found, self.marks, strict=True))))
         self.to = load(to.buffer, *(alg.substitute(at, loops.values) for at in to.args))
         self.valid = alg.substitute(valid, loops.values)
         self.order = in_order(loops)
         self.across = [loop for loop in loops if loop.reduces and loop.axis][::-1]
         self.reducing = {loop.var.name for loop in loops if loop.reduces}
-        own = [guard for guard in loops.guards if guard not in idle]
+        own = [guard for guard in loops.guards if not (found and _is_idle(guard, found[0], loops))]
         self.guards = alg.all_of([*own, self.valid, *(place(guard) for guard, _ in parts)])
         edges = alg.conjuncts(alg.all_of([*loops.guards, self.valid]))
         self.edges = [guard for guard in edges if not guard.vars & self.reducing]

@@ -35,7 +35,7 @@ class Team:
         """How many of them shuffle together. Only NVIDIA says how a group of several rows falls into sub-groups."""
         target, item = self.context.target, self.context.item
         in_a_row = alg.slope(item, self.across.var.name) == 1
-        known = not target or target.ptx or self.context.items == self.count
+        known = not target or target.ptx or (self.context.items, self.across.axis) == (self.count, "local.x")
         sub_group = (
             (target.shuffle if target else _WARP) if self.across.shuffles and in_a_row and known else 0
         )

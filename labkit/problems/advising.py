@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from typing import TypeVar
 
-from labkit.analysis.advice import Finding
 from labkit.analysis.explanation import Analysis, Explanation, Feedback
+from labkit.analysis.finding import Finding
 from labkit.analysis.indices import Sizes
 from labkit.analysis.remedies import remedies
 from labkit.compiler import Compiled, compile_schedule

@@ -61,7 +61,10 @@ def _image_like(s: Schedule, target: Target) -> list[str]:
 
 
 class LibraryRecipe:
-    """The knobs of the last scan or scatter, or else of the last kernel, have plain names. Others carry their stage's."""
+    """The knobs of the last scan or scatter, or else of the last kernel, have plain names.
+
+    Others carry their stage's.
+    """
 
     def __init__(self, outputs: Any, target: Target) -> None:
         self._outputs, self._target = outputs, target

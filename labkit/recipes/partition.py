@@ -176,6 +176,11 @@ class _Partitioner:
             short = all(map(is_short, main_reductions(definition.body)))
             if not short or (again > 0 and not all(reader.in_reduction(at) for reader, at in uses)):
                 return INF
+        elif again > 0 and not self.target.gpu and definition.body.chooses and _nests(definition.body):
+            # Vectors would take its tests lane by lane at every tap of a window. A tile takes them once.
+            stages = [reader.updated() for reader, at in uses if reader.in_reduction(at)]
+            if any(reuse.window(stage) and not reuse.contraction(stage) for stage in stages):
+                return INF
         idle = sum(reader.evaluations(at) for reader, at in uses if not reader.in_reduction(at))
         return max(again * self.work[definition.buffer.name] - idle * costs.HIDDEN, float(again > 0))
 

@@ -49,14 +49,14 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
         steps.item_per_pass([*arranged(steps), *columns], items)
 
     def by_rows(steps: StageSteps, items: int, long: int = 0, shuffle: bool = False) -> None:
-        turn = next(loop for loop in steps.reducing if loop in ends)
+        turn = next((loop for loop in steps.reducing if loop in ends), steps.reducing[-1])
         if items > 1:
             turn, item = steps.split(turn, items, "turn", "item")
             steps.reduce_across(item, shuffle=shuffle)
         together = max(min(_GROUP, target.max_items) // items, 1) if items == 1 or not in_order else 1
         if rows:
             reduction.spread_rows(steps, target, rows, together)
-        if rows and long and together > 1:
+        if rows and long and together > 1 and steps.extent(turn) > 1:
             steps.s = steps.s.share_long(steps.full(turn), long)
 
     if not target.gpu:

@@ -6,6 +6,7 @@ function is one item under "Try", word for word. That of a `says_` function is a
 
 import ast
 import inspect
+import re
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -115,6 +116,15 @@ class Reader:
         number = self._cell_with(old)
         assert self._cells[number].count(old) == 1
         self._cells[number] = self._cells[number].replace(old, self.quoted(new))
+        return self._execute(self._cells[number])
+
+    def add_above(self, text, line):
+        """Adds a line above the one that starts with `text`, indented as that is, and runs its cell."""
+        number, line = self._cell_with(text), self.quoted(line)
+        place = rf"(?m)^( *)(?={re.escape(text)})"
+        self._cells[number] = re.sub(
+            place, lambda found: f"{found[1]}{line}\n{found[1]}", self._cells[number]
+        )
         return self._execute(self._cells[number])
 
     def delete_lines(self, text):

@@ -8,8 +8,10 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from random_irregular import irregular
 from random_programs import expression, scheduled
 
 import labkit as lk
@@ -21,19 +23,20 @@ from labkit.schedules import Schedule, history
 seeds = st.integers(0, 2**32)
 
 
-def check(seed, device, with_recipe=False, longer=0.4):
+def check(seed, device, with_recipe=False, longer=0.4, make=expression):
     rng = random.Random(seed)
-    out, inputs, expected = expression(rng, longer)
+    out, inputs, expected = make(rng, longer)
     s = out if with_recipe else scheduled(rng, out, device)
     np.testing.assert_array_equal(
         lk.build(s, device)(**inputs), expected, strict=True, err_msg=f"{out!r}\n{s}"
     )
 
 
+@pytest.mark.parametrize("make", [expression, irregular])
 @given(seeds)
-def test_no_schedule_changes_a_result(device, seed):
+def test_no_schedule_changes_a_result(device, make, seed):
     try:
-        check(seed, device)
+        check(seed, device, make=make)
     except lk.LabkitError as error:
         assume("lavapipe stops a work-item's loops" not in str(error))  # a limit that only a call meets
         raise
@@ -41,8 +44,8 @@ def test_no_schedule_changes_a_result(device, seed):
 
 def test_the_random_schedules_reach_every_step_and_long_loops():
     kept, longest = Counter(), []
-    for rng in map(random.Random, range(100)):
-        out, inputs, _ = expression(rng)
+    for seed in range(140):
+        out, inputs, _ = (expression if seed < 100 else irregular)(rng := random.Random(seed))
         kept.update({step.method for step, _ in history(scheduled(rng, out, "nvidia"))[1:]})
         longest.append(max(n for array in inputs.values() for n in array.shape))
     steps = [name for name in vars(Schedule) if name[0] != "_" and name not in ("plan", "loops", "nest")]
@@ -61,13 +64,13 @@ def test_random_schedules_on_tensor_cores_give_numpys_result(nvidia):
 
 @given(seeds)
 def test_every_expression_gets_a_working_recipe(device, seed):
-    check(seed, device, with_recipe=True)
+    check(seed, device, with_recipe=True, make=irregular if seed % 2 else expression)
 
 
 @given(seeds)
 def test_a_schedule_prints_as_python_that_rebuilds_it(seed):
     rng = random.Random(seed)
-    out = expression(rng)[0]
+    out = (irregular if seed % 2 else expression)(rng)[0]
     s = scheduled(rng, out, "nvidia")
     assert lk.source(eval(str(s), {"lk": lk, "C": out}), "nvidia") == lk.source(s, "nvidia")
 
@@ -114,6 +117,7 @@ def test_random_schedules_run_clean_under_oclgrind(oclgrind):
 
 
 if __name__ == "__main__":
-    for number in range(40):
-        check(number, "oclgrind", with_recipe=number % 5 == 0, longer=0.1)
+    for number in range(60):
+        make = expression if number < 35 else irregular
+        check(number, "oclgrind", with_recipe=number % 5 == 0, longer=0.1, make=make)
     print("checked on", lk.build(lk.ops.fill(1, 0), "oclgrind").device.name)

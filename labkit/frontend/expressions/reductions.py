@@ -210,7 +210,11 @@ def matmul(a: Tensor, b: Tensor) -> Formula:
         return dot([a._at([*left, *row, k]), b._at([*right, k, *column])], [k])
 
     shape, loops = list(extents.values()), list(extents)
-    return Formula("matmul", shape, element, loops, lambda array: array(a) @ array(b), fits + batches_fit)
+
+    def with_numpy(array: Any) -> Any:
+        return (array(a) @ array(b)).astype(np.result_type(a.dtype, b.dtype), copy=False)
+
+    return Formula("matmul", shape, element, loops, with_numpy, fits + batches_fit)
 
 
 def reduced(

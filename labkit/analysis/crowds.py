@@ -1,0 +1,143 @@
+"""What work-items cost each other: atomics on one element, and warps whose lanes do not keep together.
+
+Where data decides, these look at the inputs, if they are at hand.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.analysis.sites import Loop, Place, Site, Sites
+from labkit.ir import algebra as alg
+from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import Expr, Load, Name, walk
+from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
+
+_MOST_ITEMS, _MOST_PASSES = 1 << 20, 8  # that are looked at
+_OPERATIONS_A_CYCLE = 4  # of whole warps
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of a loop that data ends: the passes of a work-item, of the slowest in its warp, and of the slowest of all."""
+
+    mean: float
+    of_a_warp: float
+    longest: int
+    warps: float
+
+
+class Crowds:
+    def __init__(self, sites: Sites, warp: int) -> None:
+        self.sites, self.warp = sites, warp
+        by_axis = {loop.mode: loop for loop in sites.grid}
+        self._items = [by_axis[axis] for axis in reversed(LOCAL_AXES) if axis in by_axis]
+        self._groups = [loop for loop in sites.grid if loop.mode in GROUP_AXES]
+        self.items = math.prod(loop.passes for loop in self._items)
+        self.groups = math.prod(loop.passes for loop in self._groups)
+
+    def _grid(self, most: int) -> dict[str, Any]:
+        """A row for each of some groups, and a column for each work-item."""
+        count = min(self.groups, most)
+        groups = ((np.arange(count) + 0.5) * self.groups / max(count, 1)).astype(np.int64)[:, None]
+        found: dict[str, Any] = {}
+        for loops, numbers in ((self._groups, groups), (self._items, np.arange(self.items)[None])):
+            places = np.unravel_index(numbers, [loop.passes for loop in loops]) if loops else ()
+            found |= {loop.var.name: place for loop, place in zip(loops, places, strict=True)}
+        return found
+
+    def is_known(self, e: Expr) -> bool:
+        data = (node for node in walk(e) if isinstance(node, Load | Name))
+        return all(isinstance(node, Load) and node.buffer.name in self.sites.arrays for node in data)
+
+    def _where_it_runs(self, place: Place, e: Expr, at: dict[str, Any], rows: int) -> tuple[Any, Any]:
+        """`e` for each work-item, and which of them get there."""
+        known = alg.all_of(filter(self.is_known, place.conditions))
+        value, active = (evaluate(x, at, arrays=self.sites.arrays) for x in (e, known))
+        return np.broadcast_to(value, (rows, self.items)), np.broadcast_to(active, (rows, self.items))
+
+    def _by_warp(self, values: Any) -> Any:
+        return np.pad(values, ((0, 0), (0, -self.items % self.warp))).reshape(len(values), -1, self.warp)
+
+    def busiest(self, site: Site, elements: int) -> tuple[float, bool]:
+        """The share of a site's updates that go to one element, and whether that is known or the best case."""
+        address = (
+            site.at.args[0]
+            if site.at.buffer.scope == "global"
+            else alg.flat(site.at.args, site.at.buffer.shape)
+        )
+        if not self.is_known(address):
+            return 1 / elements, False
+        rows, rng = min(self.groups, 64), np.random.default_rng(0)
+        own = [loop for loop in site.place.loops if loop not in self.sites.grid]
+        turns = max(4096 // (rows * self.items), 1)
+        at = {
+            name: np.repeat(x, turns, 0) if len(x) == rows > 1 else x for name, x in self._grid(rows).items()
+        }
+        at |= {loop.var.name: rng.integers(0, max(loop.passes, 1), (rows * turns, 1)) for loop in own}
+        places, active = self._where_it_runs(site.place, address, at, rows * turns)
+        counts = np.unique(places[active], return_counts=True)[1]
+        # A few meetings in a small sample are chance.
+        return max((counts.max() - 1) / counts.sum() if counts.max(initial=0) > 8 else 0, 1 / elements), True
+
+    def idle_cycles(self) -> tuple[float, float]:
+        """What warps spend on branches beyond what they would if those who take one sat together.
+
+        Gives that, and the share of lanes at work in the branch that costs the most.
+        """
+        costs: Counter[Place] = Counter(
+            site.place for site in self.sites.accesses if site.at.buffer.scope == "local"
+        )
+        for (place, _), count in self.sites.flops.items():
+            costs[place] += count / _OPERATIONS_A_CYCLE  # type: ignore[assignment]
+        names = {loop.var.name for loop in self._items}
+        found = [(0.0, 1.0)]
+        for place, cost in costs.items():
+            tests = [test for test in place.conditions if self.is_known(test)]
+            if self.items <= self.warp or not any(test.vars & names for test in tests):
+                continue
+            rows, used = min(self.groups, 16 if any(t.reads for t in tests) else 1), alg.all_of(tests).vars
+            own = [loop for loop in place.loops if loop.var.name in used and loop not in self.sites.grid]
+            passes = (range(0, loop.passes, -(-loop.passes // _MOST_PASSES) or 1) for loop in own)
+            lanes = warps = fewest = 0
+            for numbers in itertools.islice(itertools.product(*passes), _MOST_PASSES**2):
+                at = self._grid(rows) | {loop.var.name: n for loop, n in zip(own, numbers, strict=True)}
+                active = self._where_it_runs(place, alg.index(0), at, rows)[1]
+                lanes += int(active.sum())
+                warps += int(self._by_warp(active).any(2).sum())
+                fewest += int((-(-active.sum(1) // self.warp)).sum())
+            if warps > fewest:
+                found.append((place.runs()[0] / lanes * (warps - fewest) * cost, lanes / warps / self.warp))
+        return sum(cycles for cycles, _ in found), max(found)[1]
+
+    def ragged(self) -> Iterator[tuple[Loop, Place]]:
+        """The outermost loops whose extent comes from an input."""
+        for loop, place in self.sites.by_data:
+            if loop.stop and not place.open_ended and any(isinstance(n, Load) for n in walk(loop.stop)):
+                yield loop, place
+
+    def differs_in_a_warp(self, loop: Loop) -> bool:
+        """Whether the work-items of a warp read their extents from different places."""
+        assert loop.stop
+        indices = (at for node in walk(loop.stop) if isinstance(node, Load) for at in node.args)
+        places = (
+            np.broadcast_to(evaluate(at, self._grid(1)), (1, self.items))[0, : self.warp] for at in indices
+        )
+        return any(len(set(own.tolist())) > 1 for own in places)
+
+    def lengths(self, loop: Loop, place: Place) -> Lengths | None:
+        if not loop.stop or not self.is_known(loop.stop) or not self.groups:
+            return None
+        rows = min(self.groups, max(_MOST_ITEMS // self.items, 1))
+        stops, active = self._where_it_runs(place, loop.stop, self._grid(rows), rows)
+        if not (passes := np.where(active, np.maximum(stops, 0), 0)).any():
+            return None
+        slowest = self._by_warp(passes).max(2)
+        return Lengths(passes.mean(), slowest.mean(), int(passes.max()), slowest.size * self.groups / rows)

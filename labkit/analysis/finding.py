@@ -1,0 +1,26 @@
+"""`Finding`: one reason why a kernel is slower than it could be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from labkit.scheduling.knobs import describe
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`steps` and `knobs` are changes that were applied and analysed again. `advice` ends with the steps."""
+
+    cause: str
+    evidence: str
+    advice: str
+    slowdown: float  # an estimate
+    array: str = ""  # the one that it is about, if any
+    kernel: str = ""
+    steps: str = ""
+    knobs: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def __str__(self) -> str:
+        knobs = f" Try {describe(self.knobs)}." if self.knobs else ""
+        return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"

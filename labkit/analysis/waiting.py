@@ -1,0 +1,79 @@
+"""The rules of advice about work-items that wait for each other: contention, divergence and imbalance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from labkit.analysis.facts import KernelFacts
+from labkit.analysis.finding import Finding
+from labkit.analysis.warps import SECTOR_BYTES
+from labkit.ir.symbol import label_of
+
+_CPU_ATOMIC_CYCLES = 20
+_WARPS_A_UNIT = 32  # that run side by side
+_FEW_UPDATES = 4096
+
+
+def contention(facts: KernelFacts) -> Iterator[Finding]:
+    """Memory takes the updates of one sector in turn. A group has its local memory to itself."""
+    for site in (site for site in facts.crowds.sites.accesses if site.kind == "update"):
+        name, updates = label_of(site.at.buffer.name), site.place.runs()[0]
+        own = next((a for a in facts.accesses if (a.name, a.kind) == (name, "update")), None)
+        if own is None or updates < _FEW_UPDATES:
+            continue
+        elements = max(math.prod(own.shape), 1)
+        share, known = facts.crowds.busiest(site, elements)
+        if not facts.target.gpu:
+            waits: float = updates * _CPU_ATOMIC_CYCLES * (own.reuse >= 8)
+        elif own.scope == "local":
+            waits = updates * (share - 1 / facts.target.warp)
+        else:
+            in_a_sector = min(SECTOR_BYTES / own.element_bytes / elements, 1)
+            waits = updates * max(share, in_a_sector) * facts.target.compute_units
+        most = (
+            f"{share * updates:,.0f} of them go to one element"
+            if known
+            else f"each element gets {updates / elements:,.0f}"
+        )
+        evidence = (
+            f"There are {updates:,} atomic updates of {name}, and {most}{'' if known else ' at best'}. Those of one "
+            "element wait for each other."
+        )
+        advice = (
+            "Work-items should first combine what they can, or update different elements."
+            if own.scope == "local"
+            else "Each group should update a copy of its own, and merge that once."
+        )
+        yield Finding("contention", evidence, advice, max(waits / facts.least_cycles, 1), name)
+
+
+def divergence(facts: KernelFacts) -> Iterator[Finding]:
+    crowds = facts.crowds
+    idle, at_work = crowds.idle_cycles()
+    evidence = (
+        f"A warp goes through a branch if any of its work-items does, and only {at_work:.0%} of them do."
+    )
+    advice = "The work-items that take a branch should be neighbours."
+    yield Finding("divergence", evidence, advice, 1 + idle / facts.least_cycles)
+    advice = "The work-items of a warp should share one run of terms, or have runs of about one length."
+    for loop, place in crowds.ragged():
+        if not (found := crowds.lengths(loop, place)):
+            if crowds.differs_in_a_warp(loop) and loop.stop and not crowds.is_known(loop.stop):
+                evidence = (
+                    "Data decides how long each work-item's loop is, and a warp takes as long as its longest."
+                )
+                yield Finding("divergence", evidence, advice, 1.3)
+            continue
+        evidence = (
+            f"On these inputs a work-item's loop makes {found.mean:.3g} passes on average, but its warp waits for "
+            f"the longest of its own, which makes {found.of_a_warp:.3g}."
+        )
+        yield Finding("divergence", evidence, advice, math.sqrt(found.of_a_warp / found.mean))
+        rounds = max(found.warps / (facts.target.compute_units * _WARPS_A_UNIT), 1)
+        evidence = (
+            f"On these inputs one work-item's loop makes {found.longest:,} passes, where an even share of the work "
+            f"would be {found.of_a_warp * rounds:,.0f}. The rest of the device waits for it."
+        )
+        slowdown = found.longest / max(found.of_a_warp * rounds, 8)
+        yield Finding("imbalance", evidence, "More work-items should share a long run of terms.", slowdown)
