@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Annotated, Any
 
 import numpy as np
@@ -27,7 +26,8 @@ from labkit.ops.shapes import Margins, Window, known, margins, of_rank, pair
 def _is_epsilon(eps: Any) -> bool:
     if isinstance(eps, Value):
         return not node_of(eps).vars
-    return isinstance(eps, numbers.Real) and not isinstance(eps, bool) and 0 <= float(eps) < math.inf
+    number = eps.item() if isinstance(eps, np.generic) else eps
+    return type(number) in (int, float) and 0 <= number < 2**63
 
 
 Epsilon = Annotated[Any, Takes("a number, 0 or more, or an lk.scalar", _is_epsilon)]

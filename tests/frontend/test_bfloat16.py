@@ -151,3 +151,20 @@ def test_what_it_cannot_do_is_refused():
 def test_a_tuple_may_hold_it():
     assert dtypes.itemsize("bfloat16,int32") == 6 and not dtypes.is_float("bfloat16,int32")
     assert dtypes.dtype_info("bfloat16").eps == 2**-7
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+def test_nvidias_own_instructions_round_alike(nvidia, width):
+    a = bits((1 << 16,), "float32")
+    with np.errstate(all="ignore"):
+        same(
+            lk.build(vectorized(lk.tensor("x", a.size).astype(bfloat16), width), nvidia)(a),
+            a.astype(bfloat16),
+        )
+        x = lk.tensor("x", EVERY.size, bfloat16)
+        y = lk.compute("y", EVERY.size, lambda i: x[i] * 3 + 1)
+        same(lk.build(vectorized(y, width), nvidia)(EVERY), EVERY * 3 + 1)
+        ours = lk.build(
+            vectorized(lk.compute("y", x.size, lambda i: lk.erf(x[i].astype("f4"))), width), nvidia
+        )
+        np.testing.assert_allclose(ours(EVERY), np.vectorize(math.erf)(EVERY.astype("f8")), 2**-19, 2**-126)
