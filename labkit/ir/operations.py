@@ -11,23 +11,8 @@ ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 ROOTS = ("sqrt", "rsqrt")
 # They take many instructions, unlike roundings and roots, and a language may lack them for float64.
 TRANSCENDENTAL = (
-    *(
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "erf",
-        "sin",
-        "cos",
-        "tan",
-        "tanh",
-        "sinh",
-        "cosh",
-    ),
-    *("arcsin", "arccos", "arctan", "arctan2"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"),
+    *("sin", "cos", "tan", "tanh", "sinh", "cosh", "arcsin", "arccos", "arctan", "arctan2"),
 )
 MATH = (*TRANSCENDENTAL, *ROOTS, *ROUNDINGS)
 BEYOND_NUMPY = ("erf", "rsqrt")  # numpy has no ufunc for these. Their types are those of its sqrt
@@ -67,16 +52,18 @@ ALL = {
 }
 
 
+def _widened(x: Any) -> Any:
+    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+
+
 def _erf(x: Any) -> Any:
     from scipy.special import erf  # slow to import
 
-    return erf(x.astype(np.promote_types(x.dtype, np.float32), copy=False)).astype(x.dtype, copy=False)
+    return erf(_widened(x)).astype(x.dtype, copy=False)
 
 
 def _rsqrt(x: Any) -> Any:
-    return (1 / np.sqrt(x.astype(np.promote_types(x.dtype, np.float32), copy=False))).astype(
-        x.dtype, copy=False
-    )
+    return (1 / np.sqrt(_widened(x))).astype(x.dtype, copy=False)
 
 
 def on_host(op: str) -> Callable[..., Any]:
