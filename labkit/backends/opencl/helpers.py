@@ -75,7 +75,7 @@ $index $name(bool fits, int number, int code, $index count, __global int *status
     "compare_and_swap": """
 // An atomic on floats: it tries again whenever another work-item has changed the element meanwhile.
 $type $name(volatile __$scope $type *at, $type x) {
-    $bits seen = as_$bits(*at), before;
+    $bits seen = 0, before;
     do {
         before = seen;
         seen = $swap((volatile __$scope $bits *)at, before, as_$bits($combined));
