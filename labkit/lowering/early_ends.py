@@ -11,6 +11,8 @@ from labkit.ir.symbol import Symbol
 from labkit.lowering.context import KernelContext, nest
 from labkit.scheduling.loops import Loop
 
+_IN_FLIGHT = 4  # passes of a loop that data ends, which a GPU's compiler would otherwise take one at a time
+
 
 def _least(e: Expr, names: set[str]) -> Expr | None:
     """The least that an index is while some loops run."""
@@ -28,7 +30,10 @@ def _stop(loop: Loop, test: Expr, others: set[str]) -> Expr | None:
     if rest is None:
         return None
     room = alg.add(alg.sub(test.args[1], rest), slope - 1)
-    return alg.minimum(alg.floordiv(room if slope == 1 else alg.maximum(room, 0), slope), loop.var.extent)
+    stop = alg.floordiv(room if slope == 1 else alg.maximum(room, 0), slope)
+    # An extent from the data has been tested against its axis, all of which the outermost loop covers.
+    covers = test.reads and slope == max(alg.terms_of(test.args[0])[0].values())
+    return stop if covers else alg.minimum(stop, loop.var.extent)
 
 
 def _length(context: KernelContext, count: Expr, valid: Expr, loops: Sequence[Loop]) -> tuple[Block, Expr]:
@@ -71,6 +76,7 @@ def guarded_nest(
         return nest(loops, when(guards, body))
     others = {var.name for var in st.work_items(context.grid)} | {loop.var.name for loop in inside}
     stops: dict[Loop, Expr] = {}
+    copies: dict[Loop, int] = {}
     for loop in reversed(loops):
         for test in limits if loop.reduces and loop.mode == "serial" and loop.var.hi else ():
             # An item that reads its extent from the data may as well stop at its own last term.
@@ -81,9 +87,10 @@ def guarded_nest(
             )
             if stop := _stop(loop, test, set() if alone else others):
                 stops[loop] = alg.minimum(stop, stops.get(loop, stop))
+                copies[loop] = _IN_FLIGHT if alone and context.target and context.target.gpu else 1
                 guards = alg.all_of(part for part in alg.conjuncts(guards) if not (alone and part is test))
         others.add(loop.var.name)
     body = when(guards, body)
     for loop in reversed(loops):
-        body = (For(loop.var, body, loop.mode, loop.steps, stops.get(loop)),)
+        body = (For(loop.var, body, loop.mode, loop.steps, stops.get(loop), copies.get(loop, 1)),)
     return (*before, *body)

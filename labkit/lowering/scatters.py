@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import cast
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import TRUE, Buffer, Expr, Load, Var, load
+from labkit.ir.dtypes import INDEX
+from labkit.ir.expr import TRUE, Buffer, Expr, Load, Name, Var, load
 from labkit.ir.reducers import Scatter, combine
-from labkit.ir.stmt import LOCAL_AXES, Atomic, AtomicOp, Block, Declare, Section, Store, when
+from labkit.ir.stmt import LOCAL_AXES, Atomic, AtomicOp, Block, Declare, Let, Section, Store, when
+from labkit.ir.symbol import Symbol
 from labkit.lowering.context import KernelContext, in_order, loops_around, nest
 from labkit.lowering.fills import fill_loops
 from labkit.lowering.serial import placed, reduced
@@ -35,6 +37,9 @@ def scatter(context: KernelContext, loops: Loops, result: Buffer, node: Scatter,
     for lanes in (loop for loop in loops if loop.mode == "vector" and _may_meet(node, loops, [loop])):
         loops = loops.changed(lanes.name, {"mode": "unroll" if lanes.var.hi < 64 else "serial"})
     order, bound, inside = in_order(loops), [loop for loop in loops if loop.axis], alg.all_of(loops.guards)
+    if at[0].checks and not any(loop.mode == "vector" for loop in order):
+        place = Name(Symbol("place", key=result.name), INDEX)
+        before, at[0] = (*before, Let(place, at[0])), place
     if copy is None:
         update = _update(node, load(result, *at), value, _may_meet(node, loops, bound))
         return nest(order, when(inside, (*before, *update)))
@@ -44,10 +49,10 @@ def scatter(context: KernelContext, loops: Loops, result: Buffer, node: Scatter,
     update = _update(node, load(own, *at), value, _may_meet(node, loops, items))
     axes = [Var(f"bin{n}" if result.shape[1:] else "bin", extent) for n, extent in enumerate(result.shape)]
     every = fill_loops(context, copy, own.name, axes, TRUE, None, ())
-    place = [every.values[axis.name] for axis in axes]
+    element = [every.values[axis.name] for axis in axes]
     context.hints += every.hints
-    held, init = load(own, *place), node.reducer.init
-    merge = _update(node, load(result, *place), held, any(loop.var.hi for loop in bound))
+    held, init = load(own, *element), node.reducer.init
+    merge = _update(node, load(result, *element), held, any(loop.var.hi for loop in bound))
 
     def over_the_copy(what: str, body: Block) -> Section:
         who = "the group" if shared and context.items > 1 else "each item"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from labkit.arguments import Function, Name, Takes, checked
+from labkit.arguments import Name, Takes, checked
 from labkit.errors import LabkitError
 from labkit.frontend.expressions import reductions, tensors
 from labkit.frontend.expressions.combiners import reducer_of, unpacked
@@ -47,7 +47,12 @@ def cumsum(x: Tensor, axis: int | None = None, *, name: Name | None = None) -> T
 
 @checked
 def scan(
-    combine: Function, x: Tensor | Sequence[Tensor], axis: int = -1, *, init: Any, name: Name | None = None
+    combine: Callable[..., Any],
+    x: Tensor | Sequence[Tensor],
+    axis: int = -1,
+    *,
+    init: Any,
+    name: Name | None = None,
 ) -> Any:
     """The running totals along an axis, of a tensor or a tuple of them. `combine` and `init` are as for `lk.reduce`."""
     if not (parts := [x] if isinstance(x, Tensor) else list(x)):

@@ -95,6 +95,11 @@ class _Reader:
         return not at.vars <= {axis.name for axis in self.stage.definition.axes}
 
     def evaluations(self, at: Load) -> int:
+        if (own := self.stage.definition).body.spans:
+            starts = isinstance(own.body, Scatter) and not self.in_reduction(at)
+            return costs.points(
+                own.buffer.shape if starts else (loop.var.extent for loop in self.stage.loops)
+            )
         loops = {loop.var for loop in self.stage.loops if not loop.reduces or self.in_reduction(at)}
         return costs.points(var.extent for var in {*loops, *find(at, Var)})
 

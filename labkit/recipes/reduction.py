@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import ONE, Load, find
+from labkit.ir.reducers import PLAIN
 from labkit.ir.target import Target
 from labkit.recipes import costs
 from labkit.recipes.base import (
@@ -216,7 +217,8 @@ def _down_columns(steps: StageSteps, target: Target, near: list[str], items: int
         steps.unroll(rows)
         steps.accumulate(spread_results(steps, target, spatial, items))
     else:
-        steps.unroll_if_short(*steps.reducing, most=32)
+        plain = all(node.op in PLAIN for node in main_reductions(steps.stage.definition.body))
+        steps.unroll_if_short(*steps.reducing, most=32 if plain or target.gpu else 2)
         spread_results(steps, target, spatial, items)
     steps.vectorize(lane)
     steps.unroll(*near)

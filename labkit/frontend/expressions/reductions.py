@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from labkit.arguments import Function, Name, Takes, checked, checked_as
+from labkit.arguments import Name, Takes, checked, checked_as
 from labkit.errors import LabkitError, listed
 from labkit.frontend.expressions import ragged
 from labkit.frontend.expressions.combiners import extreme_and_place, reducer_of, unpacked
@@ -154,7 +154,9 @@ def argmin(value: Any, *axes: Axes) -> Value:
 
 
 @checked_as("reduce")
-def reduce_with(combine: Function, values: Any, *axes: Axes, init: Any, commutative: bool = False) -> Any:
+def reduce_with(
+    combine: Callable[..., Any], values: Any, *axes: Axes, init: Any, commutative: bool = False
+) -> Any:
     """`values`, one or a tuple, combined over the axes by an associative function. `init` must change nothing.
 
     The terms keep their order. Say that `combine` is `commutative`, and they need not, which is faster.

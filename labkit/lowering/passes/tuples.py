@@ -8,7 +8,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_tuple, members
-from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.expr import Buffer, Const, Expr, Load, Name, Op, is_op, loads, walk
 from labkit.ir.symbol import Symbol, fresh, label_of
 from labkit.ir.target import Target
 
@@ -16,6 +16,11 @@ from labkit.ir.target import Target
 def _names(name: Name) -> list[Name]:
     label = label_of(name.name)
     return [Name(Symbol(f"{label}_{n}", key=name.name), t) for n, t in enumerate(members(name.dtype))]
+
+
+def _on_values(test: Expr) -> bool:
+    """Such a test cannot be what keeps an index in range."""
+    return bool(loads(test)) and not alg.compares_indices(test)
 
 
 class _Splitter:
@@ -62,7 +67,11 @@ class _Splitter:
         out: list[st.Stmt] = []
         uses = Counter(node for part in value.args for node in walk(part))
         plain = proofs.guarded(value, lambda node: isinstance(node, Load) and node.buffer.scope == "global")
-        for at in [at for at, conditions in plain if uses[at] > 1 and not conditions and not at.checks]:
+        for at in [
+            at
+            for at, conditions in plain
+            if uses[at] > 1 and all(map(_on_values, conditions)) and not at.checks
+        ]:
             assert isinstance(at, Load)
             value = alg.replace(value, {at: self.named(f"{label_of(at.buffer.name)}_value", at, out)}, False)
         tests = Counter(part.args[0] for part in value.args if is_op(part, "where"))
