@@ -1,7 +1,11 @@
-"""Function objects against hand-written kernels, the cost of a call, and Vulkan against OpenCL."""
+"""Function objects against hand-written kernels, the cost of a call, and Vulkan against OpenCL.
+
+`python benchmarks/calls.py tiled` runs only the tiled matmul.
+"""
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +61,79 @@ __kernel void orbit(int steps, __global const float *restrict x, __global float 
 }
 
 
+@dataclass
+class TiledProduct:
+    tile: int
+    a: Any
+    b: Any
+    c: Any
+
+    def __call__(self, i: int, j: int) -> None:
+        y, x = lk.local_id(0), lk.local_id(1)
+        a_tile = lk.local((self.tile, self.tile), "float32")
+        b_tile = lk.local((self.tile, self.tile), "float32")
+        total = np.float32(0)
+        for start in range(0, self.a.shape[1], self.tile):
+            a_tile[y, x] = self.a[i, start + x]
+            b_tile[y, x] = self.b[start + y, j]
+            lk.barrier()
+            for k in range(self.tile):
+                total += a_tile[y, k] * b_tile[k, x]
+            lk.barrier()
+        self.c[i, j] = total
+
+
+TILED_BY_HAND = """
+__attribute__((reqd_work_group_size(TILE, TILE, 1)))
+__kernel void product(__global const float *restrict a, __global const float *restrict b,
+        __global float *restrict c, int n) {
+    __local float a_tile[TILE][TILE], b_tile[TILE][TILE];
+    const int i = get_global_id(1), j = get_global_id(0), y = get_local_id(1), x = get_local_id(0);
+    float total = 0;
+    for (int start = 0; start < n; start += TILE) {
+        a_tile[y][x] = a[i * n + start + x];
+        b_tile[y][x] = b[(start + y) * n + j];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (int k = 0; k < TILE; k++) total += a_tile[y][k] * b_tile[k][x];
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    c[i * n + j] = total;
+}"""
+
+
+def by_hand(*description: Any) -> Any:
+    """With its arguments matched to its parameters, as a timer needs them."""
+    hand = lk.build(lk.opencl(*description))
+    driver = driver_for(hand.device)
+    hand._program = driver.resolve(driver.build(hand._program), hand._program)
+    return hand
+
+
+def tiled(gpu: bool) -> None:
+    """A function object rounds each product, as Python does. By hand, the compiler may fuse it with the sum."""
+    n = 4096 if gpu else 512
+    a, b, c = (random_array((n, n), "float32", seed) for seed in range(3))
+    expected = a @ b
+    header(f"Tiled matmul, {n} cubed", "labkit, ms", "By hand, ms", "Ratio", "By hand, unfused, ms", "Ratio")
+    for tile in (16, 32):
+        ours = lk.parallel_for((n, n), TiledProduct(tile, a, b, c.copy()), group=(tile, tile))
+        peers = (
+            by_hand(
+                f"#define TILE {tile}\n{pragma}{TILED_BY_HAND}",
+                dict(a=a, b=b, c=c, n=n),
+                (n, n),
+                (tile, tile),
+            )
+            for pragma in ("", "#pragma OPENCL FP_CONTRACT OFF")
+        )
+        own, fused, unfused = in_turns(
+            checked_timer(ours, ours._arguments((), {"c": c}), expected, 1e-2),
+            *(checked_timer(hand, hand._arguments((), {}), expected, 1e-2) for hand in peers),
+            rounds=7,
+        )
+        row(f"{tile} x {tile} tiles", own * 1e3, fused * 1e3, fused / own, unfused * 1e3, unfused / own)
+
+
 def function_objects(gpu: bool) -> None:
     header("Function object", "labkit, ms", "By hand, ms", "Ratio")
     for kind, first, n in (
@@ -67,10 +144,7 @@ def function_objects(gpu: bool) -> None:
         result = y.copy()
         ours = lk.parallel_for(n, kind(first, x, result))
         values = ours._arguments((), {"y": y})
-        hand = lk.build(lk.opencl(BY_HAND[kind], {"first": first, "x": x, "y": y, "n": n}, (n,), (256,)))
-        hand._program = driver_for(hand.device).resolve(
-            driver_for(hand.device).build(hand._program), hand._program
-        )
+        hand = by_hand(BY_HAND[kind], {"first": first, "x": x, "y": y, "n": n}, (n,), (256,))
         times = in_turns(
             checked_timer(ours, values, result, 1e-5),
             checked_timer(hand, hand._arguments((), {}), result, 1e-5),
@@ -131,6 +205,9 @@ def vulkan() -> None:
 
 def main() -> None:
     device = default_device()
+    tiled(device.kind == "gpu")
+    if "tiled" in sys.argv[1:]:
+        return
     function_objects(device.kind == "gpu")
     launch_cost(device)
     if any(d.api == "Vulkan" and d.kind == "gpu" for d in lk.devices()):

@@ -9,7 +9,7 @@ from labkit.ir.expr import Call, Expr, Load, Name, Op, Param, Reduce, Sum, Var, 
 from labkit.ir.printer import show
 from labkit.ir.uniformity import unsafe_barrier
 
-_MIXED_OPERANDS = ("checked", "required", "lane", "shuffle_xor", "tuple", "member")
+_MIXED_OPERANDS = ("checked", "checked_run", "lane", "shuffle_xor", "tuple", "member")
 
 
 class MalformedIR(AssertionError):
@@ -92,7 +92,7 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
         unsafe = unsafe_barrier(kernel)
         return unsafe and f"one is {unsafe[1]}"
     varying: set[Expr] = set(st.work_items(kernel.grid))
-    written = effects.writes(kernel.body)
+    written = {buffer for buffer in effects.writes(kernel.body) if buffer.scope != "local"}
 
     def varies(stmt: st.Stmt) -> bool:
         nodes = (n for e in st.own_exprs(stmt) for n in walk(e))

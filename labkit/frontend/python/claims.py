@@ -13,12 +13,14 @@ from labkit.frontend.python import ints
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX, is_integer, numpy_type
-from labkit.ir.expr import FALSE, Const, Expr, Load, Param, Sum, Var, const, is_op, walk
+from labkit.ir.expr import FALSE, INF, Const, Expr, Load, Op, Param, Sum, Var, const, find, is_op, walk
+from labkit.ir.operations import BITWISE
 from labkit.ir.symbol import Symbol
 
 Sizes = Callable[[Param], int]
 _MOST_FACTS = 8  # that one proof combines
 _ON_BOOLS = ("bitwise_and", "bitwise_or", "invert")
+_ON_BITS = (*BITWISE, "left_shift", "right_shift")
 
 
 class Claim(NamedTuple):
@@ -45,6 +47,11 @@ def _as_index(root: Expr, sizes: Sizes) -> Expr | None:
             new = Var(node.name, _as_index(node.extent, sizes) or node.extent)
         elif is_op(node, "cast", "in_range") and args[0].dtype == INDEX and node.dtype != "bool":
             new = args[0]
+        elif isinstance(node, Op) and node.op in _ON_BITS and not on_bools:
+            if min(arg.lo for arg in args) < 0 or max(arg.hi for arg in args) == INF:
+                continue
+            high = ints.result_span(node.op, *((int(arg.lo), int(arg.hi)) for arg in args))[1]
+            new = Var(Symbol("bits", key=id(node)), alg.index(high + 1))
         elif isinstance(node, Sum) or is_op(node, "where", *(_ON_BOOLS if on_bools else alg.INDEX_OPS)):
             new = alg.rebuild(node, args)
         else:
@@ -78,6 +85,14 @@ def holds(claim: Claim, sizes: Sizes) -> bool:
         return True  # the line is never reached
     facts = [fact for fact in parts if alg.compares_indices(fact) and fact.vars & at.vars][-_MOST_FACTS:]
     return _never_negative(at, facts) and _never_negative(alg.sub(alg.sub(extent, 1), at), facts)
+
+
+def most(var: Var, facts: Sequence[Expr]) -> int:
+    """The largest value that tests against constants leave to a variable."""
+    own = (fact for fact in facts if fact.vars == {var.name} and not any(find(fact, Param)))
+    tests = (_as_index(fact, lambda _: 0) for fact in own)
+    limits = (t.args[1].hi - 1 for t in tests if t and alg.compares_indices(t) and t.args[0] is var)
+    return int(max(min([var.hi, *limits]), 0))
 
 
 class Claims:

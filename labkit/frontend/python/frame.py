@@ -109,7 +109,9 @@ class Frame:
         self.python = Arithmetic(self.captures.python_int, self.captures.python_float)
         self.code = self.captures.values[path].__code__
         self.tree = capture.syntax_of(self.code, self.code.co_filename)
-        self.locals = Locals(self.tree, self.code.co_name, self.python, learned, lambda s: self.out.append(s))
+        self.locals = Locals(
+            self.tree, self.code.co_name, self.python, learned, lambda s: self.out.append(s), bool(unit.group)
+        )
         self.out: list[st.Stmt] = []
         self.facts: list[Expr] = []
         self.always = always  # whether every pass of the enclosing loops gets here

@@ -21,6 +21,7 @@ SMALL = 2**28  # a captured int up to this size needs no guard in a product of t
 # Steps of at most _STEP would take days to carry a counter from _COUNTER to the end of 64 bits.
 _STEP, _COUNTER = 2**16, 2**48
 _SIZES: tuple[Span, ...] = ((0, 127), (0, 255), *((-n, n) for n in (2**24, SMALL, 2**31, _COUNTER)))
+TIGHT = 1024  # the most items in a group
 NEAR_FLOAT32: Span = (-(2**25), 2**25)  # stands for constants such as 0.1, which float32 only rounds
 _KEEP_LOW_BITS = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 
@@ -65,6 +66,14 @@ def coarse(span: Span) -> Span:
     return next((size for size in _SIZES if inside(span, size)), joined(span, limits("int64")))
 
 
+def widened(old: Span | None, new: Span) -> Span:
+    """As `coarse`, but a small local keeps a bound that can prove it to be an index into a local array."""
+    low, high = joined(old or new, new)
+    if low < 0 or high > TIGHT:
+        return coarse((low, high))
+    return 0, high if old is None or high == old[1] else 1 << (high - 1).bit_length()
+
+
 def span_of(x: Value) -> Span:
     """For a Python float, the span of the narrowest float type that holds it exactly."""
     node = node_of(x)
@@ -104,6 +113,10 @@ def result_span(op: str, a: Span, b: Span) -> Span:
             return 0, size_a
         case "floor_divide" if b[0] <= 0:
             return -size_a, size_a
+        case "floor_divide" if never_negative and a[1] <= TIGHT:
+            return 0, a[1] // b[0]
+        case "right_shift" if never_negative and a[1] <= TIGHT:
+            return 0, a[1] >> b[0]
         case "floor_divide" | "right_shift":
             return joined(a, (0, 0))
         case "remainder":

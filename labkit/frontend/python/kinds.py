@@ -146,12 +146,14 @@ class Slots:
 
     kinds: tuple[tuple[Kind, Span], ...] = ()
 
-    def including(self, x: Number) -> Slots:
+    def including(self, x: Number, tight: bool = False) -> Slots:
         spans = dict(self.kinds)
         for _, value in cases_of(x):
             kind, span = kind_of(value), span_of(value)
-            span = ints.joined(span, spans.get(kind, span))
-            spans[kind] = ints.coarse(span) if kind[1] and is_integer(kind[0]) else span
+            both = ints.joined(span, spans.get(kind, span))
+            if kind[1] and is_integer(kind[0]):
+                both = ints.widened(spans.get(kind), span) if tight else ints.coarse(both)
+            spans[kind] = both
         return Slots(tuple(spans.items()))
 
     def holder(self, kind: Kind) -> str:

@@ -10,9 +10,11 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.frontend.python import objects
 from labkit.frontend.python.calls import call_known
+from labkit.frontend.python.claims import most
 from labkit.frontend.python.frame import Frame, span_in_source
 from labkit.frontend.python.group_calls import ATOMICS, GROUP_CALLS, call_group
 from labkit.frontend.python.indexing import subscripted
+from labkit.frontend.python.ints import Ranged
 from labkit.frontend.python.kinds import Number, cases_of, choose, each, lowered, mix
 from labkit.frontend.python.objects import (
     Captured,
@@ -95,7 +97,8 @@ def _attribute(frame: Frame, node: ast.Attribute) -> Any:
 
 def _name(frame: Frame, name: str) -> Any:
     if (local := frame.locals.read(name)) is not None:
-        return local
+        var = frame.locals.as_var(node_of(local)) if isinstance(local, Value) else None
+        return Ranged(node_of(local), (0, most(var, frame.facts))) if var else local
     try:
         if name not in frame.locals.stores:
             return captured(frame.captures, frame.captures.follow(frame.path, "free", name))

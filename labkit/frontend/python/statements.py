@@ -134,22 +134,24 @@ def _statement(frame: Frame, node: ast.stmt) -> None:
             _assign(frame, node.target, binary(frame, node.op, *numbers(frame, [node.target, node.value])))
         case ast.If():
             test = condition(frame, node.test)
+            fails = alg.negate(frame.locals.spelled_out(test))  # before a branch changes what it reads
             before = set(frame.locals.possible)
             with frame.branch(test) as body:
                 _block(frame, node.body)
             after_body, frame.locals.possible = frame.locals.possible, before
-            with frame.branch(alg.negate(test)) as otherwise:
+            with frame.branch(fails) as otherwise:
                 _block(frame, node.orelse)
             frame.locals.possible |= after_body
             frame.out += st.when(test, tuple(body), tuple(otherwise))
             if isinstance(node.body[-1], ast.Return | ast.Continue | ast.Break):
-                frame.assume(alg.negate(test))
+                frame.assume(fails)
         case ast.For():
             for_range(frame, node, partial(_block, frame, node.body))
         case ast.While():
             with frame.locals.repeated(node), frame.branch() as body:
                 test = condition(frame, node.test)
                 body += st.when(alg.negate(test), (st.Jump("break"),))
+                frame.assume(test)
                 _block(frame, node.body)
             frame.out.append(st.Repeat(tuple(body)))
         case ast.Return(value=None | ast.Constant(value=None)):

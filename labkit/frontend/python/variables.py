@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.frontend.python.arithmetic import Arithmetic
-from labkit.frontend.python.ints import Ranged, span_of, unguarded
+from labkit.frontend.python.ints import TIGHT, Ranged, span_of, unguarded
 from labkit.frontend.python.kinds import TAG, Kind, Mixed, Number, Slots, cases_of, kind_of, lowered
 from labkit.frontend.python.leftovers import without_unread
 from labkit.frontend.python.objects import Subarray, is_number, is_void
@@ -47,11 +47,18 @@ def _sets(target: ast.expr, name: str) -> bool:
 
 
 class Locals:
-    """`emit` adds a statement to the block that is being translated."""
+    """`emit` adds a statement to the block that is being translated.
+
+    With `tight`, a variable that stays small, as a stride does, can be proved to be an index in range.
+    """
 
     def __init__(
-        self, tree: ast.AST, label: str, python: Arithmetic, learned: LocalTypes, emit: Emit
+        self, tree: ast.AST, label: str, python: Arithmetic, learned: LocalTypes, emit: Emit, tight: bool
     ) -> None:
+        self._tight = tight
+        self._versions: dict[
+            Expr, tuple[str, int]
+        ] = {}  # each variable's name, and a number that a store changes
         self._label: object = label
         self._python = python
         self._emit = emit
@@ -104,9 +111,29 @@ class Locals:
         before = set(self.possible)
         self.possible |= {(name, kind) for where, name, kind in self._set_in_loop if where is loop}
         self._loops.append(loop)
+        stored = {
+            use.id for use in ast.walk(loop) if isinstance(use, ast.Name) and isinstance(use.ctx, ast.Store)
+        }
+        self._change(stored)
         yield
+        self._change(stored)
         self._loops.pop()
         self.possible = before | {(name, kind) for where, name, kind in self._set_in_loop if where is loop}
+
+    def _change(self, names: Iterable[str]) -> None:
+        """What was known of these variables no longer holds."""
+        for name in sorted(self.slots.keys() & names) if self._tight else ():
+            self._versions[self._variable(name, next(iter(self.slots[name].slots)))] = name, next(self.serial)
+
+    def as_var(self, node: Expr) -> Var | None:
+        """For proofs: what a variable holds now, if that can only be a small int."""
+        if node not in self._versions:
+            return None
+        name, version = self._versions[node]
+        (kind, (low, high)), *others = self.slots[name].kinds
+        if others or kind != (self._python.python_int, True) or low < 0 or high > TIGHT:
+            return None
+        return Var(Symbol(name, key=("version", version)), alg.index(high + 1))
 
     def is_constant(self, name: str, scope: Sequence[ast.stmt]) -> bool:
         """Whether a name is set once, and used only inside `scope`, which is a run of statements."""
@@ -172,6 +199,8 @@ class Locals:
         def plain(node: Expr) -> Expr:
             if isinstance(node, Var):
                 return Var(node.name, self.spelled_out(node.extent))
+            if var := self.as_var(node):
+                return alg.cast(var, node.dtype)
             return self._definitions.get(node) or unguarded(node)
 
         return alg.rewrite(e, plain, lambda node: node.reads or bool(node.vars), simplify=False)
@@ -179,7 +208,7 @@ class Locals:
     def packed(self, name: str, x: Number) -> dict[str, Expr]:
         """`x` in the slots of a local, which grow to hold everything that is assigned to it."""
         x = self._python.storable(x)
-        self.slots[name] = self.slots.get(name, Slots()).including(x)
+        self.slots[name] = self.slots.get(name, Slots()).including(x, self._tight)
         return {slot: lowered(e) for slot, e in self.slots[name].pack(x).items()}
 
     def pinned(self, x: Any, name: str) -> Any:
@@ -216,6 +245,7 @@ class Locals:
             parts[slot] = self._named(parts[slot], f"new_{name}{self.slots[name].suffix(slot)}", slot)
         for slot in sorted(parts, key=lambda slot: isinstance(parts[slot], Const | Name)):
             self._emit(st.Store(self._variable(name, slot), parts[slot]))
+        self._change([name])
         kinds = {kind_of(value) for _, value in cases_of(self._python.storable(x))}
         self.possible = {own for own in self.possible if own[0] != name} | {(name, kind) for kind in kinds}
         self._set_in_loop |= {(loop, name, kind) for loop in self._loops for kind in kinds}
