@@ -14,6 +14,7 @@ from labkit.ir.stmt import AtomicOp
 NOBODY = -1
 Verb = Literal["reads", "writes", "updates"]
 Turn = tuple[int, int, int]  # a call, its group, and how many barriers it has arrived at
+Stretch = tuple[int, int, int]  # a group, and how many barriers a call of it has arrived at, and is past
 Index = tuple[Any, ...]
 _CONFLICTS: dict[Verb, tuple[Verb, ...]] = {
     "reads": ("writes", "updates"),
@@ -43,16 +44,19 @@ class Memory:
     """`writers` has the last call that wrote each element of a global array."""
 
     def __init__(self, watcher: Watcher, name: str, values: Any, scope: Scope, writers: Any = None) -> None:
-        self._watcher = watcher
+        self.watcher = watcher
         self._name = name
-        self._starts_unset = scope != "global"
+        self._scope = scope
         self.values = values
         self.writers = writers
         # For each element: the last access, and then one by another call, which is the likeliest to race.
         self._seen: dict[Verb, dict[Index, tuple[Any, ...]]] = {verb: {} for verb in _CONFLICTS}
+        # Where noting more would tell nothing: True for a private element that is set; and for any other, the
+        # stretch in which two calls have read it.
+        self.settled: dict[Index, Stretch | bool] = {}
 
     def forget(self) -> None:
-        for seen in self._seen.values():
+        for seen in (*self._seen.values(), self.settled):
             seen.clear()
 
     def _element(self, at: Index) -> str:
@@ -60,14 +64,14 @@ class Memory:
 
     def touch(self, at: Index, verb: Verb, frame: FrameType, changes: bool = True) -> None:
         """An access is safe from one of its own call, or of its own group before a barrier."""
-        watcher, seen = self._watcher, self._seen
+        watcher, seen = self.watcher, self._seen
         if watcher.debugging and not watcher.is_compiled(frame):
             return
         if at and min(at) < 0:
             at = tuple(int(n) % extent for n, extent in zip(at, self.values.shape, strict=True))
-        call, group, _ = watcher.turn
+        call, group, arrivals = watcher.turn
         ours = watcher.turn, frame.f_code, frame.f_lasti
-        unset = self._starts_unset and at not in seen["writes"]
+        unset = self._scope != "global" and at not in seen["writes"]
         # Storing what is there already, as when many calls set one flag, gives the same in any order.
         for other in _CONFLICTS[verb] if changes or unset else ():
             for theirs in seen[other].get(at, ()):
@@ -84,8 +88,21 @@ class Memory:
         else:
             kept = before[-1][0]
             seen[verb][at] = ours, before[-1 if kept[1] != group or kept[2] > before[0][0][2] else 0]
-        if verb != "reads" and self.writers is not None:
+            if verb == "reads" and before[0][0][1:] == (group, arrivals) and self._is_ordered(at):
+                self.settled[at] = group, arrivals, watcher.waited
+        if verb == "reads":
+            return
+        if self._scope == "private":
+            self.settled[at] = True
+        else:
+            self.settled.pop(at, None)
+        if self.writers is not None:
             self.writers[at] = call
+
+    def _is_ordered(self, at: Index) -> bool:
+        """Whether a barrier has come since every change to an element."""
+        changes = (own for verb in _CONFLICTS["reads"] for own in self._seen[verb].get(at, ()))
+        return all(turn[2] < self.watcher.waited for turn, _, _ in changes)
 
 
 class Recording:
@@ -111,10 +128,13 @@ class Recording:
 
     def __getitem__(self, key: Any) -> Any:
         at = self._at + key if type(key) is tuple else (*self._at, key)
-        part = self._memory.values[at]
+        memory = self._memory
+        part = memory.values[at]
         if type(part) is np.ndarray:
             return Recording(self._memory, at)
-        self._memory.touch(at, "reads", sys._getframe(1))
+        settled, watcher = memory.settled.get(at), memory.watcher
+        if settled is not True and settled != (watcher.turn[1], watcher.turn[2], watcher.waited):
+            memory.touch(at, "reads", sys._getframe(1))
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -122,7 +142,8 @@ class Recording:
         values = self._memory.values
         before = values[at]
         values[at] = value
-        self._memory.touch(at, "writes", sys._getframe(1), before.tobytes() != values[at].tobytes())
+        if self._memory.settled.get(at) is not True:
+            self._memory.touch(at, "writes", sys._getframe(1), before.tobytes() != values[at].tobytes())
 
     def update(self, op: AtomicOp, key: Any, value: Any, frame: FrameType) -> Any:
         at = self._at + key if type(key) is tuple else (*self._at, key)

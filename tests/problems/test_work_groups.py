@@ -312,7 +312,9 @@ def blocks(inner):
     st.lists(st.recursive(LINES, blocks, max_leaves=6), min_size=1, max_size=4), VALUES, st.integers(0, 99)
 )
 def test_an_index_from_variables_is_tested_unless_it_is_always_in_range(lines, index, place):
-    parts = "\n".join(["t, s, a, b = i % 4, new(8, 'int32'), 1, 4", "y[i] = n = 1", *lines, "pass"]).split("pass")
+    parts = "\n".join(["t, s, a, b = i % 4, new(8, 'int32'), 1, 4", "y[i] = n = 1", *lines, "pass"]).split(
+        "pass"
+    )
     cut = 1 + place % (len(parts) - 1)
     text = f"{'pass'.join(parts[:cut])}s[{index}] = 1{'pass'.join(parts[cut:])}"
     scope, written = scope_of(text), {}
