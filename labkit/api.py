@@ -158,8 +158,8 @@ def parallel_for(
     body: Callable[..., Any],
     device: DeviceName = None,
     *,
-    group: Group = None,
     knobs: Knobs = None,
+    group: Group = None,
 ) -> Kernel:
     """Calls `body` at each point of a range, on the device, and writes its arrays in place. Gives the kernel.
 

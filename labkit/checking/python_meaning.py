@@ -70,7 +70,7 @@ class PythonMeaning:
         total, started = twin.total, time.monotonic()
         runs = -(-total // _RUN)
         firsts = np.random.default_rng(0).choice(runs, min(runs, _SAMPLE // _RUN), replace=False) * _RUN
-        printed = [*range(min(total, _PRINTED_IN_ORDER // twin.items) * twin.debugging)]
+        printed = [*range(min(total, _PRINTED_IN_ORDER) * twin.debugging)]
         ends = [n for step in range(min(total, 32)) for n in (step, total - 1 - step)]
         spread = [n for first in firsts.tolist() for n in range(first, min(first + _RUN, total))]
         twin.run(printed + ends + spread, _SAMPLE_SECONDS)
@@ -180,9 +180,11 @@ class PythonMeaning:
         if NOBODY in calls or not rare or self.rtol is not None or self.atol is not None:
             return bad
         own = self._twin
-        calls = calls[:: -(-len(calls) // max(_MOST_NUDGED // own.items, 1))]
-        tried = bad & (np.isin(writers, calls) | self._joins_groups)
-        groups = sorted(own.groups if self._joins_groups else set(map(own.group_of, calls.tolist())))
+        owners = np.array([own.group_of(call) for call in calls.tolist()])
+        some = np.unique(owners)
+        some = some[:: -(-len(some) // max(_MOST_NUDGED // own.items, 1))]
+        groups = sorted(own.groups) if self._joins_groups else some.tolist()
+        tried = bad & np.isin(writers, calls[np.isin(owners, groups)])
         wanted, moves = expected.values[tried].astype(np.float64), 0.0
         deadline = time.monotonic() + 2 * _ALL_SECONDS
         for seed in takewhile(lambda _: time.monotonic() < deadline, range(_NUDGES)):

@@ -56,7 +56,8 @@ class Memory:
         self.settled: dict[Index, Stretch | bool] = {}
 
     def forget(self) -> None:
-        for seen in (*self._seen.values(), self.settled):
+        self.settled.clear()
+        for seen in self._seen.values():
             seen.clear()
 
     def _element(self, at: Index) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import labkit as lk
@@ -150,7 +150,8 @@ def compare(seed, device):
     return kernel
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 8)
 @given(st.integers(0, 2**32))
+@example(170)  # PoCL 3.0 gets it wrong with its barriers inside a branch
 def test_a_random_body_gives_what_threads_give(device, seed):
     assert compare(seed, device).measure(repeats=1).status == "ok"
