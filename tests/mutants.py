@@ -81,7 +81,7 @@ def lessons():
         stand_in = {
             "devices": list,
             "lab": lab,
-            "compare": lambda kernels: [lab(x) for x in kernels.values()],
+            "compare": lambda kernels, inputs=None: [lab(x, inputs) for x in kernels.values()],
         }
         names = {"__name__": "lesson", "print": repr, "lk": SimpleNamespace(**vars(lk) | stand_in)}
         for number, cell in enumerate(json.loads(path.read_text())["cells"]):

@@ -135,9 +135,11 @@ def _scan_across(rng, s):
 
 def _share_long(rng, s):
     """It needs rows that are bound."""
+    s = _reduce_across(rng, s) if rng.random() < 0.5 else s
     s = s.split("i", rng.choice([2, 3, 8]), into=("group", "row"))
     s = s.bind(group="group.x", row=rng.choice(["local.x", "local.y", "local.y"]))
-    return s.share_long(rng.choice(s.loops()[2:] or ["none"]), rng.choice([1, 3, 10]))
+    serial = [loop.name for loop in s.plan.stages["C"].loops if loop.reduces and loop.is_plain]
+    return s.share_long(rng.choice(serial or ["none"]), rng.choice([1, 3, 10]))
 
 
 def _tensor_core(rng, s):
@@ -196,13 +198,12 @@ def scheduled(rng, outputs, target):
     """A schedule of random steps. A step that is refused is left out; any other error is a failure."""
     s = lk.schedule(outputs)
     # Most of these are legal only on loops that no other step has touched.
-    chances = {_tensor_core: 1, _partial: 0.55, _inline: 0.25, _hoist: 0.2, _repack: 0.15}
+    chances = {_tensor_core: 1, _share_long: 0.5, _partial: 0.55, _inline: 0.25, _hoist: 0.2, _repack: 0.15}
     chances |= {
         _reduce_across: 0.25,
         _compute_at: 0.25,
         _scan_in_parts: 0.5,
         _scan_across: 0.7,
-        _share_long: 0.6,
     }
     first = [step for step, chance in chances.items() if rng.random() < chance]
     for step in (*first, *[_step] * rng.randrange(4, 30)):

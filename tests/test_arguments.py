@@ -46,6 +46,8 @@ BAD = [
 # Each call of these that is accepted starts a process, so they get few values that may be right.
 SLOW = ("tune", "sanitize")
 FEW = [-1, float("nan"), float("inf"), 10**400, "64", object(), [1], {"a": 1}, np.ones(3), X]
+COUNTS = lk.tensor("counts", 4, "int32")
+RAGGED = lk.schedule(lk.compute("y", 4, lambda i: lk.sum(X[i, r := lk.axis("r", COUNTS[i])], r)))
 
 
 def recipe(tile=lk.knob(2, 4)):
@@ -93,7 +95,8 @@ VALID = {
     **dict.fromkeys("ceil erf exp2 expm1 floor log1p log2 rint rsqrt".split(), dict(x=ELEMENT)),
     "arctan2": dict(y=ELEMENT, x=1),
     **dict.fromkeys(["maximum", "minimum"], dict(a=ELEMENT, b=1)),
-    **dict.fromkeys(["sum", "max", "min"], dict(value=X[0, K], axes=[K])),
+    **dict.fromkeys(["sum", "max", "min", "argmax", "argmin"], dict(value=X[0, K], axes=[K])),
+    "reduce": dict(combine=lk.maximum, values=X[0, K], axes=[K], init=0),
     "where": dict(condition=ELEMENT > 0, a=ELEMENT, b=1),
     "tensor": dict(name="t", shape=[2, 3]),
     **dict.fromkeys(["scalar", "size"], dict(name="s")),
@@ -125,25 +128,34 @@ VALID = {
     "ops.matmul": dict(a=X, b=lk.tensor("v", 8)),
     "ops.fill": dict(shape=[4], value=1),
     "ops.gather": dict(x=X, indices=lk.tensor("at", 2, "int32")),
+    **dict.fromkeys(["ops.argmax", "ops.argmin", "ops.cumsum"], dict(x=X, axis=1)),
+    "ops.scan": dict(combine=lk.maximum, x=X, init=0),
+    "ops.bincount": dict(x=lk.tensor("at", 2, "int32"), length=3),
+    **{
+        f"ops.scatter_{op}": dict(base=X, indices=lk.tensor("at", 2, "int32"), values=1)
+        for op in ("add", "max", "min")
+    },
     "ops.pad": dict(x=X, widths=[1, 2]),
     "ops.permute": dict(x=X, axes=[1, 0]),
     "ops.tile": dict(x=X, reps=[2]),
     "ops.strided_slice": dict(x=X, begin=[0], end=[4], strides=[1]),
     "ops.einsum": dict(subscripts="ik,jk->ij", operands=[X, X]),
     **dict.fromkeys([f"Tensor.{op}" for op in ("sum", "max", "min", "mean", "var", "std")], dict(axis=[1])),
-    "Tensor.astype": dict(dtype="int32"),
+    **dict.fromkeys(["Tensor.argmax", "Tensor.argmin", "Tensor.cumsum"], dict(axis=1)),
+    **dict.fromkeys(["Tensor.astype", "Tensor.view", "Value.astype", "Value.view"], dict(dtype="int32")),
     "Tensor.clip": dict(min=0, max=1),
     "Tensor.ravel": {},
     "Tensor.reshape": dict(shape=[2, -1]),
     "Tensor.transpose": dict(axes=[1, 0]),
     "Tensor.__getitem__": dict(key=(0, 0)),
-    "Value.astype": dict(dtype="int32"),
     **dict.fromkeys(["Schedule.loops", "Schedule.nest"], {}),
     "Schedule.split": dict(loop="i", factor=2, into=["p", "q"]),
     **dict.fromkeys(["Schedule.fuse", "Schedule.reorder", "Schedule.unroll"], dict(loops=["i", "j"])),
     "Schedule.bind": dict(loops={"i": "group.x"}, axes={"j": "local.x"}),
     "Schedule.vectorize": dict(loop="j"),
     **dict.fromkeys(["Schedule.reduce_across", "Schedule.partial"], dict(self=ROWS, loop="k")),
+    "Schedule.scan_across": dict(self=lk.schedule(X.cumsum(1)), loop="j"),
+    "Schedule.share_long": dict(self=RAGGED.bind(i="local.x"), loop="r", over=2),
     "Schedule.tensor_core": dict(self=lk.schedule(ops.matmul(*HALVES)).split("i", 16), i="ii", j="j", k="k"),
     "Schedule.cache_read": dict(tensor="x", at="i"),
     "Schedule.cache_write": dict(tensor="y", at="i"),
@@ -173,6 +185,10 @@ VALID = {
 }
 
 
+# These are never called but by a function object, whose tests give them bad arguments.
+IN_A_BODY = "local private local_id group_id barrier arrive wait atomic_add atomic_min atomic_max".split()
+
+
 def public_callables():
     """Each by its name, with the class that it is a method of."""
     found = {name: (getattr(lk, name), None) for name in lk.__all__}
@@ -181,7 +197,9 @@ def public_callables():
         for name, member in vars(owner).items():
             if not name.startswith("_") or name in ("__call__", "__getitem__"):
                 found[f"{owner.__name__}.{name}"] = member, owner
-    return {name: entry for name, entry in found.items() if inspect.isfunction(entry[0])}
+    return {
+        name: entry for name, entry in found.items() if inspect.isfunction(entry[0]) and name not in IN_A_BODY
+    }
 
 
 PUBLIC = public_callables()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -79,7 +79,9 @@ def _warps(site: Site, items: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {loop.var.name: int(max(loop.passes - 1, 0) * share) for loop, share in shares} | items
 
 
-def _landings(site: Site, address: Expr, items: dict[str, Any], lanes: int) -> tuple[Any, dict[str, Any]]:
+def _landings(
+    site: Site, address: Expr, items: dict[str, Any], lanes: int, arrays: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """The addresses of the fullest warp that is found, and its loop values."""
     known = alg.all_of(test for test in site.place.conditions if not test.reads)
     best: tuple[Any, dict[str, Any]] | None = None
@@ -90,7 +92,7 @@ def _landings(site: Site, address: Expr, items: dict[str, Any], lanes: int) -> t
         if active.all():
             break
     assert best
-    places = np.broadcast_to(evaluate(address, best[1]), lanes)
+    places = np.broadcast_to(evaluate(address, best[1], arrays=arrays), lanes)
     return places[best[0]] if best[0].any() else places, best[1]
 
 
@@ -123,9 +125,15 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
     lanes = min(kernel.items, target.warp)
     ids = dict(zip(LOCAL_AXES[::-1], np.unravel_index(range(lanes), kernel.group_shape[::-1]), strict=True))
     items = {loop.var.name: ids[loop.mode] for loop in sites.grid if loop.mode in ids}
-    places, warp = _landings(site, address, items, lanes)
     data = [node for node in walk(address, lambda node: node.reads) if isinstance(node, Load | Name)]
     scattered = any(isinstance(node, Name) or node.vars & items.keys() for node in data)
+    # Runs that the inputs mark out are followed, if the inputs are at hand.
+    in_a_run = any(loop.stop and alg.slope(address, loop.var.name) for loop in site.place.loops)
+    if follows := in_a_run and all(
+        isinstance(node, Load) and node.buffer.name in sites.arrays for node in data
+    ):
+        scattered = False
+    places, warp = _landings(site, address, items, lanes, sites.arrays if follows else {})
     # Narrow elements are computed in 32 bits, so their vectors come in pieces. Those count as one request.
     pieces = math.gcd(made.adjacent, max(target.vector_bytes // (at.lanes * size), 1)) if size < 4 else 1
     width = pieces * at.lanes * size

@@ -42,7 +42,9 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
     for scope in ("global", "local"):
         own = [a for a in facts.accesses if a.scope == scope and a.waste > 1.3]
         if scope == "global":  # a slice that moves each of its sectors only once can do no better
-            own = [a for a in own if a.transactions > a.ideal + 1 and a.reuse * a.waste > 1.05]
+            own = [
+                a for a in own if a.transactions > a.ideal + 1 and (a.open_ended or a.reuse * a.waste > 1.05)
+            ]
         if not own:
             continue
         extra = [facts.cycles(a, a.transactions) - facts.cycles(a) for a in own]

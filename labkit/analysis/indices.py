@@ -109,8 +109,10 @@ def _operation(node: Op, args: tuple[Expr, ...]) -> Expr:
     op, first = _PLAIN.get(node.op, node.op), args[0]
     if op == "checked":  # a negative index counts from the end
         return first if first.reads or first.lo >= 0 else alg.mod(*args)
-    if op in ("in_range", "required"):
-        return args[-1]
+    if op == "in_range":
+        return first
+    if op == "checked_run":
+        return alg.cast(args[1], INDEX)
     if op == "cast" and node.dtype in _AS_INDICES and first.dtype == INDEX:
         made = first
     elif op in ("cast", "where", *NUMPY):

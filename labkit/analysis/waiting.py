@@ -9,14 +9,17 @@ from labkit.analysis.facts import KernelFacts
 from labkit.analysis.finding import Finding
 from labkit.analysis.warps import SECTOR_BYTES
 from labkit.ir.symbol import label_of
+from labkit.lowering.limits import declared
 
 _CPU_ATOMIC_CYCLES = 20
 _WARPS_A_UNIT = 32  # that run side by side
+_PASSES_IN_A_LAUNCH = 32  # a launch takes as long as these, of a loop that waits for memory
 _FEW_UPDATES = 4096
 
 
 def contention(facts: KernelFacts) -> Iterator[Finding]:
     """Memory takes the updates of one sector in turn. A group has its local memory to itself."""
+    copies = [*declared(facts.kernel, "local"), *(b for b in declared(facts.kernel, "private") if b.shape)]
     for site in (site for site in facts.crowds.sites.accesses if site.kind == "update"):
         name, updates = label_of(site.at.buffer.name), site.place.runs()[0]
         own = next((a for a in facts.accesses if (a.name, a.kind) == (name, "update")), None)
@@ -31,20 +34,14 @@ def contention(facts: KernelFacts) -> Iterator[Finding]:
         else:
             in_a_sector = min(SECTOR_BYTES / own.element_bytes / elements, 1)
             waits = updates * max(share, in_a_sector) * facts.target.compute_units
-        most = (
-            f"{share * updates:,.0f} of them go to one element"
-            if known
-            else f"each element gets {updates / elements:,.0f}"
-        )
-        evidence = (
-            f"There are {updates:,} atomic updates of {name}, and {most}{'' if known else ' at best'}. Those of one "
-            "element wait for each other."
-        )
-        advice = (
-            "Work-items should first combine what they can, or update different elements."
-            if own.scope == "local"
-            else "Each group should update a copy of its own, and merge that once."
-        )
+        most = "all go" if share > 0.99 else f"{'about' if known else 'at least'} {100 * share:.2g}% go"
+        evidence = f"There are {updates:,} atomic updates of {name}, and {most} to one element, where they take turns."
+        if own.scope == "local":
+            advice = "Work-items should first combine what they can, or update different elements."
+        elif any(copy.nbytes == elements * own.element_bytes for copy in copies):
+            advice = "Each group should take more values, so that fewer copies are merged."
+        else:
+            advice = "Each group should update a copy of its own, and merge that once."
         yield Finding("contention", evidence, advice, max(waits / facts.least_cycles, 1), name)
 
 
@@ -56,10 +53,15 @@ def divergence(facts: KernelFacts) -> Iterator[Finding]:
     )
     advice = "The work-items that take a branch should be neighbours."
     yield Finding("divergence", evidence, advice, 1 + idle / facts.least_cycles)
-    advice = "The work-items of a warp should share one run of terms, or have runs of about one length."
     for loop, place in crowds.ragged():
+        differs = crowds.differs_in_a_warp(loop)
+        advice = "Fewer work-items should share each run."
+        if differs:
+            advice = (
+                "The work-items of a warp should share one run of terms, or have runs of about one length."
+            )
         if not (found := crowds.lengths(loop, place)):
-            if crowds.differs_in_a_warp(loop) and loop.stop and not crowds.is_known(loop.stop):
+            if differs and loop.stop and not crowds.is_known(loop.stop):
                 evidence = (
                     "Data decides how long each work-item's loop is, and a warp takes as long as its longest."
                 )
@@ -70,10 +72,11 @@ def divergence(facts: KernelFacts) -> Iterator[Finding]:
             f"the longest of its own, which makes {found.of_a_warp:.3g}."
         )
         yield Finding("divergence", evidence, advice, math.sqrt(found.of_a_warp / found.mean))
-        rounds = max(found.warps / (facts.target.compute_units * _WARPS_A_UNIT), 1)
+        even = max(found.mean * found.warps / (facts.target.compute_units * _WARPS_A_UNIT), 1)
         evidence = (
             f"On these inputs one work-item's loop makes {found.longest:,} passes, where an even share of the work "
-            f"would be {found.of_a_warp * rounds:,.0f}. The rest of the device waits for it."
+            f"would be {even:,.0f}. The rest of the device waits for it."
         )
-        slowdown = found.longest / max(found.of_a_warp * rounds, 8)
-        yield Finding("imbalance", evidence, "More work-items should share a long run of terms.", slowdown)
+        if found.longest > 2 * found.of_a_warp:  # or else there are just too few groups
+            advice = "More work-items should share a long run of terms."
+            yield Finding("imbalance", evidence, advice, found.longest / max(even, _PASSES_IN_A_LAUNCH))

@@ -14,7 +14,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import effects, printer
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_float
-from labkit.ir.expr import Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
+from labkit.ir.expr import ONE, Buffer, Call, Const, Expr, Load, Name, Op, Param, Sum, Var, is_op, walk
 from labkit.ir.printer import ADD, AND, ATOM, BITS, COMPARE, MUL, OR, UNARY, Text, wrap
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
@@ -54,9 +54,10 @@ def _stands_for(loop: st.For) -> st.Let | None:
         return None
     value = first.value
     halves = is_op(value, "right_shift") and value.args[1] is loop.var and value.args[0].hi == 2**loop.var.hi
+    doubles = is_op(value, "left_shift") and value.args == (ONE, loop.var)
     steps = label_of(first.name.name) == label_of(loop.var.name) and alg.slope(value, loop.var.name) == 1
     uses = (loop.var.name in e.vars for e in st.exprs(loop.body[1:]))
-    return first if (halves or steps) and not any(uses) else None
+    return first if (halves or doubles or steps) and not any(uses) else None
 
 
 class Emitter(ABC):
@@ -260,15 +261,21 @@ class Emitter(ABC):
         (stop,), start, body, counts = st.own_exprs(loop), alg.index(0), loop.body, loop.var.name
         named = _stands_for(loop)
         halves = named and is_op(named.value, "right_shift")
+        doubles = named and is_op(named.value, "left_shift")
         if named:
-            start = named.value.args[0] if halves else alg.sub(named.value, loop.var)
-            stop, body, counts = alg.add(start, stop), body[1:], named.name.name
+            start = named.value.args[0] if halves or doubles else alg.sub(named.value, loop.var)
+            stop = alg.index(2 ** int(stop.hi)) if doubles else alg.add(start, stop)
+            body, counts = body[1:], named.name.name
         first, last = self.expr(start)[0], wrap(self.expr(stop), ADD)
         with self.symbols.scope():
             name = self.symbols.declare("value", counts)
             if pragma := self.pragma(loop):
                 self.line(pragma, loop.steps)
-            goes_on = f"{name} > 0; {name} /= 2" if halves else f"{name} < {last}; {name}++"
+            goes_on = (
+                f"{name} > 0; {name} /= 2"
+                if halves
+                else f"{name} < {last}; {name}{' *= 2' if doubles else '++'}"
+            )
             self.body(f"for ({self.counter(name)} = {first}; {goes_on})", body, loop.steps)
 
     def statement(self, stmt: st.Stmt) -> None:

@@ -172,8 +172,8 @@ class Evaluator:
             return Bounded(np.asarray(sum(terms) + node.offset))
         assert isinstance(node, Op)
         match node.op:
-            case "checked" | "required":  # the kernel reports a bad index
-                return mapped(operands[0 if node.op == "checked" else -1], np.int64)
+            case "checked" | "checked_run":  # the kernel reports a bad index
+                return mapped(operands[0 if node.op == "checked" else 1], np.int64)
             case "member":
                 return member(operands[0], int(node.args[1].hi))
             case "tuple":

@@ -19,9 +19,9 @@ from labkit.frontend.expressions.ragged import NEED_A_TERM
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX, is_integer, itemsize
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Expr, Load, Op, Param, Reduce, Var, find, is_op, walk
-from labkit.ir.program import Array
-from labkit.ir.reducers import MOST_PASSES, ends_by_data, guard_and_term
+from labkit.ir.expr import ONE, Expr, Load, Op, Param, Reduce, Var, find, is_op, walk
+from labkit.ir.program import MOST_PASSES, Array
+from labkit.ir.reducers import ends_by_data, guard_and_term
 from labkit.ir.target import Target
 from labkit.lowering.limits import check_array
 from labkit.runtime import binding
@@ -117,7 +117,8 @@ def _operations(algorithm: Algorithm, *ops: str) -> list[Expr]:
 
 def _index_tests(algorithm: Algorithm) -> list[Expr]:
     """Each as a `checked` index, though a bin of a histogram may not be negative."""
-    bins = (node.args[1:3] for node in _operations(algorithm, "required") if node.args[1] is node.args[3])
+    runs = (node.args for node in _operations(algorithm, "checked_run"))
+    bins = ((start, length) for start, count, _, length in runs if count is ONE)
     return [*_operations(algorithm, "checked"), *(Op("checked", args, INDEX) for args in bins)]
 
 
@@ -129,9 +130,9 @@ def _runs(algorithm: Algorithm) -> Iterator[tuple[Reduce, Expr, set[str], set[st
         guard, term = guard_and_term(node)
         axis = next((axis for axis in node.axes if axis.name in guard.vars), node.axes[0])
         indices = [at for read in find(term, Load) for at in read.args if alg.slope(at, axis.name) == 1]
-        counts = (
-            part.args[-1] if is_op(part, "required") else part for part in alg.terms_of(guard.args[0])[0]
-        )
+        counts = [part for part in alg.terms_of(guard.args[0])[0] if part.reads]
+        while counts and is_op(counts[0], "checked_run"):
+            counts = [counts[0].args[1]]
         yield node, axis.extent, _behind(algorithm, indices), _behind(algorithm, counts)
 
 

@@ -65,7 +65,7 @@ def other_inputs(
     algorithm = plan.algorithm
     makers, indices = index_makers(algorithm)
     limits = index_limits(algorithm, values)
-    wraps = not any(is_op(node, "required") for node in plan.nodes)
+    wraps = not any(is_op(node, "checked_run") for node in plan.nodes)
     terms = max(_terms(plan, "add", "reduce", *NEED_A_TERM), 1)
     literals = (node for node in plan.nodes if isinstance(node, Const))
     numbers = (node.value for node in literals if node.dtype != INDEX and "complex" not in node.dtype)

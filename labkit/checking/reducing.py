@@ -114,7 +114,10 @@ class Reducing:
     def _prefixes(self, node: Reduce, counts: np.ndarray, outer: Loops, shape: Shape) -> Bounded:
         """One sweep over the terms, which keeps the totals that are wanted."""
         axis, _, term = ragged.parts_of(node)
-        wanted, rank = np.unique(counts), len(shape)
+        ordered, rank = np.sort(counts, None, kind="stable"), len(shape)
+        wanted = ordered[
+            np.diff(ordered, prepend=-1) > 0
+        ]  # np.unique, which is far slower on what is in order
         across = math.prod(
             shape[n] for n in {n for name in term.vars - {axis.name} for n in axes_of(outer[name])}
         )

@@ -332,6 +332,8 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
             return where(*args)
         if node.op == "cast":
             return cast(args[0], node.dtype)
+        if node.op == "checked" and isinstance(args[0], Const) and 0 <= args[0].value < args[1].lo:
+            return index(int(args[0].value))
         if node.op == "member":
             return member(args[0], int(args[1].hi))
         if args[0].dtype == INDEX and node.op in _ON_INDICES:

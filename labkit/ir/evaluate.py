@@ -51,8 +51,8 @@ def evaluate(
                 value = np.asarray(args[0]).astype(numpy_type(node.dtype))
             case Op(op="checked" | "in_range"):
                 value = args[0]
-            case Op(op="required"):
-                value = args[-1]
+            case Op(op="checked_run"):
+                value = args[1]
             case Op() if node.op in _ON_INTS and all(type(arg) is int for arg in args):
                 value = _ON_INTS[node.op](*args)
             case Op(op="view"):

@@ -86,7 +86,7 @@ class Expr(_Node):
     spans: bool = (
         False  # whether it holds a scan or a scatter, whose elements cannot be worked out one by one
     )
-    checks: bool = False  # whether it holds a `checked` or `required` index
+    checks: bool = False  # whether it holds a `checked` index or run
     calls: bool = False  # whether it holds a call
     chooses: bool = False  # whether it holds a `where`
     depth: int = 0
@@ -203,7 +203,7 @@ class Op(Expr):
         self._derive(lo=lo, hi=hi)
         if self.op == "where":
             self.__dict__["chooses"] = True
-        elif self.op in ("checked", "required"):
+        elif self.op in ("checked", "checked_run"):
             # It may set the error flag, so it must stay under its guards, as a read does.
             self.__dict__.update(reads=True, checks=True)
 
@@ -317,8 +317,8 @@ def _range(op: str, args: tuple[Expr, ...]) -> tuple[float, float]:
             return 0, a.hi
         case "remainder" | "checked" if b.lo >= 0:
             return 0, max(b.hi - 1, 0)
-        case "required":
-            return min(b.lo, 0), max(b.hi, 0)
+        case "checked_run":
+            return 0, max(b.hi, 0)
         case "minimum":
             return min(a.lo, b.lo), min(a.hi, b.hi)
         case "maximum":

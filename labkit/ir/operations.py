@@ -43,7 +43,7 @@ ALL = {
     *("where", "fmod", "copysign", "broadcast", "pack", "lane"),
     "every_other",  # the even lanes of one vector, then the odd lanes of another
     "checked",  # an index, tested against an extent at run time
-    "required",  # of (test, number, code, index): the index; or 0, and the fault is reported
+    "checked_run",  # of (start, count, whether 0 is a fault, length): the count, tested at run time
     "shuffle_xor",  # the value of the work-item whose number differs in these bits. It is the whole of a `Let`
     *("tuple", "member"),  # the first pass takes them apart
     "in_range",  # its operand, a signed operation that is known not to overflow

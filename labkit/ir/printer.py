@@ -65,6 +65,8 @@ def comparison_text(node: Expr, text_of: Callable[[Expr], Text]) -> Text:
         return infix(sum_text(right, 0), ">=", sum_text([], 1 - limit), COMPARE)
     if limit == 1 and not right and len(left) == 1 and node.args[0].lo == offset:
         return infix(left[0][0], "==", ("0", ATOM), COMPARE)
+    if limit == 1 and right:
+        return infix(sum_text(left, 0), "<=", sum_text(right, 0), COMPARE)
     moved = -limit if right and limit < 0 else 0
     return infix(sum_text(left, moved), "<", sum_text(right, limit + moved), COMPARE)
 
@@ -99,8 +101,8 @@ def show(root: Expr | int) -> str:
                 text = comparison_text(node, done.__getitem__)
             case Op(op="in_range"):
                 text = args[0]
-            case Op(op="required"):
-                text = f"required({args[-1][0]})", ATOM
+            case Op(op="checked_run"):
+                text = f"checked({args[1][0]})", ATOM
             case Op(op="tuple"):
                 text = f"({listed})", ATOM
             case Op(op="view"):

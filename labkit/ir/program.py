@@ -61,7 +61,8 @@ class Launch:
 SCALARS = "#scalars"
 STATUS = effects.STATUS.buffer.name
 # A report is a flag, a bad index and its axis's length. For another fault it is a flag, a number and one of these.
-TOO_LARGE, RAISES, LOOPS_CUT, NO_ELEMENTS, TOO_LONG = -1, -2, -3, -4, -5
+TOO_LARGE, RAISES, LOOPS_CUT, NO_ELEMENTS = -1, -2, -3, -4
+MOST_PASSES = 999_999_999  # the length of an axis that data ends, where no array limits it
 
 
 def status_message(at: int, extent: int) -> str:
@@ -72,9 +73,9 @@ def status_message(at: int, extent: int) -> str:
         "constants divide by zero. Give each value one type on every path, and test a divisor first.",
         LOOPS_CUT: f"lavapipe stops a work-item's loops after {at:,} passes in all, and this kernel needs more. "
         "Share the work among more work-items, or use an OpenCL device.",
-        NO_ELEMENTS: f"a max, min, argmax or argmin ran over an axis of {at} elements, so it has no value. Guard "
+        NO_ELEMENTS: "a max, min, argmax or argmin ran over an axis of 0 elements, so it has no value. Guard "
         "it with lk.where, or use lk.reduce, which has an init.",
-        TOO_LONG: "the data gives an axis more than 2**30 passes. Correct the data, or clamp it with minimum.",
+        MOST_PASSES: "the data gives an axis 10**9 passes or more. Correct the data, or clamp it with minimum.",
     }.get(
         extent,
         f"the index {at} is out of range for an axis of {extent} elements. Nothing was touched out of bounds. "

@@ -92,7 +92,9 @@ def bounds_test(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
 
 def always_safe(e: Expr, given: Sequence[Expr] = ()) -> bool:
     """Whether `e` stays inside its buffers for every value of the loops that meets `given`."""
-    for node, facts in guarded(e, lambda node: isinstance(node, Load) or is_op(node, "checked", "required")):
+    for node, facts in guarded(
+        e, lambda node: isinstance(node, Load) or is_op(node, "checked", "checked_run")
+    ):
         if not isinstance(node, Load):
             return False
         axes = zip(node.args, node.buffer.shape, strict=True)

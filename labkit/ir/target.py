@@ -49,6 +49,7 @@ class Target:
     int64: bool = True
     atomic64: bool = True
     shuffle: int = 0  # neighbouring work-items that are sure to be in one sub-group, and can swap values
+    newest_c: str = "3.0"  # the OpenCL C to ask for where a kernel needs more than 1.2
     exact_divide: bool = False
     ptx: int = 0  # NVIDIA compute capability, times ten
     intel_split_barrier: bool = False

@@ -36,13 +36,15 @@ def _stop(loop: Loop, test: Expr, others: set[str]) -> Expr | None:
     return stop if covers else alg.minimum(stop, loop.var.extent)
 
 
+def _outside(test: Expr, loops: Sequence[Loop]) -> Expr:
+    return alg.all_of(part for part in alg.conjuncts(test) if all(x.var.name not in part.vars for x in loops))
+
+
 def _length(context: KernelContext, count: Expr, valid: Expr, loops: Sequence[Loop]) -> tuple[Block, Expr]:
     """Reads an extent from the data once. If it differs from pass to pass of `loops`, gives the greatest."""
     if not (own := [loop for loop in loops if loop.var.name in count.vars]):
-        tests = alg.conjuncts(valid)
-        needed = alg.all_of(test for test in tests if not any(loop.var.name in test.vars for loop in loops))
         name = Name(Symbol("count", key=context.buffer("count", (), INDEX, "private").name), INDEX)
-        return (Let(name, alg.where(needed, count, ZERO)),), name
+        return (Let(name, alg.where(_outside(valid, loops), count, ZERO)),), name
     own = [Loop(loop.name, loop.var, False) for loop in loops if loop.var.name in count.vars | valid.vars]
     longest = load(context.buffer("longest", (), INDEX, "private"))
     search = nest(own, when(valid, (Store(longest, alg.maximum(longest, count)),)))
@@ -71,7 +73,10 @@ def guarded_nest(
             reading, length = _length(context, count, valid, spatial)
             before += reading
             limits[n] = alg.replace(limits[n], {count: length})
-            guards = alg.replace(guards, {count: length}) if isinstance(length, Name) else guards
+            if isinstance(length, Name):  # it is 0 for a result that is not valid
+                settled = alg.conjuncts(_outside(valid, spatial))
+                guards = alg.all_of(part for part in alg.conjuncts(guards) if part not in settled)
+                guards = alg.replace(guards, {count: length})
     if not limits:
         return nest(loops, when(guards, body))
     others = {var.name for var in st.work_items(context.grid)} | {loop.var.name for loop in inside}

@@ -148,7 +148,7 @@ class _Realizer:
             return around[-1], across
         return serial[-1] if serial and inner[-1].reduces and inner[-1].mode == "vector" else 0, []
 
-    def totals(self, inner: list[Loop], across: list[Loop]) -> tuple[Block, list[Expr]]:
+    def totals(self, inner: list[Loop], across: list[Loop]) -> tuple[Block, list[Load]]:
         """Runs the loops. Gives the statements, and where each total ends up."""
         scope, steps = self.scope, self.cache.steps if self.cache else ()
         cut, within = self.turns(inner, across) if self.ordered else (0, [])
@@ -165,7 +165,7 @@ class _Realizer:
         else:
             self.context.accumulators |= {at.buffer: self.spare for at in held}
             block += self.passes(inner, self.guards, self.add(held, self.terms))
-        totals: list[Expr] = list(held)
+        totals = list(held)
         for n, reducer in enumerate(self.reducers):
             if lanes:
                 fold, totals[n] = self.fold(reducer, held[n], spatial, lanes[0])
@@ -180,7 +180,7 @@ class _Realizer:
     def passes(self, loops: Sequence[Loop], guards: Expr, body: Block, inside: Sequence[Loop] = ()) -> Block:
         return guarded_nest(self.context, loops, guards, body, self.end, alg.all_of(self.edges), inside)
 
-    def fold(self, reducer: Reducer, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Expr]:
+    def fold(self, reducer: Reducer, held: Load, spatial: list[Loop], lanes: Loop) -> tuple[Block, Load]:
         """Combines the lanes of an accumulator. Gives the statements, and the total."""
         lane = Var(Symbol(lanes.name, key="folded"), lanes.var.extent)
         total = self.accumulator("total", held.dtype, spatial)

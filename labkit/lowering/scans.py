@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from labkit.ir import algebra as alg
-from labkit.ir.expr import ZERO, Expr, Load, Name, load
+from labkit.ir.expr import ZERO, Expr, Load, Name, Reducer, load
 from labkit.ir.reducers import combine
 from labkit.ir.stmt import Block, Declare, Section, Store, when
 from labkit.ir.symbol import Symbol
@@ -20,6 +20,28 @@ _MOST_UNROLLED = 64
 
 def _rows(loops: list[Loop]) -> list[Loop]:
     return [loop for loop in loops if not loop.scans]
+
+
+def _tile(
+    context: KernelContext, name: str, reducer: Reducer, loops: list[Loop], term: Expr
+) -> tuple[Block, Load, Load]:
+    """A work-item's own terms, scanned in its registers. Gives the statements, the tile, and its total."""
+    tile, total = (
+        context.held(f"{name}_own", term.dtype, loops),
+        context.held(f"{name}_total", term.dtype, _rows(loops)),
+    )
+    block = (Declare(tile.buffer), *nest(loops, store(context, tile, term)), Declare(total.buffer))
+    if not any(loop.scans for loop in loops):
+        return (*block, *nest(loops, (Store(total, tile),))), tile, total
+    in_turn = [
+        replace(x, mode="unroll" if x.var.hi < _MOST_UNROLLED else "serial")
+        if x.scans and x.mode == "vector"
+        else x
+        for x in loops
+    ]
+    start = nest(_rows(loops), (Store(total, reducer.init),))
+    running = nest(in_turn, (Store(total, combine(reducer, total, tile)), Store(tile, total)))
+    return (*block, Section("each item scans its own", (*start, *running))), tile, total
 
 
 def scan(context: KernelContext, loops: Loops, to: Load, body: Expr) -> Block:
@@ -41,7 +63,7 @@ def scan(context: KernelContext, loops: Loops, to: Load, body: Expr) -> Block:
     def write(total: Expr) -> Block:
         return when(inside, store(context, to, alg.replace(result, {mark: total})))
 
-    carry = context.held(f"{name}_carry", node.dtype, _rows(order[first:]))
+    carry = context.held(f"{name}_running", node.dtype, _rows(order[first:]))
     start = alg.where(inside, place(node.start), node.reducer.init)
     start = alg.substitute(start, {loop.var.name: ZERO for loop in loops if loop.scans})
     begin = (Declare(carry.buffer), *nest(_rows(order[first:]), (Store(carry, start),)))
@@ -49,28 +71,13 @@ def scan(context: KernelContext, loops: Loops, to: Load, body: Expr) -> Block:
         step = when(inside, store(context, carry, joined(carry, term)))
         return nest(order[:first], (*begin, *nest(order[first:], (*step, *write(carry)))))
     own, rows = order[cut:], _rows(order[cut:])
-    tile, total = (
-        context.held(f"{name}_tile", node.dtype, own),
-        context.held(f"{name}_total", node.dtype, rows),
-    )
-    in_turn = [
-        replace(x, mode="unroll" if x.var.hi < _MOST_UNROLLED else "serial")
-        if x.scans and x.mode == "vector"
-        else x
-        for x in own
-    ]
-    running = nest(in_turn, (Store(total, joined(total, tile)), Store(tile, total)))
-    turn: Block = (
-        Declare(tile.buffer),
-        *nest(own, store(context, tile, alg.where(inside, term, node.reducer.init))),
-    )
-    turn += (
-        Declare(total.buffer),
-        Section("each item scans its own", (*nest(rows, (Store(total, node.reducer.init),)), *running)),
-    )
+    turn, tile, total = _tile(context, name, node.reducer, own, alg.where(inside, term, node.reducer.init))
+    carries = any(loop.scans and loop.var.hi for loop in order[first:cut])
+    has_start = carries or node.start is not node.reducer.init or not across
     offset = carry
     if across:
         shared, offset = Team(context, name, node.reducer, rows, across).scan(total)
-        turn += (*shared, *nest(rows, (Store(offset, joined(carry, offset)),)))
-    turn += (*nest(own, write(joined(offset, tile))), *nest(rows, (Store(carry, joined(carry, total)),)))
-    return nest(order[:first], (*begin, *nest(order[first:cut], turn)))
+        turn += (*shared, *nest(rows, (Store(offset, joined(carry, offset)),)) * has_start)
+    turn += nest(own, write(joined(offset, tile)))
+    turn += nest(rows, (Store(carry, joined(carry, total)),)) * carries
+    return nest(order[:first], (*begin * has_start, *nest(order[first:cut], turn)))

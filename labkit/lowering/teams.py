@@ -53,8 +53,10 @@ class Team:
     def combined(self, earlier: Expr, later: Expr) -> Expr:
         return combine(self.reducer, earlier, later)
 
-    def at(self, mine: Load, item: Expr) -> Expr:
-        return alg.substitute(mine, {self.across.var.name: item})
+    def at(self, mine: Load, item: Expr) -> Load:
+        return load(
+            mine.buffer, *(alg.substitute(index, {self.across.var.name: item}) for index in mine.args)
+        )
 
     def rounds(self, count: int, rising: bool, body: Callable[[Expr], Block]) -> Block:
         """A loop over the powers of two below `count`."""
@@ -108,12 +110,13 @@ class Team:
             ),
         )
 
-    def total(self, own: Expr) -> tuple[Block, Expr]:
+    def total(self, own: Load) -> tuple[Block, Load]:
         """Gives the statements, and where every item finds the total."""
         if self.width == 1:
             return self.tree(own)
-        total, parts = self.held("all"), self.count // self.width
-        declared, body = [total], (*self.each(Store(total, own)), *self.butterfly(total, self.width))
+        total, parts = own if own.buffer.scope == "private" else self.held("all"), self.count // self.width
+        declared, body = ([], ()) if total is own else ([total], self.each(Store(total, own)))
+        body += self.butterfly(total, self.width)
         if parts > 1:
             shared, written, nth = self.publish(total)
             declared.append(shared)
@@ -126,7 +129,7 @@ class Team:
         what = f"combine their results, by shuffles within each {self.width}"
         return self.section("reduce_across", what, declared, body), total
 
-    def tree(self, own: Expr) -> tuple[Block, Expr]:
+    def tree(self, own: Load) -> tuple[Block, Load]:
         mine, item, count, rising = (
             self.held("shared", True),
             self.across.var,

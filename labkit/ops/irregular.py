@@ -20,7 +20,7 @@ from labkit.frontend.values import Value, common_type, convert, node_of, value_o
 from labkit.ir import algebra as alg
 from labkit.ir import reducers
 from labkit.ir.dtypes import INDEX, dtype_info, is_complex
-from labkit.ir.expr import Expr, Op, Var, const
+from labkit.ir.expr import FALSE, ONE, ZERO, Expr, Op, Var, const
 from labkit.ir.reducers import Scatter
 from labkit.ir.stmt import Requirement
 
@@ -197,8 +197,8 @@ def bincount(x: Tensor, length: Extent, *, name: Name | None = None) -> Tensor:
     )
 
     def place(index: Value, bins: Expr) -> Expr:
-        at = alg.cast(node_of(index), INDEX)
-        return Op("required", (node_of((index >= 0) & (index < Value(bins))), at, bins, at), INDEX)
+        fits = Op("checked_run", (node_of(index), ONE, FALSE, bins), INDEX)
+        return Op("where", (Op("less", (ZERO, fits), "bool"), alg.cast(node_of(index), INDEX), ZERO), INDEX)
 
     formula = _scattered(
         "bincount", "add", [length], x, lambda i: const(0, dtype), lambda *at: const(1, dtype), place

@@ -29,7 +29,7 @@ SHORT = (
     16  # a shorter reduction is not worth sharing among work-items, nor one of twice this among a CPU's lanes
 )
 _LONG = 64  # nor is a shorter part worth making
-_TYPICAL_ELEMENTS = 1 << 24
+TYPICAL_ELEMENTS = 1 << 24
 _GROUP = 128  # work-items
 _ITEMS_A_UNIT = 512  # that keep a GPU's memory busy
 _IN_REGISTERS = 32  # totals
@@ -63,7 +63,7 @@ def runs_along_rows(stage: Stage, target: Target) -> bool:
 def typical_length(steps: StageSteps, results: int) -> int:
     """A reduction whose length only a call tells is taken to be long, if it has few results."""
     length = steps.extent(*steps.reducing)
-    return length if steps.is_fixed(*steps.reducing) else max(length, _TYPICAL_ELEMENTS // results)
+    return length if steps.is_fixed(*steps.reducing) else max(length, TYPICAL_ELEMENTS // results)
 
 
 def _in_memory_order(steps: StageSteps) -> list[str]:
@@ -242,7 +242,7 @@ def in_parts(steps: StageSteps, target: Target, parts: int, granule: int, shuffl
     if steps.is_fixed(k):
         part, _ = steps.split(k, -(-steps.extent(k) // (parts * granule)) * granule, "part", "k")
     elif steps.stage.keeps_order:
-        part, _ = steps.split(k, -(-_TYPICAL_ELEMENTS // (parts * granule)) * granule, "part", "k")
+        part, _ = steps.split(k, -(-TYPICAL_ELEMENTS // (parts * granule)) * granule, "part", "k")
     else:
         part, _ = steps.split(steps.split(k, parts * granule, "turn", "k")[1], granule, "part", "k")
     before = steps.s.plan.stages

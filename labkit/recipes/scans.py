@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from labkit.ir import algebra as alg
 from labkit.ir.target import Target
 from labkit.recipes import reduction
@@ -13,11 +15,16 @@ _PART_HELP = (
     "Elements that one group scans. Two earlier kernels find where each part starts. 0 keeps it whole."
 )
 _RUNS_HELP = "Vectors that each work-item scans on its own, before the group combines their totals"
+_RUN = 8  # rows that a work-item has on their way at once
 _CPU_COLUMNS = 1024  # side by side, so that a core reads whole pages
 
 
 def _along(steps: StageSteps) -> str:
     return next(loop.name for loop in steps.loops if loop.scans)
+
+
+def _rows(steps: StageSteps) -> list[str]:
+    return [loop.name for loop in steps.loops if not loop.scans and not loop.axis]
 
 
 def _in_parts(steps: StageSteps, target: Target, part: int) -> None:
@@ -30,91 +37,94 @@ def _in_parts(steps: StageSteps, target: Target, part: int) -> None:
     steps.s = pattern(steps.s, carry, target).applied(steps.s, carry, {"part": 0})
 
 
-def _rows(steps: StageSteps) -> list[str]:
-    return [loop.name for loop in steps.loops if not loop.scans and not loop.axis]
+def _with_parts(steps: StageSteps, target: Target, whole: Pattern, wanted: int, least: int) -> Pattern:
+    """Adds the knob that cuts each scan into about `wanted` parts, of at least `least` elements."""
+    along = _along(steps)
+    length = steps.extent(along)
+    length = (
+        length
+        if steps.is_fixed(along)
+        else max(length, reduction.TYPICAL_ELEMENTS // steps.extent(*_rows(steps)))
+    )
+    if length < 256:
+        return whole
+    part = max(power_below(length / max(wanted, 1)), least)
+    sizes = [n for n in (0, 64, 256, 1024, 4096, 16384, 65536) if n < length]
+
+    def apply(steps: StageSteps, part: int, **setting: Any) -> None:
+        if part:
+            _in_parts(steps, target, part)
+        whole.apply(steps, **setting)
+
+    return Pattern(whole.knobs | {"part": knob_around(part * (part * 4 <= length), sizes, _PART_HELP)}, apply)
 
 
-def _along_rows(steps: StageSteps, target: Target, vector: int, items: int, runs: int, shuffle: bool) -> None:
-    steps.reorder(*(rows := _rows(steps)), turn := _along(steps))
-    if items > 1:
-        turn, own = steps.split(turn, items * runs * vector, "turn", "tile")
-        item, own = steps.split(own, runs * vector, "item", "own")
-        run, lane = steps.split(own, vector, "run", "lane")
-        steps.s = steps.s.scan_across(steps.full(item), shuffle=shuffle)
-        steps.unroll(run)
-        steps.vectorize(lane)
-    elif vector > 1:
-        steps.vectorize(steps.split(turn, vector, "turn", "lane")[1])
-    if rows:
-        reduction.spread_rows(
-            steps, target, rows, reduction.rows_in_group(target, items, steps.extent(*rows))
-        )
+def _along_rows(steps: StageSteps, target: Target, lanes: int) -> Pattern:
+    def apply(steps: StageSteps, vector: int, items: int = 1, runs: int = 1, shuffle: bool = False) -> None:
+        steps.reorder(*(rows := _rows(steps)), turn := _along(steps))
+        turn, lane = steps.split(turn, vector, "turn", "lane") if vector > 1 else (turn, "")
+        if items > 1:
+            turn, run = steps.split(turn, runs, "turn", "run") if runs > 1 else (turn, "")
+            _, item = steps.split(turn, items, "turn", "item")
+            steps.s = steps.s.scan_across(steps.full(item), shuffle=shuffle)
+            steps.unroll(*filter(None, [run]))
+        if lane:
+            steps.vectorize(lane)
+        if rows:
+            together = reduction.rows_in_group(target, items, steps.extent(*rows))
+            reduction.spread_rows(steps, target, rows, together)
+
+    along, count, units = _along(steps), steps.extent(*_rows(steps)), target.compute_units
+    if not target.gpu:
+        whole = Pattern(reduction.sharing_knobs(target, 1, 1, along_rows=True), apply)
+        return _with_parts(steps, target, whole, 4 * units // count if count < units else 1, 1 << 16)
+    vector = lanes if count == 1 or alg.multiple_of(steps.stage.loops[along].var.extent, lanes) else 1
+    items = min(power_above(steps.extent(along) / vector), 256, target.max_items)
+    knobs = reduction.sharing_knobs(target, items, vector, along_rows=True)
+    whole = Pattern(knobs | {"runs": knob_around(1, [1, 2, 4], _RUNS_HELP)}, apply)
+    return _with_parts(
+        steps, target, whole, 128 * units // count if count < 2 * units else 1, 16 * items * vector
+    )
 
 
-def _down_columns(steps: StageSteps, target: Target, vector: int, items: int) -> None:
-    *outer, last = sorted(_rows(steps), key=lambda loop: steps.extent(loop) > 1)
-    piece, lane = steps.split(last, min(vector, steps.extent(last)), "piece", "lane")
-    turn, run = steps.split(_along(steps), 8 if target.gpu else 1, "turn", "run")
-    steps.reorder(*outer, piece, turn, run, lane)
-    steps.unroll(run)
-    steps.vectorize(lane)
-    reduction.spread_results(steps, target, [*outer, piece], items)
+def _down_columns(steps: StageSteps, target: Target, lanes: int) -> Pattern:
+    last = next(loop for loop in reversed(_rows(steps)) if steps.stage.loops[loop].var.hi)
+    count, units = steps.extent(*_rows(steps)), target.compute_units
+
+    def sharers(vector: int, items: int) -> int:
+        """The items of a group that share each column, where there are too few columns to fill it."""
+        return power_below(min(items * vector / steps.extent(last), steps.extent(_along(steps)) / _RUN / 4))
+
+    def apply(inner: StageSteps, vector: int, items: int = 1) -> None:
+        outer = [loop for loop in _rows(inner) if loop != last]
+        piece, lane = inner.split(last, min(vector, inner.extent(last)), "piece", "lane")
+        turn, run = inner.split(_along(inner), _RUN if target.gpu else 1, "turn", "run")
+        inner.reorder(*outer, piece, turn, run, lane)
+        inner.unroll(run)
+        inner.vectorize(lane)
+        if target.gpu and (team := sharers(vector, items)) > 1:
+            _, sharer = inner.split(turn, team, "turn", "sharer")
+            inner.s = inner.s.scan_across(inner.full(sharer), "local.y")
+            items = min(items // team, inner.extent(piece))
+            inner.item_per_pass([*outer, piece], items)
+        else:
+            reduction.spread_results(inner, target, [*outer, piece], items)
+
+    if not target.gpu:
+        vector = min(_CPU_COLUMNS, max(power_above(count / units), lanes))
+        whole = Pattern(reduction.sharing_knobs(target, 1, vector, along_rows=False), apply)
+        return _with_parts(steps, target, whole, 4 * units if count < units * lanes else 1, 4096)
+    vector = lanes if alg.multiple_of(steps.stage.loops[last].var.extent, lanes) else 1
+    items = min(128, target.max_items)
+    whole = Pattern(reduction.sharing_knobs(target, items, vector, along_rows=False), apply)
+    team = sharers(vector, items)
+    return _with_parts(steps, target, whole, 512 * units * vector // (count * team), 8 * _RUN * team)
 
 
 def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     steps = StageSteps(s, name)
-    node, along = scan_in(steps.stage.definition.body), _along(steps)
+    node = scan_in(steps.stage.definition.body)
     assert node
-    later = [loop for loop in steps.loops[steps.spatial.index(along) + 1 :] if loop.var.hi]
-    count = steps.extent(*_rows(steps))
-    length = steps.extent(along) if steps.is_fixed(along) or count > 1 else 1 << 24
-    lanes = max(target.vector_bytes // max(widest(node.dtype), 4), 1)
-    even = alg.multiple_of((later[-1] if later else steps.stage.loops[along]).var.extent, lanes)
-    if later:
-        vector = (
-            (lanes if even else 1)
-            if target.gpu
-            else min(_CPU_COLUMNS, power_above(count / target.compute_units))
-        )
-        knobs = reduction.sharing_knobs(target, min(128, target.max_items), vector, along_rows=False)
-        wanted = (
-            target.compute_units * (1024 if target.gpu else lanes) * (vector if target.gpu else 1) // count
-        )
-        least = 64
-    else:
-        vector = lanes if target.gpu and (even or count == 1) and length >= 16 else 1
-        items = (
-            min(
-                power_above(length / vector / 2),
-                256 if count > 1 or length > 1 << 16 else 512,
-                target.max_items,
-            )
-            if target.gpu and length >= 16
-            else 1
-        )
-        knobs = reduction.sharing_knobs(target, items, vector, along_rows=True)
-        if target.gpu:
-            knobs["runs"] = knob_around(2, [1, 2, 4], _RUNS_HELP)
-        wanted = (
-            target.compute_units
-            * (128 if target.gpu else 4)
-            // count
-            * (count < target.compute_units * (2 if target.gpu else 1))
-        )
-        least = 8 * items * vector if target.gpu else 1 << 16
-    if length >= 256:
-        part = max(power_below(length / max(wanted, 1)), least)
-        sizes = [n for n in (0, 64, 256, 1024, 4096, 16384, 65536) if n < length]
-        knobs["part"] = knob_around(part if part * 4 <= length else 0, sizes, _PART_HELP)
-
-    def apply(
-        steps: StageSteps, vector: int, items: int = 1, runs: int = 1, part: int = 0, shuffle: bool = False
-    ) -> None:
-        if part:
-            _in_parts(steps, target, part)
-        if later:
-            _down_columns(steps, target, vector, items)
-        else:
-            _along_rows(steps, target, vector, items, runs, shuffle)
-
-    return Pattern(knobs, apply)
+    later = steps.loops[steps.spatial.index(_along(steps)) + 1 :]
+    way = _down_columns if any(loop.var.hi for loop in later) else _along_rows
+    return way(steps, target, max(target.vector_bytes // max(widest(node.dtype), 4), 1))

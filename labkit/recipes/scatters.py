@@ -8,6 +8,7 @@ from labkit.ir.reducers import Scatter
 from labkit.ir.target import Target
 from labkit.recipes import costs
 from labkit.recipes.base import ITEMS_HELP, VECTOR_HELP, Pattern, StageSteps, knob_around, power_above
+from labkit.recipes.reduction import TYPICAL_ELEMENTS
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 
@@ -27,7 +28,7 @@ def pattern(s: Schedule, name: str, target: Target) -> Pattern:
     steps = StageSteps(s, name)
     node, result = steps.stage.definition.body, steps.stage.definition.buffer
     assert isinstance(node, Scatter)
-    count = steps.extent(*steps.spatial) if steps.is_fixed(*steps.spatial) else 1 << 24
+    count = steps.extent(*steps.spatial) if steps.is_fixed(*steps.spatial) else TYPICAL_ELEMENTS
     bins, columns = costs.points(result.shape), steps.spatial[len(node.axes) - len(node.at) + 1 :]
     fits = result.nbytes <= (target.local_bytes if target.gpu else target.private_bytes // 2) < INF
     copies = fits and count >= _WORTH_A_COPY * bins * (1 if target.gpu else target.compute_units)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from examples import matmul, on_tensor_cores, pipelined, vectorized
+from random_irregular import irregular
 from random_programs import expression, scheduled
 
 import labkit as lk
@@ -37,6 +38,10 @@ BFLOATS = lk.tensor("x", 1 << 20, "bfloat16")
 GELU = 0.5 * BFLOATS * (1 + lk.erf(BFLOATS / 2**0.5))
 
 
+def scattered(dtype):
+    return lk.ops.scatter_add(lk.tensor("y", 9, dtype), lk.tensor("at", 1 << 20, "int32"), 0.5)
+
+
 @pytest.mark.parametrize(
     ("x", "instructions"),
     [
@@ -49,8 +54,21 @@ GELU = 0.5 * BFLOATS * (1 + lk.erf(BFLOATS / 2**0.5))
         (lk.ops.matmul(*HALVES), ["cp.async.cg", "ldmatrix", "mma.sync"]),
         (matmul(1000, 1003, 997), ["cp.async.cg", "fma.rn.f32"]),
         (GELU, ["cvt.rn.bf16x2.f32", "rcp.approx.ftz.f32", "min.NaN.f32"]),
+        (lk.tensor("x", (64, 4096), "float64").argmax(1), ["shfl.sync.bfly.b32"]),
+        (scattered("float32"), ["atom.global.add.f32", "atom.shared.add.f32"]),
+        (scattered("float64"), ["atom.global.add.f64", "atom.shared.add.f64"]),
     ],
-    ids=["cp.async", "mbarrier", "tensor cores", "float16 matmul", "float32 matmul", "bfloat16 GELU"],
+    ids=[
+        "cp.async",
+        "mbarrier",
+        "tensor cores",
+        "float16 matmul",
+        "float32 matmul",
+        "bfloat16 GELU",
+        "shuffles",
+        "float32 atomics",
+        "float64 atomics",
+    ],
 )
 def test_each_inline_instruction_assembles(assemble, x, instructions):
     ptx = assemble(lk.source(x, "nvidia"))
@@ -75,7 +93,9 @@ def test_bfloat16_assembles_at_each_width(assemble, width):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_schedules_assemble(assemble, seed):
     rng = random.Random(seed)
-    assert ".entry" in assemble(lk.source(scheduled(rng, expression(rng)[0], "nvidia"), "nvidia"))
+    assert ".entry" in assemble(
+        lk.source(scheduled(rng, (expression if seed < 20 else irregular)(rng)[0], "nvidia"), "nvidia")
+    )
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("m16n8k16", "m16n8k12"), ("{%8, %9}", "{%8}")])

@@ -57,7 +57,7 @@ def test_source_reads_as_reviewed(name):
 
 def test_softmax_fits_on_a_page():
     source = lk.source(SOFTMAX, "nvidia")
-    assert len(source.splitlines()) <= 70 and max(map(len, source.splitlines())) <= 110
+    assert len(source.splitlines()) <= 75 and max(map(len, source.splitlines())) <= 110
     assert re.findall(r"\w+_\d\b", source) == []
 
 

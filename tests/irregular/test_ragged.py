@@ -88,7 +88,7 @@ def test_an_extent_that_no_array_limits(device):
     counts = lk.tensor("counts", 3, "int64")
     kernel = lk.build(lk.compute("y", 3, lambda i: lk.sum((k := lk.axis("k", counts[i])) * k, k)), device)
     assert kernel(np.array([4, -2, 100])).tolist() == [14, 0, sum(n * n for n in range(100))]
-    with pytest.raises(lk.LabkitError, match=r"more than 2\*\*30"):
+    with pytest.raises(lk.LabkitError, match=r"10\*\*9 passes"):
         kernel(np.array([4, 2**35, 1]))
 
 

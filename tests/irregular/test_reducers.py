@@ -160,5 +160,7 @@ def test_the_check_passes_a_right_reducer_and_catches_a_false_promise():
 def test_the_check_catches_the_last_of_equals():
     kernel = lk.build(lk.schedule(lk.tensor("x", (8, 50)).argmax(1)))
     assert kernel.measure(repeats=1).status == "ok"
-    assert kernel.source.count("k < argmax_acc_1") == 1
-    assert kernel.edit(kernel.source.replace("k < argmax_acc_1", "true")).measure(repeats=1).status == "wrong"
+    assert "at < argmax_acc_0" in kernel.source
+    assert (
+        kernel.edit(kernel.source.replace("at < argmax_acc_0", "true")).measure(repeats=1).status == "wrong"
+    )

@@ -32,6 +32,11 @@ def accesses(x, name, kind="read", **knobs):
     return found
 
 
+def findings(x, inputs=None):
+    """Those for an NVIDIA GPU, by their cause."""
+    return {found.cause: found for found in lk.explain(x, "nvidia", inputs=inputs).findings}
+
+
 def waste(x, name, kind="read", **knobs):
     """Sectors or bank cycles of the worst request, for each that is needed."""
     return max(a.transactions / a.ideal for a in accesses(x, name, kind, **knobs))

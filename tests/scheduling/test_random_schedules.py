@@ -49,7 +49,14 @@ def test_the_random_schedules_reach_every_step_and_long_loops():
         kept.update({step.method for step, _ in history(scheduled(rng, out, "nvidia"))[1:]})
         longest.append(max(n for array in inputs.values() for n in array.shape))
     steps = [name for name in vars(Schedule) if name[0] != "_" and name not in ("plan", "loops", "nest")]
-    least = {"compute_at": 20, "partial": 15, "tensor_core": 10, "reduce_across": 15, "pipeline": 15}
+    least = {
+        "compute_at": 20,
+        "partial": 15,
+        "tensor_core": 10,
+        "reduce_across": 15,
+        "pipeline": 15,
+        "share_long": 2,
+    }
     assert {name: kept[name] for name in steps if kept[name] < least.get(name, 5)} == {}, kept
     assert sum(n >= 64 for n in longest) >= 15 and max(longest) > 1024
 

@@ -19,6 +19,7 @@ from labkit.ir.effects import STATUS
 from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
 from labkit.ir.operations import ON_HALVES, WRAPPING
 from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
+from labkit.ir.program import NO_ELEMENTS
 from labkit.ir.target import Target
 
 # A 16-bit float is held as its bits, which needs no extension; 16-byte elements are only ever moved.
@@ -58,7 +59,7 @@ class OpenCLEmitter(Emitter):
         exact = self.target.exact_divide and not self.operations.isdisjoint(["divide", "sqrt"])
         capped = bool(self.target.ptx and self.module.registers)
         cap = f"-cl-nv-maxrregcount={self.module.registers}"
-        newer = ("-cl-std=CL2.0",) * ("cl_khr_subgroups" in self.extensions)
+        newer = (f"-cl-std=CL{self.target.newest_c}",) * ("cl_khr_subgroups" in self.extensions)
         return ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact + (cap,) * capped + newer
 
     def directives(self) -> list[str]:
@@ -226,9 +227,11 @@ class OpenCLEmitter(Emitter):
             case "checked":
                 status = self.buffer_name(STATUS.buffer)
                 return call(self.helper("checked_index", index=self.index), *args, status)
-            case "required":
+            case "checked_run":
                 status = self.buffer_name(STATUS.buffer)
-                return call(self.helper("required_index", index=self.index), *args, status)
+                return call(
+                    self.helper("checked_run", index=self.index, no_elements=NO_ELEMENTS), *args, status
+                )
             case "shuffle_xor":
                 return self.shuffle(node.dtype, *args)
         return None

@@ -62,14 +62,14 @@ $index $name(long at, long extent, __global int *status) {
     status[2] = extent;
     return 0;
 }""",
-    "required_index": """
-// A count that only run time can vouch for. If it fails the test, that is reported, and it is 0.
-$index $name(bool fits, int number, int code, $index count, __global int *status) {
-    if (fits)
-        return count;
+    "checked_run": """
+// Gives `count`, if so many elements from `start` lie in their array. If not, that is reported, and it gives 0.
+$index $name(long start, long count, bool needs_one, long length, __global int *status) {
+    if (count <= 0 ? !needs_one : start >= 0 && count <= length - start)
+        return count > 0 ? count : 0;
     status[0] = 1;
-    status[1] = number;
-    status[2] = code;
+    status[1] = start < 0 ? start : start + count - 1;
+    status[2] = count <= 0 ? $no_elements : length;
     return 0;
 }""",
     "compare_and_swap": """

@@ -110,6 +110,7 @@ def _target(device: Any, name: str, kind: DeviceKind) -> Target:
         float64="cl_khr_fp64" in extensions,
         atomic64="cl_khr_int64_base_atomics" in extensions,
         shuffle=_shuffle(extensions),
+        newest_c="3.0" if device.version.startswith("OpenCL 3") else "2.0",
         exact_divide=gpu
         and bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         ptx=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0,

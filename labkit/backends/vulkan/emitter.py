@@ -6,6 +6,7 @@ WGSL has no type under 32 bits. Narrow values are held widened, and narrow array
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from labkit.ir.dtypes import HALVES, INDEX, is_float, is_signed, itemsize
 from labkit.ir.effects import STATUS, atomics
 from labkit.ir.expr import Buffer, Const, Expr, Load, Op, Param, const, is_op, walk
 from labkit.ir.printer import ADD, ATOM, BITS, MUL, UNARY, Text, wrap
+from labkit.ir.program import NO_ELEMENTS
 from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
 
@@ -37,6 +39,13 @@ _IDS |= {axis: f"i32(local_id.{letter})" for axis, letter in zip(st.LOCAL_AXES, 
 def binding(position: int, writes_image: bool = False) -> int:
     """The binding of the array at `position` in a program. The buffer of scalars is binding 0."""
     return 2 * position + 1 + writes_image
+
+
+def _signed(wide: str, dtype: str, value: Text) -> Text:
+    """An index in a signed type. One that is too large for it stays too large for any array."""
+    most = {"uint32": "0x7fffffffu", "uint64": "0x7ffffffflu"}.get(dtype)
+    value = call("min", value, most) if most else value
+    return value if TYPES[dtype] == TYPES[wide] else call(TYPES[wide], value)
 
 
 def _bits(dtype: str) -> str:
@@ -155,7 +164,7 @@ class WgslEmitter(Emitter):
         """A helper that may report a fault."""
         status = self.symbols("buffer", STATUS.buffer.name)
         self.helper("report_fault", status=status)
-        return self.helper(key, dtype, status=status)
+        return self.helper(key, dtype, status=status, no_elements=NO_ELEMENTS, sign=8 * itemsize(dtype) - 1)
 
     def operands(self, node: Op, args: list[Text]) -> list[Text]:
         first = node.args[0]
@@ -238,19 +247,15 @@ class WgslEmitter(Emitter):
             case "bitwise_and" | "bitwise_or" if node.dtype == "bool" and node.lanes > 1:
                 symbol = "&" if node.op == "bitwise_and" else "|"
                 return f"{wrap(args[0], UNARY)} {symbol} {wrap(args[1], UNARY)}", BITS
-            case "required":
-                return call(self.reporting("required_index"), *args)
             case "shuffle_xor" if node.dtype == "bool":
                 return call("bool", call("subgroupShuffleXor", call("u32", args[0]), call("u32", args[1])))
             case "shuffle_xor":
                 return call("subgroupShuffleXor", args[0], call("u32", args[1]))
-            case "checked":
-                dtype = node.args[0].dtype
-                wide = "int64" if itemsize(dtype) == 8 and dtype != INDEX else "int32"
-                most = {"uint32": "0x7fffffffu", "uint64": "0x7ffffffflu"}.get(dtype)
-                at = call("min", args[0], most) if most else args[0]
-                at = at if TYPES[dtype] == TYPES[wide] else call(TYPES[wide], at)
-                return call(self.reporting("checked_index", wide), at, args[1])
+            case "checked" | "checked_run":
+                given = [arg.dtype for arg in node.args[: 1 if node.op == "checked" else 2]]
+                wide = "int64" if any(itemsize(dtype) == 8 and dtype != INDEX for dtype in given) else "int32"
+                name = self.reporting("checked_index" if node.op == "checked" else node.op, wide)
+                return call(name, *map(partial(_signed, wide), given, args), *args[len(given) :])
         return None
 
     def constant(self, name: str, node: Expr) -> str:

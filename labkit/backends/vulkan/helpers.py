@@ -102,11 +102,18 @@ fn $name(at: $type, extent: i32) -> i32 {
     report_fault(near, extent);
     return 0;
 }""",
-    "required_index": """
-// A count that only run time can vouch for. If it fails the test, that is reported, and it is 0.
-fn $name(fits: bool, number: i32, code: i32, count: i32) -> i32 {
-    if (fits) { return count; }
-    report_fault(number, code);
+    "checked_run": """
+// Gives `count`, if so many elements from `start` lie in their array. If not, that is reported, and it gives 0.
+fn $name(start: $type, count: $type, needs_one: bool, length_: i32) -> i32 {
+    let first = i32(start);
+    let terms = i32(count);
+    let small = start == $type(first) && count == $type(terms);
+    if (count == 0 || count >> ${sign}u != 0) {
+        if (needs_one) { report_fault(0, $no_elements); }
+        return 0;
+    }
+    if (small && first >= 0 && terms <= length_ - first) { return terms; }
+    report_fault(select(first + terms - 1, first, first < 0), length_);
     return 0;
 }""",
     "compare_and_swap": """

@@ -112,7 +112,7 @@ def _not_empty(tensor: Tensor, name: str) -> Iterator[Requirement]:
         on_sizes = (fact for fact in facts if not fact.vars and all(map(_of_sizes, walk(fact))))
         skipped = reduce(alg.either, [FALSE, *map(alg.negate, on_sizes)])
         count = alg.product(axis.extent for axis in node.axes)
-        if node.dtype.endswith(",int32") and count.hi >= 2**31:
+        if node.dtype.startswith("int32,") and count.hi >= 2**31:
             refusal = f"{name} takes the {node.op} of 2**31 elements or more. Declare a fixed shape."
             yield Requirement(alg.less(count, 2**31), refusal)
         for axis in () if node.ragged else node.axes:

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
-from labkit.frontend.values import Value, common_type, convert, is_weak, node_of, strong, value_of, where
+from labkit.frontend.values import (
+    Value,
+    common_type,
+    convert,
+    is_weak,
+    node_of,
+    operate,
+    strong,
+    value_of,
+    where,
+)
 from labkit.ir import algebra as alg
 from labkit.ir import reducers
 from labkit.ir.dtypes import is_complex, is_float, members
@@ -117,14 +127,12 @@ def reducer_of(name: str, combine: Combine, values: Any, init: Any, commutes: bo
     return _with_neutral_init(Reducer(name, typed(starts), combined, commutes)), typed(terms)
 
 
-def extreme_and_place(op: str, dtype: str, index: str) -> Reducer:
+def place_and_extreme(op: str, index: str, dtype: str) -> Reducer:
     """numpy's argmax or argmin: NaN beats every number, and the first of equals wins."""
-    (a, at_a), (b, at_b) = map(unpacked, reducers.operands(f"{dtype},{index}"))
-
-    def holds_its_own(x: Value, other: Value) -> Value:
-        as_good = x >= other if op == "argmax" else x <= other
-        return as_good | (x != x) if is_float(dtype) else as_good
-
-    wins = holds_its_own(b, a) & (~holds_its_own(a, b) | (at_b < at_a))
-    init = packed([identity(f"{op[3:]}imum", dtype), identity("minimum", index)])
-    return Reducer(op, init, packed([node_of(where(wins, b, a)), node_of(where(wins, at_b, at_a))]), True)
+    (at_a, a), (at_b, b) = map(unpacked, reducers.operands(f"{index},{dtype}"))
+    extreme, is_first = f"{op[3:]}imum", at_b < at_a
+    wins = (b > a if op == "argmax" else b < a) | ((b == a) & is_first)
+    if is_float(dtype):
+        wins |= (b != b) & ((a == a) | is_first)
+    combined = [node_of(where(wins, at_b, at_a)), node_of(operate(extreme, a, b))]
+    return Reducer(op, packed([identity("minimum", index), identity(extreme, dtype)]), packed(combined), True)

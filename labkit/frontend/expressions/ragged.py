@@ -12,13 +12,13 @@ import numpy as np
 
 from labkit.frontend.expressions.graph import Read
 from labkit.frontend.expressions.shapes import is_size
-from labkit.frontend.values import Value, maximum, node_of, where
+from labkit.frontend.values import Value, node_of
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX, is_integer
 from labkit.ir.expr import ZERO, Expr, Op, Reduce, Reducer, Var, const, find, is_op, walk
-from labkit.ir.program import NO_ELEMENTS, TOO_LONG
-from labkit.ir.reducers import MOST_PASSES, Scan
+from labkit.ir.program import MOST_PASSES
+from labkit.ir.reducers import Scan
 from labkit.ir.symbol import Symbol
 
 NEED_A_TERM = ("maximum", "minimum", "argmax", "argmin")
@@ -113,35 +113,19 @@ def _as_scan(node: Reduce, axes: Sequence[Var]) -> Scan | None:
     return None
 
 
-def _index(x: Value) -> Expr:
-    return alg.cast(node_of(x), INDEX)
-
-
 def _tested(node: Reduce) -> Expr:
     """With one test of its extent in place of a test of each index that runs along an array."""
-    axis, given, term = parts_of(node)
-    extent = Value(given)
-    count = _index(maximum(extent, 0))
-    by_data = given.dtype != INDEX or _highest(alg.canonical(given)) is None
-    found = list(runs(term, axis)) if by_data else []
-    tests: list[tuple[Value, Expr, Expr]] = []
-    for start, length in dict.fromkeys((start, read.tensor._extents[n]) for read, n, start in found):
-        first, end = Value(start), Value(length)
-        fits = extent <= end
-        if start is not ZERO:
-            fits &= (first >= 0) & (first <= end) & (Value(count) <= end - Value(_index(first)))
-        culprit = where(first < 0, Value(_index(first)), Value(_index(first)) + Value(count) - 1)
-        tests.append(((extent <= 0) | fits, node_of(culprit), length))
-    if by_data and not found and np.iinfo(extent.dtype).max > MOST_PASSES:
-        tests.append((extent <= MOST_PASSES, ZERO, const(TOO_LONG)))
-    if node.op in NEED_A_TERM and (by_data or not proofs.never_negative(alg.sub(alg.canonical(given), 1))):
-        tests.append((extent > 0, ZERO, const(NO_ELEMENTS)))
-    if not tests and not by_data:
+    axis, count, term = parts_of(node)
+    by_data = count.dtype != INDEX or _highest(alg.canonical(count)) is None
+    needs_one = node.op in NEED_A_TERM
+    if not by_data and (not needs_one or proofs.never_negative(alg.sub(alg.canonical(count), 1))):
         return node
-    for test, number, code in tests:
-        count = Op("required", (node_of(test), number, code, count), INDEX)
+    found = list(runs(term, axis)) if by_data else []
+    spans = dict.fromkeys((start, read.tensor._extents[n]) for read, n, start in found)
+    for start, length in spans or [(ZERO, axis.extent)]:
+        count = Op("checked_run", (start, count, const(needs_one, "bool"), length), INDEX)
     vouched: dict[tuple[Expr, int], Expr] = {
-        (read, n): Op("vouched", (alg.add(_index(Value(s)), axis),), INDEX) for read, n, s in found
+        (read, n): Op("vouched", (alg.add(alg.cast(s, INDEX), axis),), INDEX) for read, n, s in found
     }
     done: dict[Expr, Expr] = {}
     for part in walk(term):

@@ -14,7 +14,7 @@ import numpy as np
 from labkit.arguments import Name, Takes, checked, checked_as
 from labkit.errors import LabkitError, listed
 from labkit.frontend.expressions import ragged
-from labkit.frontend.expressions.combiners import extreme_and_place, reducer_of, unpacked
+from labkit.frontend.expressions.combiners import place_and_extreme, reducer_of, unpacked
 from labkit.frontend.expressions.formulas import Formula
 from labkit.frontend.expressions.shapes import (
     Extent,
@@ -137,8 +137,8 @@ def _place_of(op: str, value: Any, axes: Sequence[Axes]) -> Value:
     place, count = alg.flat(loops, [loop.extent for loop in loops]), math.prod(loop.hi + 1 for loop in loops)
     # A vector can choose between indices only by a test of values as wide as they are.
     index = "int64" if itemsize(dtype) == 8 or 2**31 <= count < math.inf else "int32"
-    pair = alg.tuple_of([convert(Value(term), dtype), alg.cast(place, index)])
-    return Value(alg.member(_over(extreme_and_place(op, dtype, index), pair, loops), 1)).astype("int64")
+    pair = alg.tuple_of([alg.cast(place, index), convert(Value(term), dtype)])
+    return Value(alg.member(_over(place_and_extreme(op, index, dtype), pair, loops), 0)).astype("int64")
 
 
 @_of_elements("argmax")

@@ -18,7 +18,7 @@ from labkit.ir.target import Target
 from labkit.lowering.helpers import helper
 
 SMALL_POWERS = (0.5, 1, 1.5, 2, 3, 4)
-_AS_THEY_ARE = ("where", "checked", "required", "shuffle_xor", *ON_HALVES)
+_AS_THEY_ARE = ("where", "checked", "checked_run", "shuffle_xor", *ON_HALVES)
 _WRAPPING = {plain: op for op, plain in WRAPPING.items()}
 _ON_BOOLS = {"add": "bitwise_or", "accumulate": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and", "bitwise_xor": "not_equal"}

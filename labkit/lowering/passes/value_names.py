@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, is_op, walk
+from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, Sum, Var, is_op, walk
 from labkit.ir.operations import WRAPPING
 from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import Block, Let, Store
@@ -60,6 +60,7 @@ class _Namer:
     def label(self, node: Expr) -> str:
         source = node.args[0] if is_op(node, "from_half", "cast") else node
         label = _NOUNS.get(node.op, "value") if isinstance(node, Op) else "value"
+        label = "at" if isinstance(source, Sum | Var) else "test" if node.dtype == "bool" else label
         if isinstance(source, Load):
             noun = "texel" if source.buffer.scope == "texture" else "value"
             label = f"{label_of(source.buffer.name)}_{noun}"

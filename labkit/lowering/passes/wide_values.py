@@ -51,7 +51,7 @@ def run(module: st.Module, target: Target) -> st.Module:
         return any((b.hi if module.wide and not isinstance(b, Param) else b.lo) > INT_MAX for b in bounds)
 
     def visit(node: Expr) -> Expr:
-        if not isinstance(node, Op) or node.args[0].dtype != INDEX or node.op in ("checked", "required"):
+        if not isinstance(node, Op) or node.args[0].dtype != INDEX or node.op in ("checked", "checked_run"):
             return node
         divisor = node.args[-1]
         small = node.op == "remainder" and not is_large(divisor) and not is_op(divisor, "cast")
