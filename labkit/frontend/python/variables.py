@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from labkit.errors import LabkitError
@@ -46,6 +47,23 @@ def _sets(target: ast.expr, name: str) -> bool:
     return any(isinstance(part, ast.Name) and part.id == name for part in getattr(target, "elts", [target]))
 
 
+@lru_cache(maxsize=1024)
+def _separate_stores(tree: ast.AST, name: str) -> int | None:
+    """Their number, if each starts a stretch of its own, as when two loops have one counter's name."""
+    stretches = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.For) and _sets(node.target, name):
+            stretches.append(node.body)
+        sides = (getattr(node, side, None) for side in ("body", "orelse"))
+        for block in (side for side in sides if isinstance(side, list)):
+            for n, stmt in enumerate(block, 1):
+                if isinstance(stmt, ast.Assign) and any(_sets(target, name) for target in stmt.targets):
+                    stretches.append(block[n:])
+    inside = {node for stretch in stretches for stmt in stretch for node in ast.walk(stmt)}
+    uses = (use for use in ast.walk(tree) if isinstance(use, ast.Name) and use.id == name)
+    return len(stretches) if all((use in inside) == isinstance(use.ctx, ast.Load) for use in uses) else None
+
+
 class Locals:
     """`emit` adds a statement to the block that is being translated.
 
@@ -56,9 +74,7 @@ class Locals:
         self, tree: ast.AST, label: str, python: Arithmetic, learned: LocalTypes, emit: Emit, tight: bool
     ) -> None:
         self._tight = tight
-        self._versions: dict[
-            Expr, tuple[str, int]
-        ] = {}  # each variable's name, and a number that a store changes
+        self._versions: dict[Expr, tuple[str, int]] = {}  # a variable's name, and its number since a store
         self._label: object = label
         self._python = python
         self._emit = emit
@@ -86,9 +102,8 @@ class Locals:
 
     def temporary(self, label: str) -> str:
         """A name for a variable that the source does not have. Each pass is given the same ones."""
-        self._temporaries.add(
-            name := fresh(label, {*self._temporaries, *self.stores, *(u.id for u in self._uses)})
-        )
+        name = fresh(label, {*self._temporaries, *self.stores, *(use.id for use in self._uses)})
+        self._temporaries.add(name)
         return name
 
     def on_any_path(self, name: str) -> Number:
@@ -136,27 +151,12 @@ class Locals:
         return Var(Symbol(name, key=("version", version)), alg.index(high + 1))
 
     def is_constant(self, name: str, scope: Sequence[ast.stmt]) -> bool:
-        """Whether a name is set once, and used only inside `scope`, which is a run of statements."""
+        """Whether a name is set once and used only in the statements of `scope`, or is so at each store."""
         if self.stores[name] != 1:
-            return self._is_reused(name)
+            return self.stores[name] == _separate_stores(self._tree, name)
         start = scope[0].lineno, scope[0].col_offset
         end = scope[-1].end_lineno or 0, scope[-1].end_col_offset or 0
         return all(start <= (use.lineno, use.col_offset) < end for use in self._uses if use.id == name)
-
-    def _is_reused(self, name: str) -> bool:
-        """Whether each store starts a stretch of its own, as when two loops have one counter's name."""
-        stretches = []
-        for node in ast.walk(self._tree):
-            if isinstance(node, ast.For) and _sets(node.target, name):
-                stretches.append(node.body)
-            for block in (getattr(node, side, None) for side in ("body", "orelse")):
-                for n, stmt in enumerate(block if isinstance(block, list) else (), 1):
-                    if isinstance(stmt, ast.Assign) and any(_sets(target, name) for target in stmt.targets):
-                        stretches.append(block[n:])  # type: ignore[index]
-        inside = {node for stretch in stretches for stmt in stretch for node in ast.walk(stmt)}
-        uses = (use for use in self._uses if use.id == name)
-        apart = all((use in inside) == isinstance(use.ctx, ast.Load) for use in uses)
-        return apart and len(stretches) == self.stores[name]
 
     def is_used_up_by(self, name: str, statement: ast.stmt) -> bool:
         """Whether a simple statement reads a name, and nothing can read that value after it."""
