@@ -8,7 +8,7 @@ import numpy as np
 
 from labkit import ops
 from labkit.arguments import checked
-from labkit.course import goals
+from labkit.course import goals, irregular
 from labkit.course.judging import BodyExercise, Exercise
 from labkit.errors import LabkitError, choices
 from labkit.frontend.expressions.tensors import Tensor, compute, tensor
@@ -156,6 +156,10 @@ EXERCISES: dict[str, Callable[[], Exercise | BodyExercise]] = {
     "row sum": _row_sum,
     "fuse": _fuse,
     "overlap": _overlap,
+    "argmax": irregular.argmax,
+    "scatter": irregular.scatter,
+    "scan": irregular.scan,
+    "balance": irregular.balance,
     "window": _window,
 }
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.analysis.accesses import Access
+from labkit.analysis.facts import KernelFacts
 from labkit.compiler import Compiled
 from labkit.errors import counted
 from labkit.ir import algebra as alg
@@ -15,6 +16,7 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.evaluate import evaluate
+from labkit.ir.symbol import label_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Answer:
         """With its barriers placed, and before any loop is copied or unrolled."""
         return self.compiled.trace["barriers"]
 
+    @property
+    def facts(self) -> list[KernelFacts]:
+        return [KernelFacts(self.compiled, n, self.sizes, {}) for n in range(len(self.module.kernels))]
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -43,7 +49,7 @@ def busy(groups: int) -> Goal:
     def faults(answer: Answer) -> Iterator[str]:
         work = Counter[str]()
         for access in answer.accesses:
-            work[access.kernel] += access.count
+            work[access.kernel] += access.count * (access.scope != "local")
         for kernel in answer.module.kernels:
             launched = evaluate(alg.product(kernel.extents(st.GROUP_AXES)), {}, answer.sizes)
             minor = 10 * work[kernel.name] < work.total()  # such as one that joins partial sums
@@ -82,6 +88,77 @@ def few_fetches(most: int) -> Goal:
                 yield f"Each element of {name} is fetched {times:.3g} times."
 
     return Goal(f"Fetch each element from global memory at most {most} times.", faults)
+
+
+def coalesced(*names: str) -> Goal:
+    """For an answer that also has small arrays of its own, whose order does not matter."""
+
+    def faults(answer: Answer) -> Iterator[str]:
+        return _scattered(replace(answer, accesses=[a for a in answer.accesses if a.name in names]))
+
+    return Goal(
+        f"Coalesce {' and '.join(names)}: a warp must use all of each sector that it touches.", faults
+    )
+
+
+def wide_reads(name: str, nbytes: int) -> Goal:
+    def faults(answer: Answer) -> Iterator[str]:
+        for a in answer.accesses:
+            if (a.name, a.kind) == (name, "read") and a.width < nbytes:
+                yield f"A read of {name} is {a.width} bytes wide."
+
+    return Goal(f"Read {nbytes} bytes of {name} with one instruction.", faults)
+
+
+def few_atomics(most: int) -> Goal:
+    def faults(answer: Answer) -> Iterator[str]:
+        for a in answer.accesses:
+            if (a.scope, a.kind) == ("global", "update") and a.reuse > most:
+                yield f"The elements of {a.name} get {a.reuse:,.0f} atomic updates each, on average."
+
+    return Goal(f"Make at most {most} atomic updates for each element in global memory.", faults)
+
+
+def few_barriers(most: int) -> Goal:
+    def faults(answer: Answer) -> Iterator[str]:
+        for kernel in answer.module.kernels:
+            if (waits := _waits(kernel.body)) > most:
+                yield f"A work-item of {label_of(kernel.name)} stops at {counted(waits, 'barrier')}."
+
+    return Goal(f"Stop a work-item at no more than {counted(most, 'barrier')} in each kernel.", faults)
+
+
+def few_items(most: int) -> Goal:
+    """Without it, a whole group for every row would balance any rows."""
+
+    def faults(answer: Answer) -> Iterator[str]:
+        if (launched := sum(facts.groups * facts.kernel.items for facts in answer.facts)) > most:
+            yield f"There are {launched:,} work-items, and most would have no term to add."
+
+    return Goal(f"Launch at most {most:,} work-items.", faults)
+
+
+def short_loops(most: int) -> Goal:
+    def faults(answer: Answer) -> Iterator[str]:
+        for crowds in (facts.crowds for facts in answer.facts):
+            for loop, place in crowds.ragged():
+                if (found := crowds.lengths(loop, place)) and found.longest > most:
+                    yield f"One work-item makes {found.longest:,} passes, where the mean is {found.mean:.2g}."
+
+    return Goal(f"Give no work-item over {most} passes along a row, unless its whole group helps.", faults)
+
+
+def long_rows_only(terms: int) -> Goal:
+    """A group takes its long rows one after another, so calling every row long is no balance."""
+
+    def faults(answer: Answer) -> Iterator[str]:
+        assert answer.compiled.schedule
+        for stage in answer.compiled.schedule.plan.stages.values():
+            for over in (loop.shared_over for loop in stage.loops):
+                if over and over < terms:
+                    yield f"A whole group takes a row of only {over + 1} terms, which leaves most of it idle."
+
+    return Goal(f"Give a whole group only rows of more than {terms} terms.", faults)
 
 
 def _scattered(answer: Answer) -> Iterator[str]:

@@ -72,7 +72,7 @@ class _Task:
 
 
 class Exercise(_Task):
-    """`start` is the schedule to add steps to. `check` takes yours."""
+    """`start` is the schedule to add steps to. `check` takes yours. `inputs` has any arrays that it is judged on."""
 
     def __init__(
         self,
@@ -81,9 +81,11 @@ class Exercise(_Task):
         goals: Sequence[Goal],
         hints: Sequence[str],
         solve: Callable[[Schedule], Schedule],
+        inputs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(task, repr(output), goals, hints)
         self.start = schedule(output)
+        self.inputs = dict(inputs or {})
         self._output = output
         self._solve = solve
 
@@ -93,7 +95,10 @@ class Exercise(_Task):
         if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != wanted:
             return Verdict(False, "Pass a schedule made from this exercise's `start`.")
         try:
-            return self._verdict(compile_schedule(answer, _GPU), {}, lambda: build(answer).measure(repeats=1))
+            compiled = compile_schedule(answer, _GPU)
+            return self._verdict(
+                compiled, self.inputs, lambda: build(answer).measure(inputs=self.inputs, repeats=1)
+            )
         except LabkitError as error:
             return Verdict(False, str(error))
 

@@ -39,6 +39,37 @@ def one_item_to_a_tile(s):
     )
 
 
+def in_parts(s, terms=2048):
+    s = s.split("k", terms, into=("group", "k")).partial("group")
+    return s.bind({"place_partial.group": "group.x"})
+
+
+def ladder(s, width=4, items=64, shuffle=True):
+    s = in_parts(s).split("place_partial.k", width, into=("k", "lane"))
+    s = s.split("place_partial.k", items, into=("turn", "item"))
+    return s.reduce_across("place_partial.item", shuffle=shuffle).vectorize("place_partial.lane")
+
+
+def shares(s, values=4096, items="ki"):
+    s = s.split("k", values, into=("group", "k")).split("k", 64)
+    return s.bind({"group": "group.x", items: "local.x"})
+
+
+def scanned(s, part=1024, items="ji", shuffle=False):
+    s = s.split("j", part, into=("part", "j")).scan_across("part", "group.x").bind(i="group.y")
+    return s.split("j", 32).scan_across(items, "local.x", shuffle=shuffle)
+
+
+def totalled(s):
+    s = s.bind({"sums_partial.part": "group.x", "sums_partial.i": "group.y"})
+    return s.split("sums_partial.k", 32).reduce_across("sums_partial.ki")
+
+
+def teams(s, team):
+    s = s.split("i", 128 // team).split("k", team)
+    return s.bind(io="group.x", ii="local.y").reduce_across("ki")
+
+
 # A warp is 32 work-items, a sector 32 bytes, and local memory has 32 banks of 4 bytes.
 NEAR_MISSES = [
     ("vectorize", lambda s: s, "2 bytes wide"),
@@ -90,6 +121,31 @@ NEAR_MISSES = [
     ("overlap", lambda s: shared(s, tensors="A").pipeline("ko"), "B is fetched 256 times"),
     ("overlap", lambda s: shared(s, side=8).pipeline("ko"), "32 times"),
     ("overlap", lambda s: one_item_to_a_tile(s).pipeline("ko"), "0 barriers"),
+    ("argmax", lambda s: s, "1 work-group of 1 work-item,"),
+    ("argmax", lambda s: s.split("k", 256).reduce_across("ki"), "1 work-group of 256"),
+    ("argmax", lambda s: s.split("k", 256).bind(ko="group.x"), "partial"),
+    ("argmax", in_parts, "128 work-groups of 1 work-item,"),
+    ("argmax", lambda s: ladder(s, width=2), "x is 8 bytes wide"),
+    ("argmax", lambda s: ladder(s, width=8), "32 sectors, where 16"),
+    ("argmax", lambda s: ladder(s, shuffle=False), "place_partial stops at 7 barriers"),  # 1 + log2(64)
+    ("scatter", lambda s: s, "peak get 1,024 atomic updates"),  # 2**18 / 256
+    ("scatter", shares, "peak get 1,024 atomic updates"),
+    ("scatter", lambda s: shares(s, 1024).cache_write("peak", "local", at="group"), "get 256 atomic"),
+    ("scatter", lambda s: shares(s).cache_write("peak", "private", at="ki"), r"get [\d,]{5,} atomic"),
+    ("scatter", lambda s: shares(s, 16384).cache_write("peak", "local", at="group"), "16 work-groups"),
+    ("scatter", lambda s: shares(s, items="ko").cache_write("peak", "local", at="group"), "32 sectors"),
+    ("scan", lambda s: s, "1 work-group of 4 work-items"),
+    ("scan", lambda s: s.bind(i="group.x").split("j", 256).scan_across("ji"), "4 work-groups of 256"),
+    ("scan", lambda s: s.split("j", 256).bind(jo="group.x"), "scan_across"),
+    ("scan", scanned, "sums_partial runs as"),
+    ("scan", lambda s: totalled(scanned(s, 4096)), "16 work-groups"),
+    ("scan", lambda s: totalled(scanned(s, items="jo")), "32 sectors, where 4"),
+    ("balance", lambda s: s, "4,096 passes"),
+    ("balance", lambda s: teams(s, 8), "512 passes"),
+    ("balance", lambda s: teams(s, 64), "262,144 work-items"),
+    ("balance", lambda s: teams(s, 4).share_long("ko", 1024), "256 passes"),
+    ("balance", lambda s: teams(s, 4).share_long("ko", 1), "only 2 terms"),
+    ("balance", lambda s: s.share_long("k", 64), "rows are all bound"),
 ]
 
 OTHER_ANSWERS = [
@@ -105,6 +161,10 @@ OTHER_ANSWERS = [
     ),
     ("fuse", lambda s: tiles(s, 16, 16).inline("blur_x").cache_read("x", "local", at="jo")),
     ("overlap", lambda s: shared(s).pipeline("ko", 3, "split", unroll=True)),
+    ("argmax", lambda s: ladder(s, items=32)),
+    ("scatter", lambda s: shares(s, 8192).cache_write("peak", "local", at="group")),
+    ("scan", lambda s: totalled(scanned(s, 512, shuffle=True))),
+    ("balance", lambda s: s.split("i", 128).bind(io="group.x", ii="local.x").share_long("k", 32)),
 ]
 
 
@@ -126,7 +186,11 @@ def test_an_answer_need_not_be_the_solution(name, steps):
 
 
 def test_every_exercise_has_near_misses_and_another_answer():
-    assert {case[0] for case in NEAR_MISSES} == {case[0] for case in OTHER_ANSWERS} == set(EXERCISES) - {"window"}
+    assert (
+        {case[0] for case in NEAR_MISSES}
+        == {case[0] for case in OTHER_ANSWERS}
+        == set(EXERCISES) - {"window"}
+    )
 
 
 def window_verdict(*changes):
