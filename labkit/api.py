@@ -146,10 +146,13 @@ def source(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> s
 
 
 @checked
-def explain(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> Explanation:
-    """Why a schedule is fast or slow on a target, from its IR alone. `.findings` is ranked."""
+def explain(
+    x: Buildable, target: TargetName = None, *, knobs: Knobs = None, inputs: Inputs = None
+) -> Explanation:
+    """Why a schedule is fast or slow on a target, from its IR and any `inputs`. `.findings` is ranked."""
     problem, setting, chosen = _without_device(x, target, knobs)
-    return advise(problem, setting, chosen, chosen)
+    values = problem.case(setting, chosen, CheckOptions.of(inputs, None, None)).values if inputs else None
+    return advise(problem, setting, chosen, chosen, values)
 
 
 @checked

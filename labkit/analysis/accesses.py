@@ -66,6 +66,11 @@ class Access:
         return self.transactions / max(self.ideal, 1)
 
     @property
+    def meetings(self) -> int:
+        """The most work-items of the warp at one address."""
+        return max(Counter(self.addresses).values(), default=1)
+
+    @property
     def gap(self) -> int:
         """The usual bytes between neighbouring work-items that differ; 0 if they all share one address."""
         gaps = Counter(abs(b - a) for a, b in pairwise(self.addresses) if a != b)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from labkit.frontend.expressions.ragged import NEED_A_TERM
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX, is_integer, itemsize
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import ONE, Expr, Load, Op, Param, Reduce, Var, find, is_op, walk
-from labkit.ir.program import MOST_PASSES, Array
-from labkit.ir.reducers import ends_by_data, guard_and_term
+from labkit.ir.expr import ONE, Buffer, Expr, Load, Op, Param, Reduce, Var, find, is_op, walk
+from labkit.ir.program import Array
+from labkit.ir.reducers import MOST_PASSES, ends_by_data, guard_and_term
 from labkit.ir.target import Target
 from labkit.lowering.limits import check_array
 from labkit.runtime import binding
@@ -122,45 +122,50 @@ def _index_tests(algorithm: Algorithm) -> list[Expr]:
     return [*_operations(algorithm, "checked"), *(Op("checked", args, INDEX) for args in bins)]
 
 
-def _runs(algorithm: Algorithm) -> Iterator[tuple[Reduce, Expr, set[str], set[str]]]:
-    """Each reduction that data ends, the bound on its extent, and what decides its starts and its extents."""
+class _Runs(NamedTuple):
+    """Of a reduction that data ends: the bound on its extent, the indices that run with it, and the extent."""
+
+    bound: Expr
+    indices: list[Expr]
+    extent: Expr
+    least: int
+
+
+def _runs(algorithm: Algorithm) -> Iterator[_Runs]:
     for node in (
         node for stage in algorithm.stages for node in find(stage.body, Reduce) if ends_by_data(node)
     ):
         guard, term = guard_and_term(node)
         axis = next((axis for axis in node.axes if axis.name in guard.vars), node.axes[0])
         indices = [at for read in find(term, Load) for at in read.args if alg.slope(at, axis.name) == 1]
-        counts = [part for part in alg.terms_of(guard.args[0])[0] if part.reads]
-        while counts and is_op(counts[0], "checked_run"):
-            counts = [counts[0].args[1]]
-        yield node, axis.extent, _behind(algorithm, indices), _behind(algorithm, counts)
+        count = next(part for part in alg.terms_of(guard.args[0])[0] if part.reads)
+        while is_op(count, "checked_run"):
+            count = count.args[1]
+        yield _Runs(axis.extent, indices, count, int(node.op in NEED_A_TERM))
 
 
 def _run_data(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, Any]:
     """Row pointers that rise through their array, and lengths and starts that keep a run inside it."""
     found: dict[str, Any] = {}
-    for node, bound, starts, counts in _runs(algorithm):
-        room, least = int(evaluate(bound, {}, sizes)), int(node.op in NEED_A_TERM)
-        direct = {at.buffer for at in find(guard_and_term(node)[0], Load)}
-        for buffer in (b for b in algorithm.inputs if b.name in starts | counts and is_integer(b.dtype)):
+    scalars = [Buffer(p.name, (), p.dtype, "global") for p in algorithm.params if p.dtype != INDEX]
+    for bound, indices, count, least in _runs(algorithm):
+        starts, room = _behind(algorithm, indices), int(evaluate(bound, {}, sizes))
+        computed = any(
+            stage.buffer.name in starts for stage in algorithm.stages
+        )  # perhaps as a sum of lengths
+        names = (starts | _behind(algorithm, [count])) - index_limits(algorithm, sizes).keys()
+        for buffer in (b for b in (*algorithm.inputs, *scalars) if b.name in names and is_integer(b.dtype)):
             shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
-            rng, most = (
-                np.random.default_rng(zlib.crc32(buffer.name.encode())),
-                min(room, np.iinfo(buffer.dtype).max),
-            )
-            size = math.prod(shape)
-            if buffer in direct and buffer.name in starts & counts:
+            rng, size = np.random.default_rng(zlib.crc32(buffer.name.encode())), math.prod(shape)
+            most = min(room if room < MOST_PASSES else 100, np.iinfo(buffer.dtype).max)
+            if sum(at.buffer is buffer for at in find(count, Load)) > 1:
                 spare = max(most - least * (size - 1), 0)
-                made = np.sort([0, *rng.integers(0, spare + 1, max(size - 2, 0)), spare])[:size]
+                made = np.sort(np.r_[0, rng.integers(0, spare + 1, max(size - 2, 0)), spare])[:size]
                 made = np.minimum(made + least * np.arange(size), most).reshape(shape)
             else:
-                most = (
-                    100
-                    if room >= MOST_PASSES
-                    else most // (1 if not starts else 2 if buffer in direct else max(size, 1))
-                )
+                most //= max(size, 1) if computed else 2 if starts else 1
                 made = rng.integers(least, max(most, least) + 1, shape)
-            found.setdefault(buffer.name, np.asarray(made, buffer.dtype))
+            found.setdefault(buffer.name, np.asarray(made, buffer.dtype)[() if buffer in scalars else ...])
     return found
 
 
@@ -193,7 +198,7 @@ def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
     guards = [node.args[0] for node in _operations(algorithm, "where") if set(computed) & set(walk(node))]
     others = _behind(algorithm, [*(node.args[0] for node in computed), *guards])
     others |= _behind(algorithm, [stage.body for stage in algorithm.stages if stage.buffer.name in plain])
-    others = others.union(*(starts | counts for _, _, starts, counts in _runs(algorithm)))
+    others |= _behind(algorithm, [e for runs in _runs(algorithm) for e in (*runs.indices, runs.extent)])
     return others | plain | _behind(algorithm, inner), plain - others
 
 

@@ -35,8 +35,8 @@ from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.graph import Read
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.dtypes import is_float
-from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op
-from labkit.ir.reducers import Scatter
+from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op, walk
+from labkit.ir.reducers import PLAIN, Scatter
 from labkit.ir.target import Target
 from labkit.runtime.cases import Check, Expected, InputSet
 from labkit.runtime.stopping import STOP, Stopped, stopping_when
@@ -293,10 +293,16 @@ def _plain_work(plan: ReferencePlan, values: Mapping[str, Any]) -> Callable[[], 
     return work
 
 
+def _has_no_counterpart(node: Expr) -> bool:
+    """How the reference goes about these is not how a numpy user would."""
+    return isinstance(node, Scatter) or (isinstance(node, Reduce) and (node.ragged or node.op not in PLAIN))
+
+
 def time_numpy(algorithm: Algorithm, values: Mapping[str, Any]) -> float | None:
     """The seconds of `with_numpy`, less its planning. None if they are too many to wait for, or too few to trust."""
     plan = ReferencePlan(algorithm, values, fuse=False)
-    if plan.seconds({}, plain=True) > _NUMPY_SECONDS:
+    by_loops = (node for stage, body in plan.bodies.items() if not stage._numpy for node in walk(body))
+    if plan.seconds({}, plain=True) > _NUMPY_SECONDS or any(map(_has_no_counterpart, by_loops)):
         return None
     deadline, stopped = time.monotonic() + 2 * _NUMPY_SECONDS, STOP.get()
     with suppress(Stopped, MemoryError), stopping_when(lambda: time.monotonic() > deadline or stopped()):

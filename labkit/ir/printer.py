@@ -8,6 +8,7 @@ from typing import assert_never
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import Call, Const, Expr, Load, Name, Op, Param, Reduce, Sum, Var, walk
+from labkit.ir.reducers import Scatter
 from labkit.ir.symbol import label_of, owner_of
 
 # Text and the precedence of its outermost operator, so that only needed parentheses are printed.
@@ -95,6 +96,10 @@ def show(root: Expr | int) -> str:
             case Reduce():
                 name = node.reducer.label
                 text = f"{name}({listed} for {', '.join(axis.name for axis in node.axes)})", ATOM
+            case Scatter():
+                over = ", ".join(axis.name for axis in node.axes)
+                at = ", ".join(text for text, _ in args[2:])
+                text = f"{node}({args[0][0]}; {args[1][0]} into [{at}] for {over})", ATOM
             case Call():
                 text = f"{node.function}({listed})", ATOM
             case Op() if alg.compares_indices(node) and isinstance(node.args[1], Const):

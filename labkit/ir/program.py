@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from labkit.ir import effects
 from labkit.ir.expr import Expr
 from labkit.ir.printer import show
+from labkit.ir.reducers import MOST_PASSES
 from labkit.ir.stmt import Requirement, Role, Route
 from labkit.ir.target import Language
 
@@ -62,7 +63,6 @@ SCALARS = "#scalars"
 STATUS = effects.STATUS.buffer.name
 # A report is a flag, a bad index and its axis's length. For another fault it is a flag, a number and one of these.
 TOO_LARGE, RAISES, LOOPS_CUT, NO_ELEMENTS = -1, -2, -3, -4
-MOST_PASSES = 999_999_999  # the length of an axis that data ends, where no array limits it
 
 
 def status_message(at: int, extent: int) -> str:

@@ -10,10 +10,10 @@ from functools import cache
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX
 from labkit.ir.expr import TRUE, Expr, Name, Op, Reduce, Reducer, Var, find, identity, is_op, walk
-from labkit.ir.program import MOST_PASSES
 from labkit.ir.symbol import Symbol
 
 PLAIN = ("add", "maximum", "minimum")
+MOST_PASSES = 999_999_999  # the length of an axis that data ends, where no array limits it
 
 
 def operands(dtype: str) -> tuple[Name, Name]:

@@ -106,6 +106,7 @@ class _Builder:
         loops = Loops.over(stage.definition.axes)
         if self.target and loops:
             items = min(GROUP_ITEMS, self.target.max_items) if self.target.gpu else _CPU_RUN
+            items = int(min(items, alg.product(to.buffer.shape).hi))
             loops = (
                 loops.fuse(loops.names, "flat").split("flat", items, "group", "item").bind("group", "group.x")
             )

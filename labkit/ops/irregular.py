@@ -19,7 +19,7 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value, common_type, convert, node_of, value_of
 from labkit.ir import algebra as alg
 from labkit.ir import reducers
-from labkit.ir.dtypes import INDEX, dtype_info, is_complex
+from labkit.ir.dtypes import INDEX, dtype_info, is_complex, is_float
 from labkit.ir.expr import FALSE, ONE, ZERO, Expr, Op, Var, const
 from labkit.ir.reducers import Scatter
 from labkit.ir.stmt import Requirement
@@ -119,18 +119,12 @@ def _scattered(
     )
 
 
-def _as_type(
-    formula: Formula,
-    dtype: Any,
-    name: str | None,
-    numpy: Callable[..., Any] | None,
-    fits: Sequence[Requirement],
-) -> Tensor:
+def _as_type(formula: Formula, dtype: Any, name: str | None, fits: Sequence[Requirement]) -> Tensor:
     """Atomics take 32 or 64 bits. For a result of another type, they go to a stage "<name>_totals"."""
     formula = replace(formula, requirements=[*formula.requirements, *fits])
     totals = tensors.stage(replace(formula, op=f"{formula.op}_totals"), name and f"{name}_totals")
     if totals.dtype == dtype:
-        return tensors.stage(replace(formula, numpy=numpy), name)
+        return tensors.stage(formula, name)
     return tensors.stage(Formula(formula.op, formula.shape, lambda *at: totals._at(at).astype(dtype)), name)
 
 
@@ -149,7 +143,8 @@ def _scatter(how: str, base: Tensor, indices: Tensor, values: Any, name: str | N
     def value(*at: Value) -> Expr:
         term = values._at(stretched(given, at)) if isinstance(values, Tensor) else value_of(values)
         common = common_type(Value(const(0, base._dtype)), term)[0]
-        if dtype_info(common).eps and not dtype_info(wide).eps or base.dtype == bool != term.dtype:
+        wraps = how == "add" and base.dtype != bool and not is_float(common)  # alike in any order
+        if common != base._dtype and not is_float(wide) and not wraps:
             raise LabkitError(
                 f"{op} cannot put {term.dtype} values into {base.dtype}. Convert one with .astype."
             )
@@ -163,7 +158,8 @@ def _scatter(how: str, base: Tensor, indices: Tensor, values: Any, name: str | N
         op, how, base.shape, indices, lambda *at: convert(base._at(at), wide), value,
         lambda index, length: Op("checked", (node_of(index), length), INDEX),
     )  # fmt: skip
-    return _as_type(formula, base.dtype, name, with_numpy if isinstance(values, Tensor) else None, fits)
+    timed = replace(formula, numpy=with_numpy) if isinstance(values, Tensor) else formula
+    return _as_type(timed, base.dtype, name, fits)
 
 
 @checked
@@ -189,12 +185,11 @@ def bincount(x: Tensor, length: Extent, *, name: Name | None = None) -> Tensor:
     """numpy's `bincount`, of all the elements, in `length` bins. A value outside them raises an error."""
     _of_integers(x, "bincount")
     count = alg.product(x._extents)
-    dtype = "int64" if count.lo >= 2**32 else "uint32"
-    fits = (
-        require(alg.less(count, 2**32), "bincount has 2**32 values or more. Declare a fixed shape.")
-        if dtype != "int64"
-        else []
+    dtype, refusal = (
+        "int64" if count.lo >= 2**32 else "uint32",
+        "bincount has 2**32 values or more. Declare a fixed shape.",
     )
+    fits = require(alg.less(count, 2**32), refusal) if dtype == "uint32" else []
 
     def place(index: Value, bins: Expr) -> Expr:
         fits = Op("checked_run", (node_of(index), ONE, FALSE, bins), INDEX)
@@ -203,4 +198,5 @@ def bincount(x: Tensor, length: Extent, *, name: Name | None = None) -> Tensor:
     formula = _scattered(
         "bincount", "add", [length], x, lambda i: const(0, dtype), lambda *at: const(1, dtype), place
     )
-    return _as_type(formula, np.int64, name, None, fits)
+    timed = replace(formula, numpy=lambda array: np.bincount(array(x).ravel(), minlength=array(length)))
+    return _as_type(timed, np.int64, name, fits)

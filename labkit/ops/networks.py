@@ -49,8 +49,8 @@ def conv2d(
     dilation: Window = 1,
     layout: LayoutName = "NCHW",
     *,
-    groups: Positive = 1,
     name: Name | None = None,
+    groups: Positive = 1,
 ) -> Tensor:
     """ONNX's `Conv`, without bias. Weights are (out, in // groups, height, width) in either layout."""
     way = Layout(layout)

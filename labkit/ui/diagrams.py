@@ -232,6 +232,8 @@ def _request(access: Access) -> str:
     local = access.scope == "local"
     cost = counted(access.transactions, "cycle" if local else "sector")
     cost += f", where {access.ideal} would do" if access.waste > 1 else ", with no conflict" * local
+    if access.kind == "update" and access.meetings > 1:
+        cost = f"{access.meetings} atomics on one element take turns"
     places = len(set(access.addresses))
     shared = f"at {places} addresses " * (places < len(access.addresses))
     apart = f"{shared}{access.gap:,} B apart" if access.gap else "at one address"

@@ -160,14 +160,17 @@ def study_figure(
 
 def bars(results: dict[str, Measurement]) -> Figure:
     figure, (ax,) = _figure(0.8 + 0.34 * len(results), width=7)
-    computes = all(m.flops for m in results.values() if m.ok)
+    timed = [m for m in results.values() if m.ok]
+    # Ways to do one job may count their operations differently, and still move the same bytes.
+    one_job = len({m.nbytes for m in timed}) == 1 < len({m.flops for m in timed})
+    computes = all(m.flops for m in timed) and not one_job
     rates = [(m.gflops if computes else m.gbps) or 0 for m in results.values()]
     colours = [_colour(m) for m in results.values()]
     drawn = ax.barh(list(map(_text, results))[::-1], rates[::-1], color=colours[::-1])
     notes = []
     for rate, m in zip(rates, results.values(), strict=True):
         problem = "cannot run here" if m.status == "refused" else m.status
-        notes.append(f"{rate:,.{0 if rate >= 100 else 1}f}{_doubt(m)}" if m.ok else problem)
+        notes.append(f"{rate:{',.0f' if rate >= 100 else '.3g'}}{_doubt(m)}" if m.ok else problem)
     ax.bar_label(drawn, notes[::-1], padding=3, color=INK, fontsize=8)
     ax.margins(x=0.1)
     _label(ax, x="GFLOP/s" if computes else "GB/s")

@@ -130,6 +130,23 @@ def test_the_check_makes_row_pointers_and_catches_a_short_row():
     assert short.measure({"pointers": POINTERS}, repeats=1).status == "wrong"
 
 
+@pytest.mark.parametrize("kind", ["lengths", "a scalar", "starts and lengths", "rows of rows"])
+def test_the_checks_own_inputs_keep_each_run_in_its_array(kind):
+    p, q, x = lk.tensor("p", 21, "int32"), lk.tensor("q", 200, "int32"), lk.tensor("x", 200)
+
+    def rows_of_rows(i):
+        j = q[p[i] + (k := lk.axis("k", p[i + 1] - p[i]))]
+        return lk.sum(x[p[j] + (r := lk.axis("r", p[j + 1] - p[j]))], k, r)
+
+    element = {
+        "lengths": lambda i: lk.sum(x[(p.cumsum() - p)[i] + (k := lk.axis("k", p[i]))], k),
+        "a scalar": lambda i: lk.max(x[k := lk.axis("k", lk.scalar("n", "int32"))] * i, k),
+        "starts and lengths": lambda i: lk.argmin(x[q[i] + (k := lk.axis("k", p[i]))], k),
+        "rows of rows": rows_of_rows,
+    }[kind]
+    assert lk.build(lk.compute("y", 20, element)).measure(repeats=1).status == "ok"
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

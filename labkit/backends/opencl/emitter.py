@@ -10,7 +10,7 @@ import numpy as np
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.lines import INDENT, WIDTH
 from labkit.backends.names import Symbols
-from labkit.backends.opencl import floats
+from labkit.backends.opencl import floats, sharing
 from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS, INLINE_ON_POCL
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
@@ -42,7 +42,7 @@ def _choice(*parts: Text) -> Text:
 
 
 class OpenCLEmitter(Emitter):
-    helpers = HELPERS | floats.FLOAT_HELPERS
+    helpers = HELPERS | floats.FLOAT_HELPERS | sharing.HELPERS
 
     def __init__(self, module: st.Module, target: Target) -> None:
         super().__init__(module, target)
@@ -233,62 +233,11 @@ class OpenCLEmitter(Emitter):
                     self.helper("checked_run", index=self.index, no_elements=NO_ELEMENTS), *args, status
                 )
             case "shuffle_xor":
-                return self.shuffle(node.dtype, *args)
+                return sharing.shuffle(self, self.extensions, node.dtype, *args)
         return None
 
-    def shuffle(self, dtype: str, value: Text, flip: Text) -> Text:
-        kind, size = self.type(dtype), itemsize(dtype)
-        if not self.target.ptx:
-            self.extensions["cl_khr_subgroups"] = ""
-            return call("sub_group_shuffle_xor", call("(int)", value) if dtype == "bool" else value, flip)
-        self.helper("shuffle_bits")
-        if size == 8:
-            return call(self.helper("shuffle_words", dtype, prefix="shuffle_xor"), value, flip)
-        if dtype == "float32":
-            return call("as_float", call("shuffle_xor", call("as_uint", value), flip))
-        return f"({kind}){call('shuffle_xor', value, flip)[0]}", UNARY
-
     def atomic(self, stmt: st.Atomic, indices: list[Text], value: Text) -> str:
-        dtype, scope, op = stmt.to.dtype, stmt.to.buffer.scope, stmt.op[:3]
-        wide, prefix = itemsize(dtype) == 8, f"atomic_{op}_{scope}"
-        family = "atom" if wide else "atomic"
-        if wide:
-            self.extensions[
-                f"cl_khr_int64_{'base' if op == 'add' or is_float(dtype) else 'extended'}_atomics"
-            ] = ""
-        if not is_float(dtype):
-            name = f"{family}_{op}"
-        elif op == "add" and self.target.ptx >= 60:
-            space, address = (
-                ("shared", '"r"((uint)(size_t)at)') if scope == "local" else (scope, '"l"((ulong)at)')
-            )
-            size, letter = (64, "d") if wide else (32, "f")
-            name = self.helper(
-                "float_atomic",
-                dtype,
-                prefix=prefix,
-                scope=scope,
-                space=space,
-                address=address,
-                size=size,
-                letter=letter,
-            )
-        else:
-            old = f"as_{self.type(dtype)}(before)"
-            combined = f"{old} + x" if op == "add" else f"{self.helper(stmt.op, dtype)}({old}, x)"
-            self.prelude |= {
-                "compare_and_swap": self.prelude.pop("compare_and_swap", {})
-            }  # after what it calls
-            name = self.helper(
-                "compare_and_swap",
-                dtype,
-                prefix=prefix,
-                scope=scope,
-                bits="ulong" if wide else "uint",
-                swap=f"{family}_cmpxchg",
-                combined=combined,
-            )
-        return call(name, self.address(stmt.to, indices), value)[0]
+        return call(sharing.atomic(self, self.extensions, stmt), self.address(stmt.to, indices), value)[0]
 
     def call_function(self, node: Call, args: list[Text]) -> Text:
         if any(function.takes_object for function in self.module.functions if function.name == node.function):

@@ -72,34 +72,6 @@ $index $name(long start, long count, bool needs_one, long length, __global int *
     status[2] = count <= 0 ? $no_elements : length;
     return 0;
 }""",
-    "compare_and_swap": """
-// An atomic on floats: it tries again whenever another work-item has changed the element meanwhile.
-$type $name(volatile __$scope $type *at, $type x) {
-    $bits seen = 0, before;
-    do {
-        before = seen;
-        seen = $swap((volatile __$scope $bits *)at, before, as_$bits($combined));
-    } while (seen != before);
-    return as_$type(before);
-}""",
-    "float_atomic": """
-// NVIDIA adds floats atomically with one instruction.
-inline $type $name(__$scope $type *at, $type x) {
-    $type old;
-    __asm__ volatile("atom.$space.add.f$size %0, [%1], %2;" : "=$letter"(old) : $address, "$letter"(x) : "memory");
-    return old;
-}""",
-    "shuffle_bits": """
-// What another work-item of this warp holds: the one whose number differs from ours in the bits of `flip`.
-inline uint shuffle_xor(uint x, int flip) {
-    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(flip));
-    return x;
-}""",
-    "shuffle_words": """
-// A shuffle moves 32 bits, so this takes two.
-$type $name($type x, int flip) {
-    return as_$type((uint2)(shuffle_xor(as_uint2(x).x, flip), shuffle_xor(as_uint2(x).y, flip)));
-}""",
     "report_fault": """
 // Tells the host that the run has failed, and at which line of Python.
 void $name(__global int *status, int line, int code) { status[0] = 1; status[1] = line; status[2] = code; }""",

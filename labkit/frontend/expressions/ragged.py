@@ -17,8 +17,7 @@ from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.dtypes import INDEX, is_integer
 from labkit.ir.expr import ZERO, Expr, Op, Reduce, Reducer, Var, const, find, is_op, walk
-from labkit.ir.program import MOST_PASSES
-from labkit.ir.reducers import Scan
+from labkit.ir.reducers import MOST_PASSES, Scan
 from labkit.ir.symbol import Symbol
 
 NEED_A_TERM = ("maximum", "minimum", "argmax", "argmin")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,7 @@ from labkit.analysis.accesses import Access, summary
 from labkit.analysis.traffic import executed
 from labkit.backends.opencl.target import NAMED
 from labkit.compiler import Compiled
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, counted
 from labkit.ir.target import Target
 from labkit.measuring.ceilings import ceilings
 from labkit.problems.advising import advise
@@ -29,9 +30,9 @@ _MOST_POINTS, _MOST_DIAGRAMS = 50, 6
 
 
 def _sizes(subject: Subject, inputs: CheckOptions) -> Mapping[str, Any] | None:
-    """The run-time sizes and scalars that the kernel is timed with."""
+    """The arguments that the kernel is timed with, if its sizes or its indices may depend on them."""
     program = subject.problem.program(subject.setting, subject.target)
-    if not program.scalars:
+    if not (program.scalars or inputs.inputs or any(array.role == "status" for array in program.arrays)):
         return None
     return subject.problem.case(subject.setting, subject.target, inputs).values
 
@@ -74,19 +75,24 @@ def _cost(a: Access, gpu: bool) -> str:
         return "" if a.stride is None else f"{a.stride:,} B"
     if not a.addresses:
         return "depends on data"
+    if a.kind == "update" and a.meetings > 1:
+        return f"{a.meetings} take turns at one element"
     if a.scope == "local":
         return f"{a.waste:.0f}-way conflict" if a.waste > 1 else "no conflict"
     if a.scope == "constant":
         return f"{a.transactions} addresses, one at a time" if a.waste > 1 else "broadcast"
-    return "cached in 2-d" if a.scope == "texture" else f"{a.transactions} sectors, ideal {a.ideal}"
+    return (
+        "cached in 2-d" if a.scope == "texture" else f"{counted(a.transactions, 'sector')}, ideal {a.ideal}"
+    )
 
 
 def _memory(now: Snapshot) -> Html:
     compiled = _compiled(now)
     accesses, gpu = summary(compiled, _sizes(now.subject, now.inputs)), compiled.target.gpu
+    alike = Counter((a.kind, a.name) for a in accesses)
     rows = [
         (
-            f"{a.kind} {a.name}",
+            f"{a.kind} {a.name}" + f" in {a.kernel}" * (alike[a.kind, a.name] > 1),
             "depends on data" if a.open_ended else f"{'' if a.exact else '≈ '}{a.count:,}",
             f"{a.width} B",
             _cost(a, gpu),
@@ -108,7 +114,8 @@ def _tiles(now: Snapshot) -> Html:
     names = tiles.kernels(compiled)
     if not names:
         return note("There is no kernel to run.")
-    kernel = chosen_number(now, "kernel", len(names))
+    main = next((n for n, name in enumerate(names) if not name.startswith("start_")), 0)
+    kernel = chosen_number(now, "kernel", len(names)) if "kernel" in now.choices else main
     counts = list(zip(_GROUP_CHOICES, tiles.group_counts(compiled, kernel, sizes), strict=False))
     group = [chosen_number(now, name, count) for name, (_, count) in counts]
     found = tiles.footprints(compiled, kernel, group, sizes)
