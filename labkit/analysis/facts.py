@@ -40,7 +40,9 @@ class KernelFacts:
         self.crowds = Crowds(self._sites, self.target.warp)
 
     def passes(self, loops: Iterable[st.For]) -> int:
-        return math.prod(self._sites.indices.extent(loop.var.extent) for loop in loops)
+        """A loop that data ends counts once, as it does for accesses."""
+        known = (loop for loop in loops if not (loop.stop and loop.stop.reads))
+        return math.prod(self._sites.indices.extent(loop.var.extent) for loop in known)
 
     @cached_property
     def updates(self) -> list[tuple[st.Store, list[st.For]]]:

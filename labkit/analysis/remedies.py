@@ -243,7 +243,13 @@ class _Remedies:
         if not self.unbound:
             return s.cache_write(self.stage.name, scope, at=self.groups[-1])
         s, flat = self.fused(s, list(self.loops))
-        s, group, own = self.split(s, flat, _VALUES_A_COPY)
+        count = math.prod(loop.var.extent.hi for loop in self.loops.values())
+        share = (
+            min(count / (4 * self.target.compute_units), _VALUES_A_COPY)
+            if self.target.gpu
+            else _VALUES_A_COPY
+        )
+        s, group, own = self.split(s, flat, 1 << int(max(share, 4 * _GROUP_ITEMS)).bit_length() - 1)
         s, _, item = self.split(s, own, _GROUP_ITEMS) if self.target.gpu else (s, "", "")
         return self.across_groups(s, [group], [item] if item else []).cache_write(
             self.stage.name, scope, at=group
