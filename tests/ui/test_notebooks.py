@@ -26,7 +26,10 @@ opened = []
 Panel.__init__ = lambda self, *a, open=Panel.__init__, **k: open(self, *a, **k) or opened.append(self)
 import labkit as lk
 compared = {}
-lk.compare = lambda named, compare=lk.compare: compared.update(named) or compare(named)
+def compare(named, inputs=None, compare=lk.compare):
+    compared.update({label: (each, inputs) for label, each in named.items()})
+    return compare(named, inputs=inputs)
+lk.compare = compare
 """
 # Waits for every panel, and fails on a verdict, a view or a bar that the notebook did not mean to show.
 AUDIT = """
@@ -43,9 +46,9 @@ def audit(panel):
 
 for each in opened:
     audit(each)
-for label, each in compared.items():
+for label, (each, inputs) in compared.items():
     if "tensor cores" not in label or any("NVIDIA" in str(device) for device in lk.devices()):
-        assert lk.build(each).measure(repeats=1).status == "ok", label
+        assert lk.build(each).measure(inputs, repeats=1).status == "ok", label
 """
 WAIT_AFTER_EACH_CELL = """
 get_ipython().events.register("post_run_cell", lambda _: [panel.wait(120) for panel in opened])
@@ -137,7 +140,13 @@ def test_the_first_lesson_has_a_picture_of_groups_items_and_lanes():
     assert all(word in words for word in ("work-groups", "work-items", "lanes", "prefers-color-scheme: dark"))
 
 
-def test_the_index_links_every_notebook_in_order():
-    index = NOTEBOOKS[0].read_text()
-    places = [index.index(f"({path.name})") for path in NOTEBOOKS[1:]]
-    assert len(places) > 1 and places == sorted(places)
+def test_the_index_lists_each_lesson_once_and_next_follows_its_path():
+    links = r"\[[^]]+\]\(\d\d-[\w-]+\.ipynb\)"
+    sections = re.split(r"(?m)^#+ ", "\n".join(sources(NOTEBOOKS[0], "markdown")))
+    paths = [re.findall(rf"(?m)^\| \d+ \| ({links})", section) for section in sections]
+    following = {link: path[n + 1 : n + 2] for path in paths for n, link in enumerate(path)}
+    assert sum(map(len, paths)) == len(NOTEBOOKS) - 1
+    for path in NOTEBOOKS[1:]:
+        first, *_, last = sources(path, "markdown")
+        title = first.partition("\n")[0].removeprefix("# ")
+        assert re.findall(rf"Next: ({links})", last) == following[f"[{title}]({path.name})"], path.name
