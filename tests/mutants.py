@@ -37,7 +37,19 @@ def operators():
     ops, t = lk.ops, lk.tensor
     nhwc, nchw, table = t("x", (2, 12, 18, 8)), t("x", (2, 5, 19, 23)), t("x", (67, 130))
     margins = ((1, 1), (2, 4))
+    at, values = t("at", 7001, "int32"), t("values", 7001)
     made = {
+        "argmax": [ops.argmax(table, 1)],
+        "argmin": [ops.argmin(table, 0)],
+        "bincount": [ops.bincount(at, 37)],
+        "cumsum": [ops.cumsum(table, 0), ops.cumsum(t("x", 300_001, "int32"))],
+        "layer_norm": [ops.layer_norm(table, t("gain", 130), t("bias", 130))],
+        "max_pool": [ops.max_pool(nchw, 3, 2)],
+        "scan": [ops.scan(lk.maximum, table, init=-float("inf"))],
+        **{
+            f"scatter_{op}": [getattr(ops, f"scatter_{op}")(t("x", 901), at, values)]
+            for op in ("add", "max", "min")
+        },
         "batch_to_space": [ops.batch_to_space(t("x", (8, 7, 9, 6), "int16"), 2, margins)],
         "blur": [ops.blur(table, 2)],
         "col2im": [ops.col2im(t("x", (2, 63, 10)), (7, 9))],

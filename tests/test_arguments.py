@@ -194,7 +194,7 @@ def public_callables():
     found = {name: (getattr(lk, name), None) for name in lk.__all__}
     found |= {f"ops.{name}": (getattr(ops, name), None) for name in ops.__all__}
     for owner in OWNERS:
-        for name, member in vars(owner).items():
+        for name, member in inspect.getmembers_static(owner) if owner is Exercise else vars(owner).items():
             if not name.startswith("_") or name in ("__call__", "__getitem__"):
                 found[f"{owner.__name__}.{name}"] = member, owner
     return {

@@ -142,6 +142,10 @@ class Emitter(ABC):
     def operands(self, node: Op, args: list[Text]) -> list[Text]:
         return args
 
+    def extreme(self, op: str, dtype: str, lanes: int = 1) -> str:
+        """The function for the maximum or the minimum of floats."""
+        return self.helper(op, dtype, lanes)
+
     def discard(self, value: Expr) -> str:
         return self.expr(value)[0]
 
@@ -178,7 +182,7 @@ class Emitter(ABC):
                 case Call():
                     done[node] = self.call_function(node, args)
                 case Op(op="maximum" | "minimum") if is_float(node.dtype):
-                    done[node] = call(self.helper(node.op, node.dtype, node.lanes), *args)
+                    done[node] = call(self.extreme(node.op, node.dtype, node.lanes), *args)
                 case Op():
                     self.operations.add(node.op)
                     args = self.operands(node, args)

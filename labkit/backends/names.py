@@ -55,7 +55,7 @@ _RESERVED_FAMILIES = re.compile(
     r"|global|num|u?char|u?short|u?int|u?long|float|double|work|2d|storage|order|scope)|v(load|store)(a?_half)?\d*$"
     r"|atom(ic)?_(add|min|max|cmpxchg)|atomic[A-Z]|subgroup[A-Z]|storageBarrier$|shuffle_xor"
     r"|image\dd\w*_t$|sampler_t$|load_matrices|unaligned_|copy_async_|barrier_(init|arrive|wait)$"
-    r"|((from|to)_half|m(ax|in)imum|wrapping_[a-z]+|add_product|checked_(index|run)|power_of|at_run_time|less|exact_fmod)"
+    r"|((from|to)_half|m(ax|in)imum|wrapping_[a-z]+|add_product|checked_(index|run)|is_nan|power_of|at_run_time|less|exact_fmod)"
     r"(_(int|long|double|[iuf](32|64)))?x?\d*$"
     r"|((from|to|round)_bfloat|bfloat_pair|rational_erf|(erf|log1p|expm1)_of)(_float)?\d*$|inverseSqrt$"
 )

@@ -66,6 +66,8 @@ TOO_LARGE, RAISES, LOOPS_CUT, NO_ELEMENTS = -1, -2, -3, -4
 
 
 def status_message(at: int, extent: int) -> str:
+    index = "an index of 32 bits or more" if abs(int(at)) >= 2**31 - 1 else f"the index {at}"
+    from_the_end = " A bin, or the start of a run, does not count from the end." if -extent <= at < 0 else ""
     return {
         TOO_LARGE: f"line {at}: a Python int grew past the integers of the device, which have at most 64 bits. "
         "Take a remainder sooner, or compute in np.uint64 or in floats.",
@@ -78,8 +80,8 @@ def status_message(at: int, extent: int) -> str:
         MOST_PASSES: "the data gives an axis 10**9 passes or more. Correct the data, or clamp it with minimum.",
     }.get(
         extent,
-        f"the index {at} is out of range for an axis of {extent} elements. Nothing was touched out of bounds. "
-        "Correct the indices, or clamp them with minimum and maximum.",
+        f"{index} is out of range for an axis of {extent} elements.{from_the_end} Nothing was touched out of "
+        "bounds. Correct the indices, or clamp them with minimum and maximum.",
     )
 
 

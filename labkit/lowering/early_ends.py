@@ -92,7 +92,8 @@ def guarded_nest(
             )
             if stop := _stop(loop, test, set() if alone else others):
                 stops[loop] = alg.minimum(stop, stops.get(loop, stop))
-                copies[loop] = _IN_FLIGHT if alone and context.target and context.target.gpu else 1
+                ahead = alone and context.target and context.target.gpu and loop.var.hi >= 4 * _IN_FLIGHT
+                copies[loop] = _IN_FLIGHT if ahead else 1
                 guards = alg.all_of(part for part in alg.conjuncts(guards) if not (alone and part is test))
         others.add(loop.var.name)
     body = when(guards, body)

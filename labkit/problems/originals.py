@@ -21,7 +21,9 @@ def host_copy(value: Any) -> Any:
     if not on_device and not isinstance(value, np.ndarray):
         return value
     native = value.dtype.newbyteorder("=")
-    return np.array(as_stored(value.get() if on_device else value, native.str if native.names else native)).view(native)
+    return np.array(
+        as_stored(value.get() if on_device else value, native.str if native.names else native)
+    ).view(native)
 
 
 def _holds(array: Any, contents: Any) -> bool:

@@ -24,7 +24,7 @@ from labkit.scheduling.knobs import Knob, knob
 from labkit.scheduling.plan import Stage, main_axes, main_reductions
 
 PARTS_HELP = "Pieces that each reduction is cut into. They run side by side, and a second kernel joins them."
-_SHUFFLE_HELP = "Whether the work-items of a sub-group swap results directly, or all meet in local memory"
+_SHUFFLE_HELP = "Combine results by shuffles. If not, all the work-items meet in local memory."
 SHORT = (
     16  # a shorter reduction is not worth sharing among work-items, nor one of twice this among a CPU's lanes
 )

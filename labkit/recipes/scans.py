@@ -14,7 +14,7 @@ from labkit.scheduling.plan import scan_in
 _PART_HELP = (
     "Elements that one group scans. Two earlier kernels find where each part starts. 0 keeps it whole."
 )
-_RUNS_HELP = "Vectors that each work-item scans on its own, before the group combines their totals"
+_RUNS_HELP = "Vectors that each work-item scans. The group then combines their totals."
 _RUN = 8  # rows that a work-item has on their way at once
 _CPU_COLUMNS = 1024  # side by side, so that a core reads whole pages
 

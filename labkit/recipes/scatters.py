@@ -12,7 +12,7 @@ from labkit.recipes.reduction import TYPICAL_ELEMENTS
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 
-_COPY_HELP = "Whether each group scatters into a copy of its own, and merges that into the result at its end"
+_COPY_HELP = "Give each group a copy of the result. It merges that into the result at its end."
 _SHARE_HELP = "Values that each group takes. 0 gives all to one work-item, which needs no atomics."
 _WORTH_A_COPY = 8  # values for each of its elements
 

@@ -20,7 +20,7 @@ from labkit.recipes.base import (
 from labkit.schedules import Schedule
 from labkit.scheduling.plan import main_reductions
 
-_LONG_HELP = "A row with more terms than this is taken by its whole group. 0 treats all rows alike."
+_LONG_HELP = "Terms that make a row long. The whole group takes such a row. 0 treats all rows alike."
 _ROWS_HELP = "Rows that each work-group takes"
 _TYPICAL_ROW = 32  # where only a call tells
 _GROUP = 512  # work-items; the longest row has only these

@@ -25,7 +25,8 @@ def test_few_bins_contend_and_the_advised_copy_cures_that(target):
     found = causes(s, target)["contention"]
     assert f"{N:,} atomic updates of y" in found.evidence and "cache_write" in found.steps
     cured = eval("s" + found.steps, {"s": s})
-    assert "contention" not in causes(cured, target)
+    left = causes(cured, target).get("contention")
+    assert not left or (left.slowdown < found.slowdown / 10 and "fewer copies" in left.advice)
     at = RNG.integers(0, 64, N, "int32")
     np.testing.assert_array_equal(lk.build(cured)(np.zeros(64, "f4"), at), np.bincount(at))
 

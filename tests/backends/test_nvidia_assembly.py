@@ -23,7 +23,7 @@ def assemble(program, ptxas, tmp_path):
     def run(source):
         (tmp_path / "k.cl").write_text(source)
         for command in (
-            [clang, *CLANG.split(), "-Werror", "-O2", "-S", "k.cl", "-o", "k.ptx"],
+            [clang, *CLANG.split(), "-Werror", "-Wno-ignored-pragmas", "-O2", "-S", "k.cl", "-o", "k.ptx"],
             [ptxas, "--gpu-name=sm_80", "--compile-only", "k.ptx"],
         ):
             done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

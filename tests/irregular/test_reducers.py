@@ -65,7 +65,7 @@ def test_mean_and_variance_come_from_one_pass(steps, device):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
 @pytest.mark.parametrize("op", ["argmax", "argmin"])
-def test_the_first_nan_wins_and_so_does_the_first_infinity(op, dtype):
+def test_the_first_nan_wins_and_so_does_the_first_infinity(op, dtype, device):
     x = data((6, 700), dtype)
     x[0, [650, 3, 40]], x[1, 699], x[2], x[3], x[4, [9, 8]] = (
         np.nan,
@@ -75,7 +75,7 @@ def test_the_first_nan_wins_and_so_does_the_first_infinity(op, dtype):
         (np.inf, -np.inf),
     )
     x[5], x[5, 7] = 0.0, -0.0
-    found = lk.build(getattr(lk.tensor("x", x.shape, dtype), op)(1))(x)
+    found = lk.build(getattr(lk.tensor("x", x.shape, dtype), op)(1), device)(x)
     np.testing.assert_array_equal(found, getattr(x, op)(1), strict=True)
 
 

@@ -75,10 +75,10 @@ def test_a_segmented_scan_starts_again_at_each_flag(device):
     np.testing.assert_array_equal(kernel(flags, x), expected)
 
 
-def test_a_running_maximum_keeps_nan():
+def test_a_running_maximum_keeps_nan(device):
     x = data(500)
     x[400] = np.nan
-    found = lk.build(ops.scan(lk.maximum, lk.tensor("x", 500), init=-np.inf))(x)
+    found = lk.build(ops.scan(lk.maximum, lk.tensor("x", 500), init=-np.inf), device)(x)
     np.testing.assert_array_equal(found, np.maximum.accumulate(x))
 
 

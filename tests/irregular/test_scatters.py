@@ -49,12 +49,12 @@ def test_any_real_type_and_numpys_broadcasting(op, dtype, shapes, device):
     np.testing.assert_array_equal(lk.build(y, device)(base, at, values), expected, strict=True)
 
 
-def test_a_maximum_by_atomics_keeps_nan():
+def test_a_maximum_by_atomics_keeps_nan(device):
     base, values = data(19), data(3000)
     values[5] = np.nan
     with np.errstate(invalid="ignore"):
         y, expected = scatter("max", base, AT, values)
-    np.testing.assert_array_equal(lk.build(spread(lk.schedule(y)))(base, AT, values), expected)
+    np.testing.assert_array_equal(lk.build(spread(lk.schedule(y)), device)(base, AT, values), expected)
 
 
 def test_there_are_atomics_only_where_work_items_can_meet():
@@ -91,13 +91,13 @@ def test_an_index_out_of_range_raises_and_writes_nothing_outside(bad, device):
     at, memory = AT.astype("int64"), np.zeros(57, "f4")
     at[1234] = bad
     y = ops.scatter_add(lk.tensor("base", 19), lk.tensor("at", 3000, "int64"), 1, name="y")
-    with pytest.raises(lk.LabkitError, match="out of range for an axis of 19"):
+    with pytest.raises(lk.LabkitError, match=f"({bad}|32 bits or more) is out of range for an axis of 19"):
         lk.build(spread(lk.schedule(y)), device)(data(19), at, y=memory[19:38])
     assert not memory[:19].any() and not memory[38:].any()
 
 
 def test_a_negative_value_has_no_bin(device):
-    with pytest.raises(lk.LabkitError, match="index -1 is out of range"):
+    with pytest.raises(lk.LabkitError, match="index -1 is out of range.* not count from the end"):
         lk.build(ops.bincount(lk.tensor("x", 3, "int8"), 5), device)(np.array([0, -1, 4], "int8"))
 
 

@@ -58,7 +58,7 @@ $index $name(long at, long extent, __global int *status) {
     if (at >= -extent && at < extent)
         return at < 0 ? at + extent : at;
     status[0] = 1;
-    status[1] = at;
+    status[1] = convert_int_sat(at);
     status[2] = extent;
     return 0;
 }""",
@@ -68,7 +68,7 @@ $index $name(long start, long count, bool needs_one, long length, __global int *
     if (count <= 0 ? !needs_one : start >= 0 && count <= length - start)
         return count > 0 ? count : 0;
     status[0] = 1;
-    status[1] = start < 0 ? start : start + count - 1;
+    status[1] = convert_int_sat(start < 0 ? start : add_sat(start, count - 1));
     status[2] = count <= 0 ? $no_elements : length;
     return 0;
 }""",

@@ -56,12 +56,13 @@ def atomic(emitter: Emitter, extensions: dict[str, str], stmt: Atomic) -> str:
     dtype, scope, op = stmt.to.dtype, stmt.to.buffer.scope, stmt.op[:3]
     wide = itemsize(dtype) == 8
     family, fields = "atom" if wide else "atomic", {"prefix": f"atomic_{op}_{scope}", "scope": scope}
-    if wide:
+    native = is_float(dtype) and op == "add" and emitter.target.ptx >= 60
+    if wide and not native:
         level = "base" if op == "add" or is_float(dtype) else "extended"
         extensions[f"cl_khr_int64_{level}_atomics"] = ""
     if not is_float(dtype):
         return f"{family}_{op}"
-    if op == "add" and emitter.target.ptx >= 60:
+    if native:
         fields |= {"size": "64", "letter": "d"} if wide else {"size": "32", "letter": "f"}
         fields["space"] = "shared" if scope == "local" else scope
         fields["address"] = '"r"((uint)(size_t)at)' if scope == "local" else '"l"((ulong)at)'

@@ -132,7 +132,7 @@ class WgslEmitter(Emitter):
             indices="".join(f"{index}: i32, " for index in own),
             place=element(array, [(index, ATOM) for index in own]),
             bits=_bits(at.dtype),
-            combined="old_ + x_" if op == "add" else f"{self.helper(stmt.op, at.dtype)}(old_, x_)",
+            combined="old_ + x_" if op == "add" else f"{self.extreme(stmt.op, at.dtype)}(old_, x_)",
         )
         return call(name, *indices, value)[0]
 
@@ -181,6 +181,17 @@ class WgslEmitter(Emitter):
     def intrinsic(self, stmt: st.Intrinsic) -> str:
         return call(self.reporting(stmt.name), *map(self.expr, stmt.values))[0]
 
+    def is_nan(self, dtype: str, lanes: int) -> str:
+        wide = itemsize(dtype) == 8
+        types = {"mask": "bool", "bits": "uint64" if wide else "uint32", "count": "uint32"}
+        fields = {field: self.type(kind, lanes) for field, kind in types.items()}
+        return self.helper(
+            "is_nan", dtype, lanes, infinity="0xffe0000000000000lu" if wide else "0xff000000u", **fields
+        )
+
+    def extreme(self, op: str, dtype: str, lanes: int = 1) -> str:
+        return self.helper(op, dtype, lanes, is_nan=self.is_nan(dtype, lanes))
+
     def less_in_64_bits(self, lanes: int, a: Text, b: Text) -> Text:
         mask, unsigned = self.type("bool", lanes), self.type("uint64", lanes)
         return call(self.helper("less", "int64", lanes, mask=mask, unsigned=unsigned), a, b)
@@ -196,6 +207,9 @@ class WgslEmitter(Emitter):
                 # wgpu extends by the sign of the result's type, where numpy goes by the source's.
                 widened = self.type("uint64" if is_signed(node.dtype) else "int64", node.lanes)
                 return call(kind, call(widened, *args))
+            case "equal" | "not_equal" if node.args[0] is node.args[1] and is_float(node.args[0].dtype):
+                test = call(self.is_nan(node.args[0].dtype, node.lanes), args[0])
+                return (f"!{test[0]}", UNARY) if node.op == "equal" else test
             case "less" if node.args[0].dtype == "int64":
                 return self.less_in_64_bits(node.lanes, *args)
             case "less_equal" if node.args[0].dtype == "int64":

@@ -5,10 +5,13 @@ from labkit.backends import polynomials as poly
 HELPERS = {
     "maximum": """
 // numpy's maximum: NaN if either is.
-fn $name(a: $type, b: $type) -> $type { return select(a, b, (a < b) | (b != b)); }""",
+fn $name(a: $type, b: $type) -> $type { return select(a, b, (a < b) | $is_nan(b)); }""",
     "minimum": """
 // numpy's minimum: NaN if either is.
-fn $name(a: $type, b: $type) -> $type { return select(a, b, (b < a) | (b != b)); }""",
+fn $name(a: $type, b: $type) -> $type { return select(a, b, (b < a) | $is_nan(b)); }""",
+    "is_nan": """
+// A compiler of WGSL may take x != x for false, so this looks at the bits.
+fn $name(x: $type) -> $mask { return (bitcast<$bits>(x) << $count(1u)) > $bits($infinity); }""",
     "from_half": """
 // float16 is held as its bits.
 fn $name(x: $bits) -> $type {
@@ -99,7 +102,7 @@ fn $name(at: $type, extent: i32) -> i32 {
     if (at == $type(near) && near >= -extent && near < extent) {
         return near + select(0, extent, near < 0);
     }
-    report_fault(near, extent);
+    report_fault(select(0x7fffffff, near, at == $type(near)), extent);
     return 0;
 }""",
     "checked_run": """
@@ -113,7 +116,7 @@ fn $name(start: $type, count: $type, needs_one: bool, length_: i32) -> i32 {
         return 0;
     }
     if (small && first >= 0 && terms <= length_ - first) { return terms; }
-    report_fault(select(first + terms - 1, first, first < 0), length_);
+    report_fault(select(0x7fffffff, select(first + terms - 1, first, first < 0), small), length_);
     return 0;
 }""",
     "compare_and_swap": """

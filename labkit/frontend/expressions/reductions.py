@@ -47,6 +47,8 @@ AxisNumbers = int | Sequence[int] | None
 def axis(name: Name, extent: Extent) -> Value:
     """A loop to reduce over, from 0 to `extent` - 1. Inside a stage, that may depend on its indices, or on data."""
     if isinstance(extent, Value) and extent.dtype.kind in "iu" and not is_size(simplified(extent)):
+        if name in node_of(extent).vars:
+            raise LabkitError(f"the extent of {name} uses another loop called {name!r}. Rename one.")
         return Value(Var(name, node_of(extent)))
     return Value(Var(name, extent_of(extent, f"the extent of {name}")))
 

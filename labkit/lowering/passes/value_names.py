@@ -4,9 +4,10 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, Sum, Var, is_op, walk
+from labkit.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Name, Op, Sum, Var, is_op, loads, walk
 from labkit.ir.operations import WRAPPING
 from labkit.ir.proofs import guards_reads
 from labkit.ir.stmt import Block, Let, Store
@@ -114,6 +115,13 @@ class _Namer:
         out += [st.Declare(variable), st.If(test, *sides)]
         return result
 
+    def tested_once(self, index: Expr, out: list[st.Stmt]) -> Expr:
+        if not index.checks:
+            return index
+        name = Name(Symbol("at", key=("value", next(self.count))), INDEX)
+        out.append(Let(name, self.name(index, {}, out)))
+        return name
+
     def statement(self, stmt: st.Stmt) -> Block:
         before: list[st.Stmt] = []
         if isinstance(stmt, st.If) and stmt.test.reads:
@@ -122,6 +130,10 @@ class _Namer:
         if isinstance(stmt, Store | st.Atomic) and self.has_unsafe_choice(stmt.to):
             indices = tuple(self.name(at, {}, before) for at in stmt.to.args)
             stmt = replace(stmt, to=Load(stmt.to.buffer, indices, stmt.to.lanes, stmt.to.moved_as))
+        if isinstance(stmt, Store) and stmt.to.checks and stmt.to in loads(stmt.value):  # as in `+=`
+            indices = tuple(self.tested_once(at, before) for at in stmt.to.args)
+            to = Load(stmt.to.buffer, indices, stmt.to.lanes, stmt.to.moved_as)
+            stmt = replace(stmt, to=to, value=alg.replace(stmt.value, {stmt.to: to}, simplify=False))
         if not isinstance(stmt, Store | st.Atomic | Let | st.Evaluate | st.Jump) or stmt.value is None:
             return (stmt,)
         if stmt.value.depth < 2:

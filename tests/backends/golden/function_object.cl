@@ -3,7 +3,7 @@ int checked_index(long at, long extent, __global int *status) {
     if (at >= -extent && at < extent)
         return at < 0 ? at + extent : at;
     status[0] = 1;
-    status[1] = at;
+    status[1] = convert_int_sat(at);
     status[2] = extent;
     return 0;
 }
