@@ -39,6 +39,7 @@ from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
 from labkit.problems.retargeting import carried_over
+from labkit.runtime.binding import bind
 from labkit.runtime.devices import pick, target_of
 from labkit.runtime.worker import TIMEOUT
 from labkit.schedules import Schedule
@@ -152,6 +153,8 @@ def explain(
     """Why a schedule is fast or slow on a target, from its IR and any `inputs`. `.findings` is ranked."""
     problem, setting, chosen = _without_device(x, target, knobs)
     values = problem.case(setting, chosen, CheckOptions.of(inputs, None, None)).values if inputs else None
+    if values:
+        bind(problem.program(setting, chosen), values, chosen)  # refuses what a call would
     return advise(problem, setting, chosen, chosen, values)
 
 

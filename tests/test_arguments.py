@@ -265,7 +265,11 @@ def scratch(tmp_path, monkeypatch):
 def test_every_public_callable_is_swept():
     assert sorted(PUBLIC) == sorted(VALID)
     names = [*lk.__all__, *(f"ops.{name}" for name in ops.__all__)]
-    assert {name for name in names if name not in PUBLIC} == {"LabkitError", "ScheduleError", "ops"}
+    assert {name for name in names if name not in (*PUBLIC, *IN_A_BODY)} == {
+        "LabkitError",
+        "ScheduleError",
+        "ops",
+    }
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")  # as np.full gives

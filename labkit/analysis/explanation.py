@@ -25,6 +25,7 @@ class Analysis:
         launches = enumerate(compiled.program.launches)
         kernels = [KernelFacts(compiled, n, sizes, (feedback or {}).get(x.kernel, {})) for n, x in launches]
         self.accesses = [access for facts in kernels for access in facts.accesses]
+        self.open_ended = any(facts.crowds.sites.open_ended for facts in kernels)
         found = [(facts, findings(facts)) for facts in kernels]
         self.cycles = sum(cycles(facts, own) for facts, own in found)
         total = sum(facts.least_cycles for facts in kernels)
@@ -65,4 +66,6 @@ class Explanation:
 
     def __repr__(self) -> str:
         ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
-        return "\n".join([f"On {self._analysis.compiled.target.name}:", *(ranked or ["Nothing stands out."])])
+        unseen = " A loop that data or a `while` ends counts as one pass." * self._analysis.open_ended
+        title = f"On {self._analysis.compiled.target.name}:"
+        return "\n".join([title, *(ranked or [f"Nothing stands out.{unseen}"])])

@@ -11,7 +11,10 @@ import numpy as np
 from labkit.checking.accuracy import grid, is_exact
 from labkit.checking.arithmetic import Bounded, Bounds, Plain, or_zero
 from labkit.checking.plan import SHORT_SUM
-from labkit.ir.dtypes import is_float, numpy_type
+from labkit.ir import algebra as alg
+from labkit.ir.dtypes import float_limits, is_float, numpy_type
+from labkit.ir.expr import Expr, Reduce, is_op, walk
+from labkit.ir.reducers import operands
 
 Combine = Callable[[Bounded, Bounded], Bounded]
 
@@ -98,6 +101,50 @@ def in_any_order(arithmetic: Plain, x: Bounded, count: int) -> Bounded:
         if is_float(x.value[name].dtype):
             error[name] *= depth / math.log2(count)
     return Bounded(x.value, error)
+
+
+class Products:
+    """A reducer's members that multiply. Some grouping of their terms may leave the range of floats on the way."""
+
+    def __init__(self, arithmetic: Plain, node: Reduce) -> None:
+        sides = operands(node.dtype)
+        names: dict[Any, set[Expr]] = {
+            name: {alg.member(side, n) if name != ... else side for side in sides}
+            for n, name in enumerate(numpy_type(node.dtype).names or [...])
+        }
+        products = [
+            set(e.args) for e in walk(node.reducer.combined) if is_op(e, "multiply") and is_float(e.dtype)
+        ]
+        # The base 2 logarithms of the largest and of the least product of any terms so far.
+        self._ends: dict[Any, Any] = {
+            name: 0 for name, pair in names.items() if pair in products and isinstance(arithmetic, Bounds)
+        }
+
+    def seen(self, terms: Bounded) -> Bounded:
+        """Takes note of the next terms, which lie along the first axis."""
+        for name, before in self._ends.items():
+            size = np.abs(terms.value[name].astype(np.float64))
+            bits = np.log2(np.where(size > 0, size, 1))
+            so_far = np.cumsum([np.maximum(bits, 0), np.minimum(bits, 0)], 1)
+            self._ends[name] = so_far + (before[:, -1:] if np.ndim(before) else 0)
+        return terms
+
+    def widened(self, totals: Bounded) -> Bounded:
+        """`totals` are those up to each of the last terms seen."""
+        if not self._ends:
+            return totals
+        shape, kind = totals.value.shape, totals.value.dtype
+        error = (
+            np.zeros(shape, error_type(kind))
+            if totals.error is None
+            else np.broadcast_to(totals.error, shape).copy()
+        )
+        for name, ends in self._ends.items():
+            (most, least), limits = ends[:, -len(error) :], float_limits(kind if name == ... else kind[name])
+            error[name] += np.where(least < limits.minexp, np.exp2(most + limits.minexp), 0)
+            for other in kind.names or [...]:
+                error[other] += np.where(most >= limits.maxexp - 1, np.inf, 0)
+        return Bounded(totals.value, error)
 
 
 def _sums(

@@ -29,7 +29,7 @@ from labkit.runtime import binding
 # A size that nothing tells is as large as these allow: in elements and bytes of an array, operations, and
 # estimated seconds in numpy.
 _DEFAULT_ELEMENTS, _DEFAULT_BYTES, _DEFAULT_FLOPS, _DEFAULT_SECONDS = 1 << 18, 8 << 20, 3e8, 0.1
-_LEAST_SIZE = 16
+_LEAST_SIZE, _LONG_ROW = 16, 20_001
 
 
 def _told_sizes(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, int | None]:
@@ -97,17 +97,22 @@ def _random(name: str, shape: tuple[int, ...], dtype: str, positive: bool, below
     return unit.astype(kind, copy=False)
 
 
-def _behind(algorithm: Algorithm, roots: Iterable[Expr]) -> set[str]:
-    """The names of the arrays and scalars that some expressions depend on, through any stages."""
+def _behind(algorithm: Algorithm, roots: Iterable[Expr], places: bool = True) -> set[str]:
+    """The names of the arrays and scalars that some expressions depend on, through any stages.
+
+    Without `places`, not those that only say where an array is read.
+    """
     bodies = {stage.buffer.name: stage.body for stage in algorithm.stages}
     found, seen, stack = set[str](), set[Expr](), list(roots)
     while stack:
-        fresh = walk(stack.pop(), lambda node: node not in seen)
-        seen.update(fresh)
-        names = {node.buffer.name for node in fresh if isinstance(node, Load)}
-        names |= {node.name for node in fresh if isinstance(node, Param)}
-        stack += [bodies[name] for name in names - found if name in bodies]
-        found |= names
+        if (node := stack.pop()) in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Load | Param):
+            found.add(name := node.buffer.name if isinstance(node, Load) else node.name)
+            stack += [bodies[name]] if name in bodies else []
+        if places or not isinstance(node, Load):
+            stack += node.args
     return found
 
 
@@ -144,24 +149,33 @@ def _runs(algorithm: Algorithm) -> Iterator[_Runs]:
         yield _Runs(axis.extent, indices, count, int(node.op in NEED_A_TERM))
 
 
-def _run_data(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """Row pointers that rise through their array, and lengths and starts that keep a run inside it."""
+def run_data(algorithm: Algorithm, sizes: Mapping[str, Any], lopsided: bool = False) -> dict[str, Any]:
+    """Row pointers that rise through their array, and lengths and starts that keep a run inside it.
+
+    If `lopsided`, just the pointers, with one long row.
+    """
     found: dict[str, Any] = {}
     scalars = [Buffer(p.name, (), p.dtype, "global") for p in algorithm.params if p.dtype != INDEX]
+    below = index_limits(algorithm, sizes)
     for bound, indices, count, least in _runs(algorithm):
-        starts, room = _behind(algorithm, indices), int(evaluate(bound, {}, sizes))
-        computed = any(
-            stage.buffer.name in starts for stage in algorithm.stages
-        )  # perhaps as a sum of lengths
-        names = (starts | _behind(algorithm, [count])) - index_limits(algorithm, sizes).keys()
+        starts, room = _behind(algorithm, indices, False), int(evaluate(bound, {}, sizes))
+        # A start may be computed, as a sum of lengths.
+        computed = any(stage.buffer.name in starts for stage in algorithm.stages)
+        names = starts | _behind(algorithm, [count], False)
         for buffer in (b for b in (*algorithm.inputs, *scalars) if b.name in names and is_integer(b.dtype)):
             shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
             rng, size = np.random.default_rng(zlib.crc32(buffer.name.encode())), math.prod(shape)
             most = min(room if room < MOST_PASSES else 100, np.iinfo(buffer.dtype).max)
+            most = max(min(most, below.get(buffer.name, MOST_PASSES) - 1), 0)
             if sum(at.buffer is buffer for at in find(count, Load)) > 1:
                 spare = max(most - least * (size - 1), 0)
+                long = min(spare * 7 // 8, _LONG_ROW) * lopsided
+                spare -= long
                 made = np.sort(np.r_[0, rng.integers(0, spare + 1, max(size - 2, 0)), spare])[:size]
+                made[size // 2 :] += long
                 made = np.minimum(made + least * np.arange(size), most).reshape(shape)
+            elif lopsided:
+                continue
             else:
                 most //= max(size, 1) if computed else 2 if starts else 1
                 made = rng.integers(least, max(most, least) + 1, shape)
@@ -185,7 +199,7 @@ def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, in
         room = int(evaluate(node.args[1], {}, sizes)) - max(int(evaluate(node.args[0], last, sizes)), 0)
         by_room.setdefault(room, []).append(node.args[0])
     rooms = sorted(by_room, reverse=True)
-    return {name: room for room in rooms for name in _behind(algorithm, by_room[room])}
+    return {name: room for room in rooms for name in _behind(algorithm, by_room[room], False)}
 
 
 def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
@@ -212,7 +226,7 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
         algorithm, _operations(algorithm, "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "power")
     )
     below = index_limits(algorithm, sizes)
-    values: dict[str, Any] = {**sizes, **_run_data(algorithm, sizes), **given}
+    values: dict[str, Any] = {**sizes, **run_data(algorithm, sizes), **given}
     for buffer in (*algorithm.inputs, *algorithm.output_buffers):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.checking.inputs import index_limits, index_makers
+from labkit.checking.inputs import index_limits, index_makers, run_data
 from labkit.checking.patterns import NEGATIVE, PATTERNS, POSITIVE, Feature, PatternArray
 from labkit.checking.plan import HAS_LOOPS, SHORT_SUM, ReferencePlan
 from labkit.frontend.expressions.ragged import NEED_A_TERM
@@ -73,6 +73,8 @@ def other_inputs(
     shapes = {b.name: (np.shape(values[b.name]), b.dtype) for b in algorithm.inputs}
     arrays = [name for name in shapes if name not in makers]
     scalars = [p for p in algorithm.params if p.dtype != INDEX and p.name not in {*given, *makers}]
+    if pointers := {name: x for name, x in run_data(algorithm, values, True).items() if name not in given}:
+        yield "one long row", pointers
     for seed, pattern in enumerate(_patterns(plan) if computes else ["a wide range", "zeros and ties"]):
         changes: dict[str, Any] = {
             name: PatternArray(pattern, name, *shapes[name], terms, constants, seed) for name in arrays

@@ -103,9 +103,10 @@ class Reducing:
         if node.op in PLAIN:
             only = [piece(cuts[0])] if len(cuts) == 1 else []
             return self.arithmetic.reduce(node, math.prod(extents), lambda: only or map(piece, cuts))
-        combine = partial(self._combined, node)
+        combine, products = partial(self._combined, node), folds.Products(self.arithmetic, node)
         terms = (_ranked(piece(cut).factors[0], list(map(len, cut)), len(shape)) for cut in cuts)
-        total = _ranked(reduce(combine, (folds.in_pairs(combine, x) for x in terms)), [1], len(shape))
+        totals = (folds.in_pairs(combine, products.seen(x)) for x in terms)
+        total = products.widened(_ranked(reduce(combine, totals), [1], len(shape)))
         return self._regrouped(node, mapped(total, lambda data: data[0, ...]), math.prod(extents))
 
     def _regrouped(self, node: Reduce, made: Bounded, count: int) -> Bounded:
@@ -115,9 +116,7 @@ class Reducing:
         """One sweep over the terms, which keeps the totals that are wanted."""
         axis, _, term = ragged.parts_of(node)
         ordered, rank = np.sort(counts, None, kind="stable"), len(shape)
-        wanted = ordered[
-            np.diff(ordered, prepend=-1) > 0
-        ]  # np.unique, which is far slower on what is in order
+        wanted = ordered[np.diff(ordered, prepend=-1) > 0]  # np.unique is far slower
         across = math.prod(
             shape[n] for n in {n for name in term.vars - {axis.name} for n in axes_of(outer[name])}
         )
@@ -128,11 +127,13 @@ class Reducing:
                 loops = {**outer, axis.name: Linear(cut.start, {-1 - rank: 1})}
                 yield _ranked(self.evaluate(term, loops, (len(cut), *shape)), [len(cut)], rank)
 
-        adds = node.op == "add"
+        adds, products = node.op == "add", folds.Products(self.arithmetic, node)
         totals = (
             folds.running_sums(self.arithmetic, chunks())
             if adds
-            else folds.running(partial(self._combined, node), chunks())
+            else map(
+                products.widened, folds.running(partial(self._combined, node), map(products.seen, chunks()))
+            )
         )
         parts = [(slice(int(wanted[0] == 0)), self.evaluate(node.reducer.init, {}, ()))]
         for cut, made in zip(cuts, totals, strict=True):

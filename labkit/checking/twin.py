@@ -39,6 +39,8 @@ _FIXES = {
     "for a total.",
     "two groups": "They are in different groups, which no barrier orders. Give each group its own elements, or use "
     "only atomics on them.",
+    "an atomic": "Use the old value that the atomic gives, or read the element after a barrier or in a later kernel.",
+    "one line": "No barrier parts the two. Read into a variable, let all work-items call lk.barrier(), and then write.",
     "one group": "No barrier parts the two. Put lk.barrier() between them, or give each work-item its own elements.",
 }
 _PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
@@ -245,10 +247,14 @@ class PythonTwin:
         return skipped is not None and not any(start < at <= end for start, end in skipped)
 
     def raced(self, element: str, ours: Access, theirs: Access) -> None:
-        if self.items == 1:
+        if {ours.verb, theirs.verb} == {"reads", "updates"}:
+            fix = _FIXES["an atomic"]
+        elif self.items == 1:
             fix = _FIXES["no groups"]
         elif ours.turn[1] != theirs.turn[1]:
             fix = _FIXES["two groups"]
+        elif _line(ours) == _line(theirs) and ours.verb != theirs.verb:
+            fix = _FIXES["one line"]
         else:
             fix = _FIXES["one group"]
         self._end(

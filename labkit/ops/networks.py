@@ -60,7 +60,8 @@ def conv2d(
         each = f" in each of {groups} groups" * (groups > 1)
         raise LabkitError(
             f"{x.name} has {channels} channels in {layout}, but {w.name} expects {depth}{each}. Weights are "
-            f"(out, in{' // groups' * (groups > 1)}, height, width)."
+            f"(out, in{' // groups' * (groups > 1)}, height, width). With groups=, a filter sees only its "
+            "group's channels."
         )
     if groups > 1 and known(filters, "conv2d with groups") % groups:
         raise LabkitError(

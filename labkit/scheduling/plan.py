@@ -193,6 +193,10 @@ class Plan:
             return self.stages[prefix], self.stages[prefix].loops[text[len(prefix) + 1 :]].name
         known = [name for stage in reversed(list(self.stages)) for name in self.loop_names(stage)]
         gone = " any more: it was split or fused" if any(text in s.loops.values for s in outputs) else ""
+        sums = (node for stage in self.stages.values() for node in find(stage.definition.body, Reduce))
+        if not gone and any(axis.name == text for node in sums for axis in node.axes):
+            hidden = all(text not in stage.loops.values for stage in self.stages.values())
+            gone = " that steps can move, as for any reduction under lk.where" * hidden
         raise ScheduleError(f"there is no loop {text!r}{gone}. {choices(text, known)}")
 
     def with_loops(self, stage: Stage, loops: Loops, moved: Mapping[str, str] | None = None) -> Plan:

@@ -31,6 +31,11 @@ def test_few_bins_contend_and_the_advised_copy_cures_that(target):
     np.testing.assert_array_equal(lk.build(cured)(np.zeros(64, "f4"), at), np.bincount(at))
 
 
+def test_inputs_that_a_call_would_refuse_are_not_explained():
+    with pytest.raises(lk.LabkitError, match="at is declared with shape"):
+        lk.explain(tally(64), "nvidia", inputs={"at": np.zeros(5, "int32")})
+
+
 def test_many_bins_contend_only_if_the_data_makes_them():
     assert "contention" not in causes(tally(N))
     assert "contention" not in causes(tally(N), inputs={"at": RNG.permutation(N).astype("int32")})

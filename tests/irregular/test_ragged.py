@@ -5,6 +5,8 @@ import pytest
 from examples import data
 
 import labkit as lk
+from labkit.checking.inputs import inputs_for
+from labkit.runtime.devices import NAMED
 
 LENGTHS = np.r_[0, 3, 1500, 0, 1, np.arange(40) % 7, 300]
 ROWS, COUNT = len(LENGTHS), int(LENGTHS.sum())
@@ -82,6 +84,10 @@ def test_the_extreme_of_an_empty_row_raises_unless_it_is_guarded(device):
         lk.build(lk.compute("y", 3, largest), device)(counts, rows)
     guarded = lk.build(lk.compute("y", 3, lambda i: lk.where(lengths[i] > 0, largest(i), -1)), device)
     assert guarded(counts, rows).tolist() == [rows[0].argmax(), -1, rows[2, :4].argmax()]
+    with pytest.raises(lk.LabkitError, match="under lk.where"):
+        lk.schedule(lk.compute("y", 3, lambda i: lk.where(lengths[i] > 0, largest(i), -1))).split("k", 2)
+    with pytest.raises(lk.LabkitError, match="is float32. Convert it"):
+        lk.axis("k", x[0, 0])
 
 
 def test_an_extent_that_no_array_limits(device):
@@ -128,6 +134,17 @@ def test_the_check_makes_row_pointers_and_catches_a_short_row():
     assert kernel.source.count("k < count") == 1
     short = kernel.edit(kernel.source.replace("k < count", "k < min(count, 1499)"))
     assert short.measure({"pointers": POINTERS}, repeats=1).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1 << 16, 1 << 18), (lk.size("n"), lk.size("count"))], ids=["fixed", "at the call"]
+)
+def test_the_checks_own_row_pointers_rise_through_the_columns(sizes):
+    product = sparse_product(*sizes)
+    values = inputs_for(lk.schedule(product).plan.algorithm, {}, NAMED["nvidia"])
+    pointers = values["pointers"]
+    assert (pointers[0], pointers[-1]) == (0, len(values["columns"])) and (np.diff(pointers) >= 0).all()
+    assert lk.build(product).measure(repeats=1).status == "ok"
 
 
 @pytest.mark.parametrize("kind", ["lengths", "a scalar", "starts and lengths", "rows of rows"])

@@ -46,7 +46,9 @@ AxisNumbers = int | Sequence[int] | None
 @checked
 def axis(name: Name, extent: Extent) -> Value:
     """A loop to reduce over, from 0 to `extent` - 1. Inside a stage, that may depend on its indices, or on data."""
-    if isinstance(extent, Value) and extent.dtype.kind in "iu" and not is_size(simplified(extent)):
+    if isinstance(extent, Value) and not is_size(simplified(extent)):
+        if extent.dtype.kind not in "iu":
+            raise LabkitError(f'the extent of {name} is {extent.dtype}. Convert it with .astype("int32").')
         if name in node_of(extent).vars:
             raise LabkitError(f"the extent of {name} uses another loop called {name!r}. Rename one.")
         return Value(Var(name, node_of(extent)))

@@ -238,7 +238,10 @@ class Locals:
                 self.hints.append((name, node))
             return
         if not is_number(x):
-            raise LabkitError(f"{name} holds an array, tuple or object, so it may be assigned only once")
+            raise LabkitError(
+                f"{name} holds an array, tuple or object, so it may be assigned only once. To swap two arrays, "
+                "make them the rows of one, and swap the rows' numbers"
+            )
         parts = {s: e for s, e in self.packed(name, x).items() if e is not self._variable(name, s)}
         # Any slot's new value may depend on the old value of another.
         for slot in [slot for slot in parts if not isinstance(parts[slot], Const)][1:]:

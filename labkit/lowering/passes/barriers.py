@@ -137,7 +137,8 @@ def _insert(kernel: st.KernelFunction) -> st.KernelFunction:
     kernel = replace(kernel, body=inference.block(kernel.body, frozenset())[0])
     if fault := barrier_fault(kernel):
         raise ScheduleError(
-            f"the barriers of {kernel.name} are unsafe: {fault}. Place its caches at other loops."
+            f"the barriers of {kernel.name} are unsafe: {fault}. Place its caches at other loops. If work-items "
+            "share a row that data ends, give each group one row."
         )
     return kernel
 
