@@ -202,6 +202,12 @@ def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, in
     return {name: room for room in rooms for name in _behind(algorithm, by_room[room], False)}
 
 
+def computed_indices(algorithm: Algorithm) -> set[str]:
+    """The inputs that arithmetic turns into indices. Our data may then give some that are out of range."""
+    computed = (node.args[0] for node in _index_tests(algorithm) if _plain_index(node) is None)
+    return _behind(algorithm, computed, False) & {buffer.name for buffer in algorithm.inputs}
+
+
 def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
     """The inputs that decide whether indices are in range; and among them, those that just are indices."""
     checks = _index_tests(algorithm)

@@ -27,7 +27,7 @@ from labkit.checking.doubts import (
     with_doubt,
 )
 from labkit.checking.evaluation import Evaluator, Samples
-from labkit.checking.inputs import awkward_sizes, inputs_for
+from labkit.checking.inputs import awkward_sizes, computed_indices, inputs_for
 from labkit.checking.other_inputs import other_inputs
 from labkit.checking.patterns import PATTERNS
 from labkit.checking.plan import ReferencePlan
@@ -249,7 +249,11 @@ def check_for(
         chosen = {name: values[name] for name in sizes}
         label += f" with {_listed(chosen)}"
         caveat = f"The sizes were labkit's choice. If they must be related, adjust and pass inputs={chosen}."
-    sets = [InputSet(label, reference.results(values, samples, bounds, thorough=False), caveat=caveat)]
+    if guessed := sorted(computed_indices(algorithm) - given.keys()):
+        caveat += f" The data was labkit's choice. If it must keep to a range, pass inputs= with {', '.join(guessed)}."
+    sets = [
+        InputSet(label, reference.results(values, samples, bounds, thorough=False), caveat=caveat.strip())
+    ]
     # Inputs of which nothing can be said are the user's to know of, whatever other inputs would show.
     timed = (expected.values for expected in sets[0].expected.values())
     lost = users and any(x.size and is_float(x.dtype) and np.isnan(x).all() for x in timed)

@@ -39,7 +39,7 @@ _FIXES = {
     "for a total.",
     "two groups": "They are in different groups, which no barrier orders. Give each group its own elements, or use "
     "only atomics on them.",
-    "an atomic": "Use the old value that the atomic gives, or read the element after a barrier or in a later kernel.",
+    "an atomic": "Use the old value that the atomic gives, or read the element in a later kernel.",
     "one line": "No barrier parts the two. Read into a variable, let all work-items call lk.barrier(), and then write.",
     "one group": "No barrier parts the two. Put lk.barrier() between them, or give each work-item its own elements.",
 }
@@ -247,10 +247,8 @@ class PythonTwin:
         return skipped is not None and not any(start < at <= end for start, end in skipped)
 
     def raced(self, element: str, ours: Access, theirs: Access) -> None:
-        if {ours.verb, theirs.verb} == {"reads", "updates"}:
-            fix = _FIXES["an atomic"]
-        elif self.items == 1:
-            fix = _FIXES["no groups"]
+        if self.items == 1:
+            fix = _FIXES["an atomic" if {ours.verb, theirs.verb} == {"reads", "updates"} else "no groups"]
         elif ours.turn[1] != theirs.turn[1]:
             fix = _FIXES["two groups"]
         elif _line(ours) == _line(theirs) and ours.verb != theirs.verb:

@@ -131,6 +131,7 @@ class Worker:
         self._stop: Any = None
         self._review: Review | None = None
         self._review_with: dict[str, Any] = {}
+        self._by_hand = False
         self._verdict = Measurement("unchecked")
         self.busy = threading.RLock()
         self.output = ""
@@ -225,7 +226,7 @@ class Worker:
         child, key = self.start(), f"{device} {case.variant}"
         self.output = ""
         self._review = case.check.review
-        self._review_with = dict(case.check.review_with)
+        self._review_with, self._by_hand = dict(case.check.review_with), program.handwritten
         if key not in child.cases:
             loaded = (key, device, case.values, replace(case.check, review=None, reviewed={}))
             if failure := self.ask("load", loaded, BUILD_TIMEOUT):
@@ -242,6 +243,9 @@ class Worker:
             results = self.ask("results", (self._review_with,), BUILD_TIMEOUT, timeout)
             verdict = results if isinstance(results, Measurement) else self._review(verdict, results)
             self.output += verdict.output
+            if verdict.status == "ok" and self._review_with and self._by_hand:
+                doubt = "the edit was checked on the start of the range only, as Python is too slow for all of it."
+                verdict = replace(verdict, status="inconclusive", error=f"{doubt} Check a smaller problem.")
         self._verdict = verdict
         return self._with_output(verdict)
 

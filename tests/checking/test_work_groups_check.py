@@ -41,6 +41,7 @@ def hurried(monkeypatch):
 FAULTS = {
     "s[t] = x[i]\ny[i] = s[7 - t]": r"\(4,\) writes s\[4\] on line 3 .*\(3,\) reads on line 4 .*Put lk.barrier",
     "s[t] = x[i]\nlk.barrier()\ny[i] = s[t - 1]\ns[t] = 0": r"\(1,\) reads s\[0\] on line 5 .*\(0,\) writes on line 6",
+    "s[t] = x[i]\nlk.barrier()\ns[t] += s[t - 1]\ny[i] = s[t]": "Read into a variable",
     "lk.arrive()\ns[t] = x[i]\nlk.wait()\ny[i] = s[7 - t]": r"\(0,\) reads s\[7\] on line 6 .*\(7,\) writes on line 4",
     "s[t] = x[i]\nlk.arrive()\ny[i] = s[7 - t]\nlk.wait()": r"writes s\[4\] on line 3 .*reads on line 5",
     "s[t] = 0\nlk.atomic_add(s, 0, 1)\nlk.barrier()\ny[i] = s[0]": r"\(1,\) updates s\[0\] .*\(0,\) writes on line 3",
@@ -121,6 +122,7 @@ def test_atomics_across_a_large_range_are_checked_on_a_shorter_one(hurried):
     result = kernel.measure(repeats=1)
     assert result.status == "ok" and "on a range of 32" in result.compared
     assert edited(kernel, "own[k]);", "own[k] + 1);").status == "wrong"
+    assert edited(kernel, "own[k]);", "own[k] * (get_group_id(0) < 9));").status == "inconclusive"
 
 
 def test_a_group_that_python_cannot_finish_is_inconclusive(monkeypatch):

@@ -128,6 +128,15 @@ def test_a_causal_product_skips_half_its_work(tiled, device):
     np.testing.assert_array_equal(lk.build(product(150, True), device)(a, b)[:-1], (np.tril(a) @ a)[:-1])
 
 
+def test_the_check_reaches_the_branch_for_long_rows():
+    kernel = lk.build(
+        lk.schedule(sparse_product()).split("i", 8).bind(io="group.x", ii="local.x").share_long("k", 900)
+    )
+    assert kernel.source.count("stride = 4") == 1
+    verdict = kernel.edit(kernel.source.replace("stride = 4", "stride = 2")).measure(repeats=1)
+    assert verdict.status == "wrong" and "with one long row" in verdict.error
+
+
 def test_the_check_makes_row_pointers_and_catches_a_short_row():
     kernel = lk.build(lk.schedule(sparse_product()))
     assert kernel.measure(repeats=1).status == "ok"

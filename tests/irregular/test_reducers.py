@@ -164,3 +164,18 @@ def test_the_check_catches_the_last_of_equals():
     assert (
         kernel.edit(kernel.source.replace("at < argmax_acc_0", "true")).measure(repeats=1).status == "wrong"
     )
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_product_that_overflows_in_some_order_is_not_called_wrong(lanes):
+    x, k = lk.tensor("x", (70, 60)), lk.axis("k", 60)
+    y = lk.compute("y", 70, lambda i: lk.reduce(lambda a, b: a * b, x[i, k], k, init=1, commutative=True))
+    kernel = lk.build(lk.schedule(y).split("k", lanes).vectorize("ki"))
+    same = kernel.edit(kernel.source + "\n")  # an edit gets every set of inputs
+    assert same.measure(repeats=1).status == "ok"
+    assert (
+        kernel.edit(kernel.source.replace(f"< {60 // lanes};", f"< {60 // lanes - 1};")).measure().status
+        == "wrong"
+    )
+    running = lk.build(ops.scan(lambda a, b: a * b, lk.tensor("x", (6, 500)), init=1))
+    assert running.edit(running.source + "\n").measure(repeats=1).status == "ok"

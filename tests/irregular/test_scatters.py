@@ -49,12 +49,23 @@ def test_any_real_type_and_numpys_broadcasting(op, dtype, shapes, device):
     np.testing.assert_array_equal(lk.build(y, device)(base, at, values), expected, strict=True)
 
 
-def test_a_maximum_by_atomics_keeps_nan(device):
+@pytest.mark.parametrize("op", ["max", "add"])
+@pytest.mark.parametrize("copy", [False, True])
+def test_atomics_keep_nan(op, copy, device):
     base, values = data(19), data(3000)
     values[5] = np.nan
     with np.errstate(invalid="ignore"):
-        y, expected = scatter("max", base, AT, values)
-    np.testing.assert_array_equal(lk.build(spread(lk.schedule(y)), device)(base, AT, values), expected)
+        y, expected = scatter(op, base, AT, values)
+    kernel = lk.build(y, device, knobs={"share": 1024, "copy": copy})
+    np.testing.assert_allclose(kernel(base, AT, values), expected, atol=1e-3)
+
+
+def test_the_check_says_when_its_own_data_may_be_out_of_range():
+    a, b = lk.tensor("a", 500, "int32"), lk.tensor("b", 500, "int32")
+    kernel = lk.build(lk.ops.bincount(a * 10 + b, 100))
+    assert "pass inputs= with a, b" in kernel.measure(repeats=1).error
+    digits = np.arange(500, dtype="int32") % 10
+    assert kernel.measure({"a": digits, "b": digits[::-1]}, repeats=1).status == "ok"
 
 
 def test_there_are_atomics_only_where_work_items_can_meet():

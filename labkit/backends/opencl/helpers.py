@@ -55,8 +55,10 @@ typedef $vector __attribute__((aligned(1))) unaligned_$vector;""",
     "checked_index": """
 // An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
 $index $name(long at, long extent, __global int *status) {
-    if (at >= -extent && at < extent)
-        return at < 0 ? at + extent : at;
+    if ((ulong)at < (ulong)extent)
+        return at;
+    if (at < 0 && at >= -extent)
+        return at + extent;
     status[0] = 1;
     status[1] = convert_int_sat(at);
     status[2] = extent;

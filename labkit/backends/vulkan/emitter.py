@@ -210,6 +210,8 @@ class WgslEmitter(Emitter):
             case "equal" | "not_equal" if node.args[0] is node.args[1] and is_float(node.args[0].dtype):
                 test = call(self.is_nan(node.args[0].dtype, node.lanes), args[0])
                 return (f"!{test[0]}", UNARY) if node.op == "equal" else test
+            case "not_equal" if is_float(node.args[0].dtype):  # wgpu's != is false beside a NaN
+                return f"!({wrap(args[0], ADD)} == {wrap(args[1], ADD)})", UNARY
             case "less" if node.args[0].dtype == "int64":
                 return self.less_in_64_bits(node.lanes, *args)
             case "less_equal" if node.args[0].dtype == "int64":

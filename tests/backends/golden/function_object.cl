@@ -1,7 +1,9 @@
 // An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
 int checked_index(long at, long extent, __global int *status) {
-    if (at >= -extent && at < extent)
-        return at < 0 ? at + extent : at;
+    if ((ulong)at < (ulong)extent)
+        return at;
+    if (at < 0 && at >= -extent)
+        return at + extent;
     status[0] = 1;
     status[1] = convert_int_sat(at);
     status[2] = extent;
