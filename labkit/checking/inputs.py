@@ -204,8 +204,9 @@ def index_limits(algorithm: Algorithm, sizes: Mapping[str, Any]) -> dict[str, in
 
 def computed_indices(algorithm: Algorithm) -> set[str]:
     """The inputs that arithmetic turns into indices. Our data may then give some that are out of range."""
-    computed = (node.args[0] for node in _index_tests(algorithm) if _plain_index(node) is None)
-    return _behind(algorithm, computed, False) & {buffer.name for buffer in algorithm.inputs}
+    inputs = {buffer.name for buffer in algorithm.inputs}
+    computed = (node.args[0] for node in _index_tests(algorithm) if _plain_index(node) not in inputs)
+    return _behind(algorithm, computed, False) & inputs
 
 
 def index_makers(algorithm: Algorithm) -> tuple[set[str], set[str]]:
