@@ -49,8 +49,8 @@ class Crowds:
         groups = ((np.arange(count) + 0.5) * self.groups / max(count, 1)).astype(np.int64)[:, None]
         found: dict[str, Any] = {}
         for loops, numbers in ((self._groups, groups), (self._items, np.arange(self.items)[None])):
-            places = np.unravel_index(numbers, [loop.passes for loop in loops]) if loops else ()
-            found |= {loop.var.name: place for loop, place in zip(loops, places, strict=True)}
+            for loop in reversed(loops):  # np.unravel_index is wrong on a long column, in numpy 2.4
+                numbers, found[loop.var.name] = np.divmod(numbers, max(loop.passes, 1))
         return found
 
     def is_known(self, e: Expr) -> bool:
@@ -123,14 +123,25 @@ class Crowds:
             if loop.stop and not place.open_ended and any(isinstance(n, Load) for n in walk(loop.stop)):
                 yield loop, place
 
-    def differs_in_a_warp(self, loop: Loop) -> bool:
-        """Whether the work-items of a warp read their extents from different places."""
+    def _leaders(self, loop: Loop) -> Any:
+        """Of the work-items of a group that read their extent from one place, the first."""
         assert loop.stop
-        indices = (at for node in walk(loop.stop) if isinstance(node, Load) for at in node.args)
-        places = (
-            np.broadcast_to(evaluate(at, self._grid(1)), (1, self.items))[0, : self.warp] for at in indices
-        )
-        return any(len(set(own.tolist())) > 1 for own in places)
+        indices = [at for node in walk(loop.stop) if isinstance(node, Load) for at in node.args]
+        places = [np.broadcast_to(evaluate(at, self._grid(1)), (1, self.items))[0] for at in indices]
+        return np.sort(np.unique(places or [[0]], axis=1, return_index=True)[1])
+
+    def differs_in_a_warp(self, loop: Loop) -> bool:
+        return bool((self._leaders(loop) < self.warp).sum() > 1)
+
+    def _longest(self, loop: Loop, place: Place) -> int:
+        """One row can decide this, and a sample would miss it."""
+        assert loop.stop
+        leaders = self._leaders(loop)
+        grid = self._grid(max(4 * _MOST_ITEMS // len(leaders), 1))
+        at = {name: x[:, leaders] if x.shape[1] > 1 else x for name, x in grid.items()}
+        known = alg.all_of(filter(self.is_known, place.conditions))
+        stops, active = (evaluate(x, at, arrays=self.sites.arrays) for x in (loop.stop, known))
+        return int(np.where(active, stops, 0).max())
 
     def lengths(self, loop: Loop, place: Place) -> Lengths | None:
         if not loop.stop or not self.is_known(loop.stop) or not self.groups:
@@ -140,4 +151,5 @@ class Crowds:
         if not (passes := np.where(active, np.maximum(stops, 0), 0)).any():
             return None
         slowest = self._by_warp(passes).max(2)
-        return Lengths(passes.mean(), slowest.mean(), int(passes.max()), slowest.size * self.groups / rows)
+        longest = max(int(passes.max()), self._longest(loop, place) if rows < self.groups else 0)
+        return Lengths(passes.mean(), slowest.mean(), longest, slowest.size * self.groups / rows)

@@ -86,3 +86,14 @@ def test_one_long_row_is_an_imbalance_that_share_long_cures():
     s, inputs = row_sums(np.where(np.arange(ROWS) == 999, 50_000, 8))
     found = causes(s, inputs=inputs)["imbalance"]
     assert "50,000 passes" in found.evidence and found.steps.startswith(".share_long('k'")
+
+
+@pytest.mark.parametrize("long_row", [0, 70_001, (1 << 18) - 1])
+def test_one_long_row_is_found_among_too_many_work_items_to_look_at(long_row):
+    lengths = np.full(1 << 18, 4)
+    lengths[long_row] = 320_000
+    p, x = lk.tensor("p", len(lengths) + 1, "int32"), lk.tensor("x", int(lengths.sum()))
+    y = lk.compute("y", len(lengths), lambda i: lk.sum(x[p[i] + (k := lk.axis("k", p[i + 1] - p[i]))], k))
+    s = lk.schedule(y).split("k", 32).reduce_across("ki").split("i", 4).bind(io="group.x", ii="local.y")
+    found = causes(s, inputs={"p": np.r_[0, lengths.cumsum()].astype("int32")})
+    assert "10,000 passes" in found["imbalance"].evidence

@@ -145,7 +145,7 @@ NEAR_MISSES = [
     ("balance", lambda s: teams(s, 64), "262,144 work-items"),
     ("balance", lambda s: teams(s, 4).share_long("ko", 1024), "256 passes"),
     ("balance", lambda s: teams(s, 4).share_long("ko", 1), "only 2 terms"),
-    ("balance", lambda s: s.share_long("k", 64), "rows are all bound"),
+    ("balance", lambda s: s.bind(i="group.x").share_long("k", 64), "rows are all bound"),
 ]
 
 OTHER_ANSWERS = [

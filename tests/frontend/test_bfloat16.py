@@ -168,3 +168,17 @@ def test_nvidias_own_instructions_round_alike(nvidia, width):
             vectorized(lk.compute("y", x.size, lambda i: lk.erf(x[i].astype("f4"))), width), nvidia
         )
         np.testing.assert_allclose(ours(EVERY), np.vectorize(math.erf)(EVERY.astype("f8")), 2**-19, 2**-126)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_float16_is_rounded_on_the_way_too(lanes, device):
+    halves = np.arange(0x7C00, dtype="uint16").view("float16").astype("float32")
+    ties = (halves + np.r_[halves[1:], np.float32(65536)]) / 2
+    values = np.r_[halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32([1e-30, 1e30])]
+    values = np.r_[values, -values]
+    x = lk.tensor("x", len(values))
+    y = lk.compute("y", len(values), lambda i: x[i].astype("float16").astype("float32"))
+    with np.errstate(over="ignore"):
+        expected = values.astype("float16").astype("float32")
+    found = lk.build(lk.schedule(y).split("i", lanes).vectorize("ii"), device)(values)
+    np.testing.assert_array_equal(found.view("uint32"), expected.view("uint32"))

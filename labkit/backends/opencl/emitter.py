@@ -226,7 +226,9 @@ class OpenCLEmitter(Emitter):
                 return call(node.op[:3], *(f"(long){wrap(arg, UNARY)}" for arg in args))
             case "checked":
                 status = self.buffer_name(STATUS.buffer)
-                return call(self.helper("checked_index", index=self.index), *args, status)
+                # A core predicts one more branch, and gains by it. A warp does not.
+                usual = "" if self.target.gpu else "\n    if ((ulong)at < (ulong)extent)\n        return at;"
+                return call(self.helper("checked_index", index=self.index, usual=usual), *args, status)
             case "checked_run":
                 status = self.buffer_name(STATUS.buffer)
                 return call(

@@ -54,11 +54,9 @@ float $name(float4 v, int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z
 typedef $vector __attribute__((aligned(1))) unaligned_$vector;""",
     "checked_index": """
 // An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
-$index $name(long at, long extent, __global int *status) {
-    if ((ulong)at < (ulong)extent)
-        return at;
-    if (at < 0 && at >= -extent)
-        return at + extent;
+$index $name(long at, long extent, __global int *status) {$usual
+    if (at >= -extent && at < extent)
+        return at < 0 ? at + extent : at;
     status[0] = 1;
     status[1] = convert_int_sat(at);
     status[2] = extent;

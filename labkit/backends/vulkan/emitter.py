@@ -241,7 +241,13 @@ class WgslEmitter(Emitter):
             case "from_half":
                 return self.half("from_half", "unpack2x16float({}).x", node.lanes, args[0])
             case "to_half" | "exactly_half":
-                return self.half("to_half", "pack2x16float(vec2({}, 0.0))", node.lanes, args[0])
+                value = args[0]
+                if node.op == "to_half":
+                    value = call(
+                        self.helper("round_half", lanes=node.lanes, bits=self.type("uint32", node.lanes)),
+                        value,
+                    )
+                return self.half("to_half", "pack2x16float(vec2({}, 0.0))", node.lanes, value)
             case op if op in _FUNCTIONS:
                 return call(_FUNCTIONS[op], *args)
             case "log10":

@@ -17,8 +17,17 @@ fn $name(x: $type) -> $mask { return (bitcast<$bits>(x) << $count(1u)) > $bits($
 fn $name(x: $bits) -> $type {
     return $lanes_of_x;
 }""",
+    "round_half": """
+// The nearest float that float16 holds. WGSL leaves the rounding of a conversion open, so it is done here.
+fn $name(x: $type) -> $type {
+    let size = bitcast<$bits>(x) & $bits(0x7fffffff);
+    var near = (size + 0xfffu + ((size >> $bits(13)) & $bits(1))) & $bits(0x7fffe000);
+    near = select(near, bitcast<$bits>(round(abs(x) * 0x1p24f) * 0x1p-24f), size < $bits(0x38800000));
+    near = select(near, max(size, $bits(0x7f800000)), size >= $bits(0x477ff000));
+    return bitcast<$type>(near | (bitcast<$bits>(x) ^ size));
+}""",
     "to_half": """
-// Rounds to float16, and gives its bits.
+// The bits of a float that float16 holds.
 fn $name(x: $type) -> $bits {
     return $lanes_of_x;
 }""",

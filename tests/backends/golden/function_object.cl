@@ -1,9 +1,7 @@
 // An index that only run time can vouch for. A bad one is reported, and element 0 stands in for it.
 int checked_index(long at, long extent, __global int *status) {
-    if ((ulong)at < (ulong)extent)
-        return at;
-    if (at < 0 && at >= -extent)
-        return at + extent;
+    if (at >= -extent && at < extent)
+        return at < 0 ? at + extent : at;
     status[0] = 1;
     status[1] = convert_int_sat(at);
     status[2] = extent;
