@@ -40,6 +40,13 @@ def corners(dtype):
     return np.array([n for n in (0, 1, -1, 2, -3, 7, 8, 31, 64, 100, low, low + 1, high) if n >= low], kind)
 
 
+def assert_same(ours, expected, text):
+    """numpy's tests may not know bfloat16's NaN."""
+    assert ours.dtype == expected.dtype, text
+    wide = "float32" if ours.dtype == "bfloat16" else ours.dtype
+    np.testing.assert_array_equal(ours.astype(wide), expected.astype(wide), strict=True, err_msg=text)
+
+
 def results(functions, a, b, device, width):
     """Each function on every pair of values: its text, our result and numpy's. Each result type is one
     kernel.
@@ -79,7 +86,7 @@ def test_exact_operators_agree_with_numpy_at_the_corners(dtype, width, device):
     if device and is_float(values.dtype):
         values = values[np.isfinite(values) & (values != 0)]  # WGSL promises nothing of NaN and infinity
     for y, ours, expected in results(EXACT, values, values, device, width):
-        np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
+        assert_same(ours, expected, y)
         if is_float(expected.dtype) and not device and "imum" not in y:
             np.testing.assert_array_equal(
                 np.signbit(ours) & (ours == 0), np.signbit(expected) & (expected == 0), err_msg=y
@@ -102,7 +109,7 @@ def test_exact_operators_agree_with_numpy_at_the_corners(dtype, width, device):
 def test_mixed_types_promote_as_in_numpy(left, right):
     functions = [operator.add, operator.truediv, operator.lt, operator.ge, operator.eq, np.maximum]
     for y, ours, expected in results(functions, corners(left), corners(right), None, 2):
-        np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
+        assert_same(ours, expected, y)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "float16", "float32"])
@@ -116,7 +123,7 @@ def test_python_numbers_are_weak(dtype):
         lambda a, b: a > -1,
     ]
     for y, ours, expected in results(functions, corners(dtype), corners("bool"), None, 4):
-        np.testing.assert_array_equal(ours, expected, strict=True, err_msg=y)
+        assert_same(ours, expected, y)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "int16"])
