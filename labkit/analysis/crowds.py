@@ -57,10 +57,14 @@ class Crowds:
         data = (node for node in walk(e) if isinstance(node, Load | Name))
         return all(isinstance(node, Load) and node.buffer.name in self.sites.arrays for node in data)
 
+    def _evaluated(self, place: Place, e: Expr, at: dict[str, Any]) -> list[Any]:
+        """`e`, and whether its place is reached."""
+        known = alg.all_of(filter(self.is_known, place.conditions))
+        return [evaluate(x, at, arrays=self.sites.arrays) for x in (e, known)]
+
     def _where_it_runs(self, place: Place, e: Expr, at: dict[str, Any], rows: int) -> tuple[Any, Any]:
         """`e` for each work-item, and which of them get there."""
-        known = alg.all_of(filter(self.is_known, place.conditions))
-        value, active = (evaluate(x, at, arrays=self.sites.arrays) for x in (e, known))
+        value, active = self._evaluated(place, e, at)
         return np.broadcast_to(value, (rows, self.items)), np.broadcast_to(active, (rows, self.items))
 
     def _by_warp(self, values: Any) -> Any:
@@ -106,9 +110,9 @@ class Crowds:
             rows, used = min(self.groups, 16 if any(t.reads for t in tests) else 1), alg.all_of(tests).vars
             own = [loop for loop in place.loops if loop.var.name in used and loop not in self.sites.grid]
             passes = (range(0, loop.passes, -(-loop.passes // _MOST_PASSES) or 1) for loop in own)
-            lanes = warps = fewest = 0
+            grid, lanes, warps, fewest = self._grid(rows), 0, 0, 0
             for numbers in itertools.islice(itertools.product(*passes), _MOST_PASSES**2):
-                at = self._grid(rows) | {loop.var.name: n for loop, n in zip(own, numbers, strict=True)}
+                at = grid | {loop.var.name: n for loop, n in zip(own, numbers, strict=True)}
                 active = self._where_it_runs(place, alg.index(0), at, rows)[1]
                 lanes += int(active.sum())
                 warps += int(self._by_warp(active).any(2).sum())
@@ -139,8 +143,7 @@ class Crowds:
         leaders = self._leaders(loop)
         grid = self._grid(max(4 * _MOST_ITEMS // len(leaders), 1))
         at = {name: x[:, leaders] if x.shape[1] > 1 else x for name, x in grid.items()}
-        known = alg.all_of(filter(self.is_known, place.conditions))
-        stops, active = (evaluate(x, at, arrays=self.sites.arrays) for x in (loop.stop, known))
+        stops, active = self._evaluated(place, loop.stop, at)
         return int(np.where(active, stops, 0).max())
 
     def lengths(self, loop: Loop, place: Place) -> Lengths | None:

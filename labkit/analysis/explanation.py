@@ -25,7 +25,7 @@ class Analysis:
         launches = enumerate(compiled.program.launches)
         kernels = [KernelFacts(compiled, n, sizes, (feedback or {}).get(x.kernel, {})) for n, x in launches]
         self.accesses = [access for facts in kernels for access in facts.accesses]
-        self.open_ended = any(facts.crowds.sites.open_ended for facts in kernels)
+        self.open_ended = any(facts.open_ended for facts in kernels)
         found = [(facts, findings(facts)) for facts in kernels]
         self.cycles = sum(cycles(facts, own) for facts, own in found)
         total = sum(facts.least_cycles for facts in kernels)

@@ -35,9 +35,9 @@ class KernelFacts:
         self._sites = Sites(lowered, lowered.kernels[number], sizes)
         self.accesses = of_kernel(lowered, lowered.kernels[number], self._sites, self.target)
         self.far = [access for access in self.accesses if access.scope == "global"]
-        self.groups = math.prod(loop.passes for loop in self._sites.grid if loop.mode in st.GROUP_AXES)
         self.open_ended = self._sites.open_ended
         self.crowds = Crowds(self._sites, self.target.warp)
+        self.groups = self.crowds.groups
 
     def passes(self, loops: Iterable[st.For]) -> int:
         """A loop that data ends counts once, as it does for accesses."""

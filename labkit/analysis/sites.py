@@ -137,14 +137,9 @@ class Sites:
 
     def _statement(self, stmt: st.Stmt, place: Place, bound: Bound) -> Expr:
         match stmt:
-            case st.Store():
+            case st.Store() | st.Atomic():
                 self._values((*stmt.to.args, stmt.value), place, bound)
-                self._access(stmt.to, "write", place, bound)
-                self._writes[stmt.to.buffer] += 1
-                return TRUE
-            case st.Atomic():
-                self._values((*stmt.to.args, stmt.value), place, bound)
-                self._access(stmt.to, "update", place, bound)
+                self._access(stmt.to, "write" if isinstance(stmt, st.Store) else "update", place, bound)
                 self._writes[stmt.to.buffer] += 1
                 return TRUE
             case st.Intrinsic() if stmt.name in _MATRIX_LOADS:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.ir.dtypes import dtype_info, float_limits, is_half
+from labkit.ir.dtypes import dtype_info, float_limits, is_half, wide
 from labkit.ir.target import Language
 
 # OpenCL's full profile, in ulps. WGSL allows at least as much, and `_wgsl` adds the rest.
@@ -19,11 +19,6 @@ ULPS = {
 ROUGH_IN_WGSL = ("sin", "cos", "tan", "sinh", "tanh", "arcsin", "arccos", "arctan", "arctan2")
 _NUMPY_ULPS = 4  # the reference is not exact either
 _EPS = dtype_info("float32").eps
-
-
-def wide(values: Any) -> Any:
-    """In the type that errors are kept in: float32 where that holds the values, else float64."""
-    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
 def ulps(result: Any, count: float = 1) -> Any:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labkit.checking.accuracy import ULPS, drift, grid, is_exact, library_error, ulps, wide
+from labkit.checking.accuracy import ULPS, drift, grid, is_exact, library_error, ulps
 from labkit.checking.plan import SHORT_SUM
-from labkit.ir.dtypes import float_limits, is_float, is_half, numpy_type
+from labkit.ir.dtypes import float_limits, is_float, is_half, numpy_type, wide
 from labkit.ir.expr import Const, Op, Reduce
 from labkit.ir.operations import COMPARISONS, on_host
 from labkit.ir.target import Language

@@ -147,10 +147,8 @@ class Products:
         return Bounded(totals.value, error)
 
 
-def _sums(
-    arithmetic: Plain, term: Bounded, add: Callable[[str, Any], Any], count: Callable[[], Any]
-) -> Bounded:
-    """`add` sums a quantity that has one element for each term. `count` gives the terms of each sum."""
+def _sums(arithmetic: Plain, term: Bounded, add: Callable[[str, Any], Any], terms: Any) -> Bounded:
+    """`add` sums a quantity that has one element for each term. `terms` counts those of each sum."""
     kind = term.value.dtype
     if not isinstance(arithmetic, Bounds):
         return Bounded(add("total", term.value))
@@ -158,7 +156,7 @@ def _sums(
     if not is_float(kind):
         return Bounded(add("total", term.value), carried)
     exact = term.value.astype(np.float64)
-    total, terms, eps = add("total", exact), count(), np.finfo(kind).eps
+    total, eps = add("total", exact), np.finfo(kind).eps
     largest = (
         add("size", np.abs(exact)) + np.abs(total)
     ) / 2  # no partial sum passes that of one sign's terms
@@ -192,7 +190,7 @@ def running_sums(arithmetic: Plain, chunks: Iterable[Bounded]) -> Iterator[Bound
             -1, *[1] * (chunk.value.ndim - 1)
         )
         inexact = chunk.error is None and "error" in so_far
-        yield _sums(arithmetic, Bounded(chunk.value, np.float32(0)) if inexact else chunk, add, counts.copy)
+        yield _sums(arithmetic, Bounded(chunk.value, np.float32(0)) if inexact else chunk, add, counts)
 
 
 def scattered(arithmetic: Plain, op: str, start: Bounded, at: Bounded, values: Bounded) -> Bounded:
@@ -207,7 +205,7 @@ def scattered(arithmetic: Plain, op: str, start: Bounded, at: Bounded, values: B
 
     if op == "add":
         counts = np.bincount(where).reshape(-1, *[1] * (start.value.ndim - 1))
-        made = _sums(arithmetic, terms, lambda key, x: x if key == "grid" else gathered(x), counts.copy)
+        made = _sums(arithmetic, terms, lambda key, x: x if key == "grid" else gathered(x), counts)
     else:
         errors = None if terms.error is None else gathered(terms.error, np.maximum)
         made = Bounded(gathered(terms.value, getattr(np, op), start.value), errors)

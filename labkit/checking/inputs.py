@@ -149,14 +149,15 @@ def _runs(algorithm: Algorithm) -> Iterator[_Runs]:
         yield _Runs(axis.extent, indices, count, int(node.op in NEED_A_TERM))
 
 
-def run_data(algorithm: Algorithm, sizes: Mapping[str, Any], lopsided: bool = False) -> dict[str, Any]:
+def run_data(
+    algorithm: Algorithm, sizes: Mapping[str, Any], below: Mapping[str, int], lopsided: bool = False
+) -> dict[str, Any]:
     """Row pointers that rise through their array, and lengths and starts that keep a run inside it.
 
-    If `lopsided`, just the pointers, with one long row.
+    `below` is from `index_limits`. If `lopsided`, just the pointers, with one long row.
     """
     found: dict[str, Any] = {}
     scalars = [Buffer(p.name, (), p.dtype, "global") for p in algorithm.params if p.dtype != INDEX]
-    below = index_limits(algorithm, sizes)
     for bound, indices, count, least in _runs(algorithm):
         starts, room = _behind(algorithm, indices, False), int(evaluate(bound, {}, sizes))
         # A start may be computed, as a sum of lengths.
@@ -233,7 +234,7 @@ def inputs_for(algorithm: Algorithm, given: Mapping[str, Any], target: Target) -
         algorithm, _operations(algorithm, "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "power")
     )
     below = index_limits(algorithm, sizes)
-    values: dict[str, Any] = {**sizes, **run_data(algorithm, sizes), **given}
+    values: dict[str, Any] = {**sizes, **run_data(algorithm, sizes, below), **given}
     for buffer in (*algorithm.inputs, *algorithm.output_buffers):
         shape = tuple(max(int(evaluate(extent, {}, sizes)), 0) for extent in buffer.shape)
         check_array(buffer.name, math.prod(shape) * itemsize(buffer.dtype), target)

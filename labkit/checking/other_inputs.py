@@ -73,7 +73,8 @@ def other_inputs(
     shapes = {b.name: (np.shape(values[b.name]), b.dtype) for b in algorithm.inputs}
     arrays = [name for name in shapes if name not in makers]
     scalars = [p for p in algorithm.params if p.dtype != INDEX and p.name not in {*given, *makers}]
-    if pointers := {name: x for name, x in run_data(algorithm, values, True).items() if name not in given}:
+    lopsided = run_data(algorithm, values, limits, lopsided=True)
+    if pointers := {name: x for name, x in lopsided.items() if name not in given}:
         yield "one long row", pointers
     for seed, pattern in enumerate(_patterns(plan) if computes else ["a wide range", "zeros and ties"]):
         changes: dict[str, Any] = {

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from labkit.checking.accuracy import wide
 from labkit.checking.arithmetic import Bounded, Bounds, Perturbed, Plain, gap, or_zero
 from labkit.checking.doubts import (
     doubt_of,
@@ -34,7 +33,7 @@ from labkit.checking.plan import ReferencePlan
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.graph import Read
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.ir.dtypes import is_float
+from labkit.ir.dtypes import is_float, wide
 from labkit.ir.expr import Const, Expr, Op, Param, Reduce, is_op, walk
 from labkit.ir.reducers import PLAIN, Scatter
 from labkit.ir.target import Target

@@ -78,14 +78,6 @@ def _line(access: Access) -> str:
     return f"line {number} (`{linecache.getline(access.code.co_filename, number).strip()}`)"
 
 
-def _unravelled(number: int, shape: Sequence[int]) -> tuple[int, ...]:
-    at = []
-    for extent in reversed(shape):
-        number, index = divmod(number, extent)
-        at.append(index)
-    return tuple(at[::-1])
-
-
 class PythonTwin:
     """Calls are numbered in row-major order, and a group by its first call.
 
@@ -140,7 +132,11 @@ class PythonTwin:
         return bool(self.fault) or self.too_slow
 
     def point(self, call: int) -> tuple[int, ...]:
-        return _unravelled(call, self.shape)
+        at = []
+        for extent in reversed(self.shape):
+            call, index = divmod(call, extent)
+            at.append(index)
+        return tuple(at[::-1])
 
     def group_of(self, call: int) -> int:
         if self.items == 1:

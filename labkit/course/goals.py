@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from labkit.analysis.accesses import Access
@@ -32,7 +33,7 @@ class Answer:
         """With its barriers placed, and before any loop is copied or unrolled."""
         return self.compiled.trace["barriers"]
 
-    @property
+    @cached_property
     def facts(self) -> list[KernelFacts]:
         return [KernelFacts(self.compiled, n, self.sizes, {}) for n in range(len(self.module.kernels))]
 

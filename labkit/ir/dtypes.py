@@ -59,6 +59,11 @@ def float_limits(dtype: str | np.dtype[Any]) -> np.finfo[Any]:
     return ml_dtypes.finfo(np.dtype(dtype).type)  # type: ignore[no-untyped-call]
 
 
+def wide(values: Any) -> Any:
+    """As float32 where that holds the values, else as float64."""
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+
+
 def members(dtype: str) -> list[str]:
     """The types in a tuple, whose own is written as numpy reads it: "float32,int32". Any other has just itself."""
     return dtype.split(",")

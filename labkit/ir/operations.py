@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from labkit.ir.dtypes import wide
+
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
@@ -52,18 +54,14 @@ ALL = {
 }
 
 
-def _widened(x: Any) -> Any:
-    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
-
-
 def _erf(x: Any) -> Any:
     from scipy.special import erf  # slow to import
 
-    return erf(_widened(x)).astype(x.dtype, copy=False)
+    return erf(wide(x)).astype(x.dtype, copy=False)
 
 
 def _rsqrt(x: Any) -> Any:
-    return (1 / np.sqrt(_widened(x))).astype(x.dtype, copy=False)
+    return (1 / np.sqrt(wide(x))).astype(x.dtype, copy=False)
 
 
 def on_host(op: str) -> Callable[..., Any]:

@@ -155,10 +155,14 @@ class WgslEmitter(Emitter):
         lanes = zip(self.lanes(at, indices), "xyzw", strict=False)
         return [f"let {name} = {text}", *(scalar(*one, f"{name}.{letter}") for one, letter in lanes)]
 
+    def on_bits(self, key: str, lanes: int, **fields: str) -> str:
+        """A helper that works on the bits of floats."""
+        return self.helper(key, "float32", lanes, bits=self.type("uint32", lanes), **fields)
+
     def half(self, key: str, form: str, lanes: int, value: Text) -> Text:
         each = ",\n        ".join(form.format(f"x.{letter}") for letter in "xyzw"[:lanes])
         result = f"vec{lanes}({each})" if lanes > 1 else form.format("x")
-        return call(self.helper(key, lanes=lanes, bits=self.type("uint32", lanes), lanes_of_x=result), value)
+        return call(self.on_bits(key, lanes, lanes_of_x=result), value)
 
     def reporting(self, key: str, dtype: str = "float32") -> str:
         """A helper that may report a fault."""
@@ -227,26 +231,20 @@ class WgslEmitter(Emitter):
                     else call(f"bitcast<{kind}>", *args)
                 )
             case "from_half" if node.args[0].dtype == "bfloat16":
-                return call(
-                    self.helper("from_bfloat", lanes=node.lanes, bits=self.type("uint32", node.lanes)), *args
-                )
+                return call(self.on_bits("from_bfloat", node.lanes), *args)
             case "round_half" | "to_half" if node.dtype != "float16":
-                bits = self.type("uint32", node.lanes)
-                name = self.helper("round_bfloat", lanes=node.lanes, bits=bits)
+                name = self.on_bits("round_bfloat", node.lanes)
                 if node.op == "to_half":
-                    name = self.helper("to_bfloat", lanes=node.lanes, bits=bits, rounded=name)
+                    name = self.on_bits("to_bfloat", node.lanes, rounded=name)
                 return call(name, *args)
             case "erf" | "log1p" | "expm1":
                 return call(self.helper(f"{node.op}_of", lanes=node.lanes), *args)
             case "from_half":
                 return self.half("from_half", "unpack2x16float({}).x", node.lanes, args[0])
             case "to_half" | "exactly_half":
-                value = args[0]
-                if node.op == "to_half":
-                    value = call(
-                        self.helper("round_half", lanes=node.lanes, bits=self.type("uint32", node.lanes)),
-                        value,
-                    )
+                value = (
+                    call(self.on_bits("round_half", node.lanes), *args) if node.op == "to_half" else args[0]
+                )
                 return self.half("to_half", "pack2x16float(vec2({}, 0.0))", node.lanes, value)
             case op if op in _FUNCTIONS:
                 return call(_FUNCTIONS[op], *args)

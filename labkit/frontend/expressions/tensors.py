@@ -37,20 +37,10 @@ _declarations = itertools.count()
 _WRITTEN: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 _MOST_STAGES_SHOWN = 20
 # numpy's functions that are a method of a tensor, and those that only look at its shape or type.
-_METHODS: tuple[str, ...] = (
-    "astype",
-    "clip",
-    "max",
-    "mean",
-    "min",
-    "ravel",
-    "reshape",
-    "std",
-    "sum",
-    "transpose",
-    "var",
+_METHODS = (
+    *("argmax", "argmin", "astype", "clip", "cumsum", "max", "mean", "min"),
+    *("ravel", "reshape", "std", "sum", "transpose", "var"),
 )
-_METHODS += ("argmax", "argmin", "cumsum")
 _INQUIRIES = ("can_cast", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size")
 _INSTEAD = {
     **{name: f"lk.ops.{name}" for name in ("bincount", "einsum", "pad", "tile")},
