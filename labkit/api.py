@@ -33,6 +33,7 @@ from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.target import Target
 from labkit.kernel import Inputs, Kernel
 from labkit.measuring.best_setting import best_stored
+from labkit.measuring.features import tried_out
 from labkit.problems.advising import advise
 from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.expression import Expression
@@ -100,7 +101,7 @@ def problem_of(x: Buildable) -> Problem:
 
 
 def device_of(x: Any, device: Device | str | None) -> Device:
-    return x.device if isinstance(x, Kernel) and device is None else pick(device)
+    return x.device if isinstance(x, Kernel) and device is None else tried_out(pick(device))
 
 
 def setting_of(
@@ -124,7 +125,7 @@ def build(x: Buildable, device: DeviceName = None, *, knobs: Knobs = None) -> Ke
 
 
 def _target_for(x: Any, target: TargetName) -> Target:
-    return target_of(x.device if isinstance(x, Kernel) and target is None else target)
+    return target_of(x.device if isinstance(x, Kernel) and target is None else target, tried_out)
 
 
 def _without_device(x: Any, target: TargetName, knobs: Knobs) -> tuple[Problem, Setting, Target]:
@@ -171,7 +172,7 @@ def parallel_for(
 
     With `group`, the calls run in work-groups of that shape, which share `local` arrays and meet at a `barrier`.
     """
-    problem, chosen = FunctionObject(shape, body, group=group), pick(device)
+    problem, chosen = FunctionObject(shape, body, group=group), tried_out(pick(device))
     kernel = Kernel(problem, setting_of(body, problem, chosen._target, knobs), chosen)
     kernel()
     return kernel

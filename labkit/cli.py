@@ -11,6 +11,7 @@ from pathlib import Path
 
 from labkit.errors import LabkitError, byte_size
 from labkit.measuring import tables
+from labkit.measuring.features import tried_out
 from labkit.measuring.store import store
 from labkit.runtime.devices import devices, install_advice, pick
 
@@ -47,11 +48,13 @@ def _list_devices() -> int:
         default = None
         print(str(error)[0].upper() + str(error)[1:])
     for device in devices():
-        target = device._target
+        target = tried_out(device)._target
         units = "" if target.units_guessed else f"{target.compute_units} compute units, "
         print(f"{'*' if device == default else ' '} {device}")
-        memory = byte_size(target.local_bytes)
+        memory = byte_size(target.most_local_bytes)
         print(f"    {units}groups of up to {target.max_items}, {memory} of local memory")
+        if extras := ["wgmma"] * target.wgmma + ["bulk copies"] * target.bulk_copies:
+            print(f"    tried and working: {', '.join(extras)}")
     if default:
         print("* is the default. Choose another with device= or LABKIT_DEVICE.")
     if default and default.kind != "gpu":

@@ -52,7 +52,7 @@ def compile_module(module: Module, target: Target) -> Compiled:
             tuple(map(_extent, map(alg.mul, kernel.extents(GROUP_AXES), kernel.group_shape))),
             kernel.group_shape,
             tuple(buffer.name for buffer, written in kernel.arrays if written),
-            int(sum(limits.footprint(buffer, target) for buffer in limits.declared(kernel, "local"))),
+            int(limits.local_bytes(kernel, target)),
         )
 
     arrays, launches = tuple(map(_array, module.arrays)), tuple(map(launch, module.kernels))

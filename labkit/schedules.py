@@ -11,12 +11,13 @@ from labkit.arguments import Count, Name, Positive, Takes, at_least, checked, ch
 from labkit.errors import ScheduleError, choices
 from labkit.frontend.expressions.algorithm import algorithm_of
 from labkit.frontend.expressions.tensors import Named, Tensor
+from labkit.ir.matrices import INSTRUCTIONS, InstructionName
 from labkit.ir.printer import show_module
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, Axis, Mode, Route
 from labkit.ir.symbol import fresh
 from labkit.ir.texture import Packing
 from labkit.lowering.nest import loop_nest
-from labkit.scheduling import legality, stages
+from labkit.scheduling import legality, softmax, stages
 from labkit.scheduling.accesses import alike, tensor_in
 from labkit.scheduling.legality import MOST_LANES, MOST_UNROLLED, one_of
 from labkit.scheduling.plan import BarrierKind, Cache, Fetch, Pipeline, Plan, Stage, Step
@@ -76,15 +77,19 @@ class Schedule:
         return self._then(plan, "split", loop, factor, into=(outer, inner))
 
     @checked_step
-    def fuse(self, *loops: Named, into: Name | None = None) -> Schedule:
-        """Joins adjacent loops into one."""
+    def fuse(self, *loops: Named, into: Name | None = None, band: Positive = 1) -> Schedule:
+        """Joins adjacent loops into one.
+
+        With `band`, the last two are walked in bands of that many rows, a column at a time. Groups that run
+        together then cover a block of results, whose operands fit the L2 cache.
+        """
         stage, names = self._same_stage(loops, "fuse")
         default = fresh("_".join(names), stage.loops.names)
         into = default if into is None else into.removeprefix(f"{stage.name}.")
-        legality.fuse(self._plan, stage, names, into)
-        fused = stage.loops.fuse(names, into, self._now)
+        legality.fuse(self._plan, stage, names, into, band)
+        fused = stage.loops.fuse(names, into, self._now, band)
         plan = self._plan.with_loops(stage, fused, dict.fromkeys(names, into))
-        return self._then(plan, "fuse", *loops, into=into)
+        return self._then(plan, "fuse", *loops, into=into, band=band if band > 1 else None)
 
     @checked_step
     def reorder(self, *loops: Named) -> Schedule:
@@ -152,14 +157,18 @@ class Schedule:
         return self._then(stages.partial(self._plan, stage, name), "partial", loop)
 
     @checked_step
-    def tensor_core(self, i: Named, j: Named, k: Named) -> Schedule:
-        """Gives the three innermost loops of a float16 product to the tensor cores, a warp at a time."""
+    def tensor_core(self, i: Named, j: Named, k: Named, instruction: InstructionName = "mma") -> Schedule:
+        """Gives the three innermost loops of a product of 16-bit floats to the tensor cores.
+
+        With "mma" a warp takes them, and with Hopper's "wgmma" a warpgroup of 128 work-items.
+        """
         stage, names = self._same_stage((i, j, k), "tensor_core")
-        legality.tensor_core(stage.loops, names)
+        legality.tensor_core(stage.loops, names, chosen := INSTRUCTIONS[instruction])
         loops = stage.loops.reorder(names)
         for name in names:
-            loops = loops.mark(name, "tensor_core", self._now)
-        return self._then(self._plan.with_loops(stage, loops), "tensor_core", i, j, k)
+            loops = loops.mark(name, "tensor_core", self._now).noting(name, {"instruction": chosen})
+        shown = None if instruction == "mma" else instruction
+        return self._then(self._plan.with_loops(stage, loops), "tensor_core", i, j, k, instruction=shown)
 
     # Memory
 
@@ -203,6 +212,7 @@ class Schedule:
         """Gathers what each pass of `at` computes in fast memory, and writes it out afterwards.
 
         For a scatter, that is a copy of the whole result: the group's own if it is "local", or else the item's.
+        Tensor cores keep their results in registers, and with "local" pass them through it, to write whole lines.
         With the scope "global", a texture's stage fills a buffer, which a later kernel packs into texels.
         """
         stage = self._stage(tensor)
@@ -265,6 +275,16 @@ class Schedule:
         return self._then(stages.hoist(self._plan, own), "hoist", own.name)
 
     @checked_step
+    def online_softmax(self, stage: Named) -> Schedule:
+        """Makes one pass of a stage's sum of exponentials, the maximum that it takes from them, and their total.
+
+        The sums are rescaled whenever the maximum grows: once in each pass of the outermost reduction loop.
+        """
+        own = self._stage(stage)
+        plan = legality.online_softmax(self._plan, own, softmax.in_one_pass(self._plan, own))
+        return self._then(plan, "online_softmax", own.name)
+
+    @checked_step
     def repack(self, tensor: Named, order: Sequence[Count]) -> Schedule:
         """Makes a stage, "<tensor>_repacked", with the axes in `order`. Whatever read the tensor reads that."""
         buffer = self._plan.buffers[one_of(tensor, self._plan.buffers, "a stored tensor")]
@@ -298,8 +318,9 @@ class Schedule:
     ) -> Schedule:
         """Keeps `stages` copies of the caches filled in a loop, and fills ahead of the one in use.
 
-        `fetch` is "auto" (cp.async where it applies) or "registers". `unroll` repeats the body
-        `stages` times, which makes the place of each copy a constant.
+        `fetch` is "auto" (cp.async where it applies), "registers", or Hopper's "bulk", with which one more warp
+        has whole tiles copied. `unroll` repeats the body `stages` times, which makes the place of each copy a
+        constant.
         """
         new = Pipeline(*self._site(loop), stages, barrier, fetch, unroll, self._now)
         others = [p for p in self._plan.pipelines if (p.stage, p.loop) != (new.stage, new.loop)]

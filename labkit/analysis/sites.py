@@ -11,9 +11,11 @@ import numpy as np
 from labkit.analysis.counting import count
 from labkit.analysis.indices import Bound, Indices, Sizes, parameters, unknown
 from labkit.ir import algebra as alg
+from labkit.ir import proofs
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import INDEX, is_float
-from labkit.ir.expr import FALSE, INF, TRUE, Buffer, Call, Expr, Load, Op, Var, is_op
+from labkit.ir.expr import FALSE, INF, TRUE, ZERO, Buffer, Call, Expr, Load, Op, Var, is_op
+from labkit.ir.matrices import BLOCK
 from labkit.ir.operations import ON_HALVES
 from labkit.ir.symbol import Symbol, label_of
 
@@ -29,9 +31,6 @@ _NO_ARITHMETIC = (
     "view",
     *ON_HALVES,
 )
-_MATRIX_LOADS = ("load_matrices", "load_matrices_transposed")
-_MATRIX_ROW = 8  # the elements that ldmatrix reads from the address that each lane gives
-_MATRIX_FLOPS = 2 * 16 * 8 * 16 // 32  # one lane's share of an m16n8k16 product
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,12 +141,13 @@ class Sites:
                 self._access(stmt.to, "write" if isinstance(stmt, st.Store) else "update", place, bound)
                 self._writes[stmt.to.buffer] += 1
                 return TRUE
-            case st.Intrinsic() if stmt.name in _MATRIX_LOADS:
-                row = stmt.places[1][1]
-                self._access(Load(row.buffer, row.args, _MATRIX_ROW), "read", place, bound)
+            case st.TileCopy():
+                self._copy(stmt, place, bound)
                 return TRUE
-            case st.Intrinsic(name="multiply_add"):
-                self.matrix_flops[place] += _MATRIX_FLOPS
+            case st.MatrixProduct(instruction=used):
+                self.matrix_flops[place] += 2 * used.rows * stmt.columns * BLOCK // used.lanes
+                for (_, at), side in zip(stmt.places[1:], (used.rows, stmt.columns), strict=True):
+                    self._access(Load(at.buffer, at.args, side * BLOCK // used.lanes), "read", place, bound)
                 return TRUE
             case st.Barrier() | st.Intrinsic():
                 self._barriers += 1
@@ -174,6 +174,23 @@ class Sites:
                 self._block(stmt.body, Place((*place.loops, loop), place.tests), bound | own)
                 return unknown("bool") if _jumps(stmt.body, "return") else TRUE
         return TRUE
+
+    def _copy(self, stmt: st.TileCopy, place: Place, bound: Bound) -> None:
+        """It counts as an access to each row of its tile. Those past the array's end are not read."""
+        (_, to), (_, source) = stmt.places[:2]
+        *sides, width = stmt.shape
+        rows = [Var(Symbol("row", key=("copied", n)), alg.index(side)) for n, side in enumerate(sides)]
+        place = Place((*place.loops, *(Loop(row, int(row.extent.hi), "unroll") for row in rows)), place.tests)
+        bound = bound | {row.name: row for row in rows}
+        column = alg.add(to.args[-1], alg.mul(alg.flat(rows, [row.extent for row in rows]), width))
+        self._access(Load(to.buffer, (*to.args[:-1], column), width), "write", place, bound)
+        self._writes[to.buffer] += 1
+        at = source.args
+        if stmt.name == "copy_bulk":
+            at = tuple(map(alg.add, stmt.values, [*rows, ZERO]))
+            place = place.under(self.indices.of(proofs.bounds_test(at, source.buffer.shape), bound))
+            at = at if len(at) == len(source.args) else (alg.flat(at, source.buffer.shape),)
+        self._access(Load(source.buffer, at, width), "read", place, bound)
 
     def _loop(self, stmt: st.For | st.Repeat, depth: int, bound: Bound) -> Loop:
         """Its variable takes a name of its own, since a helper's loop may have the name of its caller's."""

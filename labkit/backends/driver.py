@@ -33,7 +33,7 @@ class Device:
     kind: DeviceKind
     api: str
     driver: str
-    _target: Target = field(repr=False, hash=False)
+    _target: Target = field(repr=False, compare=False)  # it gains what trying the device finds
     _number: int = field(default=0, repr=False)  # tells identical boards apart
     _cache_bytes: int = field(default=0, repr=False)
 

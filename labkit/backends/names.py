@@ -45,7 +45,9 @@ _RESERVED = frozenset(keyword.kwlist) | frozenset(
     textureStore
 
     args Arguments lane_of from_bits group_id local_id multiply_add commit_copies wait_copies report_fault
-    report_cut_loops
+    report_cut_loops multiply_add_bf16 sync_warp swizzled_block begin_products commit_products wait_products
+    publish_tiles publish_map set_map await_empty await_filled expect_bytes release_slot consumers_barrier
+    half_pair bits_pair weight_of larger
     """.split()
 )
 _RESERVED_FAMILIES = re.compile(
@@ -55,6 +57,7 @@ _RESERVED_FAMILIES = re.compile(
     r"|global|num|u?char|u?short|u?int|u?long|float|double|work|2d|storage|order|scope)|v(load|store)(a?_half)?\d*$"
     r"|atom(ic)?_(add|min|max|cmpxchg)|atomic[A-Z]|subgroup[A-Z]|storageBarrier$|shuffle_xor"
     r"|image\dd\w*_t$|sampler_t$|load_matrices|unaligned_|copy_async_|barrier_(init|arrive|wait)$"
+    r"|wgmma_64x|pin_\d|describe_\dd|copy_bulk_|(float|ushort)s_to_b?float16$"
     r"|((from|to)_half|m(ax|in)imum|wrapping_[a-z]+|add_product|checked_(index|run)|is_nan|power_of|at_run_time|less|exact_fmod)"
     r"(_(int|long|double|[iuf](32|64)))?x?\d*$"
     r"|((from|to|round)_bfloat|bfloat_pair|rational_erf|(erf|log1p|expm1)_of)(_float)?\d*$|inverseSqrt$"
@@ -99,8 +102,9 @@ class Symbols:
     def declare(self, kind: Kind, name: str, wish: str | None = None) -> str:
         """If its label is taken, a name says whose it is, or that it is not the array. Only then is it numbered."""
         base = candidate = identifier(label := wish or label_of(name))
+        owner = "" if label.startswith(f"{owner_of(name)}_") else owner_of(name)
         if base in self._taken and (owner_of(name) or (kind == "value" and ("buffer", label) in self._known)):
-            base = candidate = identifier(f"{owner_of(name)}_{label}" if owner_of(name) else f"{label}_index")
+            base = candidate = identifier(f"{owner}_{label}" if owner else f"{label}_index")
         number = self._numbered.get(base, 1)
         while candidate in self._taken:
             number += 1

@@ -13,6 +13,7 @@ import numpy as np
 from labkit.backends import storage
 from labkit.backends.driver import Device
 from labkit.backends.opencl.old_pocl import name_processor
+from labkit.backends.opencl.second_build import for_second_build
 from labkit.backends.opencl.target import takes_opencl
 from labkit.errors import LabkitError
 from labkit.export import standalone
@@ -42,7 +43,7 @@ def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
 def _script() -> str:
     """`standalone`, with the source of the functions that it takes from labkit in place of their imports."""
     before, *_, after = re.split(r"from labkit.*\n", inspect.getsource(standalone))
-    functions = "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, *RULES))
+    functions = "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, for_second_build, *RULES))
     return f"{before}{functions.rstrip()}\n{after}"
 
 

@@ -10,6 +10,7 @@ every bit.
 from __future__ import annotations
 
 import json
+import re  # noqa: F401  (for_second_build needs it, once it is written out here)
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import numpy as np
 import pyopencl as cl
 
 from labkit.backends.opencl.old_pocl import name_processor
+from labkit.backends.opencl.second_build import for_second_build
 from labkit.runtime.comparison import differences
 
 
@@ -57,7 +59,10 @@ def main() -> int:
     name_processor(device)
     context = cl.Context([device])
     queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    program = cl.Program(context, (folder / "kernel.cl").read_text(encoding="utf-8")).build(plan["options"])
+    source = (folder / "kernel.cl").read_text(encoding="utf-8")
+    program = cl.Program(context, source).build(plan["options"])
+    if ptx := for_second_build(source, program):
+        program = cl.Program(context, [device], [ptx]).build(plan["options"])
 
     values: dict[str, Any] = {scalar["name"]: bytes.fromhex(scalar["bytes"]) for scalar in plan["scalars"]}
     if block := plan["scalar_buffer"]:

@@ -14,6 +14,7 @@ from labkit.ir.expr import ZERO, Buffer, Expr, Load, const, is_op, load, loads
 
 # Where a kernel reports a fault. Its name is part of the format of an export.
 STATUS = load(Buffer("#status", (const(4),), "int32", "global"), ZERO)
+_TOGETHER = ("multiply_add", "sync_warp", "release_slot")
 
 
 def of(stmt: st.Stmt) -> list[tuple[st.Use, Load]]:
@@ -85,4 +86,9 @@ def is_shuffle(stmt: st.Stmt) -> bool:
 
 def synchronizes(block: st.Block) -> bool:
     """Whether the work-items must go through it together."""
-    return any(isinstance(stmt, st.Barrier) or is_shuffle(stmt) for stmt in st.statements(block))
+    return any(
+        stmt.name in _TOGETHER
+        if isinstance(stmt, st.Intrinsic)
+        else isinstance(stmt, st.Barrier) or is_shuffle(stmt)
+        for stmt in st.statements(block)
+    )

@@ -9,7 +9,7 @@ from functools import cache
 
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import INDEX
-from labkit.ir.expr import TRUE, Expr, Name, Op, Reduce, Reducer, Var, find, identity, is_op, walk
+from labkit.ir.expr import INF, TRUE, Expr, Name, Op, Reduce, Reducer, Var, const, find, identity, is_op, walk
 from labkit.ir.symbol import Symbol
 
 PLAIN = ("add", "maximum", "minimum")
@@ -33,6 +33,34 @@ def combine(reducer: Reducer, earlier: Expr, later: Expr) -> Expr:
     if reducer.name in PLAIN:
         return reducer.combined.with_args((earlier, later))
     return alg.replace(reducer.combined, dict(zip(operands(earlier.dtype), (earlier, later), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Reducer):
+    """Over (score, 1, values...): the largest score, and sums weighted by exp(score - largest).
+
+    The expression rounds its weights to the type `weights`, so a kernel may.
+    """
+
+    weights: str
+
+
+def finite_top(top: Expr) -> Expr:
+    """What to take from scores before exp. While all are -inf, any number gives them the weight 0."""
+    return alg.where(alg.compare("equal", top, const(-INF, top.dtype)), const(0, top.dtype), top)
+
+
+@cache
+def softmax(dtype: str, values: int, weights: str) -> Softmax:
+    both = [[alg.member(x, n) for n in range(values + 2)] for x in operands(",".join([dtype] * (values + 2)))]
+    top = alg.apply("maximum", both[0][0], both[1][0])
+    scales = [alg.apply("exp", alg.apply("subtract", own[0], finite_top(top))) for own in both]
+    scaled = [
+        [alg.apply("multiply", x, scale) for x in own[1:]] for own, scale in zip(both, scales, strict=True)
+    ]
+    sums = [alg.apply("accumulate", *pair) for pair in zip(*scaled, strict=True)]
+    init = alg.tuple_of([const(-INF, dtype), *[const(0, dtype)] * (values + 1)])
+    return Softmax("softmax", init, alg.tuple_of([top, *sums]), True, weights)
 
 
 def guard_and_term(node: Reduce) -> tuple[Expr, Expr]:

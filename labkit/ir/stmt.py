@@ -13,6 +13,7 @@ from typing import Literal, TypeVar, TypeVarTuple, assert_never, get_args
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import FALSE, ONE, TRUE, Buffer, Expr, Load, Name, Param, Scope, Var, loads
+from labkit.ir.matrices import Instruction
 from labkit.ir.texture import Packing
 
 T = TypeVar("T")
@@ -28,10 +29,17 @@ Role = Literal["input", "output", "inout", "temporary", "status", "local"]
 Use = Literal["read", "write", "update"]
 AtomicOp = Literal["add", "minimum", "maximum"]
 ATOMIC_TYPES = ("int32", "uint32", "float32", "int64", "uint64", "float64")
+CopyName = Literal[
+    "copy_async",  # a piece of a tile, from global to local memory
+    "copy_bulk",  # a whole tile, the same way
+    "load_matrices", "load_matrices_transposed",  # from local memory to an operand's registers
+    "round_matrix",  # from a result's registers to an operand's
+]  # fmt: skip
 IntrinsicName = Literal[
-    "copy_async", "commit_copies", "wait_copies",
+    CopyName, "commit_copies", "wait_copies", "publish_tiles", "sync_warp",
     "barrier_init", "barrier_arrive", "barrier_wait",
-    "load_matrices", "load_matrices_transposed", "multiply_add",
+    "describe_array", "publish_map", "await_empty", "expect_bytes", "await_filled", "release_slot",
+    "multiply_add", "pin", "begin_products", "commit_products", "wait_products",
     "report_fault", "report_cut_loops",
 ]  # fmt: skip
 
@@ -98,12 +106,18 @@ class Let:
 
 @dataclass(frozen=True)
 class Declare:
-    """A private variable may start with a `value`. `align` is in bytes, where the element's own is too little."""
+    """A private variable may start with a `value`. `align` is in bytes, where the element's own is too little.
+
+    A local array with an `offset` lies that many bytes into memory that others use at other times. One with
+    `own_order` has statements that order its accesses, so no barrier is inferred for it.
+    """
 
     buffer: Buffer
     steps: tuple[int, ...] = ()
     value: Expr | None = None
     align: int | None = None
+    offset: int | None = None
+    own_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,7 @@ class Barrier:
     kind: Literal["full", "arrive", "wait"] = "full"  # the last two are the halves of a split barrier
     steps: tuple[int, ...] = ()
     fences_global: bool = False
+    items: int = 0  # that meet there, if the group has a producer, which does not
 
 
 @dataclass(frozen=True)
@@ -122,6 +137,26 @@ class Intrinsic:
     name: IntrinsicName
     places: tuple[tuple[Use, Load], ...] = ()
     values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class TileCopy(Intrinsic):
+    """Copies from its second place to its first, as their buffers are laid out. `shape` is what one item moves."""
+
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixProduct(Intrinsic):
+    """Adds the product of the blocks at its second and third places to the one at its first.
+
+    An operand in local memory is `transposed` if its terms run down the rows of its tile.
+    """
+
+    instruction: Instruction
+    dtype: str
+    columns: int
+    transposed: tuple[bool, bool] = (False, False)
 
 
 @dataclass(frozen=True)
@@ -137,7 +172,8 @@ class Jump:
 
 Stmt = For | Repeat | If | Section | Store | Atomic | Let | Declare | Barrier | Intrinsic | Evaluate | Jump
 Block = tuple[Stmt, ...]
-_LEAVES = frozenset([Store, Atomic, Let, Declare, Barrier, Intrinsic])  # a short cut past the matches below
+# A short cut past the matches below.
+_LEAVES = frozenset([Store, Atomic, Let, Declare, Barrier, Intrinsic, TileCopy, MatrixProduct])
 
 
 @dataclass(frozen=True)
@@ -160,6 +196,8 @@ class KernelFunction:
     comment: str = ""
     arrays: tuple[tuple[Buffer, bool], ...] = ()  # those that it takes, and whether it writes each
     own_barriers: bool = False  # its author placed them, so none is inferred
+    instruction: Instruction | None = None  # for its loops on tensor cores
+    results_via_local: bool = False  # which is how theirs reach global memory
 
     def extents(self, axes: Iterable[Axis]) -> tuple[Expr, ...]:
         found = {loop.axis: loop.var.extent for loop in self.grid}
@@ -373,7 +411,7 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Block:
             return (replace(stmt, value=new),)
         case Intrinsic():
             places = tuple([(use, _place(change(at))) for use, at in stmt.places])
-            call = Intrinsic(stmt.name, places, tuple(map(change, stmt.values)))
+            call = replace(stmt, places=places, values=tuple(map(change, stmt.values)))
             return (stmt if call == stmt else call,)
     assert_never(stmt)
 
@@ -415,6 +453,10 @@ def statements(block: Block) -> Iterator[Stmt]:
                 inside = stmt.__dict__["inside"] = tuple(statements(children(stmt)))
             found += inside
     return iter(found)
+
+
+def calls(block: Block, *names: IntrinsicName) -> list[Intrinsic]:
+    return [stmt for stmt in statements(block) if isinstance(stmt, Intrinsic) and stmt.name in names]
 
 
 def loops_in(block: Block) -> list[For]:

@@ -54,6 +54,14 @@ class Target:
     ptx: int = 0  # NVIDIA compute capability, times ten
     intel_split_barrier: bool = False
     pocl: bool = False
+    # No driver reports these. They are found by trying them.
+    large_local_bytes: int = 0  # that a kernel's own arrays may take, where that is more than `local_bytes`
+    wgmma: bool = False
+    bulk_copies: bool = False
+
+    @property
+    def most_local_bytes(self) -> int:
+        return max(self.local_bytes, self.large_local_bytes)
 
     @property
     def ampere(self) -> bool:

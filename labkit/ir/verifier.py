@@ -91,6 +91,8 @@ def barrier_fault(kernel: st.KernelFunction) -> str | None:
     if kernel.own_barriers:  # its author may use local memory between the halves, and loop with `while`
         unsafe = unsafe_barrier(kernel)
         return unsafe and f"one is {unsafe[1]}"
+    if any(isinstance(stmt, st.Barrier) and stmt.items for stmt in st.statements(kernel.body)):
+        return None  # they were verified before the producer was given a branch of its own
     varying: set[Expr] = set(st.work_items(kernel.grid))
     written = {buffer for buffer in effects.writes(kernel.body) if buffer.scope != "local"}
 

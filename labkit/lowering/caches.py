@@ -19,6 +19,7 @@ from labkit.lowering.fills import fill_loops
 from labkit.lowering.pipeline import overlap
 from labkit.lowering.realize import realize
 from labkit.lowering.regions import Region
+from labkit.lowering.ring import through_ring
 from labkit.scheduling.accesses import selects
 from labkit.scheduling.loops import Loops
 from labkit.scheduling.plan import Cache, Plan, Stage
@@ -74,7 +75,6 @@ class Placer:
     plan: Plan
     root: Stage
     context: KernelContext
-    async_copies: bool
 
     def caches_in(self, stage: Stage) -> list[Cache]:
         return [replace(c, scope=self.plan.scope_of(c)) for c in self.plan.caches_in(stage.name)]
@@ -120,9 +120,15 @@ class Placer:
         body = idle_guards.drop(self.context, body)
         for pipeline in (p for p in self.plan.pipelines if p.stage == stage.name):
             var = loops[loops.renamed.get(pipeline.loop, pipeline.loop)].var
-            overlapped = _at_loop(
-                body, var, partial(overlap, self.context, pipeline, async_copies=self.async_copies)
-            )
+            if pipeline.fetch != "bulk":
+                overlapped = _at_loop(body, var, partial(overlap, self.context, pipeline))
+            elif stage is self.root:
+                overlapped = through_ring(self.context, pipeline, var, body)
+            else:
+                raise ScheduleError(
+                    f"fetch='bulk' serves a loop of the kernel's own stage, and {stage.name} is computed inside "
+                    f"{self.root.name}. Use fetch='auto' there."
+                )
             if overlapped == body:
                 raise ScheduleError(
                     f"pipeline({pipeline.loop!r}) has nothing to fetch ahead: no cache is filled from global memory "
@@ -158,6 +164,13 @@ class Placer:
         for group in groups:
             region = self.region(cache, group, inner)
             to, block = lay_out(self.context, cache, region, group[0].dtype, block)
+            if (
+                cache.kind == "read"
+                and cache.order is None
+                and not cache.pad
+                and (box := regions.as_box(region))
+            ):
+                self.context.boxes[to.buffer] = load(group[0].buffer, *box[0]), box[1]
             fills += (Declare(to.buffer, cache.steps), self.fill(cache, region, group[0].buffer, to))
         return (*fills, *block)
 
@@ -171,12 +184,12 @@ class Placer:
     def region(self, cache: Cache, reads: list[Load], inner: list[Var]) -> Region:
         axes = self.plan.stages[cache.tensor].definition.axes if cache.kind == "compute" else ()
         if self.own_steps(cache) is not None:  # its steps name its own axes, so the tile must have them
-            region = regions.box(reads, inner, [axis.name for axis in axes])
+            region = regions.box(reads, inner, [axis.name for axis in axes], strided=True)
         else:
             region = regions.box(reads, inner, [f"t{axis.name}" for axis in axes])
             if len(reads) == 1 and not any(at.reads for at in reads[0].args):
                 by_loops = regions.gathered(reads[0], inner, self.context.hints)
-                if self.root.loops.on_tensor_cores or by_loops.size <= region.size:
+                if self.root.loops.instruction or by_loops.size <= region.size:
                     region = by_loops
         for axis in region.axes:
             if alg.fixed(axis.extent) is None:
@@ -214,11 +227,13 @@ class Placer:
         fill = realize(context, replace(loops, values=values), to, body, valid, written)
         if producer and (self.plan.caches_in(producer.name) or self.plan.pipelines):
             fill = self.furnish(producer, loops, fill)
-        return Section(_comment(context, cache, region, any(loop.axis for loop in loops)), fill, cache.steps)
+        return Section(_comment(context, cache, region, loops), fill, cache.steps)
 
 
-def _comment(context: KernelContext, cache: Cache, region: Region, together: bool) -> str:
+def _comment(context: KernelContext, cache: Cache, region: Region, loops: Loops) -> str:
+    together = any(loop.axis for loop in loops)
     tile = " x ".join(show(axis.extent) for axis in region.axes if axis.extent is not ONE)
     who = "the group" if (cache.scope == "local" or together) and context.items > 1 else "each item"
+    who = f"each {context.instruction.team}" if context.instruction and loops.instruction else who
     step, verb = ("compute_at", "computes") if cache.kind == "compute" else ("cache_read", "loads")
     return f"{step}({cache.access or cache.tensor}): {who} {verb} {f'a tile of {tile}' if tile else 'one element'}"

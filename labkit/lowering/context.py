@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Expr, Load, Scope, load
+from labkit.ir.matrices import Instruction
 from labkit.ir.stmt import Block, For, GridLoop
 from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
@@ -23,6 +24,9 @@ class KernelContext:
     accumulators: dict[Buffer, set[Expr]] = field(default_factory=dict)
     zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
     caches: set[Buffer] = field(default_factory=set)
+    # The caches that hold a plain box of a tensor: each with the box's first element, and its extent on each axis.
+    boxes: dict[Buffer, tuple[Load, tuple[int, ...]]] = field(default_factory=dict)
+    instruction: Instruction | None = None
     # Packed copies, and stand-ins for a tensor in the reads that steps name: each with its tensor and those names.
     origins: dict[Buffer, tuple[Buffer, tuple[str, ...]]] = field(default_factory=dict)
 

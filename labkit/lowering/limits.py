@@ -30,13 +30,25 @@ def footprint(buffer: Buffer, target: Target) -> float:
     return buffer.nbytes * widening
 
 
-def _check_memory(buffers: Sequence[Buffer], scope: str, limit: float, target: Target, by_hand: bool) -> None:
+def shared_bytes(kernel: st.KernelFunction) -> int:
+    """Of the local memory that arrays use in turn."""
+    placed = st.declarations(kernel.body, "local")
+    return int(max((x.offset + x.buffer.nbytes for x in placed if x.offset is not None), default=0))
+
+
+def local_bytes(kernel: st.KernelFunction, target: Target) -> float:
+    apart = (x.buffer for x in st.declarations(kernel.body, "local") if x.offset is None)
+    return shared_bytes(kernel) + sum(footprint(buffer, target) for buffer in apart)
+
+
+def _check_memory(
+    buffers: Sequence[Buffer], need: float, scope: str, limit: float, target: Target, by_hand: bool
+) -> None:
     for buffer in buffers:
         if buffer.nbytes == INF:
             raise ScheduleError(
                 f"the size of {buffer.name} is known only at run time. Split the loops inside it."
             )
-    need = sum(footprint(buffer, target) for buffer in buffers)
     if need > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:3]
         shapes = {b: " x ".join(map(show, b.shape)) or 1 for b in largest}
@@ -124,10 +136,14 @@ def check_resources(module: st.Module, target: Target) -> st.Module:
     in_functions = [stmt.buffer for f in module.functions for stmt in st.declarations(f.body, "private")]
     for kernel in module.kernels:
         check_group(kernel.group_shape, target)
-        _check_memory(declared(kernel, "local"), "local memory", target.local_bytes, target, by_hand)
+        need = local_bytes(kernel, target)
+        _check_memory(
+            declared(kernel, "local"), need, "local memory", target.most_local_bytes, target, by_hand
+        )
         private = min(target.private_bytes, INF if target.gpu else _MOST_PRIVATE_BYTES_A_GROUP / kernel.items)
         own = [*declared(kernel, "private"), *(buffer for buffer in in_functions if buffer.shape)]
-        _check_memory(own, "private memory for each work-item", private, target, by_hand)
+        need = sum(footprint(buffer, target) for buffer in own)
+        _check_memory(own, need, "private memory for each work-item", private, target, by_hand)
         if (size := _unrolled_size(kernel.body)) > MOST_UNROLLED_STATEMENTS:
             raise ScheduleError(
                 f"unrolling makes {size:.0f} statements, and the limit is {MOST_UNROLLED_STATEMENTS}: the "

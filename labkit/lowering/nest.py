@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
@@ -22,15 +23,14 @@ from labkit.scheduling import legality
 from labkit.scheduling.loops import Loops
 from labkit.scheduling.plan import Cache, Plan, Stage
 
-WARP = 32
 GROUP_ITEMS = 256  # where no step says
 _CPU_RUN = 16384  # elements that outweigh the start of a group
 
 
 def _grid(loops: Loops) -> tuple[GridLoop, ...]:
     grid = [GridLoop(loop.var, loop.axis, loop.steps) for loop in loops if loop.axis]
-    if loops.on_tensor_cores:
-        grid.append(GridLoop(Var(fresh("lane", loops.names), alg.index(WARP)), "local.x"))
+    if loops.instruction:
+        grid.append(GridLoop(Var(fresh("lane", loops.names), alg.index(loops.instruction.lanes)), "local.x"))
     return tuple(sorted(grid, key=lambda bound: bound.axis not in GROUP_AXES))
 
 
@@ -69,10 +69,13 @@ class _Builder:
 
         return st.map_accesses(block, place) if self.plan.textures else block
 
-    def add_kernel(self, name: str, context: KernelContext, body: Block, comment: str) -> None:
+    def add_kernel(
+        self, name: str, context: KernelContext, body: Block, comment: str, via_local: bool = False
+    ) -> None:
         self.temporaries += context.temporaries
         body = self.to_storage(body)
-        self.kernels.append(KernelFunction(name, context.grid, body, tuple(context.hints), comment))
+        kernel = KernelFunction(name, context.grid, body, tuple(context.hints), comment)
+        self.kernels.append(replace(kernel, instruction=context.instruction, results_via_local=via_local))
 
     def pack(self, context: KernelContext, cache: Cache, stage: Stage, body: Block) -> Block:
         """Adds the kernel that fills a global cache. Gives `body` reading from it."""
@@ -129,10 +132,14 @@ class _Builder:
         definition, loops = stage.definition, stage.loops
         for name in self.plan.inside(stage.name):
             legality.whole_stage(self.plan, self.plan.stages[name], stage)
-        context = KernelContext(_grid(loops), self.taken, loops.hints, self.target)
-        placer = caches.Placer(self.plan, stage, context, bool(self.target and self.target.ampere))
+        context = KernelContext(
+            _grid(loops), self.taken, loops.hints, self.target, instruction=loops.instruction
+        )
+        placer = caches.Placer(self.plan, stage, context)
         to = load(self.stored[stage.name] if self.target else definition.buffer, *definition.axes)
         value, written = placer.marked(stage).body, placer.write_cache(stage)
+        if via_local := bool(loops.instruction and written and written.scope == "local"):
+            written = written and replace(written, scope="private")
         if isinstance(value, Scatter):
             self.begin(stage, to)
             if any(axis.extent is ZERO for axis in value.axes):
@@ -149,7 +156,7 @@ class _Builder:
                 body = self.pack(context, cache, stage, body)
         body = placer.unmarked(placer.furnish(stage, loops, body))
         self.check_stored(stage, body)
-        self.add_kernel(f"compute_{stage.name}", context, body, _share_of_an_item(stage))
+        self.add_kernel(f"compute_{stage.name}", context, body, _share_of_an_item(stage), via_local)
 
 
 def _share_of_an_item(stage: Stage) -> str:
@@ -161,7 +168,7 @@ def _share_of_an_item(stage: Stage) -> str:
     if isinstance(stage.definition.body, Scatter):
         return f"Each item scatters {amount.replace('element', 'value')} into {stage.name}."
     team = math.prod(loop.extent or 1 for loop in loops if loop.reduces and loop.axis)
-    who = "warp" if loops.on_tensor_cores else f"set of {team} items" if team > 1 else "item"
+    who = loops.instruction.team if loops.instruction else f"set of {team} items" if team > 1 else "item"
     return f"Each {who} computes {amount} of {stage.name}."
 
 

@@ -23,8 +23,10 @@ from labkit.lowering.passes import (
     index_width,
     launch,
     layout,
+    lifetimes,
     loop_limit,
     pocl,
+    producer,
     split_barriers,
     tensor_cores,
     tuples,
@@ -51,6 +53,10 @@ PASSES = {
     "tuples": Pass(tuples.run, "after barriers, to which the store of a tuple must be one statement"),
     "element size": Pass(element_size.run, "while a plain copy still looks like one"),
     "guards": Pass(guards.run, "after barriers, since it must not copy a loop that holds one"),
+    "lifetimes": Pass(
+        lifetimes.run, "after barriers, since it adds its own, and before the producer's branch"
+    ),
+    "producer": Pass(producer.run, "once every barrier exists, since the producer meets none"),
     "split barriers": Pass(split_barriers.run, "after guards, which cannot tell an mbarrier for a barrier"),
     "wide values": Pass(wide_values.run, "before arithmetic, which spells out its int64 operations"),
     "arithmetic": Pass(arithmetic.run, "while every value is a scalar"),

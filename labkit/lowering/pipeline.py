@@ -1,12 +1,14 @@
 """Software pipelining: a loop fills the caches of a later pass while it computes the present one."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from labkit.ir import algebra as alg
 from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
-from labkit.ir.expr import Buffer, Expr, Load, is_op, load
+from labkit.ir.expr import ONE, ZERO, Buffer, Expr, Load, is_op, load
+from labkit.ir.matrices import Instruction
 from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section, Store
 from labkit.lowering.context import KernelContext
 from labkit.scheduling.plan import Pipeline
@@ -49,10 +51,10 @@ def _runs_early(fill: Section, loop: For) -> bool:
     return not read & made and all(buffer.scope != "local" for buffer in read)
 
 
-def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies: bool) -> Block:
-    """The statements that replace the loop. They hold every barrier that its caches need."""
-    var, depth, steps = loop.var, pipeline.stages, pipeline.steps
-    passes = loop.stop or var.extent
+def taken_apart(
+    context: KernelContext, loop: For
+) -> tuple[dict[Buffer, Section], dict[Buffer, Declare], Block]:
+    """The fills that can run ahead, their buffers' declarations, and the rest of the body."""
     declared = {stmt.buffer: stmt for stmt in loop.body if isinstance(stmt, Declare)}
     fills = {
         buffer: stmt
@@ -60,8 +62,38 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
         if isinstance(stmt, Section) and _runs_early(stmt, loop)
         for buffer in effects.writes(stmt.body) & context.caches & declared.keys()
     }
+    moved = [*fills.values(), *(declared[buffer] for buffer in fills)]
+    return fills, declared, tuple(stmt for stmt in loop.body if not any(stmt is other for other in moved))
+
+
+def left_running(context: KernelContext, rest: Block, tiles: Collection[Buffer]) -> tuple[Block, Block]:
+    """A pass that is one product of `tiles` on wgmma need not finish before the next starts.
+
+    Gives the wait for the pass before, and what ends the last; or nothing.
+    """
+    inside = [
+        stmt for stmt in st.statements(rest) if not (isinstance(stmt, For) and stmt.mode == "tensor_core")
+    ]
+    match context.instruction, inside:
+        case Instruction(reads_local=True), [Store(to=to)] if effects.reads(rest) <= {to.buffer, *tiles}:
+            totals = Intrinsic("pin", (("update", load(to.buffer, *[ZERO] * len(to.args))),))
+            return (Intrinsic("wait_products", (), (ONE,)),), (
+                Intrinsic("wait_products", (), (ZERO,)),
+                totals,
+            )
+    return (), ()
+
+
+def overlap(context: KernelContext, pipeline: Pipeline, loop: For) -> Block:
+    """The statements that replace the loop. They hold every barrier that its caches need."""
+    var, depth, steps = loop.var, pipeline.stages, pipeline.steps
+    passes = loop.stop or var.extent
+    fills, declared, rest = taken_apart(context, loop)
     if not fills:
         return (loop,)
+    async_copies = bool(context.target and context.target.ampere)
+    lagging, drain = left_running(context, rest, fills) if depth > 3 else ((), ())
+    lead = depth - 1 - bool(lagging)  # a product that is still running holds a slot
     deep: dict[Buffer, Buffer] = {b: b.but(shape=(alg.index(depth), *b.shape)) for b in fills}
 
     def at_pass(block: Block, number: Expr) -> Block:
@@ -91,12 +123,12 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
 
     copying = any(isinstance(stmt, Store) and stmt.asynchronous for stmt in st.statements(issue))
     commit: Block = (Intrinsic("commit_copies"),) if copying else ()
-    settle: Block = (Intrinsic("wait_copies", (), (alg.index(depth - 2),)),) if copying else ()
+    settle: Block = (Intrinsic("wait_copies", (), (alg.index(lead - 1),)),) if copying else ()
     shared = any(buffer.scope == "local" for buffer in fills) and context.items > 1
     split = shared and pipeline.barrier == "split"
     done: Block = (*settle, Barrier("arrive" if split else "full", steps)) if shared else settle
     wait: Block = (Barrier("wait", steps),) if split else ()
-    ahead = alg.add(var, depth - 1)
+    ahead = alg.add(var, lead)
     context.hints += [("slot", alg.mod(var, depth)), ("next_slot", alg.mod(ahead, depth))]
 
     def later(comment: str, block: Block) -> Block:
@@ -104,10 +136,8 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
         return (Section(f"pipeline: {comment}", guarded, steps),) if guarded else ()
 
     start: Block = ()
-    for number in map(alg.index, range(depth - 1)):
+    for number in map(alg.index, range(lead)):
         start += (*st.when(alg.less(number, passes), at_pass(first, number)), *commit)
-    moved = [*fills.values(), *(declared[buffer] for buffer in fills)]
-    rest = tuple(stmt for stmt in loop.body if not any(stmt is other for other in moved))
     body = (
         *registers,
         *later("fetch a later tile into registers", fetch),
@@ -115,14 +145,16 @@ def overlap(context: KernelContext, pipeline: Pipeline, loop: For, async_copies:
         *later("start on a later tile" + (_AFTER_THE_WAIT if split else ""), issue),
         *commit,
         *at_pass(rest, var),
+        *lagging,
         *later("move the fetched tile into its slot", land),
         *done,
     )
-    comment = f"pipeline({pipeline.loop}): fill {depth - 1} of {depth} slots before the loop"
+    comment = f"pipeline({pipeline.loop}): fill {lead} of {depth} slots before the loop"
     return (
         *(Declare(deep[buffer], declared[buffer].steps + steps) for buffer in fills),
         Section(comment, start, steps),
         *done,
         replace(loop, body=body, steps=loop.steps + steps, copies=depth if pipeline.unroll else 1),
         *wait,
+        *drain,
     )

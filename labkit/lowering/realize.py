@@ -6,12 +6,13 @@ from functools import partial, reduce
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import is_tuple
-from labkit.ir.expr import TRUE, ZERO, Expr, Load, Name, Reduce, Reducer, Scope, Var, const, load
-from labkit.ir.reducers import combine, ends_by_data, guard_and_term
+from labkit.ir.expr import TRUE, ZERO, Expr, Load, Name, Reduce, Reducer, Scope, Var, const, is_op, load
+from labkit.ir.reducers import Softmax, combine, ends_by_data, guard_and_term
 from labkit.ir.stmt import Block, Declare, For, Section, Store, when
 from labkit.ir.symbol import Symbol
 from labkit.lowering.context import KernelContext, in_order, loops_around, nest
 from labkit.lowering.early_ends import guarded_nest
+from labkit.lowering.online import OnlineSoftmax
 from labkit.lowering.serial import placed, store
 from labkit.lowering.teams import Team
 from labkit.scheduling.loops import Loop, Loops
@@ -106,7 +107,7 @@ class _Realizer:
                 n + 1 for n, loop in enumerate(order) if not loop.reduces and loop.is_plain and loop.var.hi
             ]
             depth = max([first, *serial]) if self.to.buffer.scope == "global" else first
-        if depth <= first or self.ordered or self.end is not TRUE:
+        if depth <= first or self.ordered or self.end is not TRUE or isinstance(self.reducers[0], Softmax):
             depth = min(depth, first)
             return nest(order[:depth], self.accumulate(order[depth:], self.finish))
         # Some passes of the reduction lie outside the accumulator, so the running totals live in memory.
@@ -129,11 +130,29 @@ class _Realizer:
         return (*declared, *nest(order[:first], (*start, *update, *end)))
 
     def accumulate(self, inner: list[Loop], finish: Finish) -> Block:
-        block, totals = self.totals(inner, self.across)
+        block, totals = self.in_blocks(inner) or self.totals(inner, self.across)
         out = self.spatial(inner, finish(totals))
         if self.cache:
             out = (Section(f"cache_write({self.cache.tensor}): write the result out", out, self.cache.steps),)
         return block + out
+
+    def in_blocks(self, inner: list[Loop]) -> tuple[Block, list[Expr]] | None:
+        """As `totals`, for a softmax whose loops let it rescale once for a block of terms."""
+        (reducer, *others), term = self.reducers, self.terms[0]
+        if others or not isinstance(reducer, Softmax) or not is_op(term, "tuple"):
+            return None
+        name = self.to.buffer.name
+        online = OnlineSoftmax(self.context, name, reducer, term, self.loops, inner, self.guards, self.spare)
+        if not online.applies:
+            return None
+        block, total = online.run(self.end, self.cache.steps if self.cache else ())
+        spatial = [loop for loop in inner if not loop.reduces]
+        for team in self.across:
+            own = self.accumulator("own", total.dtype, spatial)
+            block += (Declare(own.buffer), *nest(spatial, (Store(own, total),)))
+            tree, total = Team(self.context, name, reducer, spatial, team).total(own)
+            block += tree
+        return block, [total]
 
     def turns(self, inner: list[Loop], across: list[Loop]) -> tuple[int, list[Loop]]:
         """To keep the order, what runs side by side is combined in every pass of the serial loops around it.

@@ -67,7 +67,7 @@ def _parts(at: Expr, inner: set[str]) -> tuple[Expr, Expr] | None:
     return alg.linear((term, f) for term, f in terms.items() if not term.vars & inner), moving
 
 
-def _span(label: str, indices: Sequence[Expr], extent: Expr, inner: set[str]) -> _Span:
+def _span(label: str, indices: Sequence[Expr], extent: Expr, inner: set[str], strided: bool) -> _Span:
     """A tile holds what lies past an edge as the reads see it, so that they need not clamp or wrap."""
     bare, edges = zip(*(unwrapped(at, extent) for at in indices), strict=True)
     parts = [found for at in bare if (found := _parts(at, inner))]
@@ -75,25 +75,47 @@ def _span(label: str, indices: Sequence[Expr], extent: Expr, inner: set[str]) ->
         axis = _tile_axis(label, extent)
         return _Span(axis, axis, indices, True)
     lo, hi = int(min(moving.lo for _, moving in parts)), int(max(moving.hi for _, moving in parts))
-    start, axis = alg.add(parts[0][0], lo), _tile_axis(label, alg.index(hi - lo + 1))
-    source = alg.add(start, axis)
+    moves = (alg.terms_of(alg.sub(moving, lo)) for _, moving in parts if strided)
+    step = math.gcd(*(n for terms, offset in moves for n in (*terms.values(), offset))) or 1
+    start, axis = alg.add(parts[0][0], lo), _tile_axis(label, alg.index((hi - lo) // step + 1))
+    source = alg.add(start, alg.mul(axis, step))
     if "wrap" in edges:
         source = alg.mod(source, extent)
     elif "clamp" in edges:
         source = alg.minimum(alg.maximum(source, 0), alg.sub(extent, 1))
-    return _Span(axis, source, [alg.sub(at, start) for at in bare], not any(edges))
+    return _Span(axis, source, [alg.floordiv(alg.sub(at, start), step) for at in bare], not any(edges))
 
 
-def box(reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str] = ()) -> Region:
-    """The smallest rectangle around the reads: right for any, and best where they overlap."""
+def box(
+    reads: Sequence[Load], inner: Sequence[Var], labels: Sequence[str] = (), strided: bool = False
+) -> Region:
+    """The smallest rectangle around the reads: right for any, and best where they overlap.
+
+    One that is `strided` leaves out the elements that even steps pass over.
+    """
     moving, shape = {var.name for var in inner}, reads[0].buffer.shape
     spans = [
-        _span(labels[n] if labels else f"t{n}", [read.args[n] for read in reads], extent, moving)
+        _span(labels[n] if labels else f"t{n}", [read.args[n] for read in reads], extent, moving, strided)
         for n, extent in enumerate(shape)
     ]
     slots = {read: tuple(span.slots[n] for span in spans) for n, read in enumerate(reads)}
     axes, source = tuple(span.axis for span in spans), tuple(span.source for span in spans)
     return Region(axes, source, slots, zeros=all(span.zeros for span in spans))
+
+
+def as_box(region: Region) -> tuple[list[Expr], tuple[int, ...]] | None:
+    """Its first element, and its extent along each axis of the tensor; if it is a plain piece of that."""
+    left, extents = [axis for axis in region.axes if axis.hi], []
+    names = {axis.name for axis in left}
+    for at in region.source:
+        own = left.pop(0) if left and at.vars & names else None
+        if at.reads or (own and (at.vars & names != {own.name} or alg.slope(at, own.name) != 1)):
+            return None
+        if not own and at.vars & names:
+            return None
+        extents.append(int(own.extent.hi) if own else 1)
+    first = [alg.substitute(at, {axis.name: ZERO for axis in region.axes}) for at in region.source]
+    return (first, tuple(extents)) if region.zeros and not left else None
 
 
 def neighbours(reads: Sequence[Load], inner: Sequence[Var]) -> list[list[Load]]:

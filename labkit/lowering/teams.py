@@ -25,6 +25,7 @@ class Team:
     reducer: Reducer
     spatial: list[Loop]
     across: Loop
+    step: str = "reduce_across"  # that its totals are put down to
 
     @property
     def count(self) -> int:
@@ -127,7 +128,7 @@ class Team:
                 body += (*written, *self.each(Store(total, self.reducer.init)))
                 body += self.sub_groups(lambda n: Store(total, self.combined(total, nth(n))))
         what = f"combine their results, by shuffles within each {self.width}"
-        return self.section("reduce_across", what, declared, body), total
+        return self.section(self.step, what, declared, body), total
 
     def tree(self, own: Load) -> tuple[Block, Load]:
         mine, item, count, rising = (
@@ -147,7 +148,7 @@ class Team:
 
         body = (*self.each(Store(mine, own)), *self.rounds(count, rising, merge))
         what = f"combine their results, {'neighbours first' if rising else 'halving each round'}"
-        return self.section("reduce_across", what, [mine], body), self.at(mine, ZERO)
+        return self.section(self.step, what, [mine], body), self.at(mine, ZERO)
 
     def scan(self, total: Load) -> tuple[Block, Load]:
         """`total` goes from an item's own to the team's. Gives the statements, and the total of the items before."""

@@ -1,6 +1,7 @@
 """Operators as tensor expressions. Each takes and returns tensors, so they compose and fuse."""
 
 from labkit.ops.arithmetic import blur, matmul, max, min, softmax, sum
+from labkit.ops.attending import attention
 from labkit.ops.contractions import einsum
 from labkit.ops.images import batch_to_space, col2im, depth_to_space, im2col, space_to_batch, space_to_depth
 from labkit.ops.irregular import argmax, argmin, bincount, cumsum, scan, scatter_add, scatter_max, scatter_min
@@ -10,6 +11,7 @@ from labkit.ops.networks import conv2d, layer_norm, max_pool
 __all__ = [
     "argmax",
     "argmin",
+    "attention",
     "batch_to_space",
     "bincount",
     "blur",

@@ -122,11 +122,11 @@ class StageSteps:
         first = self.spatial[0]
         return self.split(first, 1, first, fresh(name, [first]))[1]
 
-    def fuse(self, loops: Sequence[str], into: str) -> str:
+    def fuse(self, loops: Sequence[str], into: str, band: int = 1) -> str:
         if len(loops) == 1:
             return loops[0]
         into = fresh(into, set(self.stage.loops.names) - set(loops))
-        self.s = self.s.fuse(*map(self.full, loops), into=into)
+        self.s = self.s.fuse(*map(self.full, loops), into=into, band=band)
         return into
 
     def reorder(self, *loops: str) -> None:
@@ -159,8 +159,8 @@ class StageSteps:
         else:
             self.s = self.s.cache_read(tensor, scope, at=self.full(at), vector=vector)
 
-    def accumulate(self, at: str) -> None:
-        self.s = self.s.cache_write(self.name, "private", at=self.full(at))
+    def accumulate(self, at: str, scope: Literal["local", "private"] = "private") -> None:
+        self.s = self.s.cache_write(self.name, scope, at=self.full(at))
 
     def item_per_pass(self, loops: Sequence[str], items: int) -> str:
         """Fuses loops, and runs them as groups of `items` work-items. Gives the loop over those."""

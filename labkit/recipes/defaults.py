@@ -109,7 +109,7 @@ def _spread(s: Schedule, stage: Stage, target: Target) -> Schedule:
     s, outer = joined(s, run, "flat")
     group, item = fresh("group", loops.names), fresh("item", loops.names)
     items = min(GROUP_ITEMS, target.max_items, target.max_item_sizes[0])
-    takes_items = loops.on_tensor_cores or any(loop.axis for loop in loops)
+    takes_items = bool(loops.instruction) or any(loop.axis for loop in loops)
     if takes_items or any(cache.scope == "local" for cache in caches):
         s = s.bind({outer: "group.x"})
         inner = _free_run(list(loops.loops[loops.loops.index(run[-1]) + 1 :]), sites | piped)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from labkit.ir import algebra as alg
+from labkit.ir.dtypes import HALVES
 from labkit.ir.expr import Buffer, Load, Var, find, is_op, walk
 from labkit.ir.target import Target
 from labkit.recipes import costs, reuse
 from labkit.recipes.base import StageSteps, stride_of
 from labkit.recipes.reuse import Contraction, Operand
 from labkit.schedules import Schedule
-from labkit.scheduling.plan import Stage, main_axes
+from labkit.scheduling.plan import Stage, main_axes, softmax_in
 
 _NARROW = 8  # columns that fill no vector
 _FEW_ENTRIES = 4
@@ -47,7 +48,9 @@ def on_tensor_cores(c: Contraction, target: Target) -> bool:
     if not target.ampere or len(c.terms) != 1 or len(c.along(c.rows)) != 1 or len(c.along(c.columns)) != 1:
         return False
     reads = [at for operand in c.operands for at in operand.reads]
-    if len(reads) != 2 or any(at.dtype != "float16" or any(index.reads for index in at.args) for at in reads):
+    if len(reads) != 2 or reads[0].dtype != reads[1].dtype or reads[0].dtype not in HALVES:
+        return False
+    if any(index.reads for at in reads for index in at.args):
         return False
     a, b = (alg.cast(at, "float32") for at in reads)
     return c.terms[0] in (alg.apply("multiply", a, b), alg.apply("multiply", b, a))
@@ -95,7 +98,7 @@ def repacked(s: Schedule, target: Target) -> Schedule:
             if windowed and (channel := next(whole, None)):
                 for at in reads:
                     s = _moved_last(s, at, channel)
-        elif not c and len(reducing) == 1:
+        elif not c and len(reducing) == 1 and not softmax_in(steps.stage.definition.body):
             # A few dot products with one long row: the small operands should lie as the large one does.
             k = reducing[0]
             reads = [at for at in find(steps.stage.definition.body, Load) if k.name in at.vars]

@@ -9,7 +9,21 @@ from typing import Any, Literal
 from labkit.errors import ScheduleError
 from labkit.ir.reducers import Scatter, ends_by_data
 from labkit.ir.target import Target
-from labkit.recipes import elementwise, panels, reduction, rows, scans, scatters, sparse, tiles, windows
+from labkit.recipes import (
+    attention,
+    elementwise,
+    layouts,
+    panels,
+    reduction,
+    rows,
+    scans,
+    scatters,
+    sparse,
+    tensor_cores,
+    tiles,
+    windows,
+)
+from labkit.recipes.attention import Attention
 from labkit.recipes.base import Pattern
 from labkit.recipes.partition import Kernel, Partition, Place, partition
 from labkit.recipes.retired import retired_knobs
@@ -35,7 +49,11 @@ def _pattern(s: Schedule, name: str, kernel: Kernel, target: Target) -> Pattern:
     match kernel.shape:
         case Contraction() as c:
             tiled = tiles.pattern if target.gpu else panels.pattern
-            return tiled(s, name, c, kernel.members, target)
+            return (tensor_cores.pattern if layouts.on_tensor_cores(c, target) else tiled)(
+                s, name, c, kernel.members, target
+            )
+        case Attention() as fused:
+            return attention.pattern(s, name, fused, target)
         case Rows() as found:
             return rows.pattern(s, name, found, target)
         case Window() as window:

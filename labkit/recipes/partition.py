@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,15 +12,18 @@ from typing import Any, Literal
 from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
+from labkit.ir.dtypes import HALVES
 from labkit.ir.expr import INF, Buffer, Expr, Load, Var, find, is_op, walk
-from labkit.ir.reducers import Scatter, ends_by_data
+from labkit.ir.reducers import Scatter
 from labkit.ir.target import Target
-from labkit.recipes import costs, layouts, reuse, rows
+from labkit.recipes import attention, costs, layouts, reuse, rows
+from labkit.recipes.attention import Attention
 from labkit.recipes.base import typical_extent
 from labkit.recipes.reuse import Contraction, Window
 from labkit.recipes.rows import Rows
 from labkit.schedules import Schedule, schedule
-from labkit.scheduling.plan import Stage, is_plain_scan, is_short, main_reductions
+from labkit.scheduling.plan import Stage, is_plain_scan, is_short, main_reductions, softmax_in
+from labkit.scheduling.softmax import in_one_pass
 from labkit.scheduling.stages import absorb, element, misplaced_reductions
 
 Place = Literal["inline", "inside", "store"]
@@ -36,7 +40,7 @@ _FAR = 16  # times the cost of the best place: not worth offering
 class Kernel:
     """A stored stage, what it reuses, and the stages that are computed inside it."""
 
-    shape: Contraction | Window | Rows | None = None
+    shape: Attention | Contraction | Window | Rows | None = None
     members: frozenset[str] = frozenset()
 
 
@@ -46,6 +50,7 @@ class Partition:
     kernels: dict[str, Kernel] = field(default_factory=dict)  # consumers first
     options: dict[str, dict[Place, float]] = field(default_factory=dict)  # the cost of each place
     places: dict[str, Place] = field(default_factory=dict)
+    scores: set[str] = field(default_factory=set)  # the stages that a softmax could take in one pass
 
     def number(self, stage: str) -> int:
         return list(self.options).index(stage) + 1
@@ -60,7 +65,7 @@ class Partition:
             }
             if fused and min(fused.values()) > 0 and store < INF:
                 found[name] = list(dict.fromkeys([own, *fused, "store"]))
-                closeness[name] = abs(math.log(min(fused.values()) / store))
+                closeness[name] = abs(math.log(min(fused.values()) / store)) * (name not in self.scores)
         return {name: found[name] for name in sorted(found, key=closeness.__getitem__)}
 
 
@@ -117,15 +122,19 @@ class _Reader:
         if self.evaluations(at) > costs.points(producer.buffer.shape):
             return False
         joined = absorb(self.updated(), {producer.buffer: producer}).definition
+        if softmax_in(producer.body) and not all(
+            isinstance(index, Var) or not index.vars for index in at.args
+        ):
+            return False  # its pattern needs an axis of queries and one of values
         if joined.body.spans:
             return is_plain_scan(joined)
         return bool(main_reductions(joined.body)) and not misplaced_reductions(joined)
 
 
 def _is_view(definition: Definition, target: Target) -> bool:
-    """Whether reading it is just reading another array at even steps. Tensor cores widen float16 for nothing."""
+    """Whether reading it is just reading another array at even steps. Tensor cores widen 16 bits for nothing."""
     at = definition.body.args[0] if is_op(definition.body, "member") else definition.body
-    if target.ampere and is_op(at, "cast") and (at.args[0].dtype, at.dtype) == ("float16", "float32"):
+    if target.ampere and is_op(at, "cast") and at.args[0].dtype in HALVES and at.dtype == "float32":
         at = at.args[0]
     if not isinstance(at, Load) or any(index.reads for index in at.args):
         return not at.reads and not at.vars
@@ -200,9 +209,27 @@ class _Partitioner:
             self.result.places[name] = place
         return chosen
 
+    def in_one_pass(self) -> None:
+        """Makes a softmax between two contractions online, so that its scores need never be stored."""
+        stages = self.result.start.plan.stages
+        if not any(
+            node.op == "maximum" for x in stages.values() for node in main_reductions(x.definition.body)
+        ):
+            return
+        for name in reversed(list(stages)):
+            s = self.result.start
+            after = in_one_pass(s.plan, s.plan.stages[name]) if name in s.plan.stages else None
+            if after and (fused := attention.attention(after, after.stages[name])):
+                scores = after.buffers[fused.scores]
+                self.result.scores.add(scores.name)
+                self.result.options[scores.name] = {"store": (storing := self.storing(scores))}
+                self.result.places[scores.name] = "store"
+                if self.takes(scores.name, "inside", min(storing, sys.maxsize) * (0.5 if fused.pays else 2)):
+                    self.result.start = s.online_softmax(name)
+
     def inline(self, kept: set[str]) -> None:
         self.weigh()
-        s = self.result.start
+        s, kept = self.result.start, kept | self.result.scores
         uses: defaultdict[str, list[tuple[_Reader, Load]]] = defaultdict(list)
         depth: defaultdict[str, int] = defaultdict(int)
         chosen = []
@@ -239,7 +266,9 @@ class _Partitioner:
 
     def kernel(self, stage: Stage) -> Kernel:
         plan = self.result.start.plan
-        if stage.definition.body.spans or any(map(ends_by_data, main_reductions(stage.definition.body))):
+        if fused := attention.attention(plan, stage):
+            return Kernel(fused, frozenset([fused.scores]))
+        if reuse.has_own_kernel(stage):
             return Kernel()
         if found := reuse.contraction(stage):
             members = set()
@@ -273,6 +302,7 @@ def partition(outputs: Any, target: Target, asked: Mapping[str, Place]) -> Parti
         s = s.hoist(name) if misplaced_reductions(stage.definition) else s
     partitioner = _Partitioner(s, target, asked)
     result = partitioner.result
+    partitioner.in_one_pass()
     partitioner.inline(partitioner.outputs)
     fused = result.start
     result.start = layouts.repacked(fused, target)

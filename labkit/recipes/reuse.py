@@ -12,7 +12,7 @@ from labkit.ir.printer import show
 from labkit.ir.reducers import ends_by_data, guard_and_term
 from labkit.lowering.regions import unwrapped
 from labkit.recipes.base import typical_extent
-from labkit.scheduling.plan import Stage, main_reductions
+from labkit.scheduling.plan import Stage, main_reductions, softmax_in
 
 FEW = 4  # results along a side that one work-item takes whole
 _WIDEST_STENCIL = 64
@@ -95,10 +95,15 @@ def operands(stage: Stage, parts: Iterable[Expr]) -> list[Operand]:
     return [Operand(name(reads), tuple(reads), loops(reads)) for reads in groups.values()]
 
 
+def has_own_kernel(stage: Stage) -> bool:
+    """Whether it has a pattern that shares its kernel with no stage that is run row by row."""
+    body = stage.definition.body
+    return body.spans or bool(softmax_in(body)) or any(map(ends_by_data, main_reductions(body)))
+
+
 def is_irregular(stage: Stage) -> bool:
     """Whether its terms come in an order, or a number, that tiles and windows cannot take."""
-    body = stage.definition.body
-    return body.spans or stage.keeps_order or any(map(ends_by_data, main_reductions(body)))
+    return stage.keeps_order or has_own_kernel(stage)
 
 
 def contraction(stage: Stage) -> Contraction | None:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import INF, Expr, Load, Var, find, is_op
-from labkit.ir.reducers import ends_by_data
 from labkit.ir.target import Target
 from labkit.recipes import costs, reduction, reuse
 from labkit.recipes.base import Pattern, StageSteps, power_above, widest
 from labkit.schedules import Schedule
-from labkit.scheduling.plan import Plan, Stage, main_axes, main_reductions
+from labkit.scheduling.plan import Plan, Stage, main_axes
 
 _MOST_MEMBERS = 32  # each is placed by a pass over the whole kernel
 _MOST_COPIES = (
@@ -51,7 +50,7 @@ def _members(plan: Plan, root: Stage, keys: tuple[Expr, ...], allowed: Callable[
         if name not in plan.stages or not allowed(name) or any(x.name not in known for x in readers):
             continue
         stage = plan.stages[name]
-        if stage.definition.body.spans or any(map(ends_by_data, main_reductions(stage.definition.body))):
+        if reuse.has_own_kernel(stage):
             continue
         reads = [(at, known[reader.name]) for reader in readers for at in _reads_of(reader, name)]
         places = {tuple(at.args.index(key) if key in at.args else -1 for key in own) for at, own in reads}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
@@ -99,15 +100,18 @@ def _find(wanted: Device | str | None) -> Device:
     raise LabkitError(f"no device matches {wanted!r}. {hint}")
 
 
-def target_of(wanted: Device | Target | str | None) -> Target:
-    """The target meant by a `target=` argument: a named one, or a device's."""
+def target_of(
+    wanted: Device | Target | str | None, learn: Callable[[Device], Device] | None = None
+) -> Target:
+    """The target meant by a `target=` argument: a named one, or a device's, with what `learn` adds to it."""
     if isinstance(wanted, Target):
         return wanted
     if isinstance(wanted, str) and wanted.lower() in NAMED:
         return NAMED[wanted.lower()]
     try:
-        return _find(wanted)._target
+        device = _find(wanted)
     except LabkitError as error:
         if wanted is None and not os.environ.get("LABKIT_DEVICE"):
             return NAMED["nvidia"]  # source can be read without any device
         raise LabkitError(f"{error} Targets that need no device: {', '.join(NAMED)}.") from None
+    return (learn(device) if learn else device)._target

@@ -11,6 +11,7 @@ from typing import NoReturn, TypeVar, cast
 from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
 from labkit.ir.expr import INF, TRUE, Buffer, Load, find
+from labkit.ir.matrices import BLOCK, Instruction
 from labkit.ir.printer import show
 from labkit.ir.reducers import Scatter, ends_by_data, guard_and_term
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, Axis, Mode
@@ -57,8 +58,13 @@ def split(loops: Loops, name: str, factor: int, into: Sequence[str]) -> None:
     _new_names(loops, [name], into)
 
 
-def fuse(plan: Plan, stage: Stage, names: Sequence[str], into: str) -> None:
+def fuse(plan: Plan, stage: Stage, names: Sequence[str], into: str, band: int) -> None:
     loops, listed = stage.loops, ", ".join(names)
+    if band > 1 and (len(names) < 2 or any(loops[name].reduces or loops[name].scans for name in names)):
+        raise ScheduleError(
+            f"band= reorders results, so it needs two loops or more that neither reduce nor scan, not {listed}. "
+            "Leave it out."
+        )
     for name in {cache.at for cache in plan.caches_in(stage.name)} & set(names[:-1]):
         raise ScheduleError(f"a cache sits at {name}, which fusing would remove. Fuse first, then place it.")
     for name in names:
@@ -214,6 +220,22 @@ def hoist(plan: Plan, stage: Stage) -> None:
         )
 
 
+def online_softmax(plan: Plan, stage: Stage, after: Plan | None) -> Plan:
+    if after is None:
+        raise ScheduleError(
+            f"{stage.name} is not a sum over j of exp(s[j] - m), times anything, where m is the maximum of that same "
+            "s over j. Name the stage that multiplies a softmax by its values, and mask s itself, with -inf."
+        )
+    changed = [stage.name, *(name for name in plan.stages if name not in after.stages)]
+    for name in changed:
+        cached = any(name in (cache.tensor, cache.stage) for cache in plan.caches)
+        if plan.stages[name].loops.history or cached or name in plan.textures:
+            raise ScheduleError(
+                f"online_softmax rewrites {name}, so it must come before the steps of {name}."
+            )
+    return after
+
+
 def repack(plan: Plan, buffer: Buffer, order: Sequence[int]) -> None:
     if sorted(order) != list(range(rank := len(buffer.shape))):
         raise ScheduleError(f"{buffer.name} has {rank} axes, so order must list 0 to {rank - 1}, once each.")
@@ -223,17 +245,17 @@ def repack(plan: Plan, buffer: Buffer, order: Sequence[int]) -> None:
         raise ScheduleError(f"repack must come before any cache or compute_at of {buffer.name}.")
 
 
-def tensor_core(loops: Loops, names: Sequence[str]) -> None:
+def tensor_core(loops: Loops, names: Sequence[str], instruction: Instruction) -> None:
     if set(loops.names[-3:]) != set(names) or [loops[n].reduces for n in names] != [False, False, True]:
         raise ScheduleError(
             "tensor_core takes the three innermost loops: rows, columns, and the reduction. Reorder first."
         )
     reorder(names)
-    for name in names:
-        if not alg.fixed(extent := loops[name].var.extent) or extent.hi % 16:
+    for name, unit in zip(names, (instruction.rows, BLOCK, BLOCK), strict=True):
+        if not alg.fixed(extent := loops[name].var.extent) or extent.hi % unit:
             raise ScheduleError(
-                f"tensor cores work on 16 x 16 blocks, but {name} has {show(extent)} passes. Split it "
-                "by a multiple of 16."
+                f"{instruction.name} works on {instruction.rows} x {BLOCK} blocks, but {name} has {show(extent)} "
+                f"passes. Split it by a multiple of {unit}."
             )
         _plain(loops[name], "bind")
 
@@ -374,8 +396,11 @@ def _binds_within(plan: Plan, cache: Cache, kernel: Stage) -> None:
     loops, shared = plan.stages[cache.tensor].loops, plan.scope_of(cache) == "local"
     bound = {(loop.axis, loop.var.extent) for loop in kernel.loops}
     start = f"{cache.tensor} is computed inside {kernel.name}, so"
-    if loops.on_tensor_cores:
-        raise ScheduleError(f"{start} it cannot use tensor cores. Leave it as a kernel of its own.")
+    if loops.instruction and (shared or loops.instruction != kernel.loops.instruction):
+        raise ScheduleError(
+            f"{start} it can use {loops.instruction.name} only if {kernel.name} does too, and for a tile that stays "
+            "in registers. Give both that instruction and scope='private', or leave it as a kernel of its own."
+        )
     for loop in loops:
         if loop.axis in GROUP_AXES:
             raise ScheduleError(f"{start} it cannot bind {loop.name} to {loop.axis}. Bind it to work-items.")
@@ -408,9 +433,10 @@ def _cache_fits(plan: Plan, stage: Stage, cache: Cache, read: Collection[str], k
 def whole_stage(plan: Plan, stage: Stage, kernel: Stage) -> None:
     """The rules between steps. A later step may mend what an earlier one breaks, so lowering asks for these."""
     marked = [loop for loop in stage.loops if loop.mode == "tensor_core"]
-    if marked and any(loop.axis == "local.x" for loop in stage.loops):
+    if (used := stage.loops.instruction) and any(loop.axis == "local.x" for loop in stage.loops):
         raise ScheduleError(
-            "tensor_core needs local.x for the 32 lanes of a warp. Bind warps to local.y and local.z."
+            f"tensor_core needs local.x for the {used.lanes} lanes of a {used.team}. Bind {used.team}s to local.y "
+            "and local.z."
         )
     if marked and (list(stage.loops)[-3:] != marked or not marked[-1].reduces):
         raise ScheduleError("the three loops of tensor_core must stay innermost. Reorder before that step.")

@@ -11,6 +11,7 @@ from labkit.errors import ScheduleError, choices
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.expr import ONE, ZERO, Expr, Var, is_op
+from labkit.ir.matrices import Instruction
 from labkit.ir.stmt import Axis, Hint, Mode
 from labkit.ir.symbol import Symbol
 
@@ -31,6 +32,7 @@ class Loop:
     scans: bool = False
     shuffles: bool = False
     shared_over: int = 0  # terms, beyond which the whole group takes a row
+    instruction: Instruction | None = None  # of the tensor cores, if that is its mode
 
     @property
     def extent(self) -> int | None:
@@ -91,8 +93,9 @@ class Loops:
         return [(self._own(name), value) for name, value in (*self.values.items(), *self.fused)]
 
     @property
-    def on_tensor_cores(self) -> bool:
-        return any(loop.mode == "tensor_core" for loop in self.loops)
+    def instruction(self) -> Instruction | None:
+        """If some of them are on tensor cores."""
+        return next((loop.instruction for loop in self.loops if loop.instruction), None)
 
     def __iter__(self) -> Iterator[Loop]:
         return iter(self.loops)
@@ -157,18 +160,18 @@ class Loops:
                 result = replace(result, guards=(*result.guards, alg.less(value, extent)))
         return result._did(Loops.split, name, factor, outer, inner, steps)
 
-    def fuse(self, names: Sequence[str], into: str, steps: tuple[int, ...] = ()) -> Loops:
+    def fuse(self, names: Sequence[str], into: str, steps: tuple[int, ...] = (), band: int = 1) -> Loops:
         old = [self[name] for name in names]
         extents = [loop.var.extent for loop in old]
         made_by = tuple(step for loop in old for step in loop.steps) + steps
         new = Loop(
             into, Var(self._own(into), alg.product(extents)), old[0].reduces, made_by, scans=old[0].scans
         )
-        parts = alg.unflat(new.value, extents)
+        parts = _in_bands(new.value, extents, band) if band > 1 else alg.unflat(new.value, extents)
         result = self.swap(old, [new], parts)
         taken = () if self.owner else zip(names, parts, strict=True)  # a tile's were only ever a means
         fused = ((into, new.value), *result.fused, *taken)
-        return replace(result, fused=fused)._did(Loops.fuse, names, into, steps)
+        return replace(result, fused=fused)._did(Loops.fuse, names, into, steps, band)
 
     def reorder(self, names: Sequence[str]) -> Loops:
         moved = iter([self[name] for name in names])
@@ -190,6 +193,21 @@ class Loops:
     def noting(self, name: str, changes: Mapping[str, Any]) -> Loops:
         """`changed`, as a step."""
         return self.changed(name, changes)._did(Loops.noting, name, changes)
+
+
+def _in_bands(position: Expr, extents: Sequence[Expr], band: int) -> list[Expr]:
+    """Indices that cover the last two axes by bands of rows, each a column at a time. The last band may be lower."""
+    *outer, rows, columns = extents
+    *before, within = alg.unflat(position, [*outer, alg.mul(rows, columns)])
+    height = alg.minimum(rows, band)
+    if rows.hi <= band or alg.multiple_of(rows, band):
+        number, column, row = alg.unflat(within, [alg.ceildiv(rows, band), columns, height])
+        return [*before, alg.add(alg.mul(number, band), row), column]
+    number, rest = alg.unflat(within, [alg.ceildiv(rows, band), alg.mul(columns, band)])
+    height = alg.maximum(alg.minimum(alg.sub(rows, alg.mul(number, band)), band), 1)
+    found = alg.add(alg.mul(number, band), alg.mod(rest, height)), alg.floordiv(rest, height)
+    # Neither passes its end, but only this shows it.
+    return [*before, *(alg.minimum(at, alg.sub(n, 1)) for at, n in zip(found, (rows, columns), strict=True))]
 
 
 def _implies(guard: Expr, room: Expr) -> bool:

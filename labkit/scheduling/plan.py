@@ -15,13 +15,13 @@ from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir.expr import Buffer, Expr, Load, Reduce, Scope, Var, find, is_op, walk
 from labkit.ir.proofs import guards_reads
-from labkit.ir.reducers import Scan, Scatter, guard_and_term
+from labkit.ir.reducers import Scan, Scatter, Softmax, guard_and_term
 from labkit.ir.stmt import LOCAL_AXES, Route
 from labkit.ir.texture import Packing
 from labkit.scheduling.loops import Loops
 
 BarrierKind = Literal["full", "split"]
-Fetch = Literal["auto", "registers"]
+Fetch = Literal["auto", "registers", "bulk"]
 MOST_TERMS_WRITTEN_OUT = 8
 
 
@@ -168,6 +168,8 @@ class Plan:
         if cache.scope:
             return cache.scope
         loops = self.stages[cache.stage].loops
+        if self.stages[cache.tensor].loops.instruction:
+            return "private"
         inside = loops.loops[loops.names.index(str(cache.at)) + 1 :]
         shared = any(loop.axis in LOCAL_AXES or loop.mode == "tensor_core" for loop in inside)
         bound = [loop for loop in self.stages[cache.tensor].loops if loop.axis]
@@ -227,6 +229,10 @@ def main_reductions(body: Expr) -> list[Reduce]:
             stack += reversed(node.args[:1] if is_op(node, "where") and guards_reads(node) else node.args)
     ends = [(node.axes, node.ragged and guard_and_term(node)[0]) for node in found]
     return [node for node, own in zip(found, ends, strict=True) if own == ends[0]]
+
+
+def softmax_in(body: Expr) -> Reduce | None:
+    return next((node for node in main_reductions(body) if isinstance(node.reducer, Softmax)), None)
 
 
 def scans_in(body: Expr) -> list[Scan]:

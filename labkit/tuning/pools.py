@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from labkit.backends.driver import Device
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
+from labkit.measuring.features import tried_out
 from labkit.measuring.session import Job
 from labkit.runtime.cases import Case
 from labkit.runtime.devices import pick
@@ -103,7 +104,7 @@ class LocalPool:
 
 def _find_device(wanted: str | None) -> tuple[str, Device] | None:
     try:
-        return socket.gethostname(), pick(wanted)
+        return socket.gethostname(), tried_out(pick(wanted))
     except LabkitError:
         return None
 

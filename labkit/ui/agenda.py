@@ -9,6 +9,7 @@ from functools import partial
 
 from labkit.errors import ignoring_refusals
 from labkit.measuring.ceilings import ceilings
+from labkit.measuring.features import tried_out
 from labkit.measuring.session import Session
 from labkit.measuring.store import Record
 from labkit.measuring.sweeping import times_by_size
@@ -141,7 +142,7 @@ class Agenda:
 
     def _list_devices(self) -> None:
         """Vulkan takes a moment to start, so the menu is filled afterwards."""
-        found = devices()
+        found = [tried_out(device) for device in devices()]
         with self.model.changing():
             self.model.offer(found)
 

@@ -16,6 +16,7 @@ import pyopencl as cl
 from labkit.backends.driver import BuiltProgram, Device, Driver, Memory, PackedScalars, Run
 from labkit.backends.opencl import declarations, signature
 from labkit.backends.opencl.build_log import with_own_lines
+from labkit.backends.opencl.second_build import for_second_build
 from labkit.backends.opencl.target import opencl_devices
 from labkit.errors import BuildError, LabkitError, ScheduleError, byte_size
 from labkit.ir.program import SCALARS, Binding, Program
@@ -31,11 +32,16 @@ __kernel void report(__global char *to) {
 }"""
 
 
-def resident_groups(registers: int, local_bytes: int, items: int, capability: int) -> int:
-    """Groups that one NVIDIA multiprocessor holds at once, from the limits of its compute capability."""
-    most_warps, most_groups, shared_kib = {
+def multiprocessor(capability: int) -> tuple[int, int, int]:
+    """The warps, the groups and the KiB of local memory that one of NVIDIA's holds, by compute capability."""
+    return {
         75: (32, 16, 64), 80: (64, 32, 164), 86: (48, 16, 100), 87: (48, 16, 164), 89: (48, 24, 100), 90: (64, 32, 228),
     }.get(capability, (64, 32, 96))  # fmt: skip
+
+
+def resident_groups(registers: int, local_bytes: int, items: int, capability: int) -> int:
+    """Groups that one NVIDIA multiprocessor holds at once."""
+    most_warps, most_groups, shared_kib = multiprocessor(capability)
     warps = -(-items // 32)
     # Each of four schedulers has 16,384 registers, given out to a warp in lots of 256.
     by_registers = 4 * (16384 // (-(-max(registers, 1) // 8) * 256)) // warps
@@ -84,6 +90,9 @@ class OpenCLDriver(Driver):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 handle._build(" ".join(options).encode(), [self.handle])
+                if ptx := for_second_build(program.source, handle):
+                    handle = cl._cl._Program(self.context, [self.handle], [ptx])
+                    handle._build(" ".join(options).encode(), [self.handle])
         except cl.Error as error:
             log = handle.get_build_info(self.handle, cl.program_build_info.LOG).strip()
             if "unknown target CPU" in log:
@@ -149,10 +158,12 @@ class OpenCLDriver(Driver):
             # The driver counts the arrays that a kernel declares, but not yet its __local arguments.
             has_arguments = any(array.role == "local" for array in program.arrays)
             local = local + launch.local_bytes if has_arguments else max(local, launch.local_bytes)
-            if program.handwritten and local > target.local_bytes + 128:  # NVIDIA counts its own padding
+            room = target.local_bytes if has_arguments else target.most_local_bytes
+            padding = 2048 if room > target.local_bytes else 128  # NVIDIA counts its own
+            if program.handwritten and local > room + padding:
                 raise ScheduleError(
                     f"{launch.kernel} needs {byte_size(local)} of local memory, and {target.name} has "
-                    f"{byte_size(target.local_bytes)}. Use smaller tiles."
+                    f"{byte_size(room)}. Use smaller tiles."
                 )
             said = built.feedback.get(launch.kernel, {})
             # NVIDIA reports 256 for every kernel; the real limit is its registers.

@@ -10,17 +10,20 @@ import numpy as np
 from labkit.backends.emitter import Emitter, call, element
 from labkit.backends.lines import INDENT, WIDTH
 from labkit.backends.names import Symbols
-from labkit.backends.opencl import floats, sharing
+from labkit.backends.opencl import floats, second_build, sharing, tiles
 from labkit.backends.opencl.helpers import HALVES_ON_POCL, HELPERS, INLINE_ON_POCL
 from labkit.ir import algebra as alg
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import HALVES, INDEX, is_float, itemsize
 from labkit.ir.effects import STATUS
 from labkit.ir.expr import ZERO, Buffer, Call, Const, Expr, Load, Op, Param, const, is_op
+from labkit.ir.matrices import PATTERN_BYTES
 from labkit.ir.operations import ON_HALVES, WRAPPING
 from labkit.ir.printer import ADD, ATOM, CHOICE, OR, UNARY, Text, wrap
 from labkit.ir.program import NO_ELEMENTS
+from labkit.ir.symbol import Symbol
 from labkit.ir.target import Target
+from labkit.lowering.limits import shared_bytes
 
 # A 16-bit float is held as its bits, which needs no extension; 16-byte elements are only ever moved.
 TYPES = {
@@ -42,7 +45,7 @@ def _choice(*parts: Text) -> Text:
 
 
 class OpenCLEmitter(Emitter):
-    helpers = HELPERS | floats.FLOAT_HELPERS | sharing.HELPERS
+    helpers = HELPERS | floats.FLOAT_HELPERS | sharing.HELPERS | tiles.HELPERS
 
     def __init__(self, module: st.Module, target: Target) -> None:
         super().__init__(module, target)
@@ -63,7 +66,8 @@ class OpenCLEmitter(Emitter):
         return ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact + (cap,) * capped + newer
 
     def directives(self) -> list[str]:
-        found = [f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()]
+        found = [second_build.NOTE] * bool(self.prelude.keys() & {"wgmma", "set_map"})
+        found += [f"#pragma OPENCL EXTENSION {name} : enable{more}" for name, more in self.extensions.items()]
         if "rounded_multiply" in self.operations:
             comment = "// Round a * b + c twice, as numpy does. Only sums fuse the two."
             found.append(f"{comment}\n#pragma OPENCL FP_CONTRACT OFF")
@@ -213,6 +217,8 @@ class OpenCLEmitter(Emitter):
                 )
             case op if op in ON_HALVES:
                 return floats.half(self, node, args[0], self.converter)
+            case "larger" | "weight_of":
+                return call(self.helper(node.op), *args)
             case "erf":
                 return floats.erf(self, node, args[0])
             case "contracted":
@@ -262,6 +268,8 @@ class OpenCLEmitter(Emitter):
 
     def barrier(self, stmt: st.Barrier) -> str:
         fences = "CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * stmt.fences_global
+        if stmt.items:
+            return f"{self.helper('consumers_barrier')}({stmt.items})"
         if stmt.kind == "full":
             return f"barrier({fences})"
         self.extensions["cl_intel_split_work_group_barrier"] = "".join(
@@ -271,10 +279,22 @@ class OpenCLEmitter(Emitter):
         return f"intel_work_group_barrier_{stmt.kind}({fences})"
 
     def intrinsic(self, stmt: st.Intrinsic) -> str:
-        places = [at for _, at in stmt.places]
-        size = f"_{places[0].lanes * itemsize(places[0].dtype)}" if stmt.name == "copy_async" else ""
-        addresses = [self.address(at, [self.expr(index) for index in at.args]) for at in places]
-        return call(self.helper(stmt.name + size), *addresses, *map(self.expr, stmt.values))[0]
+        addresses = [self.address(at, [self.expr(index) for index in at.args]) for _, at in stmt.places]
+        name, args = tiles.helper_call(self, stmt, addresses)
+        return call(name, *args)[0]
+
+    def local_arrays(self, kernel: st.KernelFunction) -> None:
+        pool = Buffer(Symbol("local_memory"), (alg.index(shared_bytes(kernel)),), "uint8", "local")
+        pooled = [st.Declare(pool, align=PATTERN_BYTES)] * bool(pool.nbytes)
+        for stmt in (*pooled, *st.declarations(kernel.body, "local")):
+            if stmt.offset is None:
+                aligned = f" __attribute__((aligned({stmt.align})))" if stmt.align else ""
+                self.line(f"__local {self.variable(stmt.buffer)}{aligned};", stmt.steps)
+            else:
+                kind, name = self.type(stmt.buffer.dtype), self.symbols.declare("buffer", stmt.buffer.name)
+                rows = "".join(f"[{max(int(extent.hi), 1)}]" for extent in stmt.buffer.shape[1:])
+                start = f"(__local void *)({self.buffer_name(pool)} + {stmt.offset})"
+                self.line(f"__local {kind} (*const {name}){rows} = {start};", stmt.steps)
 
     def pointer(self, buffer: Buffer, symbol: str, written: bool, restrict: str = "") -> str:
         if buffer.scope == "texture":
@@ -351,9 +371,7 @@ class OpenCLEmitter(Emitter):
             self.line(f"__attribute__((reqd_work_group_size({', '.join(map(str, kernel.group_shape))})))")
         name = self.symbols("function", kernel.name)
         with self.nested(f"__kernel void {name}({', '.join(params + scalars) or 'void'})"):
-            for stmt in st.declarations(kernel.body, "local"):
-                aligned = f" __attribute__((aligned({stmt.align})))" if stmt.align else ""
-                self.line(f"__local {self.variable(stmt.buffer)}{aligned};", stmt.steps)
+            self.local_arrays(kernel)
             if rebuild:
                 self.line(rebuild)
             self.grid(kernel, _IDS)

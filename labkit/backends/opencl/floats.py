@@ -39,6 +39,19 @@ inline uint bfloat_pair(float low, float high) {
     __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
 }""",
+    "half_pair": """
+// Rounds two floats to float16 with one instruction, and gives the bits of both.
+inline uint half_pair(float low, float high) {
+    uint bits;
+    __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}""",
+    "bits_pair": """
+// Two 16-bit floats in one word.
+inline uint bits_pair(ushort low, ushort high) { return as_uint((ushort2)(low, high)); }""",
+    "to_half_ptx": """
+// Rounds to float16, and gives its bits.
+ushort$n $name($type x) { return $narrow; }""",
     "round_bfloat_ptx": """
 // The nearest float that bfloat16 holds.
 $type $name($type x) { return as_$type((uint$n)($lanes_of_x)); }""",
@@ -65,6 +78,19 @@ inline float rational_erf(float x) {{
     __asm__("min.NaN.f32 %0, %0, 0f3F800000; max.NaN.f32 %0, %0, 0fBF800000;" : "+f"(y));  // within -1 and 1
     return y;
 }}""",
+    "larger": """
+// The larger of two floats, or NaN if either is.
+inline float larger(float a, float b) {
+    __asm__("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}""",
+    "weight_of": """
+// exp(x), for x of at most 0. It is far nearer than the 16 bits that it will be rounded to.
+inline float weight_of(float x) {
+    x *= M_LOG2E_F;
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}""",
     "each_lane": """
 // The same, for each lane of a vector.
 $type $name($type x) { return ($type)($lanes_of_x); }""",
@@ -75,6 +101,16 @@ def _listed(parts: list[str]) -> str:
     """A line for every two."""
     rows = [", ".join(parts[n : n + 2]) for n in range(0, len(parts), 2)]
     return rows[0] if len(rows) == 1 else ",".join(f"\n{INDENT}{row}" for row in rows)
+
+
+def pair(emitter: Emitter, dtype: str) -> str:
+    """The helper that rounds two floats into one word."""
+    return emitter.helper("half_pair" if dtype == "float16" else "bfloat_pair")
+
+
+def _in_pairs(emitter: Emitter, dtype: str, lanes: int) -> str:
+    pairs = _listed([f"{pair(emitter, dtype)}(x.s{low:x}, x.s{low + 1:x})" for low in range(0, lanes, 2)])
+    return f"as_ushort{lanes}(({emitter.type('uint32', lanes // 2)})({pairs}))"
 
 
 def _bfloat_in_ptx(emitter: Emitter, op: str, lanes: int) -> str:
@@ -92,8 +128,7 @@ def _bfloat_in_ptx(emitter: Emitter, op: str, lanes: int) -> str:
         return emitter.helper(
             "round_bfloat_ptx", lanes=lanes, n=n, prefix="round_bfloat", lanes_of_x=_listed(each)
         )
-    pairs = _listed([f"bfloat_pair({low}, {high})" for low, high in zip(x[::2], x[1::2], strict=False)])
-    narrow = f"as_ushort{n}(({words})({pairs}))" if lanes > 1 else "(ushort)bfloat_pair(x, 0)"
+    narrow = _in_pairs(emitter, "bfloat16", lanes) if lanes > 1 else "(ushort)bfloat_pair(x, 0)"
     return emitter.helper("to_bfloat", lanes=lanes, n=n, narrow=narrow)
 
 
@@ -112,6 +147,11 @@ def _bfloat(emitter: Emitter, op: str, lanes: int, converter: Converter) -> str:
 def half(emitter: Emitter, node: Op, value: Text, converter: Converter) -> Text:
     """One of `operations.ON_HALVES`."""
     op, lanes = "to_half" if node.op == "exactly_half" else node.op, node.lanes
+    if node.dtype == "float16" and lanes > 1 and emitter.target.ampere:
+        narrow = _in_pairs(emitter, "float16", lanes)
+        return call(
+            emitter.helper("to_half_ptx", lanes=lanes, n=lanes, prefix="to_half", narrow=narrow), value
+        )
     if "float16" in (node.dtype, node.args[0].dtype):
         return call(emitter.helper(op, lanes=lanes, n=lanes if lanes > 1 else ""), value)
     if emitter.target.ampere:

@@ -1,17 +1,5 @@
 """The OpenCL C that a source carries for what the language lacks, PTX instructions among it."""
 
-_LOAD_MATRICES = """
-// Four 8 x 8 blocks of float16, spread over a warp. Each lane gives the address of one row.
-inline void $name(uint *to, __local const ushort *row) {
-    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4%s.shared.b16 {%%0, %%1, %%2, %%3}, [%%4];"
-        : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"((uint)(size_t)row) : "memory");
-}"""
-_COPY = """
-// Starts a copy of %d bytes from global to local memory, which uses no registers.
-inline void $name(__local void *to, __global const void *from) {
-    __asm__ volatile("cp.async.%s.shared.global [%%0], [%%1], %d;"
-        :: "r"((uint)(size_t)to), "l"((ulong)from) : "memory");
-}"""
 _WRAPPING = """
 // a %s b, which wraps as in numpy. In C, a signed overflow is undefined.
 $type $name($type a, $type b) { return as_$type(as_u$type(a) %s as_u$type(b)); }"""
@@ -75,25 +63,8 @@ $index $name(long start, long count, bool needs_one, long length, __global int *
     "report_fault": """
 // Tells the host that the run has failed, and at which line of Python.
 void $name(__global int *status, int line, int code) { status[0] = 1; status[1] = line; status[2] = code; }""",
-    "load_matrices": _LOAD_MATRICES % "",
-    "load_matrices_transposed": _LOAD_MATRICES % ".trans",
-    **{f"copy_async_{size}": _COPY % (size, "cg" if size == 16 else "ca", size) for size in (4, 8, 16)},
-    "multiply_add": """
-// c (16 x 8, float32) += a (16 x 16, float16) * b (16 x 8, float16), across a warp.
-inline void multiply_add(float *c, const uint *a, const uint *b) {
-    __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}""",
-    "commit_copies": """
-// Closes a batch of asynchronous copies.
-#define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")""",
-    "wait_copies": """
-// Waits until at most n batches of copies are still on their way.
-#define wait_copies(n) __asm__ volatile("cp.async.wait_group " #n ";" ::: "memory")""",
     "barrier_init": """
-// Sets up a split barrier for a group of this many work-items.
+// Sets up a barrier in local memory, which opens each time that so many have arrived.
 inline void barrier_init(__local ulong *arrivals, uint items) {
     __asm__ volatile("mbarrier.init.shared.b64 [%0], %1;"
         :: "r"((uint)(size_t)arrivals), "r"(items) : "memory");

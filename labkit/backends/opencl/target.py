@@ -31,17 +31,29 @@ _MOBILE = Target(
     "mobile", OPENCL_C, float64=False, atomic64=False, compute_units=4, max_item_sizes=(1024, 1024, 1024)
 )
 
+_NVIDIA = Target(
+    "nvidia",
+    OPENCL_C,
+    compute_units=108,
+    local_bytes=48 * KIB,
+    direct_bytes=4352,
+    max_image=(32768, 32768),
+    exact_divide=True,
+    ptx=80,
+    shuffle=32,
+)
+
 NAMED = {
-    "nvidia": Target(
-        "nvidia",
-        OPENCL_C,
-        compute_units=108,
-        local_bytes=48 * KIB,
-        direct_bytes=4352,
-        max_image=(32768, 32768),
-        exact_divide=True,
-        ptx=80,
-        shuffle=32,
+    "nvidia": _NVIDIA,
+    "hopper": replace(
+        _NVIDIA,
+        name="hopper",
+        compute_units=132,
+        direct_bytes=32764,
+        ptx=90,
+        large_local_bytes=224 * KIB,
+        wgmma=True,
+        bulk_copies=True,
     ),
     "intel": Target(
         "intel",

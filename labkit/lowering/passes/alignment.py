@@ -7,9 +7,8 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Buffer, Load, MovedAs
+from labkit.ir.matrices import LINE_BYTES, PATTERN_BYTES
 from labkit.ir.target import Target
-
-_LINE_BYTES = 128  # cp.async fills a whole line at once only if the tile starts on one
 
 
 def is_aligned(at: Load) -> bool:
@@ -41,7 +40,13 @@ def _align(body: st.Block, module: st.Module, target: Target) -> st.Block:
     for stmt in st.statements(body):
         for _, at in effects.of(stmt):
             if isinstance(stmt, st.Intrinsic):
-                need = _LINE_BYTES if stmt.name == "copy_async" else 16
+                # cp.async fills a whole line at once only if the tile starts on one.
+                need = LINE_BYTES if stmt.name in ("copy_async", "copy_bulk", "describe_array") else 16
+                need = (
+                    PATTERN_BYTES
+                    if at.buffer.swizzled and stmt.name in ("copy_bulk", "multiply_add")
+                    else need
+                )
             else:
                 need = max(at.lanes * itemsize(at.dtype), 16) if at.lanes > 1 else 0
             if at.buffer.scope == "local" and need:

@@ -20,7 +20,7 @@ def _lower(module: st.Module, stmt: st.Stmt) -> st.Block:
     size = to.lanes * itemsize(to.dtype)
     if isinstance(value, Load) and value.buffer.scope == "global" and size in (4, 8, 16):
         if is_aligned(to) and is_aligned(value) and not module.is_constant(value.buffer):
-            return (st.Intrinsic("copy_async", (("write", to), ("read", value))),)
+            return (st.TileCopy("copy_async", (("write", to), ("read", value)), shape=(to.lanes,)),)
     return (st.Store(to, value),)
 
 

@@ -40,10 +40,6 @@ class _Summary:
 _NOTHING = _Summary()
 
 
-def _is_local(at: Load) -> bool:
-    return at.buffer.scope == "local"
-
-
 def _without(touch: _Touch, var: Var) -> _Touch:
     indices = tuple(at if at and var.name not in at.vars else None for at in touch.indices)
     return _Touch(touch.buffer, indices, touch.by)
@@ -52,7 +48,10 @@ def _without(touch: _Touch, var: Var) -> _Touch:
 class _Inference:
     def __init__(self, kernel: st.KernelFunction) -> None:
         self.item = st.item_number(kernel.grid)
-        self.steps = {stmt.buffer: stmt.steps for stmt in st.declarations(kernel.body, "local")}
+        self.steps = {x.buffer: x.steps for x in st.declarations(kernel.body, "local") if not x.own_order}
+
+    def is_shared(self, at: Load) -> bool:
+        return at.buffer in self.steps
 
     def apart(self, a: _Touch, b: _Touch) -> bool:
         """Whether the first axis keeps them apart: as each work-item's own row, or as two slots of a pipeline."""
@@ -80,12 +79,12 @@ class _Inference:
     def statement(self, stmt: st.Stmt) -> tuple[st.Stmt, _Summary]:
         if isinstance(stmt, st.Barrier):  # nothing is touched between the halves of a split one
             return stmt, _Summary(synchronizes=stmt.kind != "arrive")
-        if not any(map(_is_local, effects.accesses((stmt,)))) and not effects.synchronizes((stmt,)):
+        if not any(map(self.is_shared, effects.accesses((stmt,)))) and not effects.synchronizes((stmt,)):
             return stmt, _NOTHING
         own = frozenset(
             _Touch(at.buffer, at.args, None if use == "read" else id(stmt))
             for use, at in effects.of(stmt)
-            if _is_local(at)
+            if self.is_shared(at)
         )
         if not st.children(stmt):
             return stmt, _Summary(own, own)

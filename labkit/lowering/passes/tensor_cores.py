@@ -1,104 +1,22 @@
-"""Replaces the loops marked `tensor_core` with ldmatrix and mma.sync (m16n8k16).
+"""Lowers the loops marked `tensor_core`. Three make a product; of one or two, each lane takes its own elements."""
 
-The PTX manual fixes which lane of a warp holds which element; the index maps here follow it.
-"""
-
+import math
 from dataclasses import replace
-from typing import NoReturn
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
+from labkit.ir import effects
 from labkit.ir import stmt as st
-from labkit.ir.expr import ZERO, Buffer, Expr, Load, Op, Var, is_op, load
-from labkit.ir.stmt import Block, Declare, For, Intrinsic, Section
+from labkit.ir.dtypes import HALVES, itemsize
+from labkit.ir.expr import ZERO, Buffer, Expr, Op, Var, is_op, load, loads, walk
+from labkit.ir.matrices import BLOCK, LINE_BYTES, PIECE_BYTES, WARP, Instruction
+from labkit.ir.stmt import Block, Declare, For, If, Intrinsic, Store
 from labkit.ir.symbol import Symbol, label_of
 from labkit.ir.target import Target
+from labkit.lowering.fragments import LOWER, PAIR, Fragments, blocks, refuse, unrolled
+from labkit.lowering.products import Product, pin
 
-
-def _refuse(reason: str) -> NoReturn:
-    raise ScheduleError(f"tensor_core cannot apply: {reason}")
-
-
-def _unrolled(loops: list[Var], body: Block) -> Block:
-    for var in reversed(loops):
-        body = (For(var, body, "unroll"),) if var.hi else st.assign(body, {var.name: ZERO})
-    return body
-
-
-def _blocks(loop: For, size: int) -> Var:
-    return Var(Symbol(f"{label_of(loop.var.name)}{size}"), alg.floordiv(loop.var.extent, size))
-
-
-def _operands(k: For) -> tuple[Load, list[Load]]:
-    match k.body:
-        case (st.Store(to=to, value=Op(op="accumulate", args=(_, Op(op="multiply") as product))),):
-            factors = [arg.args[0] if is_op(arg, "cast") else arg for arg in product.args]
-        case (st.If(),):
-            _refuse("edge tiles need zeros past the edge. Put both operands in local caches with cache_read.")
-        case _:
-            _refuse(
-                "the loops must hold one sum of exact products, as lk.ops.matmul does. In your own "
-                "expression, convert each float16 factor with .astype('float32') before multiplying."
-            )
-    if to.dtype != "float32" or any(factor.dtype != "float16" for factor in factors):
-        _refuse(
-            f"it multiplies float16 and adds in float32, but this is {factors[0].dtype} by {factors[1].dtype} "
-            f"into {to.dtype}. Precision is never lowered for you: declare the inputs as float16."
-        )
-    loads = [factor for factor in factors if isinstance(factor, Load) and factor.buffer.scope == "local"]
-    if len(loads) < 2 or to.buffer.scope != "private":
-        _refuse(
-            "it needs both operands in local caches (cache_read) and a private accumulator (cache_write)."
-        )
-    return to, loads
-
-
-def _fragments(name: str, source: Load, own: For, k: For, lane: Var, is_a: bool) -> tuple[Buffer, Block]:
-    """Loads the 16 x 16 blocks of an operand. Each lane gives the address of one row of 8 elements."""
-    block, low, high = _blocks(own, 16), alg.mod(alg.floordiv(lane, 8), 2), alg.floordiv(lane, 16)
-    along_k = alg.slope(source.args[-1], k.var.name) == 1
-    own_at, k_at = (alg.mul(part, 8) for part in ((low, high) if is_a else (high, low)))
-    row = alg.mod(lane, 8)
-    values = {
-        own.var.name: alg.add(alg.mul(block, 16), own_at, row if along_k else 0),
-        k.var.name: alg.add(alg.mul(_blocks(k, 16), 16), k_at, 0 if along_k else row),
-    }
-    at = load(source.buffer, *(alg.substitute(index, values) for index in source.args))
-    adjacent = along_k or alg.slope(source.args[-1], own.var.name) == 1
-    if not adjacent or not alg.multiple_of(alg.flat(at.args, at.buffer.shape), 8):
-        _refuse(
-            f"rows of {source.buffer.name} must start on 16 bytes. Pad it by a multiple of 8, or swizzle it."
-        )
-    held = Buffer(name, (block.extent, alg.index(4)), "uint32", "private")
-    places: tuple[tuple[st.Use, Load], ...] = (("write", load(held, block, ZERO)), ("read", at))
-    call = Intrinsic("load_matrices" if along_k else "load_matrices_transposed", places)
-    return held, (Declare(held), *_unrolled([block], (call,)))
-
-
-def _multiply(i: For, j: For, k: For, lane: Var) -> Block:
-    to, operands = _operands(k)
-    a, b = operands if i.var.name in operands[0].vars else operands[::-1]
-    if j.var.name in a.vars or i.var.name in b.vars:
-        _refuse(f"one operand must depend on {i.var.name} and not {j.var.name}, and the other the reverse.")
-    a_held, a_loads = _fragments(Symbol("a_fragment"), a, i, k, lane, True)
-    b_held, b_loads = _fragments(Symbol("b_fragment"), b, j, k, lane, False)
-    rows, columns = _blocks(i, 16), _blocks(j, 8)
-    total = load(to.buffer, *to.args[:-2], alg.mul(rows, 16), alg.mul(columns, 8))
-    b_half = load(b_held, alg.floordiv(columns, 2), alg.mul(alg.mod(columns, 2), 2))
-    a_block = load(a_held, rows, ZERO)
-    call = Intrinsic("multiply_add", (("update", total), ("read", a_block), ("read", b_half)))
-    product = _unrolled([rows, columns], (call,))
-    body = _unrolled([_blocks(k, 16)], (*a_loads, *b_loads, *product))
-    return (Section("tensor_core: the warp multiplies blocks of 16 x 16 by 16 x 8", body, k.steps),)
-
-
-def _own_elements(i: For, j: For, lane: Var, values: dict[str, Expr]) -> Block:
-    """The loops over a tile, cut down to the elements that one lane holds. `values` learns what i and j become."""
-    rows, columns = _blocks(i, 16), _blocks(j, 8)
-    half, pair = Var(Symbol("lower"), alg.index(2)), Var(Symbol("pair"), alg.index(2))
-    values[i.var.name] = alg.add(alg.mul(rows, 16), alg.mul(half, 8), alg.floordiv(lane, 4))
-    values[j.var.name] = alg.add(alg.mul(columns, 8), alg.mul(alg.mod(lane, 4), 2), pair)
-    return _unrolled([rows, columns, half], (For(pair, st.assign(j.body, values), "vector"),))
+_SHORT_EPILOGUE = 3  # operations
 
 
 def _marked(block: Block) -> For | None:
@@ -106,46 +24,150 @@ def _marked(block: Block) -> For | None:
     return only if isinstance(only, For) and only.mode == "tensor_core" else None
 
 
-def _lower(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
-    if not any(_marked((stmt,)) for stmt in st.statements(kernel.body)):
-        return kernel
-    if not target.ampere:
-        generation = f" (sm_{target.ptx})" if target.ptx else ""
-        raise ScheduleError(  # it names no step, since the schedule may be the library's
-            "this schedule reaches tensor cores by inline PTX, which works only in OpenCL C on an NVIDIA GPU of "
-            f"sm_80 or later, and this would be {target.language.name} on {target.name}{generation}. "
-            "Use a schedule without tensor cores here, such as the library's for float32 inputs."
-        )
-    lane = next(bound.var for bound in kernel.grid if bound.axis == "local.x")
-    held: dict[Buffer, Buffer] = {}
-    values: dict[str, Expr] = {}
+def _stores(block: Block) -> list[Store]:
+    return [stmt for stmt in st.statements(block) if isinstance(stmt, Store)]
 
-    def visit(block: Block) -> Block:
-        out: Block = ()
-        for stmt in block:
-            if not (i := _marked((stmt,))):
-                out += (st.map_children(stmt, visit),)
-            elif not (j := _marked(i.body)):
-                _refuse(
+
+class _Lowering:
+    def __init__(self, kernel: st.KernelFunction, instruction: Instruction) -> None:
+        self.kernel = kernel
+        self.fragments = Fragments(instruction, next(x.var for x in kernel.grid if x.axis == "local.x"))
+        self.hints: list[st.Hint] = []
+
+    def name(self, values: dict[str, Expr]) -> None:
+        moved = ((name, e) for name, e in self.kernel.hints if not e.vars.isdisjoint(values))
+        self.hints += [(name, alg.substitute(e, values)) for name, e in moved]
+
+    def elements(self, i: Var, j: Var, body: Block, column_block: Expr) -> Block:
+        """The four elements that a lane holds of one block."""
+        in_memory = any(at.buffer.scope != "private" and j.name in at.vars for at in effects.accesses(body))
+        side_by_side = in_memory and all(j.name in stmt.to.vars for stmt in _stores(body))
+        body, values = self.fragments.own(body, i, j, column_block)
+        self.name(values)
+        return unrolled([LOWER], (For(PAIR, body, "vector" if side_by_side else "unroll"),))
+
+    def parted(self, value: Expr) -> Expr:
+        """The part of a result that goes through local memory. A long epilogue is better done after that."""
+        totals = [at for at in loads(value) if at.buffer in self.fragments.held]
+        if (
+            len(totals) != 1
+            or sum(isinstance(node, Op) and node.reads for node in walk(value)) <= _SHORT_EPILOGUE
+        ):
+            return value
+        if any(at.buffer.scope == "private" and at not in totals for at in loads(value)):
+            return value
+        (user, *others) = (node for node in walk(value) if totals[0] in node.args)
+        return user if is_op(user, "cast") and user.dtype in HALVES and not others else totals[0]
+
+    def via_local(self, i: Var, j: Var, body: Block) -> Block:
+        """A warp puts its 16 rows in local memory, a line of each at a time, and writes them out 16 bytes a lane."""
+        last = _stores(body)[-1]
+        part = self.parted(last.value)
+        lane, each = (
+            alg.mod(self.fragments.lane, WARP),
+            PIECE_BYTES // min(map(itemsize, (part.dtype, last.to.dtype))),
+        )
+        width = math.gcd(int(j.extent.hi), LINE_BYTES // itemsize(part.dtype))
+        shape = tuple(map(alg.index, (self.kernel.items // WARP, BLOCK, width)))
+        staged = Buffer(Symbol(f"{label_of(last.to.buffer.name)}_local"), shape, part.dtype, "local", 1, True)
+        warp, line = alg.floordiv(st.item_number(self.kernel.grid), WARP), blocks(j, width)
+        self.hints.insert(0, ("warp", warp))
+        block = Var(Symbol("block"), alg.index(width // 8))
+        within = load(staged, warp, alg.mod(i, BLOCK), alg.mod(j, width))
+        put = st.transform(body, lambda stmt: (Store(within, part) if stmt is last else stmt,))
+        put = unrolled([block], self.elements(i, j, put, alg.add(alg.mul(line, width // 8), block)))
+        turn = Var(Symbol("turn"), alg.ceildiv(BLOCK * width // each, WARP))
+        element = Var(Symbol("element"), alg.index(each))
+        row, piece = alg.unflat(alg.add(alg.mul(turn, WARP), lane), [shape[1], alg.index(width // each)])
+        column = alg.add(alg.mul(piece, each), element)
+        values = {
+            i.name: alg.add(self.fragments.first_row(i), row),
+            j.name: alg.add(alg.mul(line, width), column),
+        }
+        self.name(values)
+        guard = alg.all_of([alg.less(row, BLOCK), *(stmt.test for stmt in body[-1:] if isinstance(stmt, If))])
+        value = alg.replace(last.value, {part: load(staged, warp, row, column)})
+        write: Block = (For(element, st.assign(st.when(guard, (Store(last.to, value),)), values), "vector"),)
+        write = unrolled([turn], write) if part is last.value or not turn.hi else (For(turn, write),)
+        lines = (*put, Intrinsic("sync_warp"), *write, Intrinsic("sync_warp"))
+        return (Declare(staged, own_order=True), *unrolled([self.fragments.rows(i), line], lines))
+
+    def nest(self, i: For, waits: bool) -> Block:
+        j = _marked(i.body)
+        for stmt in _stores(i.body):
+            self.fragments.note(stmt.to, i.var, j.var if j else None)
+        rows = self.fragments.rows(i.var)
+        if not j:
+            if any(loop.mode == "tensor_core" for loop in st.loops_in(i.body)) or any(
+                buffer.scope != "private" for buffer in effects.writes(i.body)
+            ):
+                refuse(
                     "its three loops must stay innermost. Reorder before this step, and vectorize nothing."
                 )
-            elif k := _marked(j.body):
-                out += _multiply(i, j, k, lane)
-                old = _operands(k)[0].buffer
-                shape = (*old.shape[:-2], _blocks(i, 16).extent, _blocks(j, 8).extent, alg.index(4))
-                held[old] = old.but(shape=shape)
+            return unrolled([rows, LOWER], self.fragments.own(i.body, i.var, None, ZERO)[0])
+        if k := _marked(j.body):
+            return Product(self.fragments, i, j, k).statements(waits)
+        if self.kernel.results_via_local and _stores(j.body)[-1].to.buffer.scope == "global":
+            return self.via_local(i.var, j.var, j.body)
+        columns = blocks(j.var, 8)
+        return unrolled([rows, columns], self.elements(i.var, j.var, j.body, columns))
+
+    def lagging(self, loop: For) -> Block | None:
+        """For a pipelined loop whose work is one product."""
+        places = [n for n, stmt in enumerate(loop.body) if _marked((stmt,))]
+        if len(places) != 1 or not st.calls(loop.body, "commit_copies", "release_slot"):
+            return None
+        (cut,) = places
+        before, after = loop.body[:cut], loop.body[cut + 1 :]
+        if not (
+            (i := _marked(loop.body[cut : cut + 1])) and (j := _marked(i.body)) and (k := _marked(j.body))
+        ):
+            return None
+        product = Product(self.fragments, i, j, k)
+        if not product.can_lag or any(
+            at.buffer in self.fragments.held for at in effects.accesses(before + after)
+        ):
+            return None
+        start, first, rest, end = product.lagging()
+        # The copies of later tiles fill other slots, so the first loads need not wait for them to start.
+        early = all(x.asynchronous for x in _stores(before)) and not st.calls(before, "await_filled")
+        early = early and not effects.synchronizes(before)
+        body = (*first, *before) if early else (*before, *first)
+        return (*start, replace(loop, body=(*body, *rest, *after)), *end)
+
+    def block(self, block: Block) -> Block:
+        out: Block = ()
+        for stmt, following in zip(block, (*block[1:], None), strict=False):
+            if i := _marked((stmt,)):
+                out += self.nest(
+                    i, not (isinstance(following, Intrinsic) and following.name == "wait_products")
+                )
+            elif isinstance(stmt, For) and (lagging := self.lagging(stmt)):
+                out += lagging
+            elif isinstance(stmt, Intrinsic) and stmt.name == "pin":
+                out += (pin(self.fragments.held[stmt.places[0][1].buffer]),)
             else:
-                out += _own_elements(i, j, lane, values)
+                out += (st.map_children(stmt, self.block),)
         return out
 
-    def slot(at: Load) -> Expr:
-        i, j = at.args[-2:]
-        inner = alg.add(alg.mul(alg.floordiv(alg.mod(i, 16), 8), 2), alg.mod(j, 2))
-        return load(held[at.buffer], *at.args[:-2], alg.floordiv(i, 16), alg.floordiv(j, 8), inner)
 
-    body = visit(kernel.body)
-    hints = tuple((name, alg.substitute(e, values)) for name, e in kernel.hints)
-    return replace(kernel, body=st.map_buffers(body, held, slot), hints=hints)
+def _lower(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
+    if not (instruction := kernel.instruction):
+        return kernel
+    if not instruction.works_on(target):
+        generation = f" (sm_{target.ptx})" if target.ptx else ""
+        other = "Use a schedule without tensor cores here, such as the library's for float32 inputs."
+        raise ScheduleError(  # it names no step, since the schedule may be the library's
+            "this schedule reaches tensor cores by inline PTX, which works only in OpenCL C on an NVIDIA GPU of "
+            f"{instruction.hardware}, and this would be {target.language.name} on {target.name}{generation}. "
+            + ("Use instruction='mma', or see it with the target 'hopper'." if target.ampere else other)
+        )
+    lowering = _Lowering(kernel, instruction)
+    body, fragments = lowering.block(kernel.body), lowering.fragments
+    body = st.map_buffers(body, fragments.held, lambda at: fragments.mismatch(at.buffer))
+    marked = {loop.var.name for loop in st.loops_in(kernel.body) if loop.mode == "tensor_core"}
+    hints = (*lowering.hints, *((name, e) for name, e in kernel.hints if e.vars.isdisjoint(marked)))
+    return replace(kernel, body=body, hints=hints)
 
 
 def run(module: st.Module, target: Target) -> st.Module:

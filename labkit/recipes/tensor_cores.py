@@ -1,0 +1,208 @@
+"""A product of 16-bit floats on NVIDIA: swizzled tiles pass through local memory to the tensor cores."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from labkit.ir import algebra as alg
+from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction
+from labkit.ir.target import KIB, Target
+from labkit.lowering.ring import LONGEST_SIDE, MOST_AXES
+from labkit.recipes import contraction, layouts
+from labkit.recipes.base import Pattern, StageSteps, knob_around, stride_of
+from labkit.recipes.reuse import Contraction
+from labkit.recipes.tiling import (
+    BARRIER_HELP,
+    COLUMNS_HELP,
+    DEPTH_HELP,
+    REGISTERS_HELP,
+    ROWS_HELP,
+    STAGES_HELP,
+    UNROLL_HELP,
+    Tiling,
+    fitting_tile,
+    overlap,
+    pack_knob,
+    skinny_tile,
+)
+from labkit.schedules import Schedule
+from labkit.scheduling.knobs import Knob, knob
+
+_STAGED_BYTES = 2 * KIB  # of each warp's results, on their way out
+_SPARE_REGISTERS = 32  # that wgmma needs beside its totals
+_REGISTERS_A_GROUP = 65536
+_BULK_TERMS = 2**32
+
+INSTRUCTION_HELP = (
+    "The tensor cores' instruction. wgmma reads local memory itself; auto takes it where it fits."
+)
+_FETCH_HELP = "How a later tile reaches local memory. auto uses bulk copies beside wgmma, and else cp.async."
+
+
+def _instruction(tiling: Tiling, rows: int, columns: int, target: Target) -> Instruction:
+    """wgmma, if a warpgroup can take a share of this size, and has the registers for it."""
+    wgmma = INSTRUCTIONS["wgmma"]
+    columns = min(columns or wgmma.most_columns, tiling.columns)
+    items = wgmma.lanes * (tiling.rows // rows + 1) * -(-tiling.columns // columns)
+    room = min(tiling.registers or 255, _REGISTERS_A_GROUP // items)
+    whole = (
+        rows % wgmma.rows == 0
+        and (columns in (16, 32) or columns % 64 == 0)
+        and tiling.columns % columns == 0
+    )
+    fits = items <= target.max_items and rows * columns // wgmma.lanes + _SPARE_REGISTERS <= room
+    return wgmma if target.wgmma and whole and fits and columns <= wgmma.most_columns else INSTRUCTIONS["mma"]
+
+
+def _in_boxes(steps: StageSteps, c: Contraction, members: frozenset[str]) -> bool:
+    """Whether each tile is a plain box of a stored array, whose rows start on 16 bytes."""
+    sides = {*c.rows, *c.columns, *steps.reducing}
+    if len(sides) != 3 or members or not sides <= set(steps.stage.loops.values):
+        return False
+    for operand in c.operands:
+        (at,) = operand.reads
+        moving = [(index, index.vars & sides) for index in at.args if index.vars & sides]
+        plain = all(len(own) == 1 and alg.slope(index, min(own)) == 1 for index, own in moving)
+        aligned = (
+            alg.multiple_of(at.buffer.shape[-1], 8) and layouts.lanes(steps, operand, 8, aligned=True)[0] == 8
+        )
+        if not (
+            plain and aligned and len(moving) == 2 and at.args[-1].vars & sides and len(at.args) <= MOST_AXES
+        ):
+            return False
+    return True
+
+
+def _bind_packed(steps: StageSteps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
+    """A packed copy follows the loops, so they are not fused. Gives those over rows of tiles."""
+    if band == 1 or batch or not steps.is_fixed(io) or steps.extent(io) % band:
+        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x"})
+        return [io]
+    outer, inner = steps.split(io, band, "band", "io")
+    steps.bind({outer: "group.z", jo: "group.y", inner: "group.x"})
+    return [outer, inner]
+
+
+def _bind_fused(steps: StageSteps, loops: list[str], band: int, at_once: int) -> None:
+    """No more groups than run `at_once`, if that is given, each of which takes as many tiles."""
+    tile = steps.fuse(loops, "tile", band)
+    if at_once and steps.extent(tile) > at_once:
+        rounds = -(-steps.extent(tile) // at_once)
+        groups = -(-steps.extent(tile) // rounds) if steps.is_fixed(tile) else at_once
+        tile = steps.split(tile, groups, "round", "group")[1]
+    steps.bind({tile: "group.x"})
+
+
+def _sizes(steps: StageSteps, c: Contraction, target: Target) -> tuple[int, int, int, int, int]:
+    """Rows, columns, depth, stages and parts."""
+    if skinny := skinny_tile(steps, c, 16, 128):
+        rows, columns, parts = fitting_tile(steps, c, target, skinny, 4)
+        return rows, columns, 64, 2, parts
+    if target.most_local_bytes < 160 * KIB:
+        rows, columns, parts = fitting_tile(steps, c, target, [(128, 128), (128, 64), (64, 64)], 2)
+        return rows, columns, 32, 3, parts
+    sizes = [(128, 256), (128, 128), (64, 128), (64, 64)]
+    rows, columns, parts = fitting_tile(steps, c, target, sizes, 1, waves=1)
+    stages = (target.most_local_bytes - 9 * _STAGED_BYTES) // ((rows + columns) * 64 * 2)
+    return rows, columns, 64, min(stages, 4), parts
+
+
+def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], target: Target) -> Pattern:
+    steps = StageSteps(s, name)
+    rows, columns, depth, stages, parts = _sizes(steps, c, target)
+    skinny = bool(skinny_tile(steps, c, 16, 128))
+    fills = [layouts.lanes(steps, operand, 8, aligned=True)[0] for operand in c.operands]
+
+    def apply(
+        steps: StageSteps,
+        c: Contraction,
+        warp_rows: int,
+        warp_columns: int,
+        band: int,
+        fetch: str,
+        results: str,
+        instruction: str = "auto",
+        persistent: bool = False,
+        **shared: Any,
+    ) -> None:
+        tiling = Tiling(**shared)
+        warp_rows = min(warp_rows, tiling.rows)
+        used = _instruction(tiling, warp_rows, warp_columns, target)
+        used = next((other for other in INSTRUCTIONS.values() if other.name == instruction), used)
+        packs = any(tiling.packs(operand, c) for operand in c.operands)
+        boxes = (
+            _in_boxes(steps, c, members) and not packs and max(tiling.rows, tiling.columns) <= LONGEST_SIDE
+        )
+        # Describing the arrays takes a microsecond or two, which only a longer kernel wins back.
+        pays = (
+            used.reads_local and target.bulk_copies and steps.extent(*steps.stage.loops.names) > _BULK_TERMS
+        )
+        bulk = fetch == "bulk" or (fetch == "auto" and pays and boxes)
+        tiling = replace(tiling, fetch="bulk" if bulk else "registers" if fetch == "registers" else "auto")
+        batch, i, j, k = contraction.as_matrices(steps, c, c.rows, c.columns)
+        io, ii = steps.split(i, tiling.rows, "io", "ii")
+        z, ii = steps.split(ii, warp_rows, "z", "ii")
+        jo, ji = steps.split(j, tiling.columns, "jo", "ji")
+        y, ji = steps.split(ji, min(warp_columns or max(used.most_columns, 64), tiling.columns), "y", "ji")
+        ko, ki = steps.split(k, tiling.depth, "ko", "ki")
+        steps.reorder(*batch, io, jo, z, y, ko, ii, ji, ki)
+        if packs:
+            rows_of_tiles = _bind_packed(steps, batch, io, jo, band)
+        else:
+            warps = steps.extent(z, y) * used.lanes // WARP
+            nbytes = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * 2 + warps * _STAGED_BYTES
+            resident = (
+                2 if 2 * nbytes <= target.most_local_bytes and tiling.rows * tiling.columns <= 128 * 64 else 1
+            )
+            stays = persistent and bulk and tiling.stages > 1
+            _bind_fused(steps, [*batch, io, jo], band, target.compute_units * resident * stays)
+        steps.bind({z: "local.z", y: "local.y"})
+        steps.accumulate(y, "local" if results == "local" else "private")
+        for operand, lanes in zip(c.operands, fills, strict=True):
+            if tiling.packs(operand, c):
+                within = [z, ii, ki] if operand in c.along(c.rows) else [ki, y, ji]
+                contraction.pack(steps, operand, [*batch, *rows_of_tiles, jo, ko, *within], lanes := 8)
+            steps.cache(operand.name, "local", ko, lanes, operand.name in members)
+            steps.s = steps.s.swizzle_cache(operand.name)
+        steps.s = steps.s.tensor_core(steps.full(ii), steps.full(ji), steps.full(ki), used.name)
+        overlap(steps, ko, tiling, tiling.registers)
+
+    large = depth == 64 and not skinny
+    warps = [min(size, 32) if skinny else size // 2 for size in (rows, columns)]
+    warps = [64, 0] if large and target.wgmma else [min(size, 64) for size in warps]
+    result = steps.accesses()[0]
+    in_lines = large and stride_of(result, c.columns[-1]) == 1 and alg.multiple_of(result.buffer.shape[-1], 8)
+    knobs: dict[str, Knob] = {
+        "rows": knob_around(rows, [64, 128, 256], ROWS_HELP),
+        "columns": knob_around(columns, [64, 128, 256], COLUMNS_HELP),
+        "depth": knob_around(depth, [16, 32, 64], DEPTH_HELP),
+        "warp_rows": knob_around(warps[0], [32, 64, 128], "Rows for each warp, or warpgroup"),
+        "warp_columns": knob_around(
+            warps[1], [0, 32, 64, 128], "Columns for each warp or warpgroup. 0 is as many as it holds well."
+        ),
+        "stages": knob_around(stages, [1, 2, 3, 4, 5], STAGES_HELP),
+        "unroll": knob(False, True, help=UNROLL_HELP),
+        "barrier": knob("full", "split", help=BARRIER_HELP),
+        "band": knob_around(
+            16 if large else 8, [1, 4, 8, 16], "Rows of tiles that run side by side. They share the L2 cache."
+        ),
+        "fetch": knob("auto", "registers", *["async", "bulk"] * target.bulk_copies, help=_FETCH_HELP),
+        "results": knob(
+            "direct",
+            "local",
+            default="local" if in_lines else "direct",
+            help="How results are written. direct: 4 bytes an item. local: through local memory, 16 bytes an item.",
+        ),
+        "registers": knob_around(0, [128, 168, 255], REGISTERS_HELP),
+    }
+    if target.wgmma:
+        knobs = {"instruction": knob("auto", *INSTRUCTIONS, help=INSTRUCTION_HELP), **knobs}
+    if target.bulk_copies:
+        knobs["persistent"] = knob(
+            True,
+            False,
+            help="A group takes tile after tile. With bulk copies, it fetches one while it writes another.",
+        )
+    knobs |= pack_knob(steps, c, members, min(fills) < 8 and not skinny)
+    return contraction.with_parts(c, target, knobs, apply, parts)
