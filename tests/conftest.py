@@ -77,6 +77,11 @@ def nvidia():
     return found[0] if found else pytest.skip("needs an NVIDIA GPU of sm_80 or later")
 
 
+@pytest.fixture(scope="session")
+def hopper(nvidia):
+    return nvidia if nvidia._target.ptx == 90 else pytest.skip("needs an NVIDIA GPU of sm_90")
+
+
 @pytest.fixture(autouse=True)
 def _quiet_panels():
     """A panel that a test leaves at work would measure into the next test's store."""

@@ -75,7 +75,7 @@ def pipelined(depth, stages, barrier, fetch="auto", vector=4):
     return s.pipeline("ko", stages, barrier, fetch)
 
 
-def on_tensor_cores(m, n, depth, dtype="float16", flip_a=False, flip_b=False):
+def product_on_tensor_cores(m, n, depth, dtype="float16", flip_a=False, flip_b=False):
     A = lk.tensor("A", (depth, m) if flip_a else (m, depth), dtype)
     B, k = lk.tensor("B", (n, depth) if flip_b else (depth, n), dtype), lk.axis("k", depth)
 
@@ -84,7 +84,11 @@ def on_tensor_cores(m, n, depth, dtype="float16", flip_a=False, flip_b=False):
             "float32"
         )
 
-    s = lk.schedule(lk.compute("C", (m, n), lambda i, j: lk.sum(term(i, j), k)))
+    return lk.compute("C", (m, n), lambda i, j: lk.sum(term(i, j), k))
+
+
+def on_tensor_cores(*args, **named):
+    s = lk.schedule(product_on_tensor_cores(*args, **named))
     s = s.split("i", 64).split("ii", 32, into=("warp", "ii")).split("j", 32).split("k", 32)
     s = s.reorder("io", "jo", "warp", "ko", "ii", "ji", "ki").bind(io="group.y", jo="group.x", warp="local.y")
     s = (

@@ -11,7 +11,7 @@ from labkit.ir.expr import Expr, Load, Var, find, is_op
 from labkit.ir.matrices import BLOCK, INSTRUCTIONS
 from labkit.ir.printer import show
 from labkit.ir.reducers import Softmax, ends_by_data, guard_and_term
-from labkit.ir.target import KIB, Target
+from labkit.ir.target import Target
 from labkit.recipes import costs, layouts, reuse
 from labkit.recipes.base import VECTOR_HELP, Pattern, StageSteps, knob_around, power_above
 from labkit.recipes.tensor_cores import INSTRUCTION_HELP
@@ -192,9 +192,12 @@ def _on_tensor_cores(found: Attention, operands: _Operands, target: Target) -> P
             steps.s = steps.s.pipeline(steps.full(jo), slots)
 
     queries = min(128, max(power_above(operands.out.extent(found.row)), 64))
-    keys, slots = min(64, _in_panels(operands.out.extent(found.key))), 2
-    while 2 * (queries * depth + slots * keys * (depth + width)) > target.most_local_bytes and keys > BLOCK:
-        queries, keys = (queries // 2, keys) if queries > 64 else (queries, keys // 2)
+    longest = min(64, _in_panels(operands.out.extent(found.key)))
+    shapes = [(queries, longest, 2), *((64, keys, 2) for keys in (longest, 32, BLOCK) if keys <= longest)]
+    fitting = (
+        x for x in shapes if 2 * (x[0] * depth + x[2] * x[1] * (depth + width)) <= target.most_local_bytes
+    )
+    queries, keys, slots = next(fitting, (64, BLOCK, 1))
     knobs: dict[str, Any] = {
         "queries": knob_around(queries, [64, 128, 192, 256], _QUERIES),
         "keys": knob_around(keys, [32, 64, 128], _KEYS),
@@ -245,13 +248,12 @@ def _on_cores(found: Attention, operands: _Operands, target: Target) -> Pattern:
         )
         return operands.size * (tiles + queries * (keys + 4 + team * (target.shuffle < team) * 2))
 
-    room = target.most_local_bytes // 2 if target.most_local_bytes > 160 * KIB else target.most_local_bytes
     each = 8 if operands.size == 4 else 4
     queries = min(
         256 // team * each, 128, target.max_items // team * each, power_above(operands.out.extent(found.row))
     )
     keys = max(min(64, power_above(operands.out.extent(found.key))), 4)
-    while nbytes(queries, keys) > room and max(queries, keys) > 4:
+    while nbytes(queries, keys) > target.most_local_bytes and max(queries, keys) > 4:
         queries, keys = (queries // 2, keys) if queries > keys else (queries, keys // 2)
     each = max(min(each, queries * team // 128), 1)
     keys = min(keys, 8 * team)

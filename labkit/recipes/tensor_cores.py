@@ -112,6 +112,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     steps = StageSteps(s, name)
     rows, columns, depth, stages, parts = _sizes(steps, c, target)
     skinny = bool(skinny_tile(steps, c, 16, 128))
+    large = depth == 64 and not skinny
     fills = [layouts.lanes(steps, operand, 8, aligned=True)[0] for operand in c.operands]
 
     def apply(
@@ -138,7 +139,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         pays = (
             used.reads_local and target.bulk_copies and steps.extent(*steps.stage.loops.names) > _BULK_TERMS
         )
-        bulk = fetch == "bulk" or (fetch == "auto" and pays and boxes)
+        bulk = fetch == "bulk" or (fetch == "auto" and pays and boxes and large)
         tiling = replace(tiling, fetch="bulk" if bulk else "registers" if fetch == "registers" else "auto")
         batch, i, j, k = contraction.as_matrices(steps, c, c.rows, c.columns)
         io, ii = steps.split(i, tiling.rows, "io", "ii")
@@ -168,7 +169,6 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         steps.s = steps.s.tensor_core(steps.full(ii), steps.full(ji), steps.full(ki), used.name)
         overlap(steps, ko, tiling, tiling.registers)
 
-    large = depth == 64 and not skinny
     warps = [min(size, 32) if skinny else size // 2 for size in (rows, columns)]
     warps = [64, 0] if large and target.wgmma else [min(size, 64) for size in warps]
     result = steps.accesses()[0]

@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from examples import matmul, on_tensor_cores, pipelined, vectorized
@@ -11,6 +12,7 @@ from random_irregular import irregular
 from random_programs import expression, scheduled
 
 import labkit as lk
+from labkit.backends.opencl.second_build import LATER, for_second_build
 
 CLANG = "-x cl -cl-std=CL1.2 -target nvptx64-nvidia-cuda -march=sm_80 -Xclang -target-feature -Xclang +ptx70"
 
@@ -21,6 +23,8 @@ def assemble(program, ptxas, tmp_path):
     clang = program("clang-15", "apt install clang-15")
 
     def run(source):
+        if LATER in source:
+            return for_hopper(source)
         (tmp_path / "k.cl").write_text(source)
         for command in (
             [clang, *CLANG.split(), "-Werror", "-Wno-ignored-pragmas", "-O2", "-S", "k.cl", "-o", "k.ptx"],
@@ -29,6 +33,21 @@ def assemble(program, ptxas, tmp_path):
             done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == 0, f"{Path(command[0]).name}: {done.stderr}\n{source}"
         return (tmp_path / "k.ptx").read_text()
+
+    def for_hopper(source):
+        """Both builds. This Clang knows no Hopper, but passes inline PTX through."""
+        (tmp_path / "k.cl").write_text(source)
+        command = [clang, *CLANG.split(), "-Werror", "-O2", "-S", "k.cl", "-o", "-"]
+        first = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+        first = re.sub(rb"\.version .*\n\.target sm_80", b".version 8.3\n.target sm_90", first)
+        second = for_second_build(source, SimpleNamespace(get_info=lambda _: [first]))
+        for ptx, name in (first, "sm_90"), (second, "sm_90a"):
+            (tmp_path / "k.ptx").write_bytes(ptx)
+            command = [ptxas, f"--gpu-name={name}", "--compile-only", "k.ptx"]
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == 0, f"ptxas: {done.stderr}"
+        assert b"trap" in first and b"trap" not in second
+        return second.decode()
 
     return run
 
@@ -73,6 +92,17 @@ def scattered(dtype):
 def test_each_inline_instruction_assembles(assemble, x, instructions):
     ptx = assemble(lk.source(x, "nvidia"))
     assert [name for name in instructions if name not in ptx] == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_hoppers_instructions_assemble_in_the_second_build(assemble, dtype):
+    a, b = (lk.tensor(name, (2, 4000, 4000), dtype) for name in "AB")
+    ptx = assemble(lk.source(lk.ops.einsum("bki,bjk->bij", a, b), "hopper"))
+    assert all(name in ptx for name in ("wgmma.mma_async", "tensormap.replace", "cp.async.bulk.tensor.3d"))
+    q = lk.tensor("q", (2, 1000, 80), dtype)
+    ptx = assemble(lk.source(lk.ops.attention(q, q, q, causal=True), "hopper"))
+    assert all(name in ptx for name in ("wgmma.mma_async", "ex2.approx", "max.NaN"))
+    assert "mma.sync" in assemble(lk.source(lk.ops.attention(q, q, q, causal=True), "nvidia"))
 
 
 def test_a_bfloat16_gelu_moves_16_bytes_an_item_and_rounds_with_one_instruction(assemble):

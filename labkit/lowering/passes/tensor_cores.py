@@ -114,7 +114,7 @@ class _Lowering:
 
     def lagging(self, loop: For) -> Block | None:
         """For a pipelined loop whose work is one product."""
-        places = [n for n, stmt in enumerate(loop.body) if _marked((stmt,))]
+        places = [n for n, stmt in enumerate(loop.body) if any(_marked((x,)) for x in st.statements((stmt,)))]
         if len(places) != 1 or not st.calls(loop.body, "commit_copies", "release_slot"):
             return None
         (cut,) = places
@@ -124,9 +124,7 @@ class _Lowering:
         ):
             return None
         product = Product(self.fragments, i, j, k)
-        if not product.can_lag or any(
-            at.buffer in self.fragments.held for at in effects.accesses(before + after)
-        ):
+        if not product.can_lag:
             return None
         start, first, rest, end = product.lagging()
         # The copies of later tiles fill other slots, so the first loads need not wait for them to start.
