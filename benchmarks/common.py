@@ -53,7 +53,7 @@ def geometric_mean(ratios: Iterable[float]) -> float:
 
 def random_array(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Any:
     rng, kind = np.random.default_rng(seed), np.dtype(dtype)
-    if kind.kind == "f":
+    if kind.kind == "f" or kind.name == "bfloat16":
         return (rng.random(shape, np.float32) * 2 - 1).astype(kind, copy=False)
     count = int(np.prod(shape)) * kind.itemsize
     return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count].view(kind).reshape(shape)
@@ -103,6 +103,20 @@ def torch_seconds(work: Callable[[], object], runs: int = 15) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
 
 
+def to_torch(x: Any) -> Any:
+    import torch
+
+    is_bfloat = x.dtype.name == "bfloat16"
+    return (
+        torch.from_numpy(x.view("int16")).view(torch.bfloat16) if is_bfloat else torch.from_numpy(x)
+    ).cuda()
+
+
+def to_numpy(x: Any) -> Any:
+    is_bfloat = str(x.dtype) == "torch.bfloat16"
+    return x.float().cpu().numpy().astype("bfloat16") if is_bfloat else x.cpu().numpy()
+
+
 def in_turns(*timers: Callable[[], float], rounds: int = 3, pause: float = 0.0) -> list[float]:
     """The median of each timer over some rounds. `pause` lets a BLAS's threads stop spinning."""
     times: list[list[float]] = [[] for _ in timers]
@@ -114,12 +128,18 @@ def in_turns(*timers: Callable[[], float], rounds: int = 3, pause: float = 0.0) 
 
 
 def against_peer(
-    kernel: Any, values: Mapping[str, Any], with_numpy: Any, with_torch: Any, atol: float | None = None
+    kernel: Any,
+    values: Mapping[str, Any],
+    with_numpy: Any,
+    with_torch: Any,
+    atol: float | None = None,
+    rest: float = 0,
 ) -> list[float]:
     """Our seconds and the peer's. Both peers take the arrays in order.
 
     On a CPU, both sides are whole calls by the wall clock, from numpy arrays to a new array. On a GPU, the
-    peer is torch, and both are the device's own times, with the arrays already there.
+    peer is torch, and both are the device's own times, with the arrays already there. A `rest` before each
+    turn keeps one side's heat from slowing the other.
     """
     if kernel.device.kind != "gpu":
         calls = partial(kernel, **values), partial(with_numpy, *values.values())
@@ -131,6 +151,6 @@ def against_peer(
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    tensors = [torch.from_numpy(value).cuda() for value in values.values()]
-    ours = checked_timer(kernel, values, with_torch(*tensors).cpu().numpy(), atol)
-    return in_turns(ours, lambda: torch_seconds(lambda: with_torch(*tensors)))
+    tensors = list(map(to_torch, values.values()))
+    ours = checked_timer(kernel, values, to_numpy(with_torch(*tensors)), atol)
+    return in_turns(ours, lambda: torch_seconds(lambda: with_torch(*tensors)), pause=rest)

@@ -1,6 +1,6 @@
 """Matmul from `lk.build(C)` with nothing stored, beside numpy on a CPU, or cuBLAS and CLBlast on a GPU.
 
-On a CPU, each side is a whole call that allocates its result.
+On a CPU, each side is a whole call that allocates its result. On a GPU, the argument "32" or "16" chooses the floats.
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ from __future__ import annotations
 import ctypes
 import operator
 import statistics
+import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,15 @@ from common import (
     in_turns,
     random_array,
     row,
+    to_numpy,
+    to_torch,
+    torch_seconds,
 )
 
 import labkit as lk
 from labkit.runtime.direct import driver_for
+
+REST = 0.1  # seconds
 
 
 def problem(
@@ -38,8 +45,8 @@ def compare(
     m: int, n: int, k: int, batch: tuple[int, ...] = (), dtype: str = "float32", **build: Any
 ) -> float:
     C, values = problem(m, n, k, batch, dtype)
-    atol = 0.25 if dtype == "float16" else 2e-6 * k
-    ours, peer = against_peer(lk.build(C, **build), values, operator.matmul, operator.matmul, atol)
+    atol = {"float16": 0.25, "bfloat16": 2}.get(dtype, 2e-6 * k)
+    ours, peer = against_peer(lk.build(C, **build), values, operator.matmul, operator.matmul, atol, REST)
     work = 2e-9 * m * n * k * int(np.prod(batch))
     row(
         f"{dtype} {' x '.join(map(str, (*batch, m, n, k)))} {build.get('knobs', '')}",
@@ -105,6 +112,48 @@ def fused() -> None:
     row("float32 4096 x 4096 x 256 + bias + ReLU", work / ours, work / peer, peer / ours)
 
 
+def with_gelu(n: int = 4096) -> None:
+    """As in torch, the GELU of a float16 is worked out in float32."""
+    import torch
+
+    P, values = problem(n, n, n, dtype="float16")
+    values["bias"] = random_array((n,), "float16")
+    h = (P + lk.tensor("bias", n, "float16")).astype("float32")
+    kernel = lk.build((0.5 * h * (1 + lk.erf(h * 0.5**0.5))).astype("float16"))
+
+    def layer(a: Any, b: Any, bias: Any) -> Any:
+        return torch.nn.functional.gelu(torch.addmm(bias, a, b))
+
+    ways = [partial(way, *map(to_torch, values.values())) for way in (layer, torch.compile(layer))]
+    timers = (
+        checked_timer(kernel, values, to_numpy(ways[0]()), 0.25),
+        *(partial(torch_seconds, x) for x in ways),
+    )
+    ours, *peers = in_turns(*timers, pause=REST)
+    for name, peer in zip(("eager", "compiled"), peers, strict=True):
+        row(
+            f"float16 {n} cubed + bias + GELU, against {name} torch",
+            2e-9 * n**3 / ours,
+            2e-9 * n**3 / peer,
+            peer / ours,
+        )
+
+
+def halves() -> None:
+    for dtype in "float16", "bfloat16":
+        for n in 4096, 8192:
+            compare(n, n, n, dtype=dtype)
+    shapes = [(1024,) * 3, (2048,) * 3, (8192, 768, 3072), (16, 8192, 8192), (512, 512, 512, (64,))]
+    row(
+        "geometric mean of those five", "", "", geometric_mean([compare(*x, dtype="float16") for x in shapes])
+    )
+    with_gelu()
+    for knobs in {"persistent": False}, {"fetch": "async"}, {"results": "direct"}:
+        compare(4096, 4096, 4096, dtype="float16", knobs=knobs)
+    older = {"instruction": "mma", "rows": 256, "columns": 128, "stages": 3}  # as for an A100
+    compare(4096, 4096, 4096, dtype="float16", knobs=older)
+
+
 def main() -> None:
     device = default_device()
     header("Work", "labkit, GFLOP/s", "Peer, GFLOP/s", "Ratio")
@@ -117,14 +166,13 @@ def main() -> None:
             geometric_mean([compare(n, n, n) for n in (512, 1024, 1536, 2048)]),
         )
         return
+    if sys.argv[1:] != ["32"]:
+        halves()
+    if sys.argv[1:] == ["16"]:
+        return
     compare(4096, 4096, 4096)
-    compare(4096, 4096, 4096, knobs={"barrier": "split"})
-    compare(4096, 4096, 4096, knobs={"unroll": True})
     shapes = [(1024,) * 3, (2048,) * 3, (4097,) * 3, (8192, 512, 2048), (256, 256, 256, (64,))]
     row("geometric mean of those five", "", "", geometric_mean([compare(*shape) for shape in shapes]))
-    compare(4096, 4096, 4096, dtype="float16")
-    for barrier in ("full", "split"):  # the split barrier's counter leaves room for only two stages
-        compare(4096, 4096, 4096, dtype="float16", knobs={"barrier": barrier, "stages": 2})
     fused()
     clblast(device, 4096)
 

@@ -23,6 +23,8 @@ from common import (
     in_turns,
     random_array,
     row,
+    to_numpy,
+    to_torch,
     torch_seconds,
 )
 
@@ -137,21 +139,13 @@ def torch_peers(case: Case, values: Arrays) -> tuple[Any, list[Callable[[], floa
     """Its result, and a timer for each way to run it."""
     import torch
 
-    def on_device(x: Any) -> Any:
-        is_bfloat = x.dtype.name == "bfloat16"
-        return (
-            torch.from_numpy(x.view("int16")).view(torch.bfloat16) if is_bfloat else torch.from_numpy(x)
-        ).cuda()
-
     def function(*tensors: Any) -> Any:
         return case.torch(torch, *tensors)
 
-    tensors = list(map(on_device, values.values()))
+    tensors = list(map(to_torch, values.values()))
     torch.compiler.reset()
     ways = [partial(way, *tensors) for way in (function, *[torch.compile(function)] * case.compiles)]
-    result = ways[0]().cpu()
-    expected = result.float().numpy().astype("bfloat16") if result.dtype == torch.bfloat16 else result.numpy()
-    return expected, [partial(torch_seconds, way, 7) for way in ways]
+    return to_numpy(ways[0]()), [partial(torch_seconds, way, 7) for way in ways]
 
 
 def tolerance(case: Case, expected: Any) -> float | None:

@@ -75,6 +75,10 @@ def pick(wanted: Device | str | None = None) -> Device:
     return _find(wanted)
 
 
+def _described(device: Device) -> str:
+    return f"{device} {device.api}{' hopper' * (device._target.ptx == 90)}".lower()
+
+
 def _find(wanted: Device | str | None) -> Device:
     if isinstance(wanted, Device):
         return wanted
@@ -90,7 +94,7 @@ def _find(wanted: Device | str | None) -> Device:
     if "oclgrind" in part and not opencl_devices.cache_info().currsize:
         os.environ.update(oclgrind_environment())
     for backend in BACKENDS:
-        if found := [device for device in backend.devices() if part in f"{device} {device.api}".lower()]:
+        if found := [device for device in backend.devices() if part in _described(device)]:
             return _best(found)
     hint = install_advice() if not devices() else f"There are: {'; '.join(map(str, devices()))}."
     if "oclgrind" in part:

@@ -1,5 +1,5 @@
 import pytest
-from lessons.reader import waste
+from lessons.reader import block_after, waste
 
 import labkit as lk
 
@@ -7,16 +7,16 @@ NEEDS = ["vulkan", "oclgrind"]
 
 
 def says_the_library_uses_tensor_cores(reader):
-    """A warp loads 16 × 16 blocks with `ldmatrix`, from swizzled tiles"""
-    assert all(word in reader.panels[0].source for word in ("ldmatrix", "mma.sync", " ^ "))
+    """Before Hopper, a warp loads 16 × 16 blocks with `ldmatrix`, from swizzled tiles"""
+    assert all(word in lk.source(reader.halves, "nvidia") for word in ("ldmatrix", "mma.sync", " ^ "))
 
 
 def try_without_swizzling(reader):
-    """Delete the two `swizzle_cache` lines, and ask `lk.explain(cores, target="nvidia")` what that costs.
-    Reads of both tiles now meet bank conflicts.
+    """Delete the two `swizzle_cache` lines of `cores`, and ask `lk.explain(cores, target="nvidia")` what that
+    costs. Reads of both tiles now meet bank conflicts.
     """
     assert waste(reader.cores, "A_local") == waste(reader.cores, "B_local") == 1
-    reader.delete_lines("swizzle_cache")
+    reader.delete_lines("swizzle_cache", "cores = (")
     found = reader.run('lk.explain(cores, target="nvidia")')
     assert "bank conflict" in [finding.cause for finding in found.findings]
     # ldmatrix reads 16 bytes from each of 8 rows, and the banks repeat every 128 bytes.
@@ -44,3 +44,34 @@ def try_fewer_registers(reader):
     if result is not None:
         (said,) = result.feedback.values()
         assert said["registers"] <= 96 and {"spill_bytes", "resident_groups"} <= said.keys()
+
+
+def try_without_a_producer(reader):
+    """In the second panel, find the producer's branch. Set `fetch` to auto, and it is gone: every work-item
+    copies, and the loop needs a barrier.
+    """
+    panel = reader.panels[1]
+    assert "// The producer" in panel.source and panel.source.count("barrier(CLK") == 1
+    panel.set(fetch="auto")
+    loop = block_after(panel.source, "for (int ko")
+    assert "producer" not in panel.source and "copy_async_16(" in loop and "barrier(CLK" in loop
+
+
+def try_a_group_for_each_tile(reader):
+    """With that, set `groups` to 0, and look at the first lines of the kernel. The results now pass through the
+    memory that held the tiles. Why could they not while a producer ran ahead?
+    """
+    panel = reader.panels[1]
+    assert "local_memory" not in panel.source
+    panel.set(fetch="auto", groups=0)
+    assert "local_memory[196608]" in panel.source and "(*const H_local)" in panel.source
+
+
+def try_results_from_registers(reader):
+    """Set `results` to private, and open **Memory**. A work-item writes 4 bytes in place of 16, and fills half of
+    each sector.
+    """
+    for results, expected in ("local", (16, 1)), ("private", (4, 2)):
+        found = lk.explain(reader.on_hopper, "hopper", knobs={"results": results}).accesses
+        assert [(a.width, a.waste) for a in found if a.name == "H"] == [expected]
+    reader.look_at("memory", reader.on_hopper, device="hopper", knobs={"results": "private"})

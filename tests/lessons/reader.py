@@ -132,8 +132,9 @@ class Reader:
         )
         return self._execute(self._cells[number])
 
-    def delete_lines(self, text):
-        number = self._cell_with(self.quoted(text))
+    def delete_lines(self, text, beside=None):
+        number = self._cell_with(beside or text)
+        self.quoted(text)
         self._cells[number] = "\n".join(line for line in self._cells[number].split("\n") if text not in line)
         return self._execute(self._cells[number])
 
