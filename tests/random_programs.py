@@ -169,7 +169,7 @@ def _step(rng, s):
     access = rng.choice([*map(show, find(s.plan.stages[stage].definition.body, Load))] or ["none"])
     steps = [
         *[lambda: s.split(loop, factor)] * 4,
-        lambda: s.fuse(*loops[at : at + 2]),
+        lambda: s.fuse(*loops[at : at + 2], band=factor if vector > 1 else 1),
         *[lambda: s.reorder(*rng.sample(loops, len(loops)))] * 2,
         *[lambda: s.bind({loop: axis})] * 3,
         *[lambda: s.vectorize(loop)] * 2,

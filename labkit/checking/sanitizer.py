@@ -73,7 +73,7 @@ def faults_in(log: str, source: str) -> tuple[Fault, ...]:
 def portable(target: Target) -> Target:
     """The target for Oclgrind: OpenCL C that has no vendor's instructions in it."""
     name = f"Oclgrind (standing in for {target.name})"
-    return replace(with_opencl(target), name=name, ptx=0, intel_split_barrier=False, exact_divide=False)
+    return replace(with_opencl(target).portable(), name=name)
 
 
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:
@@ -90,7 +90,7 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
             "QUICK": int(quick),
             "LOG": log,
             "MAX_ERRORS": 200,
-            "LOCAL_MEM_SIZE": target.local_bytes,
+            "LOCAL_MEM_SIZE": target.most_local_bytes,
             "MAX_WGSIZE": target.max_items,
             "GLOBAL_MEM_SIZE": 1 << 31,
         }

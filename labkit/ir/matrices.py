@@ -35,6 +35,10 @@ class Instruction:
     def rows(self) -> int:
         return self.lanes // WARP * BLOCK
 
+    def registers(self, columns: int) -> int:
+        """The fewest that a work-item can do with: its sums, and those that the assembler wants beside them."""
+        return self.rows * columns // self.lanes + 26
+
     def works_on(self, target: Target) -> bool:
         return {"mma": target.ampere, "wgmma": target.wgmma}[self.name]
 
@@ -43,6 +47,11 @@ INSTRUCTIONS: dict[InstructionName, Instruction] = {
     "mma": Instruction("mma", 32, 8, False, "warp", "sm_80 or later"),
     "wgmma": Instruction("wgmma", 128, 256, True, "warpgroup", "sm_90a"),
 }
+
+
+def registers_each(items: int) -> int:
+    """That the work-items of one group can have. They are given out in eights."""
+    return min(65536 // items // 8 * 8, 255)
 
 
 def panel_width(buffer: Buffer) -> int:

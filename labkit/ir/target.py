@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 KIB = 1024
 
@@ -62,6 +62,12 @@ class Target:
     @property
     def most_local_bytes(self) -> int:
         return max(self.local_bytes, self.large_local_bytes)
+
+    def portable(self) -> Target:
+        """The same limits, without the instructions that only its own driver takes."""
+        return replace(
+            self, ptx=0, wgmma=False, bulk_copies=False, intel_split_barrier=False, exact_divide=False
+        )
 
     @property
     def ampere(self) -> bool:

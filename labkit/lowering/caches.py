@@ -9,8 +9,9 @@ from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir import effects, proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, find, load
+from labkit.ir.expr import ONE, Buffer, Expr, Load, Var, find, is_op, load, loads
 from labkit.ir.printer import show
+from labkit.ir.reducers import guard_and_term
 from labkit.ir.stmt import Block, Declare, For, Section
 from labkit.ir.symbol import Symbol, label_of
 from labkit.lowering import idle_guards, regions
@@ -22,7 +23,7 @@ from labkit.lowering.regions import Region
 from labkit.lowering.ring import through_ring
 from labkit.scheduling.accesses import selects
 from labkit.scheduling.loops import Loops
-from labkit.scheduling.plan import Cache, Plan, Stage
+from labkit.scheduling.plan import Cache, Plan, Stage, softmax_in
 from labkit.scheduling.stages import element
 
 
@@ -59,6 +60,15 @@ def lay_out(
         context.zero_unless[new] = {*tests, *context.zero_unless.get(read, ())} if region.zeros else set()
     rewritten = st.map_exprs(block, lambda e: alg.replace(e, table) if e.reads else e)
     return load(buffer, *(region.axes[n] for n in kept)), rewritten
+
+
+def _only_scores(stage: Stage, tensor: str) -> bool:
+    """Whether a softmax reads it for its scores alone. That tests their edges itself, so a tile needs no zeros."""
+    joint = softmax_in(stage.definition.body)
+    reads = [at for at in find(stage.definition.body, Load) if at.buffer.name == tensor]
+    if not joint or len(reads) != 1 or not is_op(term := guard_and_term(joint)[1], "tuple"):
+        return False
+    return [reads[0] in loads(part) for part in term.args] == [True, *[False] * len(term.args[1:])]
 
 
 def _at_loop(block: Block, var: Var, change: Callable[[For], Block]) -> Block:
@@ -163,6 +173,8 @@ class Placer:
         fills: Block = ()
         for group in groups:
             region = self.region(cache, group, inner)
+            is_scores = cache.kind == "compute" and _only_scores(self.plan.stages[cache.stage], cache.tensor)
+            region = replace(region, zeros=False) if is_scores else region
             to, block = lay_out(self.context, cache, region, group[0].dtype, block)
             if (
                 cache.kind == "read"
@@ -171,7 +183,10 @@ class Placer:
                 and (box := regions.as_box(region))
             ):
                 self.context.boxes[to.buffer] = load(group[0].buffer, *box[0]), box[1]
-            fills += (Declare(to.buffer, cache.steps), self.fill(cache, region, group[0].buffer, to))
+            fills += (
+                Declare(to.buffer, cache.steps),
+                self.fill(cache, region, group[0].buffer, to, is_scores),
+            )
         return (*fills, *block)
 
     def own_steps(self, cache: Cache) -> Loops | None:
@@ -199,7 +214,7 @@ class Placer:
                 )
         return region
 
-    def fill(self, cache: Cache, region: Region, tensor: Buffer, to: Load) -> Section:
+    def fill(self, cache: Cache, region: Region, tensor: Buffer, to: Load, is_scores: bool) -> Section:
         context = self.context
         producer = self.plan.stages[cache.tensor] if cache.kind == "compute" else None
         # The enclosing loops take other names for now, so that a producer's own axes do not hide them.
@@ -223,6 +238,8 @@ class Placer:
         context.hints += loops.hints
         context.hints += [(Symbol(name, cache.tensor), alg.substitute(at, own)) for name, at in places]
         valid = proofs.bounds_test(indices, tensor.shape)
+        if is_scores:
+            context.scores[to.buffer] = set(alg.conjuncts(alg.substitute(valid, values)))
         written = self.write_cache(producer) if producer else None
         fill = realize(context, replace(loops, values=values), to, body, valid, written)
         if producer and (self.plan.caches_in(producer.name) or self.plan.pipelines):

@@ -22,6 +22,7 @@ class KernelContext:
     temporaries: list[Buffer] = field(default_factory=list)
     # Each with the guards that only keep its spare elements from being updated.
     accumulators: dict[Buffer, set[Expr]] = field(default_factory=dict)
+    scores: dict[Buffer, set[Expr]] = field(default_factory=dict)  # the same, for a softmax's blocks
     zero_unless: dict[Load, set[Expr]] = field(default_factory=dict)
     caches: set[Buffer] = field(default_factory=set)
     # The caches that hold a plain box of a tensor: each with the box's first element, and its extent on each axis.

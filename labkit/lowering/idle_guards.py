@@ -24,7 +24,17 @@ def drop(context: KernelContext, block: st.Block) -> st.Block:
         idle = set(alg.conjuncts(node.args[0])) <= context.zero_unless.get(at, set())
         return at if idle and node.args[2] is alg.zero(at.dtype) and proofs.always_safe(at) else node
 
+    def spare_choice(store: st.Store) -> st.Store:
+        test, chosen, otherwise = store.value.args
+        kept = alg.conjuncts(test)
+        for part in [part for part in kept if part in context.scores[store.to.buffer]]:
+            others = [other for other in kept if other is not part]
+            kept = others if proofs.always_safe(chosen, others) else kept
+        return st.Store(store.to, alg.where(alg.all_of(kept), chosen, otherwise))
+
     def guard(stmt: st.Stmt) -> st.Block:
+        if isinstance(stmt, st.Store) and stmt.to.buffer in context.scores and is_op(stmt.value, "where"):
+            return (spare_choice(stmt),)
         if not isinstance(stmt, st.If) or len(stmt.body) != 1:
             return (stmt,)
         (update,) = stmt.body

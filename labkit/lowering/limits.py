@@ -9,6 +9,7 @@ from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import INF, Buffer, Op, Scope, walk
+from labkit.ir.matrices import registers_each
 from labkit.ir.operations import TRANSCENDENTAL
 from labkit.ir.printer import show
 from labkit.ir.symbol import label_of
@@ -120,6 +121,22 @@ def check_group(shape: Sequence[int], target: Target) -> None:
         )
 
 
+def check_registers(kernel: st.KernelFunction, cap: int | None) -> None:
+    """One wgmma needs all its sums in registers at once. Any other code can spill."""
+    if not (kernel.instruction and kernel.instruction.reads_local):
+        return
+    products = (stmt for stmt in st.statements(kernel.body) if isinstance(stmt, st.MatrixProduct))
+    columns = max((product.columns for product in products), default=0)
+    if (need := kernel.instruction.registers(columns)) > (
+        room := min(cap or 255, registers_each(kernel.items))
+    ):
+        cause = f"the cap is {cap}" if room == cap else f"a group of {kernel.items} work-items leaves {room}"
+        raise ScheduleError(
+            f"wgmma on {columns} columns needs {need} registers for each work-item, and {cause}. Give a warpgroup "
+            f"fewer columns, or {'lift the cap' if room == cap else 'the group fewer warpgroups'}."
+        )
+
+
 def check_resources(module: st.Module, target: Target) -> st.Module:
     _check_constants(effects.constants(module), target)
     if (passed := [*module.constants.values()].count(None)) > _MOST_CONSTANT_INPUTS:
@@ -136,6 +153,7 @@ def check_resources(module: st.Module, target: Target) -> st.Module:
     in_functions = [stmt.buffer for f in module.functions for stmt in st.declarations(f.body, "private")]
     for kernel in module.kernels:
         check_group(kernel.group_shape, target)
+        check_registers(kernel, module.registers)
         need = local_bytes(kernel, target)
         _check_memory(
             declared(kernel, "local"), need, "local memory", target.most_local_bytes, target, by_hand

@@ -143,6 +143,7 @@ class OnlineSoftmax:
         else:
             loops = self.scoring
             scores = written = weights = self.held("weights", loops)
+        self.context.scores[scores.buffer] = self.edges
         new_top, rescale = self.held("new_top", self.rows), self.held("rescale", self.rows)
         lanes = [replace(x, mode="unroll") if x.reduces and x.mode == "vector" else x for x in loops]
         largest = (

@@ -62,11 +62,11 @@ def _box(context: KernelContext, tile: Buffer) -> tuple[Load, tuple[int, ...]]:
 
 
 def _path(block: Block, var: Var) -> list[For]:
-    """The loops down to that of `var`."""
+    """The loops down to that of `var`. The producer could not follow a branch, so none is entered."""
     for stmt in block:
         if isinstance(stmt, For) and stmt.var is var:
             return [stmt]
-        if inner := _path(st.children(stmt), var):
+        if not isinstance(stmt, st.If) and (inner := _path(st.children(stmt), var)):
             return [stmt, *inner] if isinstance(stmt, For) else inner
     return []
 
@@ -74,6 +74,7 @@ def _path(block: Block, var: Var) -> list[For]:
 class _Ring:
     def __init__(self, context: KernelContext, pipeline: Pipeline, path: list[For]) -> None:
         self.context, self.steps, self.depth = context, pipeline.steps, alg.index(pipeline.stages)
+        self.is_plain = bool(path)
         turning = [loop for loop in path if loop.var.extent is not ONE]
         if any(loop.stop for loop in turning[1:]) or any(loop.stop and loop.stop.reads for loop in path):
             _refuse(f"the producer must know the passes of {pipeline.loop}. Bind the loops around it.")
@@ -124,6 +125,10 @@ class _Ring:
         fills, declared, rest = taken_apart(self.context, loop)
         if not fills:
             return (loop,)
+        if self.descriptions or not self.is_plain:
+            _refuse(
+                f"the loop {label_of(loop.var.name)} runs twice, or under a test. Pipeline an outer loop."
+            )
         slots = {tile: tile.but(shape=(self.depth, *tile.shape)) for tile in fills}
         filled, emptied = load(self.filled, self.slot), load(self.emptied, self.slot)
         nbytes = alg.index(int(math.fsum(tile.nbytes for tile in fills)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from labkit.ir import algebra as alg
-from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction
+from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction, registers_each
 from labkit.ir.target import KIB, Target
 from labkit.lowering.ring import LONGEST_SIDE, MOST_AXES
 from labkit.recipes import contraction, layouts
@@ -30,8 +30,6 @@ from labkit.schedules import Schedule
 from labkit.scheduling.knobs import Knob, knob
 
 _STAGED_BYTES = 2 * KIB  # of each warp's results, on their way out
-_SPARE_REGISTERS = 32  # that wgmma needs beside its totals
-_REGISTERS_A_GROUP = 65536
 _BULK_TERMS = 2**32
 
 INSTRUCTION_HELP = (
@@ -45,13 +43,13 @@ def _instruction(tiling: Tiling, rows: int, columns: int, target: Target) -> Ins
     wgmma = INSTRUCTIONS["wgmma"]
     columns = min(columns or wgmma.most_columns, tiling.columns)
     items = wgmma.lanes * (tiling.rows // rows + 1) * -(-tiling.columns // columns)
-    room = min(tiling.registers or 255, _REGISTERS_A_GROUP // items)
+    room = min(tiling.registers or 255, registers_each(items))
     whole = (
         rows % wgmma.rows == 0
         and (columns in (16, 32) or columns % 64 == 0)
         and tiling.columns % columns == 0
     )
-    fits = items <= target.max_items and rows * columns // wgmma.lanes + _SPARE_REGISTERS <= room
+    fits = items <= target.max_items and wgmma.registers(rows // wgmma.rows * columns) <= room
     return wgmma if target.wgmma and whole and fits and columns <= wgmma.most_columns else INSTRUCTIONS["mma"]
 
 
@@ -102,9 +100,9 @@ def _sizes(steps: StageSteps, c: Contraction, target: Target) -> tuple[int, int,
     if target.most_local_bytes < 160 * KIB:
         rows, columns, parts = fitting_tile(steps, c, target, [(128, 128), (128, 64), (64, 64)], 2)
         return rows, columns, 32, 3, parts
-    sizes = [(128, 256), (128, 128), (64, 128), (64, 64)]
+    sizes = [(128, 256) if target.wgmma else (256, 128), (128, 128), (64, 128), (64, 64)]
     rows, columns, parts = fitting_tile(steps, c, target, sizes, 1, waves=1)
-    stages = (target.most_local_bytes - 9 * _STAGED_BYTES) // ((rows + columns) * 64 * 2)
+    stages = (target.most_local_bytes - 9 * _STAGED_BYTES * target.bulk_copies) // ((rows + columns) * 64 * 2)
     return rows, columns, 64, min(stages, 4), parts
 
 
@@ -182,7 +180,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             warps[1], [0, 32, 64, 128], "Columns for each warp or warpgroup. 0 is as many as it holds well."
         ),
         "stages": knob_around(stages, [1, 2, 3, 4, 5], STAGES_HELP),
-        "unroll": knob(False, True, help=UNROLL_HELP),
+        "unroll": knob(False, True, default=not large, help=UNROLL_HELP),
         "barrier": knob("full", "split", help=BARRIER_HELP),
         "band": knob_around(
             16 if large else 8, [1, 4, 8, 16], "Rows of tiles that run side by side. They share the L2 cache."

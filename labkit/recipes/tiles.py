@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from labkit.ir.dtypes import itemsize
+from labkit.ir.matrices import registers_each
 from labkit.ir.target import Target
 from labkit.recipes import contraction, layouts
 from labkit.recipes.base import Pattern, StageSteps, knob_around, power_below
@@ -26,7 +27,6 @@ from labkit.recipes.tiling import (
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 
-_REGISTERS_A_GROUP = 65536
 _MOST_UNROLLED = 4096  # instructions, which the instruction cache holds
 
 
@@ -83,7 +83,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             steps.cache(operand.name, "private", terms[-1], 4)
         for operand in (operand for operand in c.still if not operand.indirect):
             steps.cache(operand.name, "private", x, 1)
-        most = max(_REGISTERS_A_GROUP // steps.extent(z, y, x) // 8 * 8, 16)
+        most = max(registers_each(steps.extent(z, y, x)), 16)
         overlap(steps, ko, tiling, min(tiling.registers, most))
 
     held = sum(

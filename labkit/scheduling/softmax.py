@@ -152,7 +152,8 @@ class _Rewriter:
         """Where every score is -inf, the exponents that were written are NaN. A sum of no terms is 0 all the same."""
         zero, lowest, nan = (const(x, self.matcher.dtype) for x in (0, -np.inf, np.nan))
         some = alg.less(0, alg.product(axis.extent for axis in self.matcher.axes))
-        factor = alg.where(alg.compare("equal", alg.member(self.joint, 0), lowest), nan, scale)
+        is_empty = alg.compare("equal", alg.member(self.joint, 0), lowest)
+        factor = scale if is_empty in walk(scale) else alg.where(is_empty, nan, scale)
         member = alg.member(self.joint, 1 + self.values.index(value))
         return alg.apply("multiply", member, alg.where(some, factor, zero))
 

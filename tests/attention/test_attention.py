@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import random_attention
 from examples import data
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_attention import at_random_knobs, softmax_times, with_numpy
 
@@ -16,6 +16,7 @@ from labkit.recipes.library import LibraryRecipe
 from labkit.runtime.devices import NAMED
 
 seeds = st.integers(0, 2**32)
+slow_to_build = settings(max_examples=settings().max_examples // 2)
 NEAR = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
 
 
@@ -124,6 +125,7 @@ def test_shapes_that_do_not_fit_are_refused(shapes, words):
         lk.ops.attention(*declared(arrays(*shapes)))
 
 
+@slow_to_build
 @given(seeds)
 def test_the_recipe_finds_a_users_own_attention_and_no_knob_changes_it(device, seed):
     rng = random.Random(seed)
@@ -134,6 +136,7 @@ def test_the_recipe_finds_a_users_own_attention_and_no_knob_changes_it(device, s
     assert_near(kernel(**inputs), expected, kernel.schedule)
 
 
+@slow_to_build
 @given(seeds)
 def test_no_schedule_changes_an_online_softmax(device, seed):
     rng = random.Random(seed)

@@ -179,6 +179,11 @@ def test_bulk_copies_and_wgmma_are_counted_like_any_others():
         (on_wgmma(product_on_tensor_cores(128, 64, 64)), "nvidia", "sm_90a.*instruction='mma'"),
         (on_wgmma(product_on_tensor_cores(128, 64, 64), swizzled="A"), "hopper", "swizzled tile.*B_local"),
         (on_wgmma(product_on_tensor_cores(128, 512, 64), 512), "hopper", "256 columns at most"),
+        (
+            on_wgmma(product_on_tensor_cores(128, 256, 64), 256).limit_registers(128),
+            "hopper",
+            "154 registers",
+        ),
         (in_bulk(matmul(64, 64, 64)), "nvidia", "copy engine, which nvidia lacks"),
         (in_bulk(matmul(64, 64, 63)), "hopper", "rows of A.*16 bytes"),
         (in_bulk(matmul(64, 64, 64), pad=4), "hopper", "A_local is not a plain box"),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import random_attention
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from random_irregular import irregular
@@ -48,6 +49,9 @@ def test_the_random_schedules_reach_every_step_and_long_loops():
         out, inputs, _ = (expression if seed < 100 else irregular)(rng := random.Random(seed))
         kept.update({step.method for step, _ in history(scheduled(rng, out, "nvidia"))[1:]})
         longest.append(max(n for array in inputs.values() for n in array.shape))
+    for rng in map(random.Random, range(5)):  # tests/attention runs these
+        s = random_attention.scheduled(rng, random_attention.attention(rng, longest=9)[0], "nvidia")
+        kept.update({step.method for step, _ in history(s)[1:]})
     steps = [name for name in vars(Schedule) if name[0] != "_" and name not in ("plan", "loops", "nest")]
     least = {
         "compute_at": 20,

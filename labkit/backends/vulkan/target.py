@@ -31,9 +31,7 @@ _SUB_GROUPS = {0x10DE: 32, 0x1002: 32, 0x8086: 8}
 
 def with_vulkan(target: Target) -> Target:
     """Much the same hardware, reached through Vulkan."""
-    return replace(
-        target, language=WGSL, ptx=0, intel_split_barrier=False, exact_divide=False, direct_bytes=128
-    )
+    return replace(target.portable(), language=WGSL, direct_bytes=128, large_local_bytes=0)
 
 
 @cache

@@ -12,6 +12,7 @@ from labkit.ir.expr import INF, Buffer
 from labkit.ir.matrices import LINE_BYTES, PATTERN_BYTES
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
+from labkit.ir.verifier import barrier_fault
 from labkit.lowering import limits
 
 _HANDOVER = "Local memory changes hands: {} takes the place of an array that is done with."
@@ -64,7 +65,8 @@ def _share(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
         return (replace(stmt, offset=offsets.get(stmt.buffer)) if isinstance(stmt, st.Declare) else stmt,)
 
     shared = replace(kernel, body=st.transform(body, placed))
-    return shared if heirs and limits.local_bytes(shared, target) < apart else kernel
+    gains = heirs and limits.local_bytes(shared, target) < apart
+    return shared if gains and not barrier_fault(shared) else kernel  # as between the halves of a split one
 
 
 def run(module: st.Module, target: Target) -> st.Module:
