@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from labkit.ir import algebra as alg
-from labkit.ir.dtypes import HALVES
+from labkit.ir.dtypes import HALVES, itemsize
 from labkit.ir.expr import Buffer, Load, Var, find, is_op, walk
+from labkit.ir.matrices import PIECE_BYTES
 from labkit.ir.target import Target
+from labkit.lowering.ring import MOST_AXES
 from labkit.recipes import costs, reuse
 from labkit.recipes.base import StageSteps, stride_of
 from labkit.recipes.reuse import Contraction, Operand
@@ -14,6 +16,7 @@ from labkit.scheduling.plan import Stage, main_axes, softmax_in
 
 _NARROW = 8  # columns that fill no vector
 _FEW_ENTRIES = 4
+_LONG_SIDE = 3072
 _MANY_READS = 1 << 18  # that pay for a launch
 
 
@@ -54,6 +57,37 @@ def on_tensor_cores(c: Contraction, target: Target) -> bool:
         return False
     a, b = (alg.cast(at, "float32") for at in reads)
     return c.terms[0] in (alg.apply("multiply", a, b), alg.apply("multiply", b, a))
+
+
+def in_boxes(steps: StageSteps, c: Contraction) -> bool:
+    """Whether each tile is a plain box of an array, whose rows start on 16 bytes, as a bulk copy needs."""
+    sides = {*c.rows, *c.columns, *steps.reducing}
+
+    def is_box(operand: Operand) -> bool:
+        at, unit = operand.reads[0], PIECE_BYTES // itemsize(operand.buffer.dtype)
+        moving = [(index, index.vars & sides) for index in at.args if index.vars & sides]
+        plain = len(moving) == 2 and all(len(own) == 1 and alg.slope(x, min(own)) == 1 for x, own in moving)
+        if not (plain and at.args[-1].vars & sides and len(at.args) <= MOST_AXES and len(operand.reads) == 1):
+            return False
+        return (
+            alg.multiple_of(at.buffer.shape[-1], unit)
+            and lanes(steps, operand, unit, aligned=True)[0] == unit
+        )
+
+    simple = len(sides) == 3 and sides <= set(steps.stage.loops.values)
+    return simple and not any(operand.indirect for operand in c.operands) and all(map(is_box, c.operands))
+
+
+def suits_bulk_copies(steps: StageSteps, c: Contraction, target: Target) -> bool:
+    """For a product of float32 that is so large that transposing an operand for the copy engine costs little."""
+    if not (target.bulk_copies and target.large_local_bytes and len(c.operands) == 2 and len(c.terms) == 1):
+        return False
+    a, b = (operand.reads[0] for operand in c.operands)
+    bare = c.terms[0] in (alg.apply("multiply", a, b), alg.apply("multiply", b, a)) and a.dtype == "float32"
+    large = (
+        min(steps.extent(*c.rows), steps.extent(*c.columns), 3 * steps.extent(*steps.reducing)) >= _LONG_SIDE
+    )
+    return bare and large and steps.is_fixed(*steps.stage.loops.names) and in_boxes(steps, c)
 
 
 def _moved_last(s: Schedule, at: Load, var: Var) -> Schedule:
@@ -98,6 +132,12 @@ def repacked(s: Schedule, target: Target) -> Schedule:
             if windowed and (channel := next(whole, None)):
                 for at in reads:
                     s = _moved_last(s, at, channel)
+        elif c and suits_bulk_copies(steps, c, target):
+            sides = [
+                (o.reads[0], stage.loops[side[0]].var) for side in (c.rows, c.columns) for o in c.along(side)
+            ]
+            for at, var in sides if all(alg.multiple_of(var.extent, 4) for _, var in sides) else ():
+                s = _moved_last(s, at, var)
         elif not c and len(reducing) == 1 and not softmax_in(steps.stage.definition.body):
             # A few dot products with one long row: the small operands should lie as the large one does.
             k = reducing[0]

@@ -8,7 +8,7 @@ from typing import Any
 from labkit.ir import algebra as alg
 from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction, registers_each
 from labkit.ir.target import KIB, Target
-from labkit.lowering.ring import LONGEST_SIDE, MOST_AXES
+from labkit.lowering.ring import LONGEST_SIDE
 from labkit.recipes import contraction, layouts
 from labkit.recipes.base import Pattern, StageSteps, knob_around, stride_of
 from labkit.recipes.reuse import Contraction
@@ -21,6 +21,7 @@ from labkit.recipes.tiling import (
     STAGES_HELP,
     UNROLL_HELP,
     Tiling,
+    bind_fused,
     fitting_tile,
     overlap,
     pack_knob,
@@ -31,6 +32,7 @@ from labkit.scheduling.knobs import Knob, knob
 
 _STAGED_BYTES = 2 * KIB  # of each warp's results, on their way out
 _BULK_TERMS = 2**32
+_PACE = {256: 1, 192: 0.97, 128: 0.87}  # of wgmma, in a tile of 128 rows and so many columns
 
 INSTRUCTION_HELP = (
     "The tensor cores' instruction. wgmma reads local memory itself; auto takes it where it fits."
@@ -53,25 +55,6 @@ def _instruction(tiling: Tiling, rows: int, columns: int, target: Target) -> Ins
     return wgmma if target.wgmma and whole and fits and columns <= wgmma.most_columns else INSTRUCTIONS["mma"]
 
 
-def _in_boxes(steps: StageSteps, c: Contraction, members: frozenset[str]) -> bool:
-    """Whether each tile is a plain box of a stored array, whose rows start on 16 bytes."""
-    sides = {*c.rows, *c.columns, *steps.reducing}
-    if len(sides) != 3 or members or not sides <= set(steps.stage.loops.values):
-        return False
-    for operand in c.operands:
-        (at,) = operand.reads
-        moving = [(index, index.vars & sides) for index in at.args if index.vars & sides]
-        plain = all(len(own) == 1 and alg.slope(index, min(own)) == 1 for index, own in moving)
-        aligned = (
-            alg.multiple_of(at.buffer.shape[-1], 8) and layouts.lanes(steps, operand, 8, aligned=True)[0] == 8
-        )
-        if not (
-            plain and aligned and len(moving) == 2 and at.args[-1].vars & sides and len(at.args) <= MOST_AXES
-        ):
-            return False
-    return True
-
-
 def _bind_packed(steps: StageSteps, batch: list[str], io: str, jo: str, band: int) -> list[str]:
     """A packed copy follows the loops, so they are not fused. Gives those over rows of tiles."""
     if band == 1 or batch or not steps.is_fixed(io) or steps.extent(io) % band:
@@ -80,16 +63,6 @@ def _bind_packed(steps: StageSteps, batch: list[str], io: str, jo: str, band: in
     outer, inner = steps.split(io, band, "band", "io")
     steps.bind({outer: "group.z", jo: "group.y", inner: "group.x"})
     return [outer, inner]
-
-
-def _bind_fused(steps: StageSteps, loops: list[str], band: int, at_once: int) -> None:
-    """No more groups than run `at_once`, if that is given, each of which takes as many tiles."""
-    tile = steps.fuse(loops, "tile", band)
-    if at_once and steps.extent(tile) > at_once:
-        rounds = -(-steps.extent(tile) // at_once)
-        groups = -(-steps.extent(tile) // rounds) if steps.is_fixed(tile) else at_once
-        tile = steps.split(tile, groups, "round", "group")[1]
-    steps.bind({tile: "group.x"})
 
 
 def _sizes(steps: StageSteps, c: Contraction, target: Target) -> tuple[int, int, int, int, int]:
@@ -102,6 +75,17 @@ def _sizes(steps: StageSteps, c: Contraction, target: Target) -> tuple[int, int,
         return rows, columns, 32, 3, parts
     sizes = [(128, 256) if target.wgmma else (256, 128), (128, 128), (64, 128), (64, 64)]
     rows, columns, parts = fitting_tile(steps, c, target, sizes, 1, waves=1)
+    if target.wgmma and rows == 128 and parts == 1:
+
+        def cost(columns: int) -> float:
+            tiles = (
+                steps.extent(*c.batch)
+                * -(-steps.extent(*c.rows) // rows)
+                * -(-steps.extent(*c.columns) // columns)
+            )
+            return -(-tiles // target.compute_units) * columns / _PACE[columns]
+
+        columns = min(_PACE, key=cost)
     stages = (target.most_local_bytes - 9 * _STAGED_BYTES * target.bulk_copies) // ((rows + columns) * 64 * 2)
     return rows, columns, 64, min(stages, 4), parts
 
@@ -131,7 +115,10 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         used = next((other for other in INSTRUCTIONS.values() if other.name == instruction), used)
         packs = any(tiling.packs(operand, c) for operand in c.operands)
         boxes = (
-            _in_boxes(steps, c, members) and not packs and max(tiling.rows, tiling.columns) <= LONGEST_SIDE
+            layouts.in_boxes(steps, c)
+            and not members
+            and not packs
+            and max(tiling.rows, tiling.columns) <= LONGEST_SIDE
         )
         # Describing the arrays takes a microsecond or two, which only a longer kernel wins back.
         pays = (
@@ -155,7 +142,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
                 2 if 2 * nbytes <= target.most_local_bytes and tiling.rows * tiling.columns <= 128 * 64 else 1
             )
             stays = persistent and bulk and tiling.stages > 1
-            _bind_fused(steps, [*batch, io, jo], band, target.compute_units * resident * stays)
+            bind_fused(steps, [*batch, io, jo], band, target.compute_units * resident * stays)
         steps.bind({z: "local.z", y: "local.y"})
         steps.accumulate(y, "local" if results == "local" else "private")
         for operand, lanes in zip(c.operands, fills, strict=True):
@@ -165,7 +152,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             steps.cache(operand.name, "local", ko, lanes, operand.name in members)
             steps.s = steps.s.swizzle_cache(operand.name)
         steps.s = steps.s.tensor_core(steps.full(ii), steps.full(ji), steps.full(ki), used.name)
-        overlap(steps, ko, tiling, tiling.registers)
+        overlap(steps, ko, tiling, used.lanes * steps.extent(y) * (steps.extent(z) + bulk))
 
     warps = [min(size, 32) if skinny else size // 2 for size in (rows, columns)]
     warps = [64, 0] if large and target.wgmma else [min(size, 64) for size in warps]
@@ -173,7 +160,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     in_lines = large and stride_of(result, c.columns[-1]) == 1 and alg.multiple_of(result.buffer.shape[-1], 8)
     knobs: dict[str, Knob] = {
         "rows": knob_around(rows, [64, 128, 256], ROWS_HELP),
-        "columns": knob_around(columns, [64, 128, 256], COLUMNS_HELP),
+        "columns": knob_around(columns, [64, 128, *[192] * target.wgmma, 256], COLUMNS_HELP),
         "depth": knob_around(depth, [16, 32, 64], DEPTH_HELP),
         "warp_rows": knob_around(warps[0], [32, 64, 128], "Rows for each warp, or warpgroup"),
         "warp_columns": knob_around(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from labkit.ir.dtypes import itemsize
-from labkit.ir.matrices import registers_each
+from labkit.ir.matrices import WARP
 from labkit.ir.target import Target
+from labkit.lowering.ring import LONGEST_SIDE
 from labkit.recipes import contraction, layouts
 from labkit.recipes.base import Pattern, StageSteps, knob_around, power_below
 from labkit.recipes.reuse import FEW, Contraction
@@ -19,6 +21,7 @@ from labkit.recipes.tiling import (
     STAGES_HELP,
     UNROLL_HELP,
     Tiling,
+    bind_fused,
     fitting_tile,
     overlap,
     pack_knob,
@@ -27,6 +30,7 @@ from labkit.recipes.tiling import (
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import knob
 
+_BAND = 8
 _MOST_UNROLLED = 4096  # instructions, which the instruction cache holds
 
 
@@ -52,6 +56,13 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
     sizes = skinny or [(64, 128), (128, 64), (64, 64), (32, 32)][2 * wide :]
     *tile, parts = fitting_tile(steps, c, target, sizes, 16 if pairs else 8 if skinny else 3)
     fills = [layouts.lanes(steps, operand, 4, aligned=True) for operand in c.operands]
+    # The copy engine cannot transpose, so both operands must lie along the results.
+    in_bulk = (
+        layouts.suits_bulk_copies(steps, c, target)
+        and not members
+        and not any(along_k for _, along_k in fills)
+    )
+    tile = [128, 128] if in_bulk else tile
 
     def apply(steps: StageSteps, c: Contraction, item_rows: int, item_columns: int, **shared: Any) -> None:
         tiling = Tiling(**shared)
@@ -63,7 +74,17 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         most = power_below(_MOST_UNROLLED / (steps.extent(ib, ii, jb, jv) * cost)) if not pairs else 8
         terms = list(steps.split(ki, most, "kb", "ki")) if tiling.depth > most else [ki]
         steps.reorder(*batch, io, jo, z, y, x, ko, *terms, ib, ii, jb, jv)
-        steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x"})
+        items = steps.extent(z, y, x)
+        fits = (
+            items % WARP == 0
+            and 2 * items <= target.max_items
+            and max(tiling.rows, tiling.columns) <= LONGEST_SIDE
+        )
+        if bulk := in_bulk and fits and tiling.pack == "none" and tiling.stages > 1:
+            tiling, items = replace(tiling, fetch="bulk"), items + steps.extent(y, x)
+            bind_fused(steps, [*batch, io, jo], _BAND, target.compute_units)
+        else:
+            steps.bind({**dict.fromkeys(batch, "group.z"), io: "group.y", jo: "group.x"})
         steps.bind({z: "local.z", y: "local.y", x: "local.x"})
         cached = not any(operand.indirect for operand in c.operands)  # or every pass has guards
         steps.unroll(*terms[-1:] * cached, ib, ii, jb)
@@ -79,19 +100,18 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
                 steps.cache(operand.name, "local", ko, lanes, computed=operand.name in members)
             if along_k and operand in sided:
                 steps.s = steps.s.transpose_cache(operand.name).pad_cache(operand.name, 4)
-        for operand in sided:
+        for operand in () if bulk else sided:
             steps.cache(operand.name, "private", terms[-1], 4)
         for operand in (operand for operand in c.still if not operand.indirect):
             steps.cache(operand.name, "private", x, 1)
-        most = max(registers_each(steps.extent(z, y, x)), 16)
-        overlap(steps, ko, tiling, min(tiling.registers, most))
+        overlap(steps, ko, tiling, items)
 
     held = sum(
         len(o.reads) * (size + 4)
         for side, size in zip((c.rows, c.columns), tile, strict=True)
         for o in c.along(side)
     )
-    depth = 128 if pairs else min(16, power_below(target.local_bytes / (2 * held * width)))
+    depth = 128 if pairs else 32 if in_bulk else min(16, power_below(target.local_bytes / (2 * held * width)))
     length = steps.extent(*steps.reducing)
     if skinny:
         each = [
@@ -113,13 +133,13 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         "depth": knob_around(min(depth, length), [8, 16, 32], DEPTH_HELP),
         "item_rows": knob_around(each[0], [4, 8, 16], "Rows that each item keeps in registers"),
         "item_columns": knob_around(each[1], [4, 8, 16], "Columns each item keeps in registers"),
-        "stages": knob_around(2 if plain else 1, [1, 2, 3, 4], STAGES_HELP),
+        "stages": knob_around(4 if in_bulk else 2 if plain else 1, [1, 2, 3, 4], STAGES_HELP),
         "unroll": knob(False, True, help=UNROLL_HELP),
         "barrier": knob("full", "split", help=BARRIER_HELP),
     }
     large = min(steps.extent(*c.rows), steps.extent(*c.columns)) >= 1000 and length > 64
     knobs |= pack_knob(steps, c, members, large and min(lanes for lanes, _ in fills) < 4)
     if target.ptx:  # with no cap, ptxas saves registers by putting off the fetch of the next tile
-        capped = max(tile) >= 64 and not wide and not skinny
+        capped = max(tile) >= 64 and not wide and not skinny and not in_bulk
         knobs["registers"] = knob_around(168 * capped, [0, 96, 128, 168, 255], REGISTERS_HELP)
     return contraction.with_parts(c, target, knobs, apply, parts)

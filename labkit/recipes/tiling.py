@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from labkit.ir.matrices import registers_each
 from labkit.ir.target import Target
 from labkit.recipes import contraction, reduction
 from labkit.recipes.base import StageSteps, power_above
@@ -79,13 +80,23 @@ def skinny_tile(steps: StageSteps, c: Contraction, least: int, long: int) -> lis
     return [(short, long) if m < n else (long, short)]
 
 
-def overlap(steps: StageSteps, ko: str, tiling: Tiling, registers: int) -> None:
+def bind_fused(steps: StageSteps, loops: list[str], band: int, at_once: int) -> None:
+    """No more groups than run `at_once`, if that is given, each of which takes as many tiles."""
+    tile = steps.fuse(loops, "tile", band)
+    if at_once and steps.extent(tile) > at_once:
+        rounds = -(-steps.extent(tile) // at_once)
+        groups = -(-steps.extent(tile) // rounds) if steps.is_fixed(tile) else at_once
+        tile = steps.split(tile, groups, "round", "group")[1]
+    steps.bind({tile: "group.x"})
+
+
+def overlap(steps: StageSteps, ko: str, tiling: Tiling, items: int) -> None:
     if tiling.stages > 1:
         steps.s = steps.s.pipeline(
             steps.full(ko), tiling.stages, tiling.barrier, tiling.fetch, unroll=bool(tiling.unroll)
         )
-    if registers:
-        steps.s = steps.s.limit_registers(registers)
+    if tiling.registers:
+        steps.s = steps.s.limit_registers(min(tiling.registers, max(registers_each(items), 16)))
 
 
 def pack_knob(steps: StageSteps, c: Contraction, members: frozenset[str], packs: bool) -> dict[str, Knob]:
