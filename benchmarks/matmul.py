@@ -148,7 +148,7 @@ def halves() -> None:
         "geometric mean of those five", "", "", geometric_mean([compare(*x, dtype="float16") for x in shapes])
     )
     with_gelu()
-    for knobs in {"persistent": False}, {"fetch": "async"}, {"results": "direct"}:
+    for knobs in {"persistent": False}, {"fetch": "async"}, {"results": "private"}:
         compare(4096, 4096, 4096, dtype="float16", knobs=knobs)
     older = {"instruction": "mma", "rows": 256, "columns": 128, "stages": 3}  # as for an A100
     compare(4096, 4096, 4096, dtype="float16", knobs=older)

@@ -202,7 +202,7 @@ def _strides(facts: KernelFacts) -> Iterator[Finding]:
         advice = (
             f"The innermost loop should run along the last axis of {worst.name}, or stay in a small tile."
         )
-        share = sum(a.instructions for a in jumping) / sum(a.instructions for a in facts.accesses)
+        share = sum(a.instructions for a in jumping) / facts.least_cycles
         yield Finding("stride", evidence, advice, 1 + 8 * share, worst.name)
 
 

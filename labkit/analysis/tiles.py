@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from labkit.analysis.indices import Sizes
-from labkit.analysis.sites import Loop, Site, Sites
+from labkit.analysis.sites import Loop, Place, Site, Sites
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
 from labkit.ir.evaluate import evaluate
+from labkit.ir.expr import Var, load
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
-from labkit.ir.symbol import label_of
+from labkit.ir.symbol import Symbol, label_of
 
 GROUP, ITEM, ACCESS = 1, 2, 3
 _MOST_POINTS = 1 << 19
@@ -62,6 +63,18 @@ def _groups(sites: Sites) -> list[Loop]:
 def group_counts(compiled: Compiled, kernel: int, sizes: Sizes = None) -> list[tuple[str, int]]:
     """Each loop that runs across work-groups, with its passes."""
     return [(label_of(loop.var.name), loop.passes) for loop in _groups(_sites(compiled, kernel, sizes))]
+
+
+def _by_element(site: Site) -> Site:
+    """A row of a bulk copy is one access, which this spells out as a loop."""
+    if site.at.lanes == 1:
+        return site
+    lane = Loop(Var(Symbol("lane", key="copied"), alg.index(site.at.lanes)), site.at.lanes, "vector")
+    *rows, column = *site.at.args[:-1], alg.add(site.at.args[-1], lane.var)
+    place = Place((*site.place.loops, lane), site.place.tests).under(
+        alg.less(column, site.at.buffer.shape[-1])
+    )
+    return replace(site, at=load(site.at.buffer, *rows, column), place=place)
 
 
 def _touched(site: Site, fixed: dict[str, Any]) -> Any:
@@ -150,7 +163,7 @@ def footprints(compiled: Compiled, kernel: int, group: Sequence[int], sizes: Siz
     chosen = zip(_groups(sites), (*group, 0, 0, 0), strict=False)
     in_group = {loop.var.name: max(min(n, loop.passes - 1), 0) for loop, n in chosen}
     in_item = in_group | {loop.var.name: 0 for loop in sites.grid if loop.mode in LOCAL_AXES}
-    far = [site for site in sites.accesses if site.at.buffer.scope != "local"]
+    far = [_by_element(site) for site in sites.accesses if site.at.buffer.scope != "local"]
     found = []
     for buffer in dict.fromkeys(site.at.buffer for site in far):
         own = [site for site in far if site.at.buffer is buffer]

@@ -49,6 +49,7 @@ class Piece(NamedTuple):
 
 
 Pieces = Callable[[], Iterable[Piece]]
+_UNDERFLOWING = ("cast", "multiply", "divide", "exp", "exp2")
 
 
 def _spanned_by_one(factors: Sequence[Any]) -> bool:
@@ -112,6 +113,18 @@ def _ends(x: Bounded) -> list[Any]:
     return [(x.value + e).astype(x.value.dtype) for e in (-x.error, x.error)]
 
 
+def _underflow(node: Op, args: Sequence[Bounded], result: Any) -> Any:
+    """A value that rounds to zero may as well round to the least float16; or, in other types, be a subnormal."""
+    if node.op not in _UNDERFLOWING or not is_float(result.dtype) or not (lost := result == 0).any():
+        return None
+    for n, arg in enumerate(args):
+        is_scale = node.op == "multiply" or (node.op in ("cast", "divide") and n == 0)
+        lost = lost & ((arg.value != 0) | (or_zero(arg.error) > 0) if is_scale else np.isfinite(arg.value))
+    limits = float_limits(result.dtype)
+    least = limits.smallest_subnormal if result.dtype == np.float16 else limits.tiny
+    return lost * wide(np.asarray(least)) if lost.any() else None
+
+
 class Plain:
     """What numpy does, in the declared types."""
 
@@ -167,7 +180,8 @@ class Bounds(Plain):
         if node.op in ("add", "subtract") and is_float(result.dtype):
             return self._finish(self._add(result, *args), args)
         carried = self._carried(node, args, result) if any(arg.error is not None for arg in args) else None
-        made = Bounded(result, _total([carried, self._own(node, args, result, carried is None)]))
+        own = self._own(node, args, result, carried is None)
+        made = Bounded(result, _total([carried, own, own if own is None else _underflow(node, args, result)]))
         return made if node.op == "where" else self._finish(made, args)
 
     def _viewed(self, node: Op, x: Bounded, result: Any) -> Bounded:

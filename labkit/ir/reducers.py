@@ -37,30 +37,33 @@ def combine(reducer: Reducer, earlier: Expr, later: Expr) -> Expr:
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Reducer):
-    """Over (score, 1, values...): the largest score, and sums weighted by exp(score - largest).
+    """Over (score, 1, values...): the largest score, and sums weighted by exp((score - largest) * rate).
 
     The expression rounds its weights to the type `weights`, so a kernel may.
     """
 
     weights: str
+    rate: float
 
 
-def finite_top(top: Expr) -> Expr:
-    """What to take from scores before exp. While all are -inf, any number gives them the weight 0."""
-    return alg.where(alg.compare("equal", top, const(-INF, top.dtype)), const(0, top.dtype), top)
+def exponent(score: Expr, top: Expr, rate: float) -> Expr:
+    """Of a weight. While all scores are -inf, taking any number from them gives the weight 0."""
+    finite = alg.where(alg.compare("equal", top, const(-INF, top.dtype)), const(0, top.dtype), top)
+    below = alg.apply("subtract", score, finite)
+    return below if rate == 1 else alg.apply("multiply", below, const(rate, top.dtype))
 
 
 @cache
-def softmax(dtype: str, values: int, weights: str) -> Softmax:
+def softmax(dtype: str, values: int, weights: str, rate: float) -> Softmax:
     both = [[alg.member(x, n) for n in range(values + 2)] for x in operands(",".join([dtype] * (values + 2)))]
     top = alg.apply("maximum", both[0][0], both[1][0])
-    scales = [alg.apply("exp", alg.apply("subtract", own[0], finite_top(top))) for own in both]
+    scales = [alg.apply("exp", exponent(own[0], top, rate)) for own in both]
     scaled = [
         [alg.apply("multiply", x, scale) for x in own[1:]] for own, scale in zip(both, scales, strict=True)
     ]
     sums = [alg.apply("accumulate", *pair) for pair in zip(*scaled, strict=True)]
     init = alg.tuple_of([const(-INF, dtype), *[const(0, dtype)] * (values + 1)])
-    return Softmax("softmax", init, alg.tuple_of([top, *sums]), True, weights)
+    return Softmax("softmax", init, alg.tuple_of([top, *sums]), True, weights, rate)
 
 
 def guard_and_term(node: Reduce) -> tuple[Expr, Expr]:

@@ -56,7 +56,7 @@ def lay_out(
     table: dict[Expr, Expr] = {}
     for read, slot in region.slots.items():
         table[read] = new = load(buffer, *(slot[n] for n in kept))
-        tests = alg.conjuncts(proofs.bounds_test(read.args, read.buffer.shape))
+        tests = *alg.conjuncts(proofs.bounds_test(read.args, read.buffer.shape)), *region.ends
         context.zero_unless[new] = {*tests, *context.zero_unless.get(read, ())} if region.zeros else set()
     rewritten = st.map_exprs(block, lambda e: alg.replace(e, table) if e.reads else e)
     return load(buffer, *(region.axes[n] for n in kept)), rewritten
@@ -175,6 +175,8 @@ class Placer:
             region = self.region(cache, group, inner)
             is_scores = cache.kind == "compute" and _only_scores(self.plan.stages[cache.stage], cache.tensor)
             region = replace(region, zeros=False) if is_scores else region
+            if len(group) == 1 and region.zeros:
+                region = replace(region, ends=idle_guards.early_edges(self.context, block, group[0]))
             to, block = lay_out(self.context, cache, region, group[0].dtype, block)
             if (
                 cache.kind == "read"
@@ -237,7 +239,7 @@ class Placer:
         places = [*region.hints, *zip((axis.name for axis in axes), region.source, strict=False)]
         context.hints += loops.hints
         context.hints += [(Symbol(name, cache.tensor), alg.substitute(at, own)) for name, at in places]
-        valid = proofs.bounds_test(indices, tensor.shape)
+        valid = region.holds(indices, tensor)
         if is_scores:
             context.scores[to.buffer] = set(alg.conjuncts(alg.substitute(valid, values)))
         written = self.write_cache(producer) if producer else None

@@ -4,10 +4,13 @@ Caches hold zeros past a tensor's edge. An accumulator's spare elements are neve
 zeros adds nothing to a sum.
 """
 
+from collections.abc import Iterator
+
 from labkit.ir import algebra as alg
 from labkit.ir import proofs
 from labkit.ir import stmt as st
-from labkit.ir.expr import Expr, Load, is_op
+from labkit.ir.expr import Expr, Load, is_op, loads
+from labkit.ir.printer import show
 from labkit.lowering.context import KernelContext
 
 
@@ -15,6 +18,31 @@ def _is_zero_outside(context: KernelContext, term: Expr, guard: Expr) -> bool:
     if is_op(term, "multiply", "cast"):
         return all(_is_zero_outside(context, arg, guard) for arg in term.args)
     return isinstance(term, Load) and guard in context.zero_unless.get(term, ())
+
+
+def _guards_of(block: st.Block, read: Load, around: frozenset[Expr]) -> Iterator[frozenset[Expr]]:
+    for stmt in block:
+        if any(read in loads(e) for e in st.own_exprs(stmt)):
+            yield around if isinstance(stmt, st.Store) and is_op(stmt.value, "accumulate") else frozenset()
+        tests = alg.conjuncts(stmt.test) if isinstance(stmt, st.If) else ()
+        yield from _guards_of(st.children(stmt), read, around.union(tests))
+
+
+def early_edges(context: KernelContext, block: st.Block, read: Load) -> dict[Expr, tuple[int, Expr]]:
+    """Where sums stop short of a tensor's edge, as over a slice: their tests, each with an axis and its end.
+
+    Only tensor cores need zeros there, since they can skip no term.
+    """
+    uses = list(_guards_of(block, read, frozenset())) if context.instruction else []
+    known = set(alg.conjuncts(proofs.bounds_test(read.args, read.buffer.shape)))
+    known.update(*context.accumulators.values())
+    found = {}
+    for test in sorted(frozenset.intersection(*uses) - known, key=show) if uses else ():
+        for n, at in enumerate(read.args if is_op(test, "less") and alg.compares_indices(test) else ()):
+            end = alg.add(at, alg.sub(test.args[1], test.args[0]))
+            if at.vars and not end.vars and not end.reads:
+                found[test] = n, end
+    return found
 
 
 def drop(context: KernelContext, block: st.Block) -> st.Block:

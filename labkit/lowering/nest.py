@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from labkit.errors import ScheduleError
 from labkit.ir import algebra as alg
-from labkit.ir import effects, proofs
+from labkit.ir import effects
 from labkit.ir import stmt as st
 from labkit.ir.expr import ZERO, Buffer, Load, Var, load
 from labkit.ir.reducers import Scatter
@@ -15,6 +15,7 @@ from labkit.ir.symbol import fresh
 from labkit.ir.target import Target
 from labkit.lowering import caches, regions
 from labkit.lowering.context import KernelContext
+from labkit.lowering.idle_guards import early_edges
 from labkit.lowering.long_rows import long_rows_shared
 from labkit.lowering.realize import realize
 from labkit.lowering.scans import scan
@@ -89,6 +90,7 @@ class _Builder:
             )
         order = [loop.var for loop in stage.loops] + [loop.var for loop in st.loops_in(body)]
         region = regions.gathered(reads[0], list(dict.fromkeys(order)), None)
+        region = replace(region, ends=early_edges(context, body, reads[0]))
         tensor, names = context.origins.get(reads[0].buffer, (reads[0].buffer, ()))
         to, body = caches.lay_out(context, cache, region, tensor.dtype, body)
         context.origins[to.buffer] = tensor, names
@@ -96,7 +98,7 @@ class _Builder:
         axes = sorted(region.axes, key=lambda axis: to.args.index(axis) if axis in to.args else -1)
         loops = _packing_loops(axes, cache.vector, self.target)
         own = KernelContext(_grid(loops), self.taken, loops.hints)
-        valid = proofs.bounds_test(region.source, tensor.shape)
+        valid = region.holds(region.source, tensor)
         fill = realize(own, loops, to, load(tensor, *region.source), valid)
         comment = f"cache_read({cache.tensor}): a copy in the order in which {stage.name} reads it."
         name = fresh(f"pack_{cache.tensor}", [kernel.name for kernel in self.kernels])

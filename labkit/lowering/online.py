@@ -10,7 +10,7 @@ from labkit.ir import algebra as alg
 from labkit.ir.dtypes import is_half
 from labkit.ir.expr import INF, TRUE, Const, Expr, Load, Reducer, Var, const, is_op, load
 from labkit.ir.matrices import PIECE_BYTES
-from labkit.ir.reducers import Softmax, finite_top, operands, plain
+from labkit.ir.reducers import Softmax, exponent, operands, plain
 from labkit.ir.stmt import Block, Declare, Section, Store, when
 from labkit.ir.symbol import Symbol
 from labkit.lowering.context import KernelContext, nest
@@ -83,9 +83,7 @@ class OnlineSoftmax:
         return self.context.held(f"{self.name}_{suffix}", self.dtype, loops)
 
     def weight(self, score: Expr, top: Expr) -> Expr:
-        return alg.apply(
-            "weight_of" if self.tensor_cores else "exp", alg.apply("subtract", score, finite_top(top))
-        )
+        return alg.apply("weight_of" if self.tensor_cores else "exp", exponent(score, top, self.reducer.rate))
 
     def maximum(self) -> Reducer:
         usual, target = plain("maximum", self.dtype), self.context.target

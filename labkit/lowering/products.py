@@ -6,7 +6,7 @@ from labkit.ir.dtypes import HALVES, itemsize
 from labkit.ir.expr import ONE, ZERO, Buffer, Expr, Load, Op, Var, is_op, load
 from labkit.ir.matrices import BLOCK, PIECE_BYTES, panel_width
 from labkit.ir.stmt import Block, Declare, For, Intrinsic, MatrixProduct, Section, TileCopy
-from labkit.ir.symbol import Symbol
+from labkit.ir.symbol import Symbol, label_of
 from labkit.lowering.fragments import Fragments, blocks, refuse, unrolled
 
 
@@ -20,7 +20,10 @@ def _factors(k: For) -> tuple[Load, list[Expr]]:
         case (st.Store(to=to, value=Op(op="accumulate", args=(_, Op(op="multiply") as product))),):
             factors = [arg.args[0] if is_op(arg, "cast") else arg for arg in product.args]
         case (st.If(),):
-            refuse("edge tiles need zeros past the edge. Put both operands in local caches with cache_read.")
+            refuse(
+                "it takes whole blocks of terms, so the last needs zeros past its end. Put both operands in local "
+                "caches with cache_read, or split the reduction by a factor of its extent."
+            )
         case _:
             refuse(
                 "the loops must hold one sum of exact products, as lk.ops.matmul does. In your own "
@@ -43,9 +46,8 @@ class Product:
         self.dtype = factors[0].dtype
         a, b = factors if self.i.name in factors[0].vars else factors[::-1]
         if self.j.name in a.vars or self.i.name in b.vars:
-            refuse(
-                f"one operand must depend on {self.i.name} and not {self.j.name}, and the other the reverse."
-            )
+            row, column = label_of(self.i.name), label_of(self.j.name)
+            refuse(f"one operand must depend on {row} and not {column}, and the other the reverse.")
         unrounded = a.args[0] if is_op(a, "cast") else a
         a = unrounded if isinstance(unrounded, Load) and unrounded.buffer in fragments.held else a
         if not (
@@ -187,7 +189,9 @@ class Product:
     def from_tiles(self, waits: bool) -> Block:
         rows, columns = self.fragments.rows(self.i), int(self.j.extent.hi)
         if columns > (most := self.instruction.most_columns):
-            refuse(f"a warpgroup holds {most} columns at most, and {self.j.name} has {columns}. Split it.")
+            refuse(
+                f"a warpgroup holds {most} columns at most, and {label_of(self.j.name)} has {columns}. Split it."
+            )
         totals = pin(self.fragments.held[self.total.buffer])
         before: Block = ()
         if self.a.buffer.scope == "local":

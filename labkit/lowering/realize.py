@@ -100,7 +100,8 @@ class _Realizer:
 
     def reduction(self) -> Block:
         order = self.order
-        first = next((n for n, loop in enumerate(order) if loop.reduces or loop.mode == "vector"), len(order))
+        held = (n for n, loop in enumerate(order) if loop.reduces or loop.mode in ("vector", "tensor_core"))
+        first = next(held, len(order))
         depth = self.depth
         if depth is None:
             serial = [

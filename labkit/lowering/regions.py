@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from labkit.ir import algebra as alg
+from labkit.ir import proofs
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import INF, ZERO, Expr, Load, Var, is_op
+from labkit.ir.expr import INF, ZERO, Buffer, Expr, Load, Var, is_op
 from labkit.ir.stmt import Hint
 from labkit.ir.symbol import Symbol, fresh, label_of, owner_of
 
@@ -25,10 +26,16 @@ class Region:
     slots: Mapping[Load, tuple[Expr, ...]]
     hints: tuple[Hint, ...] = ()  # in terms of the cache's axes
     zeros: bool = True  # whether it holds zeros for what lies past the tensor's edges
+    ends: Mapping[Expr, tuple[int, Expr]] = field(default_factory=dict)  # and past these, by their tests
 
     @property
     def size(self) -> float:
         return math.prod(max(axis.extent.hi, 1) for axis in self.axes)
+
+    def holds(self, indices: Sequence[Expr], tensor: Buffer) -> Expr:
+        """Whether it has the tensor's element there, and not a zero."""
+        before_ends = (alg.less(indices[n], end) for n, end in self.ends.values())
+        return alg.all_of([proofs.bounds_test(indices, tensor.shape), *before_ends])
 
 
 class _Span(NamedTuple):
@@ -115,7 +122,7 @@ def as_box(region: Region) -> tuple[list[Expr], tuple[int, ...]] | None:
             return None
         extents.append(int(own.extent.hi) if own else 1)
     first = [alg.substitute(at, {axis.name: ZERO for axis in region.axes}) for at in region.source]
-    return (first, tuple(extents)) if region.zeros and not left else None
+    return (first, tuple(extents)) if region.zeros and not left and not region.ends else None
 
 
 def neighbours(reads: Sequence[Load], inner: Sequence[Var]) -> list[list[Load]]:

@@ -14,6 +14,7 @@ from labkit.ir import stmt as st
 from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import ONE, ZERO, Buffer, Expr, Load, Var, load
 from labkit.ir.matrices import LINE_BYTES, PIECE_BYTES, WARP, panel_width
+from labkit.ir.printer import show
 from labkit.ir.stmt import GROUP_AXES, Barrier, Block, Declare, For, Intrinsic, Section, TileCopy
 from labkit.ir.symbol import Symbol, label_of
 from labkit.lowering.context import KernelContext
@@ -32,8 +33,9 @@ def _box(context: KernelContext, tile: Buffer) -> tuple[Load, tuple[int, ...]]:
     """The first element that a tile holds, and what one copy moves."""
     if tile not in context.boxes or tile.scope != "local" or tile.dtype == "bool" or itemsize(tile.dtype) > 8:
         _refuse(
-            f"{tile.name} is not a plain box of an array of numbers. Read it with cache_read into local memory, "
-            "neither padded nor transposed."
+            f"{tile.name} is not a plain box of an array of numbers, with zeros only past the array's edges. It must "
+            "come from cache_read into local memory, neither padded nor transposed, of indices that step by 1 and "
+            "are not clamped, wrapped or read from data."
         )
     first, box = context.boxes[tile]
     array, unit = first.buffer, PIECE_BYTES // itemsize(tile.dtype)
@@ -44,8 +46,9 @@ def _box(context: KernelContext, tile: Buffer) -> tuple[Load, tuple[int, ...]]:
         )
     if not all(alg.multiple_of(e, unit) for e in (array.shape[-1], first.args[-1], alg.index(box[-1]))):
         _refuse(
-            f"the rows of {name}, and of each of its tiles, must start on {PIECE_BYTES} bytes. Give its last axis a "
-            f"fixed extent, and split it by a factor, that are multiples of {unit}."
+            f"the rows of {name}, and of each of its tiles, must start on {PIECE_BYTES} bytes. So the extent of its "
+            f"last axis, {show(array.shape[-1])}, the column where a tile starts, {show(first.args[-1])}, and a "
+            f"tile's width with any halo, {box[-1]}, must be multiples of {unit}."
         )
     if tile.swizzled:
         if len(tile.shape) != 2 or tile.shape[0].hi % 8:
@@ -56,7 +59,7 @@ def _box(context: KernelContext, tile: Buffer) -> tuple[Load, tuple[int, ...]]:
     if max(box) > LONGEST_SIDE or tile.nbytes % LINE_BYTES:
         _refuse(
             f"a tile may be {LONGEST_SIDE} long on each side, and takes a multiple of {LINE_BYTES} bytes, unlike "
-            f"{tile.name}. Split by other factors."
+            f"{tile.name}, which is {' x '.join(map(str, box))}. Split by other factors."
         )
     return first, box
 
@@ -178,7 +181,8 @@ def through_ring(context: KernelContext, pipeline: Pipeline, var: Var, body: Blo
     """The kernel's `body`, with the tiles of the loop over `var` copied in bulk."""
     if context.target and not context.target.bulk_copies:
         _refuse(
-            f"it needs Hopper's copy engine, which {context.target.name} lacks. See it with the target 'hopper'."
+            f"it needs OpenCL C and Hopper's copy engine, and this would be {context.target.language.name} on "
+            f"{context.target.name}. See it with the target 'hopper'."
         )
     if st.calls(body, "copy_bulk"):
         _refuse("a kernel has one producer, which serves one loop. Fill all the tiles in that.")

@@ -59,7 +59,7 @@ def on_tensor_cores(c: Contraction, target: Target) -> bool:
     return c.terms[0] in (alg.apply("multiply", a, b), alg.apply("multiply", b, a))
 
 
-def in_boxes(steps: StageSteps, c: Contraction) -> bool:
+def in_boxes(steps: StageSteps, c: Contraction, depth: int = 1) -> bool:
     """Whether each tile is a plain box of an array, whose rows start on 16 bytes, as a bulk copy needs."""
     sides = {*c.rows, *c.columns, *steps.reducing}
 
@@ -69,8 +69,11 @@ def in_boxes(steps: StageSteps, c: Contraction) -> bool:
         plain = len(moving) == 2 and all(len(own) == 1 and alg.slope(x, min(own)) == 1 for x, own in moving)
         if not (plain and at.args[-1].vars & sides and len(at.args) <= MOST_AXES and len(operand.reads) == 1):
             return False
+        terms = steps.stage.loops[k := steps.reducing[0]].var.extent
+        ends = (alg.substitute(x, {k: terms}) is n for x, n in zip(at.args, at.buffer.shape, strict=True))
         return (
-            alg.multiple_of(at.buffer.shape[-1], unit)
+            (alg.multiple_of(terms, depth) or any(ends))  # the copy engine gives zeros only past the array
+            and alg.multiple_of(at.buffer.shape[-1], unit)
             and lanes(steps, operand, unit, aligned=True)[0] == unit
         )
 

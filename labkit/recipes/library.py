@@ -39,10 +39,11 @@ _Plainer = Literal["streaming", "default"]
 _OFF_AT_ZERO = ("stages", "parts")  # knobs whose lists turn them off at 1
 _MOST_FUSION_KNOBS = 3
 _STORAGE_HELP = "Keep the arrays in buffers, or in images. A texel holds four channels, and is read whole."
-_FUSION_HELP = (
-    "Where {} is computed. inline: again wherever it is read. inside: a tile or a row at a time, in its reader's "
-    "kernel. store: once, by a kernel of its own."
-)
+_FUSION_HELP = {
+    "inline": "again wherever it is read",
+    "inside": "a tile or a row at a time, in its reader's kernel",
+    "store": "once, by a kernel of its own",
+}
 
 
 def _pattern(s: Schedule, name: str, kernel: Kernel, target: Target) -> Pattern:
@@ -100,7 +101,10 @@ class LibraryRecipe:
         for name, places in list(usual.choices().items())[:_MOST_FUSION_KNOBS]:
             label = f"{name}_fusion" if name.isidentifier() else f"stage{usual.number(name)}_fusion"
             self._fusion[label] = name
-            knobs[label] = strict(knob(places, help=_FUSION_HELP.format(name if len(name) < 20 else "it")))
+            ways = " ".join(f"{place}: {words}." for place, words in _FUSION_HELP.items() if place in places)
+            knobs[label] = strict(
+                knob(places, help=f"Where {name if len(name) < 20 else 'it'} is computed. {ways}")
+            )
         if _image_like(usual.start, target):
             knobs["storage"] = strict(knob("buffer", "texture", help=_STORAGE_HELP))
         self.knobs = Offer(knobs, retired_knobs(usual.start.plan.algorithm))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from labkit.ir import algebra as alg
 from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction, registers_each
@@ -104,7 +104,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         warp_columns: int,
         band: int,
         fetch: str,
-        results: str,
+        results: Literal["local", "private"],
         instruction: str = "auto",
         persistent: bool = False,
         **shared: Any,
@@ -115,7 +115,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         used = next((other for other in INSTRUCTIONS.values() if other.name == instruction), used)
         packs = any(tiling.packs(operand, c) for operand in c.operands)
         boxes = (
-            layouts.in_boxes(steps, c)
+            layouts.in_boxes(steps, c, tiling.depth)
             and not members
             and not packs
             and max(tiling.rows, tiling.columns) <= LONGEST_SIDE
@@ -144,7 +144,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             stays = persistent and bulk and tiling.stages > 1
             bind_fused(steps, [*batch, io, jo], band, target.compute_units * resident * stays)
         steps.bind({z: "local.z", y: "local.y"})
-        steps.accumulate(y, "local" if results == "local" else "private")
+        steps.accumulate(y, results)
         for operand, lanes in zip(c.operands, fills, strict=True):
             if tiling.packs(operand, c):
                 within = [z, ii, ki] if operand in c.along(c.rows) else [ki, y, ji]
@@ -174,10 +174,10 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         ),
         "fetch": knob("auto", "registers", *["async", "bulk"] * target.bulk_copies, help=_FETCH_HELP),
         "results": knob(
-            "direct",
+            "private",
             "local",
-            default="local" if in_lines else "direct",
-            help="How results are written. direct: 4 bytes an item. local: through local memory, 16 bytes an item.",
+            default="local" if in_lines else "private",
+            help="Whence results are written: private, 4 bytes an item; or local memory, 16 bytes an item.",
         ),
         "registers": knob_around(0, [128, 168, 255], REGISTERS_HELP),
     }

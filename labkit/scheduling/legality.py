@@ -224,7 +224,8 @@ def online_softmax(plan: Plan, stage: Stage, after: Plan | None) -> Plan:
     if after is None:
         raise ScheduleError(
             f"{stage.name} is not a sum over j of exp(s[j] - m), times anything, where m is the maximum of that same "
-            "s over j. Name the stage that multiplies a softmax by its values, and mask s itself, with -inf."
+            "s over j. Name the stage that multiplies a softmax by its values. Mask s itself, with -inf; take m from "
+            "it, not a log-sum-exp; and keep other terms out of the maximum."
         )
     changed = [stage.name, *(name for name in plan.stages if name not in after.stages)]
     for name in changed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -13,7 +14,7 @@ from labkit.frontend.expressions.algorithm import Definition
 from labkit.ir import algebra as alg
 from labkit.ir import reducers
 from labkit.ir.dtypes import is_float, is_half, numpy_type
-from labkit.ir.expr import TRUE, Expr, Load, Reduce, Var, const, find, is_op, walk
+from labkit.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const, find, is_op, walk
 from labkit.ir.reducers import guard_and_term
 from labkit.scheduling.plan import Plan, Stage, main_reductions, softmax_in
 from labkit.scheduling.stages import element
@@ -23,12 +24,13 @@ _DEEPEST = 8  # stages and products that are looked through
 
 @dataclass(frozen=True)
 class _Weighted:
-    """A term as exp(`exponent`), times `factors`, over `divisors`. On the way it is rounded to `rounded`."""
+    """A term as exp(`exponent` * `rate`), times `factors`, over `divisors`. On the way it is rounded to `rounded`."""
 
     exponent: Expr
     factors: tuple[Expr, ...] = ()
     divisors: tuple[Expr, ...] = ()
     rounded: str | None = None
+    rate: float = 1
 
 
 def _converts(e: Expr) -> bool:
@@ -48,6 +50,7 @@ class _Matcher:
         self.keys = {axis.name for axis in first.axes}
         self.guard = guard_and_term(first)[0] if first.ragged else TRUE
         self.score: Expr | None = None
+        self.rate = 1.0
 
     def definition(self, e: Expr) -> Definition | None:
         if not isinstance(e, Load) or e.buffer.name not in self.plan.stages or any(at.reads for at in e.args):
@@ -68,16 +71,21 @@ class _Matcher:
 
     def weightings(self, term: Expr, depth: int = 0) -> Iterator[_Weighted]:
         e, rounded = self.peeled(term)
-        if is_op(e, "exp"):
-            yield _Weighted(e.args[0], rounded=rounded)
+        if is_op(e, "exp", "exp2"):
+            exponent, rate = self.peeled(e.args[0])[0], 1 if is_op(e, "exp") else math.log(2)
+            if is_op(exponent, "multiply", "divide"):
+                divides = is_op(exponent, "divide")
+                for x, by in (exponent.args, exponent.args[::-1])[: 2 - divides]:
+                    if isinstance(by, Const) and 2**-20 < by.value < 2**20:
+                        exponent, rate = x, rate / by.value if divides else rate * by.value
+            yield _Weighted(exponent, rounded=rounded, rate=rate)
         elif is_op(e, "multiply", "divide") and depth < _DEEPEST and is_float(e.dtype):
             divides = is_op(e, "divide")
             for weight, other in (e.args, e.args[::-1])[: 2 - divides]:
                 for found in self.weightings(weight, depth + 1):
                     factors = found.factors + (other,) * (not divides)
-                    yield _Weighted(
-                        found.exponent, factors, found.divisors + (other,) * divides, rounded or found.rounded
-                    )
+                    divisors = found.divisors + (other,) * divides
+                    yield replace(found, factors=factors, divisors=divisors, rounded=rounded or found.rounded)
 
     def spelled_out(self, score: Expr) -> Expr:
         """With the scales, biases and masks that stages of their own apply to it."""
@@ -112,10 +120,9 @@ class _Matcher:
             difference = self.peeled(found.exponent)[0]
             if is_op(difference, "subtract") and not difference.args[0].vars.isdisjoint(self.keys):
                 score = self.spelled_out(difference.args[0])
-                if self.score in (None, score) and self.is_top(
-                    self.peeled(difference.args[1], True)[0], score
-                ):
-                    self.score = score
+                agrees = self.score is None or (self.score is score and self.rate == found.rate)
+                if agrees and self.is_top(self.peeled(difference.args[1], True)[0], score):
+                    self.score, self.rate = score, found.rate
                     return found
         return None
 
@@ -139,9 +146,8 @@ class _Rewriter:
         one = const(1, dtype)
         self.values = list(dict.fromkeys([one, *(matcher.parted(found)[0] for found in sums)]))
         roundings = {found.rounded for found in sums}
-        reducer = reducers.softmax(
-            dtype, len(self.values) - 1, len(roundings) == 1 and roundings.pop() or dtype
-        )
+        weights = len(roundings) == 1 and roundings.pop() or dtype
+        reducer = reducers.softmax(dtype, len(self.values) - 1, weights, matcher.rate)
         term = alg.tuple_of([alg.cast(matcher.score, dtype), *self.values])
         self.joint = Reduce(
             reducer, alg.where(matcher.guard, term, reducer.init), matcher.axes, matcher.guard is not TRUE
@@ -194,7 +200,8 @@ def _reductions(plan: Plan, stage: Stage) -> list[Reduce]:
     own = stage.definition
     needed, waiting = {axis for axis in own.axes if axis.hi}, [own.body]
     for body in itertools.islice(waiting, 2 * _DEEPEST):
-        if found := main_reductions(body):
+        found = main_reductions(body)
+        if any(node.op == "add" for node in found) or (found and body is own.body):
             return found
         for at in find(body, Load):
             one_by_one = needed <= set(at.args) and all(isinstance(x, Var) or not x.vars for x in at.args)
@@ -222,4 +229,5 @@ def in_one_pass(plan: Plan, stage: Stage) -> Plan | None:
     body = _Rewriter(matcher, weighted).resolved(stage.definition.body)
     if not softmax_in(body):
         return None
-    return _without_unread(plan, {**plan.stages, stage.name: Stage.of(replace(stage.definition, body=body))})
+    made = _without_unread(plan, {**plan.stages, stage.name: Stage.of(replace(stage.definition, body=body))})
+    return made if stage.name in made.stages else None

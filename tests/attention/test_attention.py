@@ -220,6 +220,80 @@ def test_a_log_sum_exp_takes_one_pass(device):
         assert_near(lk.build(one, device)(x), np.log(np.exp(x.astype("f8")).sum(1)))
 
 
+def test_a_log_sum_exp_of_arrays_takes_one_pass(device):
+    (x,) = arrays((5, 100))
+    (t,) = declared([x])
+    top = t.max(1)
+    y = top + lk.log(lk.exp(t - top[:, None]).sum(1))
+    s = lk.schedule(y).online_softmax(y.name)
+    assert len(s.plan.stages) == 1
+    assert_near(lk.build(s, device)(x), np.log(np.exp(x.astype("f8")).sum(1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("power", "rate"),
+    [(lk.exp2, np.log(2)), (lambda d: lk.exp(d / 4), 0.25), (lambda d: lk.exp2(0.5 * d), np.log(2) / 2)],
+)
+def test_the_scale_may_follow_the_subtraction(device, power, rate, dtype):
+    q, k, v = given = arrays((40, 16), (150, 16), (150, 8), dtype=dtype)
+    tq, tk, tv = declared(given)
+    s = tq.astype("float32") @ tk.astype("float32").T
+    powers = power(s - s.max(1, keepdims=True))
+    kernel = lk.build((powers / powers.sum(1, keepdims=True)).astype(dtype) @ tv, device)
+    assert "online_softmax" in str(kernel.schedule) and kernel.measure(repeats=1).status == "ok"
+    assert_near(kernel(q, k, v), softmax_times(rate * q.astype("f8") @ k.T, v))
+
+
+def test_a_result_that_underflows_may_be_the_least_float16(device):
+    q, k, v = (lk.tensor(name, (64, 64), "float16") for name in "qkv")
+    masked = lk.where(lk.tensor("m", (64, 64), "bool"), q @ k.T / 8, -np.inf)
+    for out in (
+        lk.ops.softmax(masked) @ v,
+        lk.ops.attention(*[lk.tensor("x", (2, 4, 40, 64), "float16")] * 3, True),
+    ):
+        assert lk.build(out, device).measure(repeats=1).status == "ok"
+
+
+def test_slices_of_keys_and_of_the_depth_stay_on_tensor_cores(device):
+    given = arrays(*[(200, 96)] * 3, dtype="float16")
+    for x in given:
+        x[150:] = x[:, 72:] = np.nan
+    out = lk.ops.attention(*(x[:150, :72] for x in declared(given)))
+    assert lk.source(out, "hopper").count("tensor_core: the warpgroup multiplies") == 2
+    q, k, v = (x[:150, :72].astype("f8") for x in given)
+    assert_near(lk.build(out, device)(*given), softmax_times(q @ k.T / 72**0.5, v))
+
+
+def test_values_of_no_depth_give_an_empty_result(device):
+    given = arrays((20, 16), (30, 16), (30, 0))
+    assert lk.build(lk.ops.attention(*declared(given)), device)(*given).shape == (20, 0)
+
+
+def by_hand():
+    s = lk.schedule(lk.ops.attention(*(lk.tensor(n, (256, 64), "float16") for n in "qkv"), True, name="o"))
+    s = (
+        s.online_softmax("o")
+        .split("i", 64)
+        .split("j", 64)
+        .reorder("io", "jo", "ii", "e", "ji")
+        .bind(io="group.x")
+    )
+    s = s.compute_at("o_scores", at="jo", scope="private")
+    for name, at in ("q", "io"), ("k", "jo"), ("v", "jo"):
+        s = s.cache_read(name, "local", at=at, vector=8).swizzle_cache(name)
+    s = s.tensor_core("ii", "e", "ji", "wgmma").tensor_core("o_scores.i", "o_scores.j", "o_scores.d", "wgmma")
+    return s.pipeline("jo", 2)
+
+
+def test_tensor_cores_take_a_computed_tile_that_is_not_split():
+    assert lk.source(by_hand(), "hopper").count("tensor_core: the warpgroup multiplies") == 2
+
+
+def test_attention_scheduled_by_hand_is_right(hopper):
+    assert lk.build(by_hand(), hopper).measure(repeats=1).status == "ok"
+
+
 def test_weights_that_are_wanted_too_stay_as_they_were(device):
     q, k, v = given = arrays((20, 16), (30, 16), (30, 4))
     tq, tk, tv = declared(given)
@@ -239,6 +313,7 @@ def test_weights_that_are_wanted_too_stay_as_they_were(device):
         lambda s: lk.exp(s - s[:, :10].max(1, keepdims=True)),
         lambda s: lk.exp(s - s.T.max(1, keepdims=True)),
         lambda s: lk.exp(s - s.max(1, keepdims=True)) + 1,
+        lambda s: lk.exp((s - s.max(1, keepdims=True)) * -2),
         lambda s: 1 / lk.exp(s - s.max(1, keepdims=True)),
     ],
 )

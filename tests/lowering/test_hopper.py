@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from random_attention import at_random_knobs
 
 import labkit as lk
+from labkit.analysis import tiles
 from labkit.analysis.traffic import executed
 from labkit.ir.evaluate import evaluate
 from labkit.problems.edited import Edited
@@ -71,6 +72,41 @@ def test_wgmma_takes_either_operand_transposed(hopper, fetch, flip_a, flip_b, dt
     s = on_wgmma(product_on_tensor_cores(200, 136, 328, dtype, flip_a, flip_b), columns, depth)
     found = lk.build(s.pipeline("ko", 4, fetch=fetch), hopper)(a.T if flip_a else a, b.T if flip_b else b)
     np.testing.assert_array_equal(found, a.astype("f4") @ b.astype("f4"))
+
+
+def sliced(start, stop):
+    """A product over a part of the terms, with NaN in the rest; its inputs; and numpy's result."""
+    a, b = whole((1664, 2048), "float16", 0), whole((2048, 1664), "float16", 1)
+    expected = a[:, start:stop].astype("f4") @ b[start:stop].astype("f4")
+    a[:, :start] = a[:, stop:] = b[:start] = b[stop:] = np.nan
+    A, B = (lk.tensor(name, x.shape, x.dtype).astype("float32") for name, x in zip("AB", (a, b), strict=True))
+    return A[:, start:stop] @ B[start:stop], (a, b), expected
+
+
+SLICES = pytest.mark.parametrize(("start", "stop"), [(0, 2000), (64, 1984), (8, 1999), (48, 2048)])
+
+
+@SLICES
+def test_a_slice_of_the_terms_reaches_the_tensor_cores(start, stop):
+    assert all("tensor_core:" in lk.source(sliced(start, stop)[0], target) for target in ("nvidia", "hopper"))
+
+
+@SLICES
+def test_tensor_cores_add_nothing_from_beyond_a_slice(nvidia, start, stop):
+    out, inputs, expected = sliced(start, stop)
+    np.testing.assert_array_equal(lk.build(out, nvidia)(*inputs), expected)
+
+
+LARGE = lk.tensor("A", (3100, 1028)) @ lk.tensor("B", (1028, 3204))
+
+
+def test_a_large_float32_product_takes_bulk_copies():
+    assert "cp.async.bulk" in lk.source(LARGE, "hopper") and "cp.async.bulk" not in lk.source(LARGE, "nvidia")
+
+
+def test_a_large_float32_product_is_exact(hopper):
+    a, b = whole((3100, 1028), "float32", 0), whole((1028, 3204), "float32", 1)
+    np.testing.assert_array_equal(lk.build(LARGE, hopper)(a, b), a @ b)
 
 
 def on_wgmma(C, columns=64, depth=64, swizzled="AB"):
@@ -173,6 +209,12 @@ def test_bulk_copies_and_wgmma_are_counted_like_any_others():
         assert [found.cause for found in explained.findings] == []
 
 
+def test_the_tiles_of_a_bulk_copy_are_whole():
+    compiled = lk.explain(in_bulk(matmul(64, 44, 64)), "hopper")._analysis.compiled
+    found = {x.name: x for x in tiles.footprints(compiled, 0, [0])}
+    assert found["B"].ranges[tiles.GROUP] == (range(64), range(44)) and tiles.GROUP in found["B"].whole
+
+
 @pytest.mark.parametrize(
     ("s", "target", "words"),
     [
@@ -184,7 +226,7 @@ def test_bulk_copies_and_wgmma_are_counted_like_any_others():
             "hopper",
             "154 registers",
         ),
-        (in_bulk(matmul(64, 64, 64)), "nvidia", "copy engine, which nvidia lacks"),
+        (in_bulk(matmul(64, 64, 64)), "nvidia", "copy engine, and this would be OpenCL C on nvidia"),
         (in_bulk(matmul(64, 64, 63)), "hopper", "rows of A.*16 bytes"),
         (in_bulk(matmul(64, 64, 64), pad=4), "hopper", "A_local is not a plain box"),
         (on_tensor_cores(64, 64, 64).pipeline("ko", fetch="bulk"), "hopper", "B_local is not a plain box"),

@@ -49,7 +49,9 @@ def _share(kernel: st.KernelFunction, target: Target) -> st.KernelFunction:
         for buffer in (at.buffer for at in effects.accesses((stmt,))):
             if buffer.scope == "local" and buffer.shape:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else n, n + 1)
-    for call in st.calls(kernel.body, "copy_bulk", "describe_array"):  # the producer runs ahead of the rest
+    for call in st.calls(
+        kernel.body, "copy_bulk", "await_empty", "describe_array"
+    ):  # the producer runs ahead
         lives |= {at.buffer: range(len(kernel.body)) for _, at in call.places if at.buffer in lives}
     offsets = _offsets(lives)
     heirs = {lives[buffer].start: buffer for buffer in _heirs(lives, offsets)}
