@@ -49,6 +49,7 @@ class Access:
     transactions: int
     ideal: int
     stride: int | None
+    sweep: float  # the bytes from that loop's first pass to its last
     in_flight: int  # bytes that one work-item asks for at once, counting unrolled loops
     requests: float  # of warps, over the whole launch
     reuse: float  # this kind of access, for each element of the array; if it is local, for each one stored
@@ -101,16 +102,17 @@ def _landings(
     return places[best[0]] if best[0].any() else places, best[1]
 
 
-def _stride(made: Executed, address: Expr, warp: dict[str, Any]) -> int | None:
-    """Along the loop that a CPU runs innermost: it takes the work-items, and then the groups, in turn."""
+def _stride(made: Executed, address: Expr, warp: dict[str, Any]) -> tuple[int | None, float]:
+    """With the passes of its loop, the one that a CPU runs innermost: it takes work-items, and then groups, in turn."""
     order = {mode: n for n, mode in enumerate(("group.x", "local.x", "serial"))}
     loops = (loop for loop in made.place.loops if loop.mode in order and (loop.passes > 1 or loop.open_ended))
     moving = sorted(loops, key=lambda loop: order[loop.mode])
     if not moving:
-        return None
+        return None, 0
     first = {name: value[0] if np.ndim(value) else value for name, value in warp.items()}
-    name = moving[-1].var.name
-    return abs(int(evaluate(address, first | {name: first[name] + 1})) - int(evaluate(address, first)))
+    loop, name = moving[-1], moving[-1].var.name
+    step = abs(int(evaluate(address, first | {name: first[name] + 1})) - int(evaluate(address, first)))
+    return step, math.inf if loop.open_ended else loop.passes
 
 
 def _storage(site: Site, module: Module, sites: Sites) -> tuple[tuple[int, ...], int]:
@@ -148,7 +150,7 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
     cost = {"local": bank_cost, "constant": constant_cost}.get(scope, sector_cost)
     transactions, ideal = cost(addresses[:1] if scattered and scope == "constant" else addresses, width)
     runs, exact = made.place.runs()
-    stride = None if data else _stride(made, address, warp)
+    stride, passes = (None, 0) if data else _stride(made, address, warp)
     unrolled = math.prod(loop.passes for loop in made.place.loops if loop.mode == "unroll")
     return Access(
         kernel=label_of(kernel.name),
@@ -165,6 +167,7 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
         transactions=transactions,
         ideal=ideal,
         stride=None if stride is None else stride * size,
+        sweep=stride * size * passes if stride else 0,
         in_flight=unrolled * made.times * at.lanes * size,
         requests=runs * made.times / pieces / len(addresses),
         reuse=0,

@@ -191,7 +191,7 @@ def _texels(facts: KernelFacts) -> Iterator[Finding]:
 
 def _strides(facts: KernelFacts) -> Iterator[Finding]:
     strided = [a for a in facts.far if (a.stride or 0) >= _LINE_BYTES and a.in_flight < _LINE_BYTES // 2]
-    large = [a for a in strided if math.prod(a.shape) * a.element_bytes > _NEAREST_CACHE_BYTES]
+    large = [a for a in strided if min(a.sweep, math.prod(a.shape) * a.element_bytes) > _NEAREST_CACHE_BYTES]
     # An array of which one element in each line is wanted can be read in no better order.
     if jumping := [a for a in large if a.reuse * _LINE_BYTES > 1.05 * a.element_bytes]:
         worst = max(jumping, key=lambda a: a.count)
@@ -202,7 +202,7 @@ def _strides(facts: KernelFacts) -> Iterator[Finding]:
         advice = (
             f"The innermost loop should run along the last axis of {worst.name}, or stay in a small tile."
         )
-        share = sum(a.instructions for a in jumping) / facts.least_cycles
+        share = sum(a.instructions for a in jumping) / sum(a.instructions for a in facts.accesses)
         yield Finding("stride", evidence, advice, 1 + 8 * share, worst.name)
 
 

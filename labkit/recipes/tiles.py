@@ -133,7 +133,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         "depth": knob_around(min(depth, length), [8, 16, 32], DEPTH_HELP),
         "item_rows": knob_around(each[0], [4, 8, 16], "Rows that each item keeps in registers"),
         "item_columns": knob_around(each[1], [4, 8, 16], "Columns each item keeps in registers"),
-        "stages": knob_around(4 if in_bulk else 2 if plain else 1, [1, 2, 3, 4], STAGES_HELP),
+        "stages": knob_around(5 if in_bulk else 2 if plain else 1, [1, 2, 3, 4], STAGES_HELP),
         "unroll": knob(False, True, help=UNROLL_HELP),
         "barrier": knob("full", "split", help=BARRIER_HELP),
     }
