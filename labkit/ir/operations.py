@@ -48,10 +48,7 @@ ALL = {
     "checked_run",  # of (start, count, whether 0 is a fault, length): the count, tested at run time
     "shuffle_xor",  # the value of the work-item whose number differs in these bits. It is the whole of a `Let`
     *("tuple", "member"),  # the first pass takes them apart
-    *(
-        "larger",
-        "weight_of",
-    ),  # a softmax's maximum, and its exp of at most 0, in one or two of NVIDIA's instructions
+    *("larger", "weight_of"),  # a softmax's maximum and exp, in one or two of NVIDIA's instructions
     "in_range",  # its operand, a signed operation that is known not to overflow
     "rounded_multiply",  # a product that must not be fused with a sum
     *("fma", "contracted"),  # a * b + c, by the library's function or as the driver's compiler likes

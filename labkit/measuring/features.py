@@ -27,11 +27,7 @@ from labkit.scheduling.plan import Fetch
 
 _VERSION = 1  # of the trials. An answer to older ones does not count.
 _FEATURES = ("large_local_bytes", "wgmma", "bulk_copies")
-_LASTING = (
-    "ok",
-    "wrong",
-    "build error",
-)  # any other outcome may come of a busy device, so it is not written down
+_LASTING = ("ok", "wrong", "build error")  # any other may come of a busy device, so it is not written down
 _SHAPES = {"A": (120, 2040), "B": (2040, 184)}  # ragged, and long enough to go round any pipeline twice
 _SLOT_BYTES = 16 * KIB
 _TIMEOUT = 5.0

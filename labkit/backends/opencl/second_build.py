@@ -7,9 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
-LATER = (
-    "trap; //sm_90a "  # put before such an instruction, so that a kernel which is built only once stops there
-)
+LATER = "trap; //sm_90a "  # before each such instruction, so a kernel that is built only once stops there
 NOTE = f"""\
 // This source is built twice. NVIDIA's OpenCL compiles for sm_90, which lacks some of Hopper's instructions, so
 // each of those starts as a PTX comment, behind "{LATER}". labkit takes the PTX of the first build,
@@ -19,7 +17,7 @@ NOTE = f"""\
 
 def for_second_build(source: str, program: Any) -> bytes | None:
     """The PTX to build in place of a program that has just been built, if its source holds instructions back."""
-    later = "trap; //sm_90a "
+    later = "trap; //sm_90a "  # spelled out, since an export has none of this module's names
     ptx = program.get_info(cl.program_info.BINARIES)[0].decode(errors="replace") if later in source else ""
     if later not in ptx:
         return None
