@@ -41,6 +41,7 @@ def operators():
     made = {
         "argmax": [ops.argmax(table, 1)],
         "argmin": [ops.argmin(table, 0)],
+        "attention": [ops.attention(t("q", (2, 45, 20)), t("k", (2, 70, 20)), t("v", (2, 70, 12)), True)],
         "bincount": [ops.bincount(at, 37)],
         "cumsum": [ops.cumsum(table, 0), ops.cumsum(t("x", 300_001, "int32"))],
         "layer_norm": [ops.layer_norm(table, t("gain", 130), t("bias", 130))],

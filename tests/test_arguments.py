@@ -129,6 +129,7 @@ VALID = {
     "ops.fill": dict(shape=[4], value=1),
     "ops.gather": dict(x=X, indices=lk.tensor("at", 2, "int32")),
     **dict.fromkeys(["ops.argmax", "ops.argmin", "ops.cumsum"], dict(x=X, axis=1)),
+    "ops.attention": dict(q=X, k=X, v=X),
     "ops.scan": dict(combine=lk.maximum, x=X, init=0),
     "ops.bincount": dict(x=lk.tensor("at", 2, "int32"), length=3),
     **{
@@ -166,6 +167,7 @@ VALID = {
     "Schedule.transpose_cache": dict(self=CACHED, cache="x", order=[0]),
     "Schedule.texture": dict(tensor="x"),
     "Schedule.inline": dict(self=BLUR, stage="y_x"),
+    "Schedule.online_softmax": dict(self=lk.schedule(ops.attention(X, X, X, name="y")), stage="y"),
     "Schedule.hoist": dict(stage="y"),
     "Schedule.repack": dict(tensor="x", order=[1, 0]),
     "Schedule.compute_at": dict(self=BLUR, stage="y_x", at="i"),

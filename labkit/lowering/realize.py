@@ -100,8 +100,13 @@ class _Realizer:
 
     def reduction(self) -> Block:
         order = self.order
-        held = (n for n, loop in enumerate(order) if loop.reduces or loop.mode in ("vector", "tensor_core"))
-        first = next(held, len(order))
+        # mma in a kernel's own stage needs a cache_write, or a loop of the reduction around it, to be held.
+        used = self.loops.instruction
+        held = (
+            "vector",
+            *["tensor_core"] * bool(used and (used.reads_local or self.to.buffer.scope != "global")),
+        )
+        first = next((n for n, loop in enumerate(order) if loop.reduces or loop.mode in held), len(order))
         depth = self.depth
         if depth is None:
             serial = [

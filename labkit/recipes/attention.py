@@ -243,10 +243,12 @@ def _on_cores(found: Attention, operands: _Operands, target: Target) -> Pattern:
 
     def nbytes(queries: int, keys: int) -> int:
         depth = operands.depth + 4 if operands.keys else 0
-        tiles = queries * depth * len(operands.queries) + keys * (
-            depth * len(operands.keys) + width * len(operands.values)
-        )
-        return operands.size * (tiles + queries * (keys + 4 + team * (target.shuffle < team) * 2))
+        scored = -(-keys // team) * team  # each item of a team scores as many
+        tiles = depth * (queries * len(operands.queries) + scored * len(operands.keys))
+        tiles += keys * width * len(operands.values)
+        return operands.size * (
+            tiles + queries * (scored + 4 + 2 * team * (not target.ptx))
+        )  # and their totals
 
     each = 8 if operands.size == 4 else 4
     queries = min(

@@ -177,7 +177,7 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
             "private",
             "local",
             default="local" if in_lines else "private",
-            help="Whence results are written: private, 4 bytes an item; or local memory, 16 bytes an item.",
+            help="How results are written. private: 4 bytes an item. local: through local memory, 16 bytes an item.",
         ),
         "registers": knob_around(0, [128, 168, 255], REGISTERS_HELP),
     }

@@ -12,6 +12,7 @@ from random_attention import at_random_knobs, softmax_times, with_numpy
 
 import labkit as lk
 from labkit.analysis.traffic import executed
+from labkit.backends.vulkan.target import with_vulkan
 from labkit.recipes.library import LibraryRecipe
 from labkit.runtime.devices import NAMED
 
@@ -179,6 +180,15 @@ def test_rows_with_no_key_or_no_finite_score_are_as_when_unfused(device, way):
     found = fused(q, k, v, bias)
     assert is_one_kernel(fused) and np.isnan(found).all(1).nonzero()[0].tolist() == [0, 3, 4]
     np.testing.assert_allclose(found, plain(q, k, v, bias), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "target", [*NAMED.values(), with_vulkan(NAMED["nvidia"]), with_vulkan(NAMED["intel"])]
+)
+def test_the_default_fits_local_memory(target):
+    for keys, depth, width in (33, 24, 40), (2048, 64, 64), (2048, 128, 128), (500, 256, 256), (100, 7, 5):
+        q, k, v = map(lk.tensor, "qkv", [(300, depth), (keys, depth), (keys, width)])
+        assert "online_softmax: rescale" in lk.source(lk.ops.attention(q, k, v), target)
 
 
 def test_a_causal_mask_skips_its_blocks():

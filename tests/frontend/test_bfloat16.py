@@ -143,9 +143,6 @@ def test_what_it_cannot_do_is_refused():
         lk.schedule(x + 1).texture("x")
     with pytest.raises(lk.LabkitError, match="numpy has no bitwise_and for bfloat16"):
         x & 1
-    assert "mma" not in lk.source(
-        lk.tensor("a", (256, 256), bfloat16) @ lk.tensor("b", (256, 256), bfloat16), "nvidia"
-    )
 
 
 def test_a_tuple_may_hold_it():

@@ -157,7 +157,9 @@ def test_a_failed_launch_on_a_gpu_does_not_poison_the_next(nvidia):
 def test_many_candidates_hold_no_more_than_a_few():
     from labkit.runtime.direct import _runner, driver_for
 
-    assert PRODUCT.measure().ok
+    assert (
+        PRODUCT.measure().ok and lk.build(doubled(64))(data(64)).size
+    )  # a driver opens files at its first launch
     pid, open_files = SHARED_WORKER.pid, len(os.listdir("/dev/fd"))
     for n in range(20):
         kernel = lk.build(lk.schedule(doubled(n + 1)))
