@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -152,7 +153,16 @@ class Expression(Problem):
     def retargeted(self, setting: Setting, own: Target, other: Target) -> Compiled:
         if own == other:
             return self.compiled(setting, own)
-        return compile_schedule(self.schedule(setting, own), other)
+        try:
+            return compile_schedule(self.schedule(setting, own), other)
+        except ScheduleError:
+            plain = replace(own, large_local_bytes=0, wgmma=False, bulk_copies=False)
+            if plain == own or isinstance(self.written(setting), Schedule):
+                raise
+        # The library chose what only its own device has. This is its choice without that.
+        usual, offered = self.knobs(own), self.knobs(plain)
+        moved = {name: x for name, x in setting.items() if name in offered and x != usual[name].default}
+        return self.retargeted(settle(offered, moved), plain, other)
 
     def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
         return self.retargeted(setting, own, other).program

@@ -15,6 +15,9 @@ from random_attention import at_random_knobs
 import labkit as lk
 from labkit.analysis import tiles
 from labkit.analysis.traffic import executed
+from labkit.api import problem_of, setting_of
+from labkit.backends.vulkan.target import with_vulkan
+from labkit.checking.sanitizer import portable
 from labkit.ir.evaluate import evaluate
 from labkit.problems.edited import Edited
 from labkit.runtime.devices import NAMED, pick
@@ -102,6 +105,21 @@ LARGE = lk.tensor("A", (3100, 1028)) @ lk.tensor("B", (1028, 3204))
 
 def test_a_large_float32_product_takes_bulk_copies():
     assert "cp.async.bulk" in lk.source(LARGE, "hopper") and "cp.async.bulk" not in lk.source(LARGE, "nvidia")
+
+
+@pytest.mark.parametrize("other", [NAMED["nvidia"], with_vulkan(NAMED["hopper"]), portable(NAMED["hopper"])])
+def test_the_librarys_choice_for_hopper_can_be_seen_on_other_targets(other):
+    own, problem = NAMED["hopper"], problem_of(LARGE)
+    source = problem.retargeted(setting_of(LARGE, problem, own, {"columns": 64}), own, other).program.source
+    assert "bulk" not in source and "jo * 64" in source
+
+
+def test_the_librarys_wgmma_is_mma_for_an_older_gpu():
+    own, problem = NAMED["hopper"], problem_of(x := lk.ops.matmul(*HALVES))
+    assert (
+        "mma.sync"
+        in problem.retargeted(setting_of(x, problem, own, None), own, NAMED["nvidia"]).program.source
+    )
 
 
 def test_a_large_float32_product_is_exact(hopper):
