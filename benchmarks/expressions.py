@@ -21,6 +21,7 @@ from common import (
     in_turns,
     random_array,
     row,
+    to_torch,
     torch_seconds,
 )
 from everyday import SUITE, Shapes, Work
@@ -55,7 +56,7 @@ def torch_peers(work: Work, values: dict[str, Any]) -> tuple[Any, Any]:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
-    tensors = [torch.from_numpy(value).cuda() for value in values.values()]
+    tensors = list(map(to_torch, values.values()))
 
     def function(*tensors: Any) -> Any:
         return (work.torch or work.function)(torch, *tensors)

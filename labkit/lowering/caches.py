@@ -171,19 +171,17 @@ class Placer:
         if cache.kind == "compute":
             self.context.taken.discard(cache.name)
         fills: Block = ()
+        is_scores = cache.kind == "compute" and _only_scores(self.plan.stages[cache.stage], cache.tensor)
+        as_stored = cache.kind == "read" and cache.order is None and not cache.pad
+        may_be_bulk = as_stored and any(pipeline.fetch == "bulk" for pipeline in self.plan.pipelines)
         for group in groups:
             region = self.region(cache, group, inner)
-            is_scores = cache.kind == "compute" and _only_scores(self.plan.stages[cache.stage], cache.tensor)
-            region = replace(region, zeros=False) if is_scores else region
-            if len(group) == 1 and region.zeros:
+            if is_scores:
+                region = replace(region, zeros=False)
+            elif len(group) == 1 and region.zeros:
                 region = replace(region, ends=idle_guards.early_edges(self.context, block, group[0]))
             to, block = lay_out(self.context, cache, region, group[0].dtype, block)
-            if (
-                cache.kind == "read"
-                and cache.order is None
-                and not cache.pad
-                and (box := regions.as_box(region))
-            ):
+            if may_be_bulk and (box := regions.as_box(region)):
                 self.context.boxes[to.buffer] = load(group[0].buffer, *box[0]), box[1]
             fills += (
                 Declare(to.buffer, cache.steps),

@@ -33,11 +33,12 @@ def early_edges(context: KernelContext, block: st.Block, read: Load) -> dict[Exp
 
     Only tensor cores need zeros there, since they can skip no term.
     """
-    uses = list(_guards_of(block, read, frozenset())) if context.instruction else []
+    if not context.instruction or not (uses := list(_guards_of(block, read, frozenset()))):
+        return {}
     known = set(alg.conjuncts(proofs.bounds_test(read.args, read.buffer.shape)))
     known.update(*context.accumulators.values())
     found = {}
-    for test in sorted(frozenset.intersection(*uses) - known, key=show) if uses else ():
+    for test in sorted(frozenset.intersection(*uses) - known, key=show):
         for n, at in enumerate(read.args if is_op(test, "less") and alg.compares_indices(test) else ()):
             end = alg.add(at, alg.sub(test.args[1], test.args[0]))
             if at.vars and not end.vars and not end.reads:

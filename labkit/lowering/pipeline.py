@@ -11,6 +11,7 @@ from labkit.ir.expr import ONE, ZERO, Buffer, Expr, Load, is_op, load
 from labkit.ir.matrices import Instruction
 from labkit.ir.stmt import Barrier, Block, Declare, For, If, Intrinsic, Section, Store
 from labkit.lowering.context import KernelContext
+from labkit.lowering.products import pin
 from labkit.scheduling.plan import Pipeline
 
 _AFTER_THE_WAIT = ". It follows the wait, since others may still be reading its slot"
@@ -76,11 +77,8 @@ def left_running(context: KernelContext, rest: Block, tiles: Collection[Buffer])
     ]
     match context.instruction, inside:
         case Instruction(reads_local=True), [Store(to=to)] if effects.reads(rest) <= {to.buffer, *tiles}:
-            totals = Intrinsic("pin", (("update", load(to.buffer, *[ZERO] * len(to.args))),))
-            return (Intrinsic("wait_products", (), (ONE,)),), (
-                Intrinsic("wait_products", (), (ZERO,)),
-                totals,
-            )
+            before, last = (Intrinsic("wait_products", (), (running,)) for running in (ONE, ZERO))
+            return (before,), (last, pin(to.buffer))
     return (), ()
 
 

@@ -102,10 +102,8 @@ class _Realizer:
         order = self.order
         # mma in a kernel's own stage needs a cache_write, or a loop of the reduction around it, to be held.
         used = self.loops.instruction
-        held = (
-            "vector",
-            *["tensor_core"] * bool(used and (used.reads_local or self.to.buffer.scope != "global")),
-        )
+        is_held = used and (used.reads_local or self.to.buffer.scope != "global")
+        held = ("vector", "tensor_core") if is_held else ("vector",)
         first = next((n for n, loop in enumerate(order) if loop.reduces or loop.mode in held), len(order))
         depth = self.depth
         if depth is None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from labkit.ir import algebra as alg
 from labkit.ir.expr import ONE, ZERO, Expr, Load, Name, Op, Reducer, Var, const, load
+from labkit.ir.matrices import WARP
 from labkit.ir.reducers import combine
 from labkit.ir.stmt import Barrier, Block, Declare, For, Let, Section, Store, when
 from labkit.ir.symbol import Symbol
 from labkit.lowering.context import KernelContext, nest
 from labkit.scheduling.loops import Loop
 
-_WARP = 32  # for a nest that is only read
 _MOST_READ_IN_TURN = 4
 
 
@@ -37,9 +37,7 @@ class Team:
         target, item = self.context.target, self.context.item
         in_a_row = alg.slope(item, self.across.var.name) == 1
         known = not target or target.ptx or (self.context.items, self.across.axis) == (self.count, "local.x")
-        sub_group = (
-            (target.shuffle if target else _WARP) if self.across.shuffles and in_a_row and known else 0
-        )
+        sub_group = (target.shuffle if target else WARP) if self.across.shuffles and in_a_row and known else 0
         return math.gcd(sub_group or 1, self.count)
 
     def held(self, suffix: str, local: bool = False) -> Load:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from labkit.ir import algebra as alg
-from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction, registers_each
+from labkit.ir.matrices import INSTRUCTIONS, WARP, Instruction, InstructionName, registers_each
 from labkit.ir.target import KIB, Target
 from labkit.lowering.ring import LONGEST_SIDE
 from labkit.recipes import contraction, layouts
@@ -105,14 +105,17 @@ def pattern(s: Schedule, name: str, c: Contraction, members: frozenset[str], tar
         band: int,
         fetch: str,
         results: Literal["local", "private"],
-        instruction: str = "auto",
+        instruction: InstructionName | Literal["auto"] = "auto",
         persistent: bool = False,
         **shared: Any,
     ) -> None:
         tiling = Tiling(**shared)
         warp_rows = min(warp_rows, tiling.rows)
-        used = _instruction(tiling, warp_rows, warp_columns, target)
-        used = next((other for other in INSTRUCTIONS.values() if other.name == instruction), used)
+        used = (
+            _instruction(tiling, warp_rows, warp_columns, target)
+            if instruction == "auto"
+            else INSTRUCTIONS[instruction]
+        )
         packs = any(tiling.packs(operand, c) for operand in c.operands)
         boxes = (
             layouts.in_boxes(steps, c, tiling.depth)

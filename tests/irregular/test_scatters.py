@@ -57,7 +57,8 @@ def test_atomics_keep_nan(op, copy, device):
     with np.errstate(invalid="ignore"):
         y, expected = scatter(op, base, AT, values)
     kernel = lk.build(y, device, knobs={"share": 1024, "copy": copy})
-    np.testing.assert_allclose(kernel(base, AT, values), expected, atol=1e-3)
+    close = {"atol": 1e-3} if op == "add" else {"rtol": 0}  # a maximum rounds nothing
+    np.testing.assert_allclose(kernel(base, AT, values), expected, **close)
 
 
 def test_the_check_says_when_its_own_data_may_be_out_of_range():

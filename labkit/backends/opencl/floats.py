@@ -13,6 +13,14 @@ from labkit.ir.printer import Text
 Converter = Callable[[str, int], str]  # from a type and its lanes, to what converts a value to them
 _REACH = poly.literal(poly.ERF_REACH)
 
+_PAIR = """
+// Rounds two floats to {dtype} with one instruction, and gives the bits of both.
+inline uint {name}(float low, float high) {{
+    uint bits;
+    __asm__("cvt.rn.{ptx}.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}}"""
+
 FLOAT_HELPERS = {
     "from_half": """
 // float16 is held as its bits, which needs no extension.
@@ -32,20 +40,8 @@ $type $name($type x) {
     "to_bfloat": """
 // Rounds to bfloat16, and gives its bits.
 ushort$n $name($type x) { return $narrow; }""",
-    "bfloat_pair": """
-// Rounds two floats to bfloat16 with one instruction, and gives the bits of both.
-inline uint bfloat_pair(float low, float high) {
-    uint bits;
-    __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    return bits;
-}""",
-    "half_pair": """
-// Rounds two floats to float16 with one instruction, and gives the bits of both.
-inline uint half_pair(float low, float high) {
-    uint bits;
-    __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    return bits;
-}""",
+    "bfloat_pair": _PAIR.format(dtype="bfloat16", name="bfloat_pair", ptx="bf16x2"),
+    "half_pair": _PAIR.format(dtype="float16", name="half_pair", ptx="f16x2"),
     "bits_pair": """
 // Two 16-bit floats in one word.
 inline uint bits_pair(ushort low, ushort high) { return as_uint((ushort2)(low, high)); }""",
