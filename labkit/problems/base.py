@@ -83,6 +83,10 @@ class Problem(ABC):
     def binder(self, setting: Setting, target: Target) -> Binder:
         """The function that names the arguments of a direct call."""
 
+    def values(self, setting: Setting, target: Target, options: CheckOptions) -> dict[str, Any]:
+        """The arguments that it is measured with. Nothing is worked out of what they should give."""
+        return self.case(setting, target, options).values
+
     def reloaded(self) -> Problem:
         """The problem with its arrays as they are now, not as they were when it was last measured."""
         return self

@@ -45,6 +45,10 @@ class Server:
     def find(self, name: str) -> Device:
         return pick(name)
 
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        _discard_printing()
+        return function(lambda now: self.send(Running(now)), *args)
+
     def load(self, key: str, device: Device, values: dict[str, Any], check: Check) -> None:
         if device not in backend_of(device._target).devices():
             raise LabkitError(

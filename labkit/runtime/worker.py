@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -217,13 +217,16 @@ class Worker:
             return Measurement("crash", error=f"the driver's compiler crashed ({how}).")
         return Measurement("crash", error=f"the kernel crashed ({how}). {_STRAY_ACCESS}")
 
+    def _for_a_build(self) -> _Process:
+        if self._process and self._process.builds >= _BUILDS_A_LIFE:
+            self.close()
+        return self.start()
+
     def build(
         self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT
     ) -> Measurement | None:
         """A failed measurement, or None if the program is ready to be checked."""
-        if self._process and self._process.builds >= _BUILDS_A_LIFE:
-            self.close()
-        child, key = self.start(), f"{device} {case.variant}"
+        child, key = self._for_a_build(), f"{device} {case.variant}"
         self.output = ""
         self._review = case.check.review
         self._review_with, self._by_hand = dict(case.check.review_with), program.handwritten
@@ -256,6 +259,15 @@ class Worker:
         if result.ok:
             result = replace(self._verdict, seconds=result.seconds, spread=result.spread, runs=result.runs)
         return self._with_output(result)
+
+    def call(self, device: Device, function: Callable[..., Any], *args: Any, timeout: float = TIMEOUT) -> Any:
+        """`function(running, device, *args)` in the worker, in its turn on the device; or a failed measurement.
+
+        The function may build a program. It tells `running` when a launch starts and ends, as `LoadedProgram` does.
+        """
+        with self.busy, device_lock(device):
+            self._for_a_build().builds += 1
+            return self.ask("call", (function, (device, *args)), max(timeout, BUILD_TIMEOUT), timeout)
 
     def _with_output(self, measurement: Measurement) -> Measurement:
         return replace(measurement, output=self.output)
