@@ -262,33 +262,43 @@ class Handwritten(Editable):
 
     # The check
 
-    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
+    def _cases_of(self, options: CheckOptions) -> _Cases:
         if self._cases is None or self._cases.options is not options:
             self._cases = _Cases(options)
-        cases = self._cases
+        return self._cases
+
+    def values(self, setting: Setting, target: Target, options: CheckOptions) -> dict[str, Any]:
+        return self._measured(self._cases_of(options), setting, target)
+
+    def case(self, setting: Setting, target: Target, options: CheckOptions) -> Case:
+        cases = self._cases_of(options)
         case = self._case(cases, setting, target)
         if cases.key is None:
             cases.key = next(self._first_cases(cases, target), case).key
         case.key = cases.key  # so that the store ranks the settings of one problem together
         return case
 
-    def _case(self, cases: _Cases, setting: Setting, target: Target) -> Case:
+    def _measured(self, cases: _Cases, setting: Setting, target: Target) -> dict[str, Any]:
         values, given = self._values(setting, target), cases.options.inputs
         for name in given.keys() - values.keys():
             raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
+        for key, value in values.items():
+            if key in given:
+                values[key] = host_copy(_plain(given[key]))
+            elif key in self._made:
+                values[key] = self._originals.of(value)
+            else:
+                if key not in cases.fixed:
+                    cases.fixed[key] = self._originals.of(value)
+                values[key] = cases.fixed[key]
+        return values
+
+    def _case(self, cases: _Cases, setting: Setting, target: Target) -> Case:
         # A knob that only sizes local memory changes nothing in the check.
-        deciding = self._knobs_judged.union(*(self._knobs_of[key] for key in values.keys() - given.keys()))
-        chosen = _chosen(setting, deciding)
+        made = self._values(setting, target).keys() - cases.options.inputs.keys()
+        chosen = _chosen(setting, self._knobs_judged.union(*(self._knobs_of[key] for key in made)))
         if (case := cases.by_knobs.pop(chosen, None)) is None:
-            for key, value in values.items():
-                if key in given:
-                    values[key] = host_copy(_plain(given[key]))
-                elif key in self._made:
-                    values[key] = self._originals.of(value)
-                else:
-                    if key not in cases.fixed:
-                        cases.fixed[key] = self._originals.of(value)
-                    values[key] = cases.fixed[key]
+            values = self._measured(cases, setting, target)
             rtol, atol = cases.options.rtol, cases.options.atol
             case = case_for(values, setting, self.expect, self.outputs, self.verify, rtol, atol)
         cases.by_knobs = dict([*cases.by_knobs.items(), (chosen, case)][-_KEPT_SETTINGS:])
