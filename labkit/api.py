@@ -39,6 +39,7 @@ from labkit.problems.base import CheckOptions, Problem
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
+from labkit.problems.launches import functions_in
 from labkit.problems.retargeting import carried_over
 from labkit.runtime.binding import bind
 from labkit.runtime.devices import pick, target_of
@@ -77,7 +78,15 @@ WorkSize = Annotated[
     Takes("a whole number of at least 1, up to three, or a function of knobs that gives them"),
 ]
 Argument = Annotated[
-    Data | cl.LocalMemory | Function, Takes("an array, a number, a LocalMemory or a function of knobs")
+    Data | cl.LocalMemory | cl.Sampler | str | Function,
+    Takes("an array, a number, a sampler, a LocalMemory or a function of knobs"),
+]
+KernelName = Annotated[str | None, Takes("a string that names one kernel (launches= runs several)")]
+Launches = Annotated[
+    Function | Sequence[Mapping[str, Any]] | None,
+    Takes(
+        "a list of dicts, as in [{'name': 'first'}, {'name': 'second'}], or a function of knobs that gives one"
+    ),
 ]
 Expected = Annotated[
     Function | Annotated[Any, Takes("data", lambda x: not callable(x))],
@@ -194,21 +203,33 @@ def opencl(
     knobs: Macros | None = None,
     expect: Mapping[str, Expected] | Function | None = None,
     options: str | Iterable[str] | None = (),
-    name: str | None = None,
+    name: KernelName = None,
     *,
     constraints: Function | Iterable[Function] | None = None,
     outputs: Name | Iterable[Name] | None = (),
     verify: Function | None = None,
+    launches: Launches = None,
 ) -> Problem:
     """A hand-written kernel, for `build`, `lab` and `tune`. docs/own-kernels.md describes each argument."""
     args = args or {}
     expected = expect.values() if isinstance(expect, Mapping) else [expect]
     constraints, outputs = listed(constraints or ()), listed(outputs or ())
     users = [*args.values(), *listed(global_size), *listed(local_size), *constraints, *expected, verify]
-    macros = _macros(knobs or {}, filter(callable, users))
+    macros = _macros(knobs or {}, [*filter(callable, users), *functions_in(launches)])
     options = options if isinstance(options, str) else tuple(options or ())
     return Handwritten(
-        source, args, global_size, local_size, macros, expect, options, name, constraints, outputs, verify
+        source,
+        args,
+        global_size,
+        local_size,
+        macros,
+        expect,
+        options,
+        name,
+        constraints,
+        outputs,
+        verify,
+        launches,
     )
 
 

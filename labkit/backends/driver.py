@@ -16,7 +16,7 @@ import numpy as np
 from labkit.backends import clock
 from labkit.backends.storage import as_stored, from_texels, is_native, to_texels
 from labkit.errors import LabkitError
-from labkit.ir.program import STATUS, Array, Binding, Program, status_message
+from labkit.ir.program import STATUS, Array, Binding, Image, Program, status_message
 from labkit.ir.target import Target
 
 _KEPT_BUILDS = 16
@@ -184,11 +184,11 @@ class Driver(ABC):
     def put(self, array: Array, memory: Any, data: Any) -> None:
         data = as_stored(data, array.dtype)
         if data.size:
-            self.write(memory, to_texels(data, array.image.axis) if array.image else data)
+            self.write(memory, to_texels(data, array.image.axis) if isinstance(array.image, Image) else data)
 
     def get(self, array: Array, memory: Any, binding: Binding, into: Any = None) -> Any:
         shape = binding.shapes[array.name]
-        if array.image and math.prod(shape):
+        if isinstance(array.image, Image) and all(shape):
             texels = np.empty((*binding.images[array.name], 4), array.dtype)
             self.read(memory, texels)
             result = from_texels(texels, shape, array.image.axis)

@@ -17,7 +17,7 @@ from labkit.runtime.cases import Case, Check, Expected, InputSet, digest
 from labkit.runtime.comparison import is_uniform, poison
 
 
-def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
+def _own_tolerances(stated: StatedResults, rounded: Sequence[str]) -> dict[str, Any]:
     inputs, sums = list(stated.inputs.values()), stated.long_sums()
     floats = {name: wanted for name, wanted in stated.wanted.items() if kind_of(wanted.dtype) in "fc"}
     probed = floats if stated.repeatable else {}
@@ -26,7 +26,9 @@ def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, wanted in stated.wanted.items():
         kind = stated.values[name].dtype
-        if name not in floats:
+        if name in rounded:
+            found[name] = np.broadcast_to(1, wanted.shape)
+        elif name not in floats:
             found[name] = by_field(
                 wanted, lambda part: untraced.near(part, part.dtype) if kind_of(part.dtype) in "fc" else 0
             )
@@ -42,7 +44,11 @@ def _own_tolerances(stated: StatedResults) -> dict[str, Any]:
 
 
 def _sets(
-    stated: StatedResults, outputs: Sequence[str], rtol: float | None, atol: float | None
+    stated: StatedResults,
+    outputs: Sequence[str],
+    rounded: Sequence[str],
+    rtol: float | None,
+    atol: float | None,
 ) -> list[InputSet]:
     """A tolerance of the user's own is taken as it is, and is for their inputs alone."""
 
@@ -54,7 +60,7 @@ def _sets(
         return users_tolerance(part, rtol, atol) * (part.dtype != bool)
 
     if rtol is None and atol is None:
-        own = timed(_own_tolerances(stated))
+        own = timed(_own_tolerances(stated, rounded))
         sets = reruns.against_smooth(own, stated, outputs)
         return [*sets, *reruns.on_exact_inputs(stated), *reruns.on_ends_alone(own, stated)]
     tolerances = {name: by_field(wanted, asked) for name, wanted in stated.wanted.items()}
@@ -69,13 +75,17 @@ def case_for(
     verify: Callable[..., Any] | None,
     rtol: float | None,
     atol: float | None,
+    rounded: Sequence[str] = (),
 ) -> Case:
-    """`values` are the arguments at this setting, as copies on the host."""
+    """`values` are the arguments at this setting, as copies on the host.
+
+    `rounded` are the integer images that a kernel writes as floats. OpenCL may take either neighbour there.
+    """
     stated = StatedResults(values, setting, expect, outputs)
 
     def check() -> Check:
         with np.errstate(all="ignore"):
-            sets = _sets(stated, outputs, rtol, atol)
+            sets = _sets(stated, outputs, rounded, rtol, atol)
         # An array that starts as one value throughout is scratch space or a result. One with data is an input.
         named = {*stated.wanted, *stated.ignored, *outputs}
         others = tuple(name for name in stated.arrays if name not in named and not is_uniform(values[name]))
@@ -85,7 +95,7 @@ def case_for(
         review = VerifyReview(verify, values, start, setting) if verify else None
         return Check(tuple(sets), tuple(outputs), inputs, unjudged, review)
 
-    salt = f"{rtol} {atol}{digest(stated.wanted)}"
+    salt = f"{rtol} {atol}{digest(stated.wanted)}{' '.join(rounded)}"
     if outputs or verify or stated.ignored:
         salt += f"{sorted(outputs)} {stated.ignored} {function_digest(verify)}"
     case = Case(values, check, salt, nbytes=sum(values[name].nbytes for name in stated.arrays))

@@ -12,12 +12,15 @@ import numpy as np
 
 from labkit.backends import storage
 from labkit.backends.driver import Device
+from labkit.backends.opencl.images import image_format
+from labkit.backends.opencl.objects import copy_image, new_image, new_sampler
 from labkit.backends.opencl.old_pocl import name_processor
+from labkit.backends.opencl.samplers import SAMPLER_TYPE
 from labkit.backends.opencl.second_build import for_second_build
 from labkit.backends.opencl.target import takes_opencl
 from labkit.errors import LabkitError
 from labkit.export import standalone
-from labkit.ir.program import SCALARS
+from labkit.ir.program import SCALARS, Image
 from labkit.measuring.session import Job
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.cases import Expected
@@ -43,7 +46,8 @@ def _in_full(expected: Expected, shape: tuple[int, ...]) -> tuple[Any, Any]:
 def _script() -> str:
     """`standalone`, with the source of the functions that it takes from labkit in place of their imports."""
     before, *_, after = re.split(r"from labkit.*\n", inspect.getsource(standalone))
-    functions = "".join(f"\n{inspect.getsource(f)}\n" for f in (name_processor, for_second_build, *RULES))
+    carried = (new_image, new_sampler, copy_image, name_processor, for_second_build, *RULES)
+    functions = "".join(f"\n{inspect.getsource(f)}\n" for f in carried)
     return f"{before}{functions.rstrip()}\n{after}"
 
 
@@ -64,13 +68,14 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
 
         def laid_out(values: Any, array: Any = array) -> Any:
             values = np.broadcast_to(values, binding.shapes[array.name])
-            return storage.to_texels(values, array.image.axis) if array.image else np.array(values, order="C")
+            packed = isinstance(array.image, Image)
+            return storage.to_texels(values, array.image.axis) if packed else np.array(values, order="C")
 
         shape = binding.shapes[array.name]
         if array.role == "output" or array.name in check.outputs:
             data[f"initial_{number}"] = laid_out(poison(shape, array.dtype, 0))
         elif array.name in case.values:
-            data[f"initial_{number}"] = laid_out(np.asarray(case.values[array.name], array.dtype))
+            data[f"initial_{number}"] = laid_out(storage.as_stored(case.values[array.name], array.dtype))
         if (expected := wanted.get(array.name)) and expected.values.size:
             values, tolerance = _in_full(expected, shape)
             data[f"expected_{number}"] = laid_out(values)
@@ -78,9 +83,10 @@ def export(folder: Path, job: Job, device: Device, schedule: Schedule | None) ->
         image = binding.images.get(array.name)
         arrays.append(
             {"name": array.name, "role": array.role, "dtype": array.dtype, "shape": shape, "image": image}
+            | ({"image_format": image_format(array)} if array.image else {})
         )
     scalars = [
-        {"name": s.name, "dtype": s.stored, "bytes": raw.hex()}
+        {"name": s.name, "dtype": s.dtype if s.dtype == SAMPLER_TYPE else s.stored, "bytes": raw.hex()}
         for s, raw in zip(program.scalars, packed, strict=True)
     ]
     launches = [

@@ -12,12 +12,14 @@ from __future__ import annotations
 import json
 import re  # noqa: F401  (for_second_build needs it, once it is written out here)
 import sys
+from collections.abc import Sequence  # noqa: F401  (for new_image, likewise)
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from labkit.backends.opencl.objects import copy_image, new_image, new_sampler
 from labkit.backends.opencl.old_pocl import name_processor
 from labkit.backends.opencl.second_build import for_second_build
 from labkit.runtime.comparison import differences
@@ -27,13 +29,7 @@ def allocate(context: Any, array: dict[str, Any]) -> Any:
     if array["role"] == "local":
         return cl.LocalMemory(array["shape"][0])
     if array["image"]:
-        channel = cl.channel_type.FLOAT if array["dtype"] == "float32" else cl.channel_type.HALF_FLOAT
-        return cl.create_image(
-            context,
-            cl.mem_flags.READ_WRITE,
-            cl.ImageFormat(cl.channel_order.RGBA, channel),
-            tuple(array["image"][::-1]),
-        )
+        return new_image(context, array["image"], *array["image_format"])
     return cl.Buffer(
         context,
         cl.mem_flags.READ_WRITE,
@@ -42,8 +38,10 @@ def allocate(context: Any, array: dict[str, Any]) -> Any:
 
 
 def copy(queue: Any, to: Any, source: Any) -> None:
-    images: list[Any] = [side for side in (to, source) if isinstance(side, cl.Image)]
-    cl.enqueue_copy(queue, to, source, **({"origin": (0, 0), "region": images[0].shape} if images else {}))
+    if isinstance(to, cl.Image) or isinstance(source, cl.Image):
+        copy_image(queue, to, source)
+    else:
+        cl.enqueue_copy(queue, to, source)
 
 
 def main() -> int:
@@ -65,25 +63,25 @@ def main() -> int:
         program = cl.Program(context, [device], [ptx]).build(plan["options"])
 
     values: dict[str, Any] = {scalar["name"]: bytes.fromhex(scalar["bytes"]) for scalar in plan["scalars"]}
+    for scalar in plan["scalars"]:
+        if scalar["dtype"] == "sampler_t":
+            values[scalar["name"]] = new_sampler(context, values[scalar["name"]])
     if block := plan["scalar_buffer"]:
         packed = b"".join(values.values()).ljust(block["size"], b"\0")
         values[block["name"]] = cl.Buffer(
             context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=packed
         )
     values |= {array["name"]: allocate(context, array) for array in plan["arrays"]}
-    launches = [
-        (cl.Kernel(program, launch["kernel"]), launch)
-        for launch in plan["launches"]
-        if min(launch["global_size"]) > 0
-    ]
+    launches = [launch for launch in plan["launches"] if min(launch["global_size"]) > 0]
+    kernels = {name: cl.Kernel(program, name) for name in {launch["kernel"] for launch in launches}}
 
     for _ in range(2):  # the first run may include compiling
         for number, array in enumerate(plan["arrays"]):
             if f"initial_{number}" in data and data[f"initial_{number}"].size:
                 copy(queue, values[array["name"]], data[f"initial_{number}"])
         events = [
-            kernel(queue, launch["global_size"], launch["local_size"], *map(values.get, launch["args"]))
-            for kernel, launch in launches
+            kernels[x["kernel"]](queue, x["global_size"], x["local_size"], *map(values.get, x["args"]))
+            for x in launches
         ]
         queue.finish()
 

@@ -22,6 +22,31 @@ class Image:
     height: Extent
     width: Extent
 
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.height, self.width
+
+
+@dataclass(frozen=True)
+class PlainImage:
+    """A hand-written kernel's image, whose texels lie as they do in its array. The names are OpenCL's.
+
+    `extents` are (height, width) or (depth, height, width). Layers count as the first, and a 1-d image is one row.
+    """
+
+    type: str
+    extents: tuple[int, ...]
+    order: str
+    channel_type: str
+
+    @property
+    def is_normalized(self) -> bool:
+        """Whether the kernel sees its integers as floats of up to 1."""
+        return "NORM" in self.channel_type
+
+    def __str__(self) -> str:
+        return f"{self.type} ({self.order}, {self.channel_type})"
+
 
 @dataclass(frozen=True)
 class Array:
@@ -31,7 +56,7 @@ class Array:
     dtype: str
     shape: tuple[Extent, ...]
     role: Role
-    image: Image | None = None
+    image: Image | PlainImage | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +70,21 @@ class Scalar:
     size: int
     is_size: bool = False
     bits: str | None = None  # hexadecimal, if the value is fixed
+    same_as: str = ""  # the scalar whose value it has, where kernels take one value as several types
+
+    @property
+    def given_as(self) -> str:
+        """The name under which a call has its value."""
+        return self.same_as or self.name
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`args` names arrays and direct scalars, in order. SCALARS stands for the buffer of scalars."""
+    """`args` names arrays and direct scalars, in order. SCALARS stands for the buffer of scalars.
+
+    Until a program `by_signature` is matched, a launch may have `parameters`. `args` are then for those alone, and
+    each other parameter takes the argument of its own name.
+    """
 
     kernel: str
     args: tuple[str, ...]
@@ -57,6 +92,7 @@ class Launch:
     local_size: tuple[int, ...] | None
     writes: tuple[str, ...] = ()
     local_bytes: int = 0
+    parameters: tuple[str, ...] | None = None
 
 
 SCALARS = "#scalars"
@@ -116,6 +152,7 @@ class Program:
         rows = []
         for array in self.arrays:
             kind = "image" if array.image else "local memory" if array.role == "local" else "buffer"
+            kind = str(array.image) if isinstance(array.image, PlainImage) else kind
             shape = ", ".join(map(show, array.shape))
             name = "status" if array.name == STATUS else array.name
             rows.append((name, f"{array.dtype}[{shape}]", "", "", f"{kind}, {array.role}"))
@@ -131,5 +168,5 @@ class Binding:
 
     sizes: dict[str, int]
     shapes: dict[str, tuple[int, ...]]
-    images: dict[str, tuple[int, int]]
+    images: dict[str, tuple[int, ...]]
     global_sizes: tuple[tuple[int, ...], ...]

@@ -121,6 +121,14 @@ def check_group(shape: Sequence[int], target: Target) -> None:
         )
 
 
+def check_local_arguments(nbytes: int, target: Target) -> None:
+    if nbytes > target.local_bytes:
+        raise ScheduleError(
+            f"the __local arguments take {byte_size(nbytes)}, and {target.name} has "
+            f"{byte_size(target.local_bytes)}."
+        )
+
+
 def check_registers(kernel: st.KernelFunction, cap: int | None) -> None:
     """One wgmma needs all its sums in registers at once. Any other code can spill."""
     if not (kernel.instruction and kernel.instruction.reads_local):

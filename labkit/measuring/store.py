@@ -79,6 +79,7 @@ def program_key(program: Program) -> str:
     ]
     arrays = [(array.name, array.shape) for array in program.arrays]
     parts = [program.source, program.options, launches, arrays, [scalar.bits for scalar in program.scalars]]
+    parts += [launch.parameters for launch in program.launches if launch.parameters is not None]
     return hashlib.sha256(json.dumps(parts, default=show).encode()).hexdigest()
 
 

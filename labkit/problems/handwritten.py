@@ -6,9 +6,9 @@ import copy
 import hashlib
 import inspect
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -17,22 +17,22 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from labkit.arguments import is_function
-from labkit.backends.opencl import declarations, signature
-from labkit.backends.storage import is_native
+from labkit.backends.opencl import declarations, images, opaque, passing, signature
+from labkit.backends.opencl.declarations import Parameter
 from labkit.checking.expectation import case_for
 from labkit.checking.verifying import call_by_name
-from labkit.errors import LabkitError, ScheduleError, byte_size, choices, ignoring_refusals, listed, whole
+from labkit.errors import LabkitError, ScheduleError, choices, ignoring_refusals, whole
 from labkit.frontend.python.capture import is_array
-from labkit.ir import dtypes
-from labkit.ir.program import Array, Launch, Program, Scalar
+from labkit.ir.program import Array, PlainImage, Program, Scalar
 from labkit.ir.target import Target
 from labkit.lowering import limits
 from labkit.problems import sources
 from labkit.problems.base import Binder, CheckOptions, Problem, by_position
 from labkit.problems.edited import Editable
+from labkit.problems.launches import Entries, StatedLaunch, checked_entries, launches_at
 from labkit.problems.options import read_options
 from labkit.problems.originals import OriginalArrays, host_copy
+from labkit.problems.own_arguments import accepted, part_for, plain
 from labkit.runtime import aliases
 from labkit.runtime.cases import Case
 from labkit.scheduling.knobs import Knob, Setting, describe
@@ -42,26 +42,6 @@ _MOST_SETTINGS_TRIED, _MOST_CASES_TRIED = 4096, 8  # in looking for the setting 
 
 # Knob values as the key of a cache. Each has its type with it, since 1, 1.0 and True are equal.
 _Chosen = tuple[tuple[str, type, Any], ...]
-
-
-def _plain(value: Any) -> Any:
-    """pyopencl makes a single struct or vector as an array of no axes."""
-    if isinstance(value, np.ndarray | np.void) and value.dtype.names is not None and not value.ndim:
-        return host_copy(np.asarray(value))[()]
-    return value
-
-
-def _checked(name: str, value: Any) -> Any:
-    if not (is_array(value) or isinstance(value, int | float | np.generic | cl.LocalMemory)):
-        raise LabkitError(
-            f"the argument {name} is a {type(value).__name__}. Pass a numpy array, a number, or LocalMemory."
-        )
-    dtype = getattr(value, "dtype", None)
-    if dtype is not None and (dtype.hasobject or dtype.kind not in "biufcV" or not dtype.itemsize):
-        raise LabkitError(f"the argument {name} has dtype {dtype}, which a kernel cannot read. Pass numbers.")
-    if dtype is not None and hasattr(value, "base_data") and not is_native(dtype):
-        raise LabkitError(f"the pyopencl array for {name} is not in the device's byte order. Convert it.")
-    return _plain(value)
 
 
 def _named(function: Any, knobs: Mapping[str, Any]) -> set[str]:
@@ -97,10 +77,11 @@ class Handwritten(Editable):
         constraints: Sequence[Callable[..., Any]],
         outputs: Sequence[str],
         verify: Callable[..., Any] | None,
+        launches: Entries | None,
     ) -> None:
         if isinstance(source, str) and re.fullmatch(r"[^\n\0;{}]+\.cl", source):
             source = Path(source)
-        if global_size is None:
+        if global_size is None and launches is None:
             raise LabkitError("lk.opencl needs global_size=: a tuple, or a function of knobs that gives one.")
         for macro in knobs:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", macro):
@@ -114,11 +95,13 @@ class Handwritten(Editable):
             self.text = sources.tidy(source)
             self.folders = [Path.cwd(), *self.options.folders]
         found = re.search(r"kernel\s+void\s+(\w+)", self.text)
+        self._usual, self._entries = StatedLaunch(name or "", global_size, local_size), launches
+        if launches is not None and not callable(launches):
+            self._entries = checked_entries(launches, self._usual)
+            name = name or "+".join(dict.fromkeys(entry["name"] for entry in self._entries))
         self.name = name or (found[1] if found else "kernel")
-        self.kernel = name or ""
-        self.global_size, self.local_size = global_size, local_size
         self._knobs = dict(knobs)
-        self.args = {key: value if callable(value) else _checked(key, value) for key, value in args.items()}
+        self.args = {key: value if callable(value) else accepted(key, value) for key, value in args.items()}
         self.expect, self.verify = expect, verify
         self.outputs = outputs
         self._check_outputs(self.args)
@@ -153,11 +136,30 @@ class Handwritten(Editable):
         expand = partial(declarations.expansion, options=self.options.flags, macros=_macros(target))
         return sources.assembled(self.text, self.filename, self.folders, self.options.macros, setting, expand)
 
-    def _parameters(self, setting: Setting, target: Target) -> dict[str, declarations.Parameter]:
-        """By argument, as far as the source can be read. What is wrong with it is reported after its build."""
-        source = self._source(setting, target)
-        kernels = declarations.kernels_in(source, tuple(self.options.flags), _macros(target))
-        return signature.paired(list(self.args), kernels.get(self.kernel or next(iter(kernels), ""), ()))
+    def _launches(self, setting: Setting) -> list[StatedLaunch]:
+        return launches_at(self._entries, self._usual, setting, self.args)
+
+    def _parameters(self, setting: Setting, target: Target) -> dict[str, list[Parameter]]:
+        """Those that take each argument, as far as the source can be read. Its faults are reported after its build."""
+        kernels = opaque.kernels_in(self._source(setting, target), tuple(self.options.flags), _macros(target))
+        found: dict[str, list[Parameter]] = {key: [] for key in self.args}
+        for launch in self._launches(setting):
+            parameters = kernels.get(launch.kernel or next(iter(kernels), ""), ())
+            for key, parameter in signature.paired(self.args, launch.own, parameters):
+                found[key].append(parameter)
+        return found
+
+    def _images(self, setting: Setting, target: Target) -> dict[str, PlainImage]:
+        """Likewise, the arguments that are images."""
+        found = {}
+        if re.search(r"\bimage[123]d", self._source(setting, target)):
+            arguments = self._arguments(setting, target)
+            for key, parameters in self._parameters(setting, target).items():
+                part = part_for(key, arguments[key])
+                with suppress(LabkitError):
+                    if isinstance(part, Array) and (image := images.image_for(part, parameters)):
+                        found[key] = image
+        return found
 
     def _arguments(self, setting: Setting, target: Target) -> dict[str, Any]:
         """Every argument at this setting."""
@@ -165,7 +167,7 @@ class Handwritten(Editable):
         if numbers := [key for key, value in made.items() if isinstance(value, int | np.integer)]:
             parameters = self._parameters(setting, target)
             for key in numbers:
-                if key in parameters and parameters[key].space == "local":
+                if any(parameter.space == "local" for parameter in parameters[key]):
                     made[key] = cl.LocalMemory(whole(made[key], f"the bytes of {key}", 1, ScheduleError))
         return self.args | made
 
@@ -177,50 +179,28 @@ class Handwritten(Editable):
                     f"outputs names {name!r}, which is not an array argument. {choices(name, arrays)}"
                 )
 
-    def _launch(self, setting: Setting, target: Target, local_bytes: int) -> Launch:
-        size = _size(self.global_size, setting, "global_size")
-        if math.prod(size) >= 1 << 63:
-            raise ScheduleError(f"global_size {size} has more work-items than a device can count. Use fewer.")
-        group = None if self.local_size is None else _size(self.local_size, setting, "local_size")
-        if group:
-            if len(group) != len(size) or any(n % items for n, items in zip(size, group, strict=False)):
-                raise ScheduleError(
-                    f"global_size {size} is not a multiple of local_size {group}. Round it up, and test the "
-                    "index in the kernel."
-                )
-            limits.check_group(group, target)
-        if local_bytes > target.local_bytes:
-            raise ScheduleError(
-                f"the __local arguments take {byte_size(local_bytes)}, and {target.name} has "
-                f"{byte_size(target.local_bytes)}."
-            )
-        return Launch(self.kernel, tuple(self.args), size, group, tuple(self.outputs), local_bytes)
-
     def program(self, setting: Setting, target: Target, wide: bool = False) -> Program:
         self._check_language(target)
         if not self.allows(setting):
             raise ScheduleError(f"{describe(setting)} breaks a constraint.")
         arguments = self._arguments(setting, target)
         self._check_outputs(arguments)
-        arrays, scalars, local_bytes = [], [], 0
-        for key, value in arguments.items():
-            if is_array(value):
-                dtype = value.dtype.str if dtypes.kind_of(value.dtype) == "V" else dtypes.named(value.dtype)
-                arrays.append(Array(key, dtype, value.shape, "inout"))
-            elif isinstance(value, cl.LocalMemory):
-                size = whole(value.size, f"the bytes of {key}", 1, ScheduleError)
-                arrays.append(Array(key, "uint8", (size,), "local"))
-                local_bytes += size
-            else:  # its type stands until the parameter's is known
-                kind = np.dtype(getattr(value, "dtype", "float32" if isinstance(value, float) else "int32"))
-                name = kind.str if dtypes.kind_of(kind) == "V" else kind.name
-                scalars.append(Scalar(key, name, name, 0, kind.itemsize))
+        stated = self._launches(setting)
+        parts = [part_for(key, value) for key, value in arguments.items()]
+        fixed = {key: value for launch in stated for key, value in launch.fixed.items()}
+        parts += [part_for(key, value, fixed=True) for key, value in fixed.items()]
+        launches = tuple(launch.sized(setting, target, self.args, self.outputs) for launch in stated)
+        as_images = self._images(setting, target)
+        arrays = [replace(x, image=as_images.get(x.name)) for x in parts if isinstance(x, Array)]
+        # Which of several launches take an argument is known only once the source is built.
+        local = [passing.bytes_of(array) for array in arrays if array.role == "local"]
+        limits.check_local_arguments(sum(local) if self._entries is None else max(local, default=0), target)
         return Program(
             target.language,
             self._source(setting, target),
             tuple(arrays),
-            tuple(scalars),
-            (self._launch(setting, target, local_bytes),),
+            tuple(part for part in parts if isinstance(part, Scalar)),
+            launches,
             tuple(self.options.flags),
             handwritten=True,
             by_signature=True,
@@ -244,10 +224,11 @@ class Handwritten(Editable):
 
         @cache
         def writable() -> list[str]:
-            return [key for key, found in self._parameters(setting, target).items() if not found.read_only]
+            taken = self._parameters(setting, target)
+            return [key for key in taken if not all(parameter.read_only for parameter in taken[key])]
 
         def arguments(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-            values = own | {key: _plain(value) for key, value in bind(args, named).items()}
+            values = own | {key: plain(value) for key, value in bind(args, named).items()}
             written = [values[key] for key in writable() if key in values]
             self._originals.before_call(
                 array for array in own_arrays if any(x is array or aliases.overlap(x, array) for x in written)
@@ -284,7 +265,7 @@ class Handwritten(Editable):
             raise LabkitError(f"there is no argument {name!r}. {choices(name, values)}")
         for key, value in values.items():
             if key in given:
-                values[key] = host_copy(_plain(given[key]))
+                values[key] = host_copy(plain(given[key]))
             elif key in self._made:
                 values[key] = self._originals.of(value)
             else:
@@ -297,11 +278,12 @@ class Handwritten(Editable):
         # A knob that only sizes local memory changes nothing in the check.
         made = self._values(setting, target).keys() - cases.options.inputs.keys()
         chosen = _chosen(setting, self._knobs_judged.union(*(self._knobs_of[key] for key in made)))
-        if (case := cases.by_knobs.pop(chosen, None)) is None:
+        rounded = tuple(key for key, image in self._images(setting, target).items() if image.is_normalized)
+        if (case := cases.by_knobs.pop((chosen, rounded), None)) is None:
             values = self._measured(cases, setting, target)
             rtol, atol = cases.options.rtol, cases.options.atol
-            case = case_for(values, setting, self.expect, self.outputs, self.verify, rtol, atol)
-        cases.by_knobs = dict([*cases.by_knobs.items(), (chosen, case)][-_KEPT_SETTINGS:])
+            case = case_for(values, setting, self.expect, self.outputs, self.verify, rtol, atol, rounded)
+        cases.by_knobs = dict([*cases.by_knobs.items(), ((chosen, rounded), case)][-_KEPT_SETTINGS:])
         return case
 
     def _first_cases(self, cases: _Cases, target: Target) -> Iterator[Case]:
@@ -323,17 +305,9 @@ class _Cases:
         self.options = options
         self.key: str | None = None
         self.fixed: dict[str, Any] = {}
-        self.by_knobs: dict[_Chosen, Case] = {}
+        self.by_knobs: dict[tuple[_Chosen, tuple[str, ...]], Case] = {}  # and by the normalised images
 
 
 def _make(name: str, function: Callable[..., Any], chosen: _Chosen) -> Any:
     setting = {knob: value for knob, _, value in chosen}
-    return _checked(name, call_by_name(function, setting, name))
-
-
-def _size(given: Any, setting: Setting, what: str) -> tuple[int, ...]:
-    parts = listed(call_by_name(given, setting, what) if callable(given) else given)
-    if not 1 <= len(parts) <= 3:
-        raise LabkitError(f"{what} has 1 to 3 dimensions, not {len(parts)}.")
-    extents = (call_by_name(n, setting, what) if is_function(n) else n for n in parts)
-    return tuple(whole(n, what, 1, ScheduleError) for n in extents)
+    return accepted(name, call_by_name(function, setting, name))

@@ -11,14 +11,14 @@ import numpy as np
 
 from labkit.arguments import has_elements
 from labkit.backends.opencl import layouts
-from labkit.backends.opencl.signature import CompoundArgument, PointerArgument
+from labkit.backends.opencl.passing import PointerArgument, convert
 from labkit.backends.storage import is_native
 from labkit.errors import LabkitError, whole
-from labkit.ir.dtypes import is_signed, kind_of, numpy_type
+from labkit.ir.dtypes import is_signed, kind_of
 from labkit.ir.evaluate import evaluate
 from labkit.ir.expr import Expr, Op, Param, find, walk
 from labkit.ir.printer import show_shape
-from labkit.ir.program import Array, Binding, Extent, Program, Scalar
+from labkit.ir.program import Array, Binding, Extent, Image, Program
 from labkit.ir.target import Target
 from labkit.lowering import limits
 
@@ -30,32 +30,6 @@ class NeedsWideIndices(LabkitError):
         return "these sizes need 64-bit indices."
 
 
-def convert(scalar: Scalar, given: Any) -> Any:
-    """A scalar argument in its declared type. A change of value is refused, beyond a float's rounding."""
-    if isinstance(scalar, CompoundArgument):
-        layouts.check_value(scalar.parameter, scalar.name, given)
-        return given
-    kind = numpy_type(scalar.dtype)
-    if type(given) is kind.type and given.itemsize == kind.itemsize:
-        return given
-    found = np.asarray(given) if isinstance(given, int | float | complex | np.generic | np.ndarray) else None
-    if found is None or found.ndim:
-        raise LabkitError(
-            f"{scalar.name} is a {kind} scalar, but it was given {type(given).__name__}. Pass one number."
-        )
-    rank = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
-    if rank.get(kind_of(found.dtype), 1 if isinstance(given, int) else 4) > rank.get(kind_of(kind), -1):
-        raise LabkitError(
-            f"{scalar.name} is {kind}, which cannot hold {given!r}. Convert it, or declare another dtype."
-        )
-    try:
-        return kind.type(found.item())
-    except OverflowError:
-        raise LabkitError(
-            f"{scalar.name} is {kind}, which cannot hold {given!r}. Declare a wider dtype."
-        ) from None
-
-
 def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) -> list[bytes]:
     """The bytes of each scalar, as the kernel reads them."""
     packed = []
@@ -65,7 +39,7 @@ def pack_scalars(program: Program, binding: Binding, values: Mapping[str, Any]) 
         elif scalar.is_size:
             data = binding.sizes[scalar.name].to_bytes(scalar.size, sys.byteorder)
         else:
-            number = convert(scalar, values[scalar.name])
+            number = convert(scalar, values[scalar.given_as])
             widens = is_signed(scalar.stored) and scalar.size > number.itemsize
             data = (number.astype(scalar.stored) if widens else number).tobytes()
         packed.append(data.ljust(scalar.size, b"\0"))
@@ -97,8 +71,8 @@ def check_array(array: Array, given: Any) -> None:
             f"{array.name} must be an array, not {type(given).__name__}. Use np.asarray(..., "
             f"dtype='{array.dtype}')."
         )
-    if isinstance(array, PointerArgument):
-        layouts.check_elements(array.parameter, array.name, given.dtype, given.shape)
+    for parameter in array.parameters if isinstance(array, PointerArgument) else ():
+        layouts.check_elements(parameter, array.name, given.dtype, given.shape)
     if given.dtype.hasobject or (hasattr(given, "base_data") and not is_native(given.dtype)):
         raise LabkitError(f"{array.name} is {given.dtype}, which a device cannot read. Convert it.")
     if array.dtype not in (given.dtype.name, given.dtype.str):
@@ -119,7 +93,7 @@ def check_array(array: Array, given: Any) -> None:
 
 def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding:
     needed = [a.name for a in program.arrays if a.role in ("input", "inout")]
-    needed += [s.name for s in program.scalars if not s.is_size and s.bits is None]
+    needed += [s.given_as for s in program.scalars if not s.is_size and s.bits is None]
     if missing := [name for name in needed if name not in values]:
         raise LabkitError(
             f"no value was given for {', '.join(missing)}. The kernel takes {', '.join(needed)}."
@@ -130,14 +104,14 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
         if scalar.is_size and scalar.name not in sizes:
             raise LabkitError(f"the size {scalar.name} cannot be read off the arrays. Pass {scalar.name}=...")
         if not scalar.is_size and scalar.bits is None and not program.by_signature:
-            numbers[scalar.name] = convert(scalar, values[scalar.name])
+            numbers[scalar.name] = convert(scalar, values[scalar.given_as])
     numbers |= sizes
 
     def at_call(*extents: Extent) -> Any:
         return tuple(n if isinstance(n, int) else evaluate(n, {}, numbers) for n in extents)
 
     shapes = {array.name: at_call(*array.shape) for array in program.arrays}
-    images = {a.name: at_call(a.image.height, a.image.width) for a in program.arrays if a.image}
+    images = {a.name: at_call(*a.image.extents) for a in program.arrays if a.image}
     for array in program.arrays:
         name, shape = array.name, shapes[array.name]
         if name in values and tuple(values[name].shape) != shape:
@@ -148,7 +122,7 @@ def bind(program: Program, values: Mapping[str, Any], target: Target) -> Binding
             )
         if min(shape, default=0) < 0:
             raise LabkitError(f"with these sizes, {name} would have shape {shape}. Pass larger arrays.")
-        if array.image:
+        if isinstance(array.image, Image):
             height, width = images[name]
             limits.check_image(name, height, width, target)
         else:

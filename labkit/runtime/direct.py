@@ -15,12 +15,13 @@ import pyopencl.array as cla
 
 from labkit.backends.driver import Device, Driver
 from labkit.backends.opencl.driver import OpenCLDriver
+from labkit.backends.opencl.objects import copy_image
 from labkit.backends.opencl.target import takes_opencl
 from labkit.backends.registry import backend_of
 from labkit.backends.storage import as_stored, is_native
 from labkit.errors import LabkitError
 from labkit.ir.expr import Param, find
-from labkit.ir.program import STATUS, Array, Binding, Program
+from labkit.ir.program import STATUS, Array, Binding, Image, Program
 from labkit.runtime import aliases
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.buffers import ReusedBuffers
@@ -96,8 +97,8 @@ class Runner:
 
     def _on_device(self, array: Array, given: Any, copy: bool) -> Any:
         """The memory of a pyopencl array; a copy if that is asked for, or the array starts part-way into it."""
-        if array.image or not given.flags.c_contiguous:
-            need = "a numpy array, since it is a texture" if array.image else "contiguous, in C order"
+        if (packed := isinstance(array.image, Image)) or not given.flags.c_contiguous:
+            need = "a numpy array, since it is a texture" if packed else "contiguous, in C order"
             raise LabkitError(f"the pyopencl array for {array.name} must be {need}.")
         if given.context != self.queue.context:
             raise LabkitError(
@@ -105,10 +106,12 @@ class Runner:
             )
         if given.queue is not None and given.queue != self.queue:
             given.queue.finish()
-        if given.size and not given.offset and not copy:
+        if given.size and not (given.offset or copy or array.image):
             return given.base_data
         memory = self._buffers.get(array, self._binding)
-        if given.size:
+        if array.image:
+            copy_image(self.queue, memory, given.base_data, given.offset)
+        elif given.size:
             source = given.base_data
             cl.enqueue_copy(self.queue, memory, source, src_offset=given.offset, byte_count=given.nbytes)
         return memory
@@ -222,10 +225,11 @@ class Runner:
         """For each array that is an earlier one, that one's name; and for each that must not change, why."""
         same: dict[str, str] = {}
         kept: dict[str, str] = {}
+        images = self._binding.images.keys()  # each is memory of its own
         for first, second in combinations(self._given, 2):
             if not aliases.overlap(values[first], values[second]):
                 continue
-            if aliases.coincide(values[first], values[second]):
+            if aliases.coincide(values[first], values[second]) and not {first, second} & images:
                 same.setdefault(second, first)
             else:
                 kept[first] = f"that array overlaps {second}"
@@ -252,7 +256,9 @@ class Runner:
         if not isinstance(given, cla.Array):
             return self.driver.get(array, memory, self._binding, given)
         own: Any = given.base_data
-        if memory is not own and given.size:
+        if array.image:
+            copy_image(self.queue, own, memory, given.offset)
+        elif memory is not own and given.size:
             cl.enqueue_copy(self.queue, own, memory, dst_offset=given.offset, byte_count=given.nbytes)
         if given.queue is not self.queue:
             self.queue.finish()

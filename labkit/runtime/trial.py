@@ -64,7 +64,7 @@ class Trial:
         if overrun := bench.overrun(self._pattern):
             return Measurement("out of bounds", error=overrun)
         for array in self._read_only if bench.program.handwritten else ():
-            if not array.image and not (kept := self._unchanged(array)).all():
+            if not (array.image and array.role == "input") and not (kept := self._unchanged(array)).all():
                 bench.data.arrays = {}  # the next program gets fresh copies
                 fix = f" If it may, pass expect={{{array.name!r}: None}}." * (array.role != "input")
                 count = f"{kept.size - kept.sum():,} of its {kept.size:,} elements"

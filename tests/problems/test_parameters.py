@@ -239,17 +239,6 @@ def test_built_ins_prototypes_and_helpers_do_not_disturb_the_parse():
     assert call(source, {"scratch": lambda: 4, "y": np.zeros(1, "f4"), "by": 2})[0] == 2
 
 
-@pytest.mark.parametrize(
-    "parameter",
-    ["__read_only image2d_t", "__write_only image2d_t", "sampler_t", "picture", "image1d_buffer_t"],
-)
-def test_images_and_samplers_are_refused_by_name(parameter):
-    source = f"typedef image3d_t picture; __kernel void k({parameter} a, __global int *y) {{ y[0] = 1; }}"
-    for given in (np.zeros((4, 4, 4), "float32"), np.int64(1)):
-        with pytest.raises(lk.LabkitError, match=f"{parameter.split()[-1]} a` cannot be passed"):
-            call(source, {"a": given, "y": np.zeros(1, "int32")})
-
-
 def test_an_edit_cannot_change_what_kind_of_argument_a_kernel_takes():
     kernel = lk.build(doubled(8))
     name = kernel._program.launches[0].kernel

@@ -14,12 +14,14 @@ import numpy as np
 import pyopencl as cl
 
 from labkit.backends.driver import BuiltProgram, Device, Driver, Memory, PackedScalars, Run
-from labkit.backends.opencl import declarations, signature
+from labkit.backends.opencl import declarations, images, opaque, signature
 from labkit.backends.opencl.build_log import with_own_lines
+from labkit.backends.opencl.objects import copy_image, new_image, new_sampler
+from labkit.backends.opencl.samplers import SAMPLER_TYPE
 from labkit.backends.opencl.second_build import for_second_build
 from labkit.backends.opencl.target import opencl_devices
 from labkit.errors import BuildError, LabkitError, ScheduleError, byte_size
-from labkit.ir.program import SCALARS, Binding, Program
+from labkit.ir.program import SCALARS, Array, Binding, PlainImage, Program
 
 _OWN_MEMORY = cl.mem_flags.READ_WRITE
 _MACRO_BYTES = 16384
@@ -80,6 +82,7 @@ class OpenCLDriver(Driver):
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.queue = queue or cl.CommandQueue(self.context, properties=profiling)
         self._scalars: dict[int, tuple[Any, bytes]] = {}  # by size: the buffer, and what it holds
+        self._samplers: dict[bytes, Any] = {}
         self._macros: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
 
     def _compile(self, program: Program) -> BuiltProgram:
@@ -127,25 +130,29 @@ class OpenCLDriver(Driver):
             return program
         target = self.device._target
         names = [name for name in built.handle.get_info(cl.program_info.KERNEL_NAMES).split(";") if name]
-        declared = declarations.kernels_in(program.source, program.options, self._device_macros(program))
-        launches = []
-        for launch in program.launches:
-            name = signature.kernel_name(launch.kernel, names)
+        declared = opaque.kernels_in(program.source, program.options, self._device_macros(program))
+        launches = [replace(x, kernel=signature.kernel_name(x.kernel, names)) for x in program.launches]
+        groups: dict[str, Any] = {}  # that each kernel requires
+        for name in dict.fromkeys(launch.kernel for launch in launches):
             kernel = cl.Kernel(built.handle, name)
             if name not in declared or len(declared[name]) != kernel.num_args:
                 raise LabkitError(
                     f"the driver builds {name}, but its parameters cannot be read from the source. Declare it "
                     "in standard OpenCL C, and name the folders of its headers with -I."
                 )
-            if program.by_signature:
-                program = signature.match(program, name, declared[name], target)
-                (launch,) = program.launches
-            else:
-                signature.check_kept(program, launch, declared[name])
             query = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
-            required: Any = kernel.get_work_group_info(query, self.handle)
-            launches.append(signature.with_required_group(launch, required, target))
-        return replace(program, launches=tuple(launches))
+            groups[name] = kernel.get_work_group_info(query, self.handle)
+        if program.by_signature:
+            program = signature.match(replace(program, launches=tuple(launches)), declared, target)
+            launches = list(program.launches)
+        else:
+            for launch in launches:
+                signature.check_kept(program, launch, declared[launch.kernel])
+        for array in program.arrays:
+            if isinstance(array.image, PlainImage):
+                images.check_support(array, self.context, self.handle, target)
+        grouped = (signature.with_required_group(x, groups[x.kernel], target) for x in launches)
+        return replace(program, launches=tuple(grouped))
 
     def kernel(self, built: BuiltProgram, program: Program, number: int) -> Any:
         launch = program.launches[number]
@@ -156,7 +163,7 @@ class OpenCLDriver(Driver):
             info, target = cl.kernel_work_group_info, self.device._target
             local = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
             # The driver counts the arrays that a kernel declares, but not yet its __local arguments.
-            has_arguments = any(array.role == "local" for array in program.arrays)
+            has_arguments = any(x.role == "local" and x.name in launch.args for x in program.arrays)
             local = local + launch.local_bytes if has_arguments else max(local, launch.local_bytes)
             room = target.local_bytes if has_arguments else target.most_local_bytes
             padding = 2048 if room > target.local_bytes else 128  # NVIDIA counts its own
@@ -193,23 +200,27 @@ class OpenCLDriver(Driver):
         self.queue.finish()
 
     def image(self, height: int, width: int, dtype: str) -> Any:
-        channel = cl.channel_type.FLOAT if dtype == "float32" else cl.channel_type.HALF_FLOAT
-        texel = cl.ImageFormat(cl.channel_order.RGBA, channel)
-        return cl.create_image(self.context, _OWN_MEMORY, texel, (width, height))
+        return new_image(self.context, (height, width), *images.packed_format(dtype))
 
-    def _transfer(self, to: Any, source: Any, memory: Any, **place: Any) -> None:
-        if isinstance(memory, cl.Image):
-            place = {"origin": (0, 0), "region": (memory.width, memory.height)}
-        cl.enqueue_copy(self.queue, to, source, is_blocking=True, **place)
+    def _transfer(self, to: Any, source: Any, **place: Any) -> None:
+        if isinstance(to, cl.Image) or isinstance(source, cl.Image):
+            copy_image(self.queue, to, source)
+        else:
+            cl.enqueue_copy(self.queue, to, source, **place)
 
     def write(self, memory: Any, data: Any, offset: int = 0) -> None:
-        self._transfer(memory, data.reshape(-1).view("uint8"), memory, dst_offset=offset)
+        self._transfer(memory, data.reshape(-1).view("uint8"), dst_offset=offset, is_blocking=True)
 
     def read(self, memory: Any, into: Any, offset: int = 0) -> None:
-        self._transfer(into.reshape(-1).view("uint8"), memory, memory, src_offset=offset)
+        self._transfer(into.reshape(-1).view("uint8"), memory, src_offset=offset, is_blocking=True)
 
     def copy(self, to: Any, source: Any) -> None:
-        cl.enqueue_copy(self.queue, to, source)
+        self._transfer(to, source)
+
+    def _sampler(self, packed: bytes) -> Any:
+        if packed not in self._samplers:
+            self._samplers[packed] = new_sampler(self.context, packed)
+        return self._samplers[packed]
 
     def _scalar_buffer(self, size: int, data: bytes) -> Any:
         buffer, held = self._scalars.get(size) or (cl.Buffer(self.context, cl.mem_flags.READ_ONLY, size), b"")
@@ -225,21 +236,28 @@ class OpenCLDriver(Driver):
         if program.route == "buffer":
             values[SCALARS] = self._scalar_buffer(program.scalar_bytes, b"".join(scalars))
         else:
-            values.update(zip([scalar.name for scalar in program.scalars], scalars, strict=True))
+            for scalar, packed in zip(program.scalars, scalars, strict=True):
+                values[scalar.name] = self._sampler(packed) if scalar.dtype == SAMPLER_TYPE else packed
+        # Every kernel is fetched first, so that none has started when a later one is refused.
+        work = [
+            (self.kernel(built, program, number), program.launches[number], size)
+            for number, size in enumerate(binding.global_sizes)
+            if min(size) > 0
+        ]
         events = []
-        for number, (launch, size) in enumerate(zip(program.launches, binding.global_sizes, strict=True)):
-            if min(size) > 0:
-                kernel = self.kernel(built, program, number)
-                for position, name in enumerate(launch.args):
-                    value = values[name]
-                    # set_arg finds out that bytes are bytes by catching exceptions, at 15 µs each.
-                    (kernel._set_arg_buf if type(value) is bytes else kernel.set_arg)(position, value)
-                events.append(cl.enqueue_nd_range_kernel(self.queue, kernel, size, launch.local_size))
+        for kernel, launch, size in work:
+            for position, name in enumerate(launch.args):
+                value = values[name]
+                # set_arg finds out that bytes are bytes by catching exceptions, at 15 µs each.
+                (kernel._set_arg_buf if type(value) is bytes else kernel.set_arg)(position, value)
+            events.append(cl.enqueue_nd_range_kernel(self.queue, kernel, size, launch.local_size))
         return events
 
-    def allocate(self, array: Any, binding: Binding) -> Any:
+    def allocate(self, array: Array, binding: Binding) -> Any:
         if array.role == "local":
             return cl.LocalMemory(binding.shapes[array.name][0])
+        if isinstance(array.image, PlainImage):
+            return new_image(self.context, array.image.extents, *images.image_format(array))
         return super().allocate(array, binding)
 
     def by_launch(self, run: Run) -> list[Run]:

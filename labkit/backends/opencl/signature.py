@@ -1,32 +1,19 @@
-"""Matches the arguments of a hand-written kernel to its parameters, and its launch to its attributes."""
+"""Matches the arguments of hand-written kernels to their parameters, and launches to their attributes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
-
+from labkit.backends.opencl import images, passing
 from labkit.backends.opencl.declarations import Parameter
-from labkit.errors import LabkitError, ScheduleError, byte_size, choices
+from labkit.errors import LabkitError, ScheduleError, choices
 from labkit.ir.program import Array, Launch, Program, Scalar
 from labkit.ir.target import Target
 from labkit.lowering import limits
 
-
-@dataclass(frozen=True)
-class PointerArgument(Array):
-    """An array whose layout is checked against its parameter whenever it is bound."""
-
-    parameter: Parameter = field(kw_only=True)
-
-
-@dataclass(frozen=True)
-class CompoundArgument(Scalar):
-    """A struct or a vector, passed by value."""
-
-    parameter: Parameter = field(kw_only=True)
+Pairs = list[tuple[str, Parameter]]  # the name of an argument, and the parameter that takes it
 
 
 def kernel_name(name: str, names: Sequence[str]) -> str:
@@ -34,82 +21,104 @@ def kernel_name(name: str, names: Sequence[str]) -> str:
     if not names:
         raise LabkitError("the source has no __kernel function. Add one.")
     if name not in names and (name or len(names) > 1):
-        problem = f"there is no kernel {name!r}" if name else "the source has several kernels, so pass name="
+        several = "the source has several kernels, so pass name=, or launches= to run more than one"
+        problem = f"there is no kernel {name!r}" if name else several
         raise LabkitError(f"{problem}. {choices(name, names)}")
     return name or names[0]
 
 
-def paired(given: Sequence[str], parameters: Sequence[Parameter]) -> dict[str, Parameter]:
-    """Each argument's parameter: by name where the name is a parameter's own, else in order."""
-    names = [parameter.name for parameter in parameters]
-    spare = iter([name for name in given if name not in names])
+def paired(given: Collection[str], own: Mapping[str, str] | None, parameters: Sequence[Parameter]) -> Pairs:
+    """Each parameter's argument: the one that a launch's `own` names, else the one of the parameter's name.
+
+    A kernel without `launches=` has no `own`, and the parameters that are left take the other arguments in order.
+    """
+    names = [(own or {}).get(parameter.name, parameter.name) for parameter in parameters]
+    spare = iter([name for name in given if name not in names and own is None])
     keys = [name if name in given else next(spare, None) for name in names]
-    return {key: parameter for key, parameter in zip(keys, parameters, strict=True) if key is not None}
+    return [(key, parameter) for key, parameter in zip(keys, parameters, strict=True) if key is not None]
 
 
 def _takes(kernel: str, parameters: Sequence[Parameter]) -> str:
     return f"{kernel} takes ({', '.join(map(str, parameters))})"
 
 
-def _matched(part: Array | Scalar, parameter: Parameter, takes: str, target: Target) -> Array | Scalar:
-    needs, element = f"the parameter `{parameter}` needs", parameter.element
-    if parameter.space == "local":
-        if not isinstance(part, Array) or part.role != "local":
+def _pairs(launch: Launch, parameters: Sequence[Parameter], parts: Mapping[str, Array | Scalar]) -> Pairs:
+    """Refuses a launch unless each parameter has an argument of its kind."""
+    takes, names = _takes(launch.kernel, parameters), [parameter.name for parameter in parameters]
+    own = None if launch.parameters is None else dict(zip(launch.parameters, launch.args, strict=True))
+    pairs = paired(parts, own, parameters)
+    missing = ", ".join(x.name for x in parameters if all(x is not taken for _, taken in pairs))
+    if own is None and len(parts) != len(parameters):
+        extra = ", ".join(name for name in parts if name not in dict(pairs))
+        fix = f"Add {missing}" if len(parts) < len(parameters) else f"Remove {extra}"
+        raise LabkitError(f"{takes}, but args= has {len(parts)} of {len(parameters)}. {fix}.")
+    for name in own or ():
+        if name not in names:
             raise LabkitError(
-                f"{needs} local memory. Pass pyopencl.LocalMemory(bytes), or a function of knobs that gives it."
+                f"a launch of {launch.kernel} has {name!r} in its args, which is no parameter of that kernel. "
+                f"{choices(name, names)}"
             )
-        return part
-    if parameter.space == "private":
-        if not isinstance(part, Scalar):
-            found = "local memory" if part.role == "local" else "an array"
-            raise LabkitError(f"{needs} one number, but {part.name} is {found}. {takes}.")
-        if element is None:
-            raise LabkitError(f"the type of the parameter {parameter.name} is not declared in the source.")
-        if element.kind == "V":
-            return CompoundArgument(
-                part.name, element.str, element.str, 0, element.itemsize, parameter=parameter
-            )
-        return replace(part, dtype=element.name, stored=element.name, size=element.itemsize)
-    if not isinstance(part, Array) or part.role == "local":
-        raise LabkitError(f"{needs} an array, but {part.name} is not one. {takes}.")
-    nbytes = math.prod(n for n in part.shape if isinstance(n, int)) * np.dtype(part.dtype).itemsize
-    if parameter.space == "constant" and target.gpu and nbytes > target.constant_bytes:
-        raise ScheduleError(
-            f"{part.name} takes {byte_size(nbytes)}, and a __constant array on {target.name} may take "
-            f"{byte_size(target.constant_bytes)}. Declare it `__global const`."
+    if len(pairs) < len(parameters):
+        raise LabkitError(
+            f"{takes}, but nothing is given for {missing}. Add that to args=, or to the args of the launch."
         )
-    role = "input" if parameter.read_only else part.role
-    return PointerArgument(part.name, part.dtype, part.shape, role, parameter=parameter)
+    for name, parameter in pairs:
+        passing.check_kind(parts[name], parameter, takes)
+    as_images = [name for name, parameter in pairs if images.is_image(parameter)]
+    for name, parameter in pairs:
+        if as_images.count(name) > 1 and not parameter.read_only:
+            raise LabkitError(
+                f"{launch.kernel} gets the image {name} twice, and writes it as {parameter.name}, which OpenCL "
+                "leaves undefined. Write to a second image, and swap the two from launch to launch."
+            )
+    return pairs
 
 
-def match(program: Program, kernel: str, parameters: Sequence[Parameter], target: Target) -> Program:
-    """The program with its arguments in the kernel's order, and of the kernel's types."""
-    (launch,) = program.launches
-    for parameter in parameters:
-        if parameter.space == "opaque":
-            raise LabkitError(
-                f"the parameter `{parameter}` cannot be passed: lk.opencl gives a kernel arrays, numbers and "
-                "local memory. Use a __global pointer in place of an image or a pipe, and declare a sampler "
-                "in the source."
-            )
-    takes, pairs = _takes(kernel, parameters), paired(launch.args, parameters)
-    if len(launch.args) != len(parameters):
-        missing = [parameter.name for parameter in parameters if parameter not in pairs.values()]
-        extra = [name for name in launch.args if name not in pairs]
-        fix = f"Add {', '.join(missing)}" if missing else f"Remove {', '.join(extra)}"
-        raise LabkitError(f"{takes}, but args= has {len(launch.args)} of {len(parameters)}. {fix}.")
-    for name in launch.writes:
-        if pairs[name].read_only:
-            raise LabkitError(
-                f"outputs names {name}, but the kernel cannot write `{pairs[name]}`. Leave it out of outputs."
-            )
+def _passed(scalar: Scalar, scalars: dict[str, Scalar]) -> str:
+    """Adds it to `scalars`, and gives its name there. A value that is taken as a second type needs a second name."""
+    if scalars.setdefault(scalar.name, scalar) == scalar:
+        return scalar.name
+    taken_as = scalar.parameter if isinstance(scalar, passing.CompoundArgument) else scalar.dtype
+    again = replace(scalar, name=f"{scalar.name} as {taken_as}", same_as=scalar.name)
+    return scalars.setdefault(again.name, again).name
+
+
+def _check_writable(name: str, parameters: Sequence[Parameter]) -> None:
+    if all(parameter.read_only for parameter in parameters):
+        why = f"the kernel cannot write `{parameters[0]}`" if parameters else "no launch takes it"
+        raise LabkitError(f"outputs names {name}, but {why}. Leave it out of outputs.")
+
+
+def match(program: Program, kernels: Mapping[str, Sequence[Parameter]], target: Target) -> Program:
+    """The program with the arguments of each launch in its kernel's order, and of the kernel's types."""
     given: list[Array | Scalar] = [*program.arrays, *program.scalars]
-    parts = [_matched(part, pairs[part.name], takes, target) for part in given]
+    parts = {part.name: part for part in given}
+    takers: dict[str, dict[Parameter, None]] = {array.name: {} for array in program.arrays}
+    scalars: dict[str, Scalar] = {}
+    matched: dict[Launch, Launch] = {}
+    for launch in dict.fromkeys(program.launches):
+        # Without launches=, arguments may match by their order, which only the launch has.
+        ordered = parts if launch.parameters is not None else {name: parts[name] for name in launch.args}
+        args, local_bytes = [], 0
+        for name, parameter in _pairs(launch, kernels[launch.kernel], ordered):
+            if isinstance(part := parts[name], Scalar):
+                args.append(_passed(passing.typed_scalar(part, parameter), scalars))
+            else:
+                args.append(name)
+                takers[name][parameter] = None
+                local_bytes += passing.bytes_of(part) if part.role == "local" else 0
+        limits.check_local_arguments(local_bytes, target)
+        writes = tuple(name for name in launch.writes if name in args)
+        matched[launch] = replace(
+            launch, args=tuple(args), writes=writes, local_bytes=local_bytes, parameters=None
+        )
+    for name in program.launches[0].writes:
+        _check_writable(name, list(takers[name]))
     return replace(
         program,
-        arrays=tuple(part for part in parts if isinstance(part, Array)),
-        scalars=tuple(part for part in parts if isinstance(part, Scalar)),
-        launches=(replace(launch, kernel=kernel, args=tuple(pairs)),),
+        arrays=tuple(passing.typed_array(x, list(takers[x.name]), target) for x in program.arrays),
+        scalars=tuple(scalars.values()),
+        launches=tuple(matched[launch] for launch in program.launches),
         by_signature=False,
     )
 
