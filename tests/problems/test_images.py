@@ -149,11 +149,12 @@ def test_each_image_gets_the_type_that_reaches_it_through_macros_and_helpers():
     #define FETCH(image, x) read_imageui((image), NEAREST, (int2)(x, 0))
     __constant sampler_t NEAREST = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
     float red(int x, picture a) { return M_PI_F / M_PI_F * as_float(as_int(read_imagef(a, NEAREST, (int2)(x, 0)).x)); }
-    float through(picture b) { return fmin(FLT_MAX, red(1, b)); }
+    __attribute__((overloadable)) float through(picture b) { return fmin(FLT_MAX, red(1, b)); }
+    __attribute__((overloadable)) uint through(picture b, int x) { return FETCH(b, x).x; }
     __kernel void k(picture a, picture b, __global float *y) {
         // read_imagef(a, NEAREST, (int2)0) would be wrong
     #if WHOLE
-        y[0] = min((uint)UCHAR_MAX, FETCH(a, 1).x);
+        y[0] = min((uint)UCHAR_MAX, through(a, 1));
     #else
         y[0] = through(a);
     #endif

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from labkit.backends.opencl.declarations import Parameter
 from labkit.backends.opencl.opaque import OpaqueParameter
 from labkit.errors import LabkitError, ScheduleError
+from labkit.ir.dtypes import kind_of
 from labkit.ir.program import Array, PlainImage
 from labkit.ir.target import Target
 
@@ -61,7 +61,7 @@ def _channel_type(array: Array, accesses: Sequence[str]) -> str:
             return table[array.dtype]
     dtypes = list(dict.fromkeys(dtype for table in tables for dtype in table))
     needs = f"{accesses[0]} needs an image" if accesses else "an image is made"
-    if np.dtype(array.dtype).kind == "V":
+    if kind_of(array.dtype) == "V":
         raise LabkitError(
             f"{needs} of plain numbers, but {array.name} has vectors or structs. Give the channels an axis: "
             f"{array.name}[..., None].view({array.name}.dtype[0])."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -53,40 +53,38 @@ def _functions(source: str, options: Sequence[str], macros: str) -> dict[str, An
     return {function.spelling: function for function in found if function.is_definition()}
 
 
-def _calls(function: Any) -> Iterator[tuple[str, list[Any]]]:
-    """The name and the arguments of each call. One whose types clang rejects is left as a bare list of them."""
+def _variable(node: Any) -> Any:
+    """The variable or function that an expression names, inside any parentheses and implicit casts."""
+    while not node.spelling and len(inner := list(node.get_children())) == 1:
+        node = inner[0]
+    return node
+
+
+def _calls(function: Any) -> Iterator[list[Any]]:
+    """The function and the arguments of each call. One whose types clang rejects is a bare list of those."""
     pending = [function]
     while pending:
         node = pending.pop()
         parts = list(node.get_children())
         pending += parts
         if len(parts) > 1 and declarations._kind(node) in ("CALL_EXPR", "UNEXPOSED_EXPR"):
-            yield _name(parts[0]), parts[1:]
+            yield [_variable(part) for part in parts]
 
 
-def _name(node: Any) -> str:
-    """Of the variable or function that an expression is, inside any parentheses and implicit casts."""
-    while not node.spelling and len(inner := list(node.get_children())) == 1:
-        node = inner[0]
-    return str(node.spelling)
-
-
-def _accesses(
-    functions: Mapping[str, Any], function: str, position: int, callers: tuple[str, ...] = ()
-) -> set[str]:
-    """What is applied to one parameter of a function, there and in the functions that it is passed to."""
-    if _ACCESS.fullmatch(function):
-        return {function}
-    if function not in functions or function in callers:
-        return set()
-    names = [cursor.spelling for cursor in functions[function].get_arguments()][position : position + 1]
-    passes = {
-        (callee, place)
-        for callee, arguments in _calls(functions[function])
-        for place, argument in enumerate(arguments)
-        if _name(argument) in names
-    }
-    return set[str]().union(*(_accesses(functions, *to, (*callers, function)) for to in passes))
+def _accesses(function: Any, known: dict[str, list[set[str]]]) -> list[set[str]]:
+    """What is applied to each parameter, here and in the functions that it is passed to. `known` gains them."""
+    if (key := function.mangled_name) not in known:
+        by_name: dict[str, set[str]] = {cursor.spelling: set() for cursor in function.get_arguments()}
+        known[key] = [by_name[cursor.spelling] for cursor in function.get_arguments()]
+        for callee, *arguments in _calls(function):
+            applied: list[set[str]] = []
+            if _ACCESS.fullmatch(callee.spelling):
+                applied = [{callee.spelling}]
+            elif (called := callee.get_definition()) and declarations._kind(called) == "FUNCTION_DECL":
+                applied = _accesses(called, known)
+            for argument, accesses in zip(arguments, applied, strict=False):
+                by_name.get(argument.spelling, set()).update(accesses)
+    return known[key]
 
 
 @lru_cache(maxsize=64)
@@ -96,6 +94,7 @@ def kernels_in(source: str, options: tuple[str, ...], macros: str) -> dict[str, 
     if not any(parameter.space == "opaque" for parameters in kernels.values() for parameter in parameters):
         return kernels
     functions = _functions(source, options, macros)
+    known: dict[str, list[set[str]]] = {}
 
     def described(kernel: str, position: int, parameter: Parameter) -> Parameter:
         if parameter.space != "opaque" or kernel not in functions:
@@ -108,7 +107,7 @@ def kernels_in(source: str, options: tuple[str, ...], macros: str) -> dict[str, 
             None,
             not {"__write_only", "__read_write"} & set(words),
             type="pipe" if "pipe" in words else words[-1],
-            accesses=frozenset(_accesses(functions, kernel, position)),
+            accesses=frozenset(_accesses(functions[kernel], known)[position]),
         )
 
     return {
