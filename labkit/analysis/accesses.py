@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from labkit.analysis.indices import Sizes
 from labkit.analysis.redundancy import Executed, remaining
 from labkit.analysis.sites import Site, Sites
-from labkit.analysis.warps import bank_cost, constant_cost, sector_cost
+from labkit.analysis.warps import cost
 from labkit.compiler import Compiled
 from labkit.ir import algebra as alg
 from labkit.ir.dtypes import itemsize
@@ -23,6 +23,7 @@ from labkit.ir.expr import Expr, Load, Name, walk
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES, KernelFunction, Module
 from labkit.ir.symbol import label_of
 from labkit.ir.target import Target
+from labkit.tracing.trace import Place
 
 LOWERED = "vectorize"  # the pass after which each access has its address and its width
 
@@ -53,6 +54,7 @@ class Access:
     in_flight: int  # bytes that one work-item asks for at once, counting unrolled loops
     requests: float  # of warps, over the whole launch
     reuse: float  # this kind of access, for each element of the array; if it is local, for each one stored
+    places: tuple[Place, ...] = ()  # in hand-written source: the file and the line
 
     @property
     def width(self) -> int:
@@ -76,6 +78,12 @@ class Access:
         """The usual bytes between neighbouring work-items that differ; 0 if they all share one address."""
         gaps = Counter(abs(b - a) for a, b in pairwise(self.addresses) if a != b)
         return gaps.most_common(1)[0][0] if gaps else 0
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether no gap is usual, as where data gives the indices."""
+        gaps = [abs(b - a) for a, b in pairwise(self.addresses) if a != b]
+        return 4 * gaps.count(self.gap) < len(gaps)
 
 
 def _warps(site: Site, items: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -147,8 +155,9 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
     # Where data decides, the best is assumed: no finding rests on a guess.
     addresses = tuple(range(0, len(places) * width, width)) if scattered else tuple((places * size).tolist())
     scope = "constant" if module.is_constant(at.buffer) else at.buffer.scope
-    cost = {"local": bank_cost, "constant": constant_cost}.get(scope, sector_cost)
-    transactions, ideal = cost(addresses[:1] if scattered and scope == "constant" else addresses, width)
+    transactions, ideal = cost(
+        scope, addresses[:1] if scattered and scope == "constant" else addresses, width
+    )
     runs, exact = made.place.runs()
     stride, passes = (None, 0) if data else _stride(made, address, warp)
     unrolled = math.prod(loop.passes for loop in made.place.loops if loop.mode == "unroll")
@@ -176,7 +185,11 @@ def _describe(made: Executed, module: Module, kernel: KernelFunction, sites: Sit
 
 def of_kernel(module: Module, kernel: KernelFunction, sites: Sites, target: Target) -> list[Access]:
     """One for each place in the source that runs."""
-    found = [_describe(made, module, kernel, sites, target) for made in remaining(sites.accesses)]
+    return with_reuse([_describe(made, module, kernel, sites, target) for made in remaining(sites.accesses)])
+
+
+def with_reuse(found: Sequence[Access]) -> list[Access]:
+    """Of one launch."""
     totals = Counter[tuple[str, str]]()
     for a in found:
         totals[a.name, a.kind] += a.count
@@ -210,6 +223,7 @@ def merged(accesses: Iterable[Access]) -> list[Access]:
                 requests=sum(a.requests for a in own),
                 exact=all(a.exact for a in own),
                 open_ended=any(a.open_ended for a in own),
+                places=tuple(dict.fromkeys(place for a in (main, *own) for place in a.places)),
             )
         )
     return rows

@@ -15,10 +15,6 @@ from labkit.analysis.facts import KernelFacts
 from labkit.analysis.finding import Finding
 from labkit.analysis.waiting import contention, divergence
 from labkit.errors import counted
-from labkit.ir import effects
-from labkit.ir.dtypes import itemsize
-from labkit.ir.symbol import label_of
-from labkit.lowering.limits import declared
 
 _ITEMS_TO_HIDE_LATENCY, _MOST_REGISTERS, _SPARE_REGISTERS, _LINE_BYTES = 256, 255, 24, 64
 _SMALL_KERNEL = 1 << 15  # accesses. With fewer, the launch takes longer than the work
@@ -27,7 +23,7 @@ _TABLE_BYTES = 1 << 10  # an array this small, such as a filter's weights, costs
 
 
 def _few_groups(facts: KernelFacts) -> Iterator[Finding]:
-    units, groups, items = facts.target.compute_units, facts.groups, facts.kernel.items
+    units, groups, items = facts.target.compute_units, facts.groups, facts.items
     waiting = math.sqrt(units * _ITEMS_TO_HIDE_LATENCY / max(groups * items, 1)) if facts.target.gpu else 1
     if sum(access.count for access in facts.far) > _SMALL_KERNEL:
         evidence = (
@@ -42,30 +38,30 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
     for scope in ("global", "local"):
         own = [a for a in facts.accesses if a.scope == scope and a.waste > 1.3]
         if scope == "global":  # a slice that moves each of its sectors only once can do no better
-            own = [
-                a for a in own if a.transactions > a.ideal + 1 and (a.open_ended or a.reuse * a.waste > 1.05)
-            ]
+            own = [a for a in own if a.transactions > a.ideal + 1]
+            own = [a for a in own if facts.chose_layout or a.open_ended or a.reuse * a.waste > 1.05]
         if not own:
             continue
         extra = [facts.cycles(a, a.transactions) - facts.cycles(a) for a in own]
         worst, slowdown = own[extra.index(max(extra))], 1 + sum(extra) / facts.least_cycles
         together = worst.gap <= worst.width
+        apart = "at scattered addresses" if worst.is_scattered else f"at addresses {worst.gap:,} bytes apart"
         if scope == "global":
-            where = "in short runs that lie apart" if together else f"at addresses {worst.gap:,} bytes apart"
+            where = "in short runs that lie apart" if together else apart
             evidence = (
                 f"Neighbouring work-items {worst.kind} {worst.name} {where}, so a request moves "
                 f"{worst.transactions} sectors of 32 B where {worst.ideal} would do."
             )
             advice = f"A warp should run along the last axis of {worst.name}."
-            yield Finding("coalescing", evidence, advice, slowdown, worst.name)
+            yield Finding("coalescing", evidence, advice, slowdown, worst.name, places=worst.places)
         else:
-            where = "in runs that share banks" if together else f"at addresses {worst.gap:,} bytes apart"
+            where = "in runs that share banks" if together else apart
             evidence = (
                 f"Work-items {worst.kind} {worst.name} {where}, so its 32 banks take {worst.transactions} "
                 f"cycles for a request where {worst.ideal} would do."
             )
             advice = "The work-items of a warp should land in different banks."
-            yield Finding("bank conflict", evidence, advice, slowdown, worst.name)
+            yield Finding("bank conflict", evidence, advice, slowdown, worst.name, places=worst.places)
 
 
 def _scattered_constants(facts: KernelFacts) -> Iterator[Finding]:
@@ -76,18 +72,17 @@ def _scattered_constants(facts: KernelFacts) -> Iterator[Finding]:
                 f"The work-items of a warp should read one element of {a.name}, or it should be in a buffer."
             )
             slowdown = 1 + (facts.cycles(a, a.transactions) - facts.cycles(a)) / facts.least_cycles
-            yield Finding("constant memory", evidence, advice, slowdown, a.name)
+            yield Finding("constant memory", evidence, advice, slowdown, a.name, places=a.places)
 
 
 def _spills(facts: KernelFacts) -> Iterator[Finding]:
-    cap = (facts.module.registers if facts.target.ptx else None) or _MOST_REGISTERS
-    arrays = [b for b in declared(facts.kernel, "private") if b.shape]
+    cap = facts.most_registers or _MOST_REGISTERS
     advice = "Each work-item should hold less, and index what it holds only by unrolled loops."
     if "spill_bytes" in facts.feedback:
         if spilled := max(facts.feedback["spill_bytes"], facts.feedback.get("stack_bytes", 0)):
             evidence = f"The driver keeps {spilled} B of each work-item in memory, not in registers."
             yield Finding("spills", evidence, advice, 1.2 + spilled / 128)
-    elif (need := int(sum(b.nbytes for b in arrays)) // 4 + _SPARE_REGISTERS) > cap:
+    elif (need := sum(facts.private_bytes) // 4 + _SPARE_REGISTERS) > cap:
         evidence = (
             f"Private arrays and indices need an estimated {need} registers, and a work-item may have {cap}."
         )
@@ -118,27 +113,22 @@ def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
         slower = facts.cycles_of(
             [replace(a, requests=a.requests * waits) if is_streamed(a) else a for a in facts.accesses]
         )
-        yield Finding("vector width", evidence, advice, slower / facts.least_cycles)
-    items, warp = facts.kernel.items, facts.target.warp
+        places = max(streamed, key=lambda a: (a.kind == "read", a.count)).places
+        yield Finding("vector width", evidence, advice, slower / facts.least_cycles, places=places)
+    items, warp = facts.items, facts.target.warp
     if items < warp and facts.groups > 1:
         evidence = f"A group of {items} leaves {warp - items} of a warp's {warp} lanes idle."
         yield Finding("small groups", evidence, "A group should fill a warp at least.", warp / items)
 
 
 def _doubles(facts: KernelFacts) -> Iterator[Finding]:
-    given = (array for array in facts.module.arrays if array.role in ("input", "inout"))
-    if facts.flops["float64"] and not any(array.dtype == "float64" for array in given):
+    if facts.flops["float64"] and not facts.doubles_given:
         evidence = (
             "It computes in float64, though no array that it is given has that type. A GPU does that at half "
             "the rate of float32 at best, and most at 1/32 or less."
         )
-        advice = (
-            "A Python float is a float64 here, as in Python: start from np.float32 values."
-            if facts.module.struct
-            else "As in numpy, a Python float makes an integer a float64: convert it with .astype('float32')."
-        )
         share = facts.flops["float64"] / facts.flops.total()
-        yield Finding("float64", evidence, advice, 1 + (1 if facts.open_ended else share**0.5))
+        yield Finding("float64", evidence, facts.float64_advice, 1 + (1 if facts.open_ended else share**0.5))
 
 
 def reread(accesses: Sequence[Access]) -> list[Access]:
@@ -159,7 +149,7 @@ def _rereads(facts: KernelFacts) -> Iterator[Finding]:
     reads = reread(facts.accesses)
     if facts.target.gpu:  # one load serves a whole warp that shares an address
         reads = [a for a in reads if a.gap or len(a.addresses) == 1]
-    elif not facts.updates:  # the nearest cache serves a stencil
+    elif not facts.sums:  # the nearest cache serves a stencil
         reads = [a for a in reads if a.reuse >= 32]
     each = sum(a.instructions for a in reads) / max(facts.operations + facts.matrix_flops, 1)
     if facts.operations and each > 0.1:
@@ -171,7 +161,7 @@ def _rereads(facts: KernelFacts) -> Iterator[Finding]:
         held = "local memory or in registers" if facts.target.gpu else "registers"
         advice = f"What is loaded should be kept in {held}, and serve several results."
         slowdown = min(1 + 4 * each, _cost_of_repeats(facts, {a: a.reuse for a in reads}))
-        yield Finding("reuse", evidence, advice, slowdown, worst.name)
+        yield Finding("reuse", evidence, advice, slowdown, worst.name, places=worst.places)
 
 
 def _texels(facts: KernelFacts) -> Iterator[Finding]:
@@ -203,32 +193,28 @@ def _strides(facts: KernelFacts) -> Iterator[Finding]:
             f"The innermost loop should run along the last axis of {worst.name}, or stay in a small tile."
         )
         share = sum(a.instructions for a in jumping) / sum(a.instructions for a in facts.accesses)
-        yield Finding("stride", evidence, advice, 1 + 8 * share, worst.name)
+        yield Finding("stride", evidence, advice, 1 + 8 * share, worst.name, places=worst.places)
 
 
 def _sums_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
-    if not facts.updates:
+    if not (main := facts.main_sum):
         return
-    store, loops = max(facts.updates, key=lambda update: facts.passes(update[1]))
-    width, size = facts.target.vector_bytes, itemsize(store.to.dtype)
-    lanes = facts.passes(loop for loop in loops if loop.mode == "vector")
-    held = int(store.to.buffer.nbytes) if store.to.buffer.scope == "private" else 0
+    width, size, lanes, held = facts.target.vector_bytes, main.element_bytes, main.lanes, main.held
     registers = (32 if width >= 64 else 16) * width
     elements = sum({a.name: math.prod(a.shape) for a in facts.far}.values())
     if held and lanes * size < width:
         evidence = f"The sum is taken {lanes} at a time, and this CPU's vectors hold {width // size}."
         advice = "A loop should run across the lanes of a vector."
         yield Finding("vector width", evidence, advice, (width / size / lanes) ** 0.7)
-    elif held > registers and any(loop.mode == "unroll" for loop in loops):
-        name = label_of(store.to.buffer.name)
-        evidence = f"{name} takes {held} B, and the vector registers hold about {registers} B."
+    elif held > registers and main.unrolled:
+        evidence = f"{main.name} takes {held} B, and the vector registers hold about {registers} B."
         yield Finding(
             "spills",
             evidence,
             "The block of results should be smaller.",
             1 + min(held / registers - 0.8, 1.5),
         )
-    elif 0 < held < 4 * width and facts.multiply_adds > 8 * elements:
+    elif 0 < held < 4 * width and main.multiply_adds > 8 * elements:
         sums = max(held // width, 1)
         evidence = (
             f"Only {counted(sums, 'sum')} {'is' if sums == 1 else 'are'} in progress, and each addition waits "
@@ -239,9 +225,9 @@ def _sums_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
 
 
 def _barriers_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
-    if facts.kernel.items > 1 and effects.synchronizes(facts.kernel.body):
+    if facts.items > 1 and facts.synchronizes:
         evidence = (
-            f"A CPU runs the group's {facts.kernel.items} work-items as a loop, and saves each one's state "
+            f"A CPU runs the group's {facts.items} work-items as a loop, and saves each one's state "
             "at every barrier."
         )
         yield Finding(
@@ -252,7 +238,7 @@ def _barriers_on_cpu(facts: KernelFacts) -> Iterator[Finding]:
 def cycles(facts: KernelFacts, found: Sequence[Finding]) -> float:
     """An estimate for the whole kernel. Loads that are repeated are already among its least cycles."""
     # What a loop that data ends does in all is the same under every schedule, and is not counted.
-    least = 1 if any(facts.crowds.ragged()) else facts.least_cycles
+    least = 1 if any(facts.ragged()) else facts.least_cycles
     return least * math.prod(f.slowdown for f in found if f.cause not in ("reuse", "texels"))
 
 
@@ -261,4 +247,4 @@ def findings(facts: KernelFacts) -> list[Finding]:
     on_gpu = (_wasted_transactions, _scattered_constants, _spills, _narrow_on_gpu, _doubles, divergence)
     on_cpu = (_strides, _sums_on_cpu, _barriers_on_cpu)
     rules = (*(on_gpu if facts.target.gpu else on_cpu), _few_groups, _rereads, _texels, contention)
-    return [found for rule in rules for found in rule(facts) if found.slowdown > 1]
+    return [facts.worded(found) for rule in rules for found in rule(facts) if found.slowdown > 1]

@@ -9,11 +9,11 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from labkit.analysis.facts import OPERATIONS_A_CYCLE, Lengths
 from labkit.analysis.sites import Loop, Place, Site, Sites
 from labkit.ir import algebra as alg
 from labkit.ir.evaluate import evaluate
@@ -21,17 +21,6 @@ from labkit.ir.expr import Expr, Load, Name, walk
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
 
 _MOST_ITEMS, _MOST_PASSES = 1 << 20, 8  # that are looked at
-_OPERATIONS_A_CYCLE = 4  # of whole warps
-
-
-@dataclass(frozen=True)
-class Lengths:
-    """Of a loop that data ends: the passes of a work-item, of the slowest in its warp, and of the slowest of all."""
-
-    mean: float
-    of_a_warp: float
-    longest: int
-    warps: float
 
 
 class Crowds:
@@ -100,7 +89,7 @@ class Crowds:
             site.place for site in self.sites.accesses if site.at.buffer.scope == "local"
         )
         for (place, _), count in self.sites.flops.items():
-            costs[place] += count / _OPERATIONS_A_CYCLE  # type: ignore[assignment]
+            costs[place] += count / OPERATIONS_A_CYCLE  # type: ignore[assignment]
         names = {loop.var.name for loop in self._items}
         found = [(0.0, 1.0)]
         for place, cost in costs.items():

@@ -2,42 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from labkit.analysis.accesses import merged
 from labkit.analysis.advice import cycles, findings
 from labkit.analysis.facts import KernelFacts
 from labkit.analysis.finding import Finding
-from labkit.analysis.indices import Sizes
-from labkit.compiler import Compiled
-from labkit.ir.symbol import label_of
+from labkit.tracing.trace import Place
 
-Feedback = Mapping[str, Mapping[str, int]] | None  # what the driver reports of each kernel that it has built
 _WORTH_SAYING, _MOST_FINDINGS = 1.15, 3
 
 
 class Analysis:
     """Every finding, with no step or knob to try. `cycles` is an estimate that ranks two schedules of one algorithm."""
 
-    def __init__(self, compiled: Compiled, sizes: Sizes = None, feedback: Feedback = None) -> None:
-        self.compiled = compiled
-        launches = enumerate(compiled.program.launches)
-        kernels = [KernelFacts(compiled, n, sizes, (feedback or {}).get(x.kernel, {})) for n, x in launches]
-        self.accesses = [access for facts in kernels for access in facts.accesses]
-        self.open_ended = any(facts.open_ended for facts in kernels)
-        found = [(facts, findings(facts)) for facts in kernels]
-        self.cycles = sum(cycles(facts, own) for facts, own in found)
-        total = sum(facts.least_cycles for facts in kernels)
-        # A small kernel's faults count for less than a large one's.
+    def __init__(self, launches: Sequence[KernelFacts]) -> None:
+        self.accesses = [
+            replace(a, count=round(a.count * facts.times), requests=a.requests * facts.times)
+            for facts in launches
+            for a in facts.accesses
+        ]
+        self.open_ended = any(facts.open_ended for facts in launches)
+        found = [(facts, findings(facts)) for facts in launches]
+        self.cycles = sum(cycles(facts, own) * facts.times for facts, own in found)
+        total = sum(facts.least_cycles * facts.times for facts in launches)
+        # A small kernel's faults count for less than a large one's, and those of its launches add up.
+        alike: dict[tuple[str, str, str], list[Finding]] = {}
+        for facts, own in found:
+            share = facts.least_cycles * facts.times / total
+            worst = {(facts.name, f.cause, f.array): f for f in sorted(own[::-1], key=lambda f: f.slowdown)}
+            for key, f in worst.items():
+                alike.setdefault(key, []).append(
+                    replace(f, kernel=facts.name, slowdown=1 + (f.slowdown - 1) * share)
+                )
         self.findings = [
-            replace(
-                f,
-                kernel=label_of(facts.kernel.name),
-                slowdown=1 + (f.slowdown - 1) * facts.least_cycles / total,
-            )
-            for facts, own in found
-            for f in own
+            replace(max(own, key=lambda f: f.slowdown), slowdown=1 + sum(f.slowdown - 1 for f in own))
+            for own in alike.values()
         ]
 
     def worst(self) -> list[Finding]:
@@ -56,16 +57,22 @@ class Analysis:
 class Explanation:
     """`findings` are ranked, each with a `cause`, `evidence`, `advice` and an estimated `slowdown`.
 
-    `accesses` describes the reads, and the writes, of each array in global or local memory.
+    `accesses` describes the reads, and the writes, of each array in global or local memory. For hand-written source,
+    `coverage` says what was traced, and `untraced` why the accesses of some lines were not.
     """
 
-    def __init__(self, compiled: Compiled, feedback: Feedback = None, sizes: Sizes = None) -> None:
-        self._analysis = Analysis(compiled, sizes, feedback)
-        self.accesses = merged(self._analysis.accesses)
-        self.findings = self._analysis.worst()
+    def __init__(
+        self, analysis: Analysis, target: str, coverage: str = "", untraced: Mapping[Place, str] | None = None
+    ) -> None:
+        self._target = target
+        self._unseen = analysis.open_ended and not coverage
+        self.accesses = merged(analysis.accesses)
+        self.findings = analysis.worst()
+        self.coverage = coverage
+        self.untraced = dict(untraced or {})
 
     def __repr__(self) -> str:
         ranked = [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
-        unseen = " A loop that data or a `while` ends counts as one pass." * self._analysis.open_ended
-        title = f"On {self._analysis.compiled.target.name}:"
-        return "\n".join([title, *(ranked or [f"Nothing stands out.{unseen}"])])
+        unseen = " A loop that data or a `while` ends counts as one pass." * self._unseen
+        lines = [f"On {self._target}:", *(ranked or [f"Nothing stands out.{unseen}"]), self.coverage]
+        return "\n".join(filter(None, lines))

@@ -1,88 +1,121 @@
-"""What the rules of advice know about one kernel, and a coarse model of the cycles that it needs."""
+"""What the rules of advice know about one launch, and a coarse model of the cycles that it needs."""
 
 from __future__ import annotations
 
-import math
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
-from labkit.analysis.accesses import LOWERED, Access, of_kernel
-from labkit.analysis.crowds import Crowds
-from labkit.analysis.indices import Sizes
-from labkit.analysis.sites import Sites
+from labkit.analysis.accesses import Access
+from labkit.analysis.finding import Finding
 from labkit.analysis.warps import SECTOR_BYTES
-from labkit.compiler import Compiled
-from labkit.ir import stmt as st
-from labkit.ir.expr import is_op
-from labkit.ir.symbol import label_of
+from labkit.ir.target import Target
+from labkit.tracing.trace import Place
 
 # Bytes that one GPU compute unit gets each cycle from memory, and from its caches; and its float operations.
 _MEMORY_RATE, _CACHE_RATE, _ARITHMETIC_RATE = 16, 64, 256
 _TENSOR_CORE_RATE = 2048
 _CPU_IMAGE_CYCLES, _CPU_GROUP_CYCLES = 16, 16  # each is a call, where a load takes one
+OPERATIONS_A_CYCLE = 4  # of whole warps
 
 
-class KernelFacts:
-    """`feedback` is the driver's own report, if the kernel has been built."""
+@dataclass(frozen=True)
+class Atomics:
+    """Those of one place in the source. `share` of them go to one element: that is `known`, or the best case."""
 
-    def __init__(self, compiled: Compiled, number: int, sizes: Sizes, feedback: Mapping[str, int]) -> None:
-        self.target, self.feedback = compiled.target, feedback
-        self.module = compiled.trace["barriers"]  # it still has the loops as they were scheduled
-        self.kernel = self.module.kernels[number]
-        self._sizes = sizes
-        lowered = compiled.trace[LOWERED]
-        self._sites = Sites(lowered, lowered.kernels[number], sizes)
-        self.accesses = of_kernel(lowered, lowered.kernels[number], self._sites, self.target)
-        self.far = [access for access in self.accesses if access.scope == "global"]
-        self.open_ended = self._sites.open_ended
-        self.crowds = Crowds(self._sites, self.target.warp)
-        self.groups = self.crowds.groups
+    access: Access
+    updates: int
+    share: float
+    known: bool
 
-    def passes(self, loops: Iterable[st.For]) -> int:
-        """A loop that data ends counts once, as it does for accesses."""
-        known = (loop for loop in loops if not (loop.stop and loop.stop.reads))
-        return math.prod(self._sites.indices.extent(loop.var.extent) for loop in known)
 
-    @cached_property
-    def updates(self) -> list[tuple[st.Store, list[st.For]]]:
-        """Each step of a sum, with its loops."""
+@dataclass(frozen=True)
+class Idling:
+    """What warps spend on branches beyond what they would if those who take one sat together.
 
-        def visit(block: st.Block, loops: list[st.For]) -> Iterator[tuple[st.Store, list[st.For]]]:
-            for stmt in block:
-                if isinstance(stmt, st.Store):
-                    if is_op(stmt.value, "accumulate") and stmt.to.buffer.scope != "local":
-                        yield stmt, loops
-                elif isinstance(stmt, st.For | st.If | st.Section):
-                    yield from visit(stmt.body, [*loops, stmt] if isinstance(stmt, st.For) else loops)
+    `at_work` is the share of lanes that take the branch which costs the most.
+    """
 
-        return list(visit(self.kernel.body, []))
+    cycles: float
+    at_work: float
+    places: tuple[Place, ...] = ()
 
-    @cached_property
-    def multiply_adds(self) -> int:
-        return self.groups * self.kernel.items * sum(self.passes(loops) for _, loops in self.updates)
 
-    @cached_property
-    def flops(self) -> Counter[str]:
-        """By type. A loop that only data can end counts once."""
-        found = Counter[str]()
-        for (place, dtype), each in self._sites.flops.items():
-            found[dtype] += place.runs()[0] * each
+@dataclass(frozen=True)
+class Lengths:
+    """Of a loop that data ends: the passes of a work-item, of the slowest in its warp, and of the slowest of all."""
+
+    mean: float
+    of_a_warp: float
+    longest: int
+    warps: float
+
+
+@dataclass(frozen=True)
+class RaggedLoop:
+    """It has no `lengths` if the data is not at hand."""
+
+    differs_in_a_warp: bool
+    lengths: Lengths | None
+    places: tuple[Place, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The one that takes the most steps. `held` is the bytes of a private array that it is kept in, if any."""
+
+    name: str
+    lanes: int
+    element_bytes: int
+    held: int
+    unrolled: bool
+    multiply_adds: int  # of all the kernel's sums
+
+
+class KernelFacts(ABC):
+    """They come from the IR, or from a trace. `feedback` is the driver's own report, if there is one."""
+
+    name: str
+    target: Target
+    feedback: Mapping[str, int]
+    times: float = 1  # the launches that it stands for
+    items: int  # of a group
+    groups: int
+    accesses: list[Access]
+    open_ended: bool  # whether a loop's passes could not be counted
+    flops: Counter[str]  # by type
+    operations: int
+    matrix_flops: int = 0
+    sums: bool  # whether a loop adds up terms
+    main_sum: Sum | None = None
+    synchronizes: bool
+    chose_layout: bool = False  # whether the kernel's author is taken to decide how its arrays are laid out
+    doubles_given: bool  # whether any input is float64
+    float64_advice: str
+    most_registers: int | None = None
+    private_bytes: Sequence[int]  # of each array
+    local_bytes: Sequence[int]
+
+    @abstractmethod
+    def atomics(self) -> Iterator[Atomics]: ...
+    @abstractmethod
+    def idling(self) -> Idling: ...
+    @abstractmethod
+    def ragged(self) -> Iterator[RaggedLoop]: ...
+
+    def elements_used(self, name: str) -> int:
+        """The reads of an image's elements that are asked for, before they become whole texels; 0 if unknown."""
+        return 0
+
+    def worded(self, found: Finding) -> Finding:
+        """With what can be added for this kind of kernel."""
         return found
 
     @cached_property
-    def operations(self) -> int:
-        return max(self.flops.total(), 2 * self.multiply_adds)
-
-    @cached_property
-    def matrix_flops(self) -> int:
-        return sum(place.runs()[0] * each for place, each in self._sites.matrix_flops.items())
-
-    def elements_used(self, name: str) -> int:
-        """The reads of an array that the loops ask for, before they become whole texels."""
-        sites = Sites(self.module, self.kernel, self._sizes).accesses
-        own = (site for site in sites if site.kind == "read" and label_of(site.at.buffer.name) == name)
-        return sum(site.place.runs()[0] for site in own)
+    def far(self) -> list[Access]:
+        return [access for access in self.accesses if access.scope == "global"]
 
     def cycles(self, access: Access, transactions: int | None = None) -> float:
         """With its own `transactions`, or else the ideal number. A CPU has no warps."""

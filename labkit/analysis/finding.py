@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from labkit.scheduling.knobs import describe
+from labkit.tracing.trace import Place
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,11 @@ class Finding:
     kernel: str = ""
     steps: str = ""
     knobs: dict[str, Any] = field(default_factory=dict, hash=False)
+    places: tuple[Place, ...] = ()  # in hand-written source: the file and the line
 
     def __str__(self) -> str:
         knobs = f" Try {describe(self.knobs)}." if self.knobs else ""
-        return f"{self.cause} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"
+        at = "".join(f" at {name}{':' if name else 'line '}{line}" for name, line in self.places[:1])
+        return (
+            f"{self.cause}{at} (estimated {self.slowdown:.1f} x slower): {self.evidence} {self.advice}{knobs}"
+        )

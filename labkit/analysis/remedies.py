@@ -11,6 +11,7 @@ from labkit.analysis.advice import reread
 from labkit.analysis.explanation import Analysis
 from labkit.analysis.finding import Finding
 from labkit.analysis.warps import BANKS, WORD_BYTES, bank_cost
+from labkit.compiler import Compiled
 from labkit.errors import ignoring_refusals
 from labkit.ir import algebra as alg
 from labkit.ir import effects
@@ -18,6 +19,7 @@ from labkit.ir.dtypes import itemsize
 from labkit.ir.expr import Load, find
 from labkit.ir.stmt import GROUP_AXES, LOCAL_AXES
 from labkit.ir.symbol import fresh, label_of
+from labkit.ir.target import Target
 from labkit.recipes.defaults import texel_axis
 from labkit.schedules import Schedule
 from labkit.scheduling.loops import Loop
@@ -31,11 +33,11 @@ _MOST_STAGED_TERMS = 128  # of a sum that one tile serves
 class _Remedies:
     """For one finding, in one stage of a schedule. Loops are named in the form that steps take."""
 
-    def __init__(self, s: Schedule, stage: str, found: Finding, analysis: Analysis) -> None:
+    def __init__(self, s: Schedule, stage: str, found: Finding, analysis: Analysis, target: Target) -> None:
         self.s = s
         self.stage = s.plan.stages[stage]
         self.array = found.array
-        self.target = analysis.compiled.target
+        self.target = target
         self.accesses = [a for a in analysis.accesses if a.kernel == found.kernel]
         self.loops = dict(zip(s.loops(stage), self.stage.loops, strict=True))
         self.prefix = "" if s.plan.algorithm.output_names == (stage,) else f"{stage}."
@@ -320,14 +322,14 @@ _BY_CAUSE = {
 }
 
 
-def remedies(s: Schedule, analysis: Analysis, found: Finding) -> Iterator[Schedule]:
+def remedies(s: Schedule, compiled: Compiled, analysis: Analysis, found: Finding) -> Iterator[Schedule]:
     """`s` with more steps. Those that a step refuses at once are left out."""
-    kernel = next(k for k in analysis.compiled.trace["nest"].kernels if label_of(k.name) == found.kernel)
+    kernel = next(k for k in compiled.trace["nest"].kernels if label_of(k.name) == found.kernel)
     written = {buffer.name for buffer in effects.writes(kernel.body) if buffer.scope in ("global", "texture")}
     stage = next((stage.name for stage in s.plan.roots if stage.name in written), None)
     if stage is None or found.cause not in _BY_CAUSE:
         return
-    for remedy in _BY_CAUSE[found.cause](_Remedies(s, stage, found, analysis)):
+    for remedy in _BY_CAUSE[found.cause](_Remedies(s, stage, found, analysis, compiled.target)):
         made = None
         with ignoring_refusals():
             made = remedy()

@@ -122,9 +122,10 @@ def _shown(span: range, extent: int) -> list[int]:
     return list(wider) if len(wider) <= _MOST_SHOWN else [*wider[:_HEAD], *wider[-_TAIL:]]
 
 
-def _footprint(name: str, shape: tuple[int, ...], own: Sequence[Site], points: dict[int, Any]) -> Footprint:
-    kinds = tuple(dict.fromkeys(site.kind for site in own))
-    scattered = any(map(_is_scattered, own))
+def footprint(
+    name: str, shape: tuple[int, ...], kinds: tuple[str, ...], scattered: bool, points: dict[int, Any]
+) -> Footprint:
+    """`points` has, for each level, a row of indices for each element that it touches."""
     ranges = {level: tuple(map(range, at.min(axis=0), at.max(axis=0) + 1)) for level, at in points.items()}
     if not points:
         return Footprint(
@@ -178,5 +179,6 @@ def footprints(compiled: Compiled, kernel: int, group: Sequence[int], sizes: Siz
         points = {level: np.concatenate(rows) for level, rows in parts.items() if rows}
         if points or len(known) < len(own):
             shape = tuple(map(sites.indices.extent, buffer.shape))
-            found.append(_footprint(label_of(buffer.name), shape, own, points))
+            kinds = tuple(dict.fromkeys(site.kind for site in own))
+            found.append(footprint(label_of(buffer.name), shape, kinds, len(known) < len(own), points))
     return found

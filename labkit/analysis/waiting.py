@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from labkit.analysis.facts import KernelFacts
 from labkit.analysis.finding import Finding
 from labkit.analysis.warps import SECTOR_BYTES
-from labkit.ir.symbol import label_of
-from labkit.lowering.limits import declared
 
 _CPU_ATOMIC_CYCLES = 20
 _WARPS_A_UNIT = 32  # that run side by side
@@ -19,14 +17,9 @@ _FEW_UPDATES = 4096
 
 def contention(facts: KernelFacts) -> Iterator[Finding]:
     """Memory takes the updates of one sector in turn. A group has its local memory to itself."""
-    copies = [*declared(facts.kernel, "local"), *(b for b in declared(facts.kernel, "private") if b.shape)]
-    for site in (site for site in facts.crowds.sites.accesses if site.kind == "update"):
-        name, updates = label_of(site.at.buffer.name), site.place.runs()[0]
-        own = next((a for a in facts.accesses if (a.name, a.kind) == (name, "update")), None)
-        if own is None or updates < _FEW_UPDATES:
-            continue
-        elements = max(math.prod(own.shape), 1)
-        share, known = facts.crowds.busiest(site, elements)
+    for atomics in (atomics for atomics in facts.atomics() if atomics.updates >= _FEW_UPDATES):
+        own, updates, share = atomics.access, atomics.updates, atomics.share
+        name, elements = own.name, max(math.prod(own.shape), 1)
         if not facts.target.gpu:
             waits: float = updates * _CPU_ATOMIC_CYCLES * (own.reuse >= 8)
         elif own.scope == "local":
@@ -34,34 +27,37 @@ def contention(facts: KernelFacts) -> Iterator[Finding]:
         else:
             in_a_sector = min(SECTOR_BYTES / own.element_bytes / elements, 1)
             waits = updates * max(share, in_a_sector) * facts.target.compute_units
-        most = "all go" if share > 0.99 else f"{'about' if known else 'at least'} {100 * share:.2g}% go"
+        most = (
+            "all go" if share > 0.99 else f"{'about' if atomics.known else 'at least'} {100 * share:.2g}% go"
+        )
         evidence = f"There are {updates:,} atomic updates of {name}, and {most} to one element, where they take turns."
         if own.scope == "local":
             advice = "Work-items should first combine what they can, or update different elements."
-        elif any(copy.nbytes == elements * own.element_bytes for copy in copies):
+        elif elements * own.element_bytes in (*facts.local_bytes, *facts.private_bytes):
             advice = "Each group should take more values, so that fewer copies are merged."
         else:
             advice = "Each group should update a copy of its own, and merge that once."
-        yield Finding("contention", evidence, advice, max(waits / facts.least_cycles, 1), name)
+        yield Finding(
+            "contention", evidence, advice, max(waits / facts.least_cycles, 1), name, places=own.places
+        )
 
 
 def divergence(facts: KernelFacts) -> Iterator[Finding]:
-    crowds = facts.crowds
-    idle, at_work = crowds.idle_cycles()
+    idle = facts.idling()
     evidence = (
-        f"A warp goes through a branch if any of its work-items does, and only {at_work:.0%} of them do."
+        f"A warp goes through a branch if any of its work-items does, and only {idle.at_work:.0%} of them do."
     )
     advice = "The work-items that take a branch should be neighbours."
-    yield Finding("divergence", evidence, advice, 1 + idle / facts.least_cycles)
-    for loop, place in crowds.ragged():
-        differs = crowds.differs_in_a_warp(loop)
+    yield Finding("divergence", evidence, advice, 1 + idle.cycles / facts.least_cycles, places=idle.places)
+    for loop in facts.ragged():
+        differs = loop.differs_in_a_warp
         advice = "Fewer work-items should share each run."
         if differs:
             advice = (
                 "The work-items of a warp should share one run of terms, or have runs of about one length."
             )
-        if not (found := crowds.lengths(loop, place)):
-            if differs and loop.stop and not crowds.is_known(loop.stop):
+        if not (found := loop.lengths):
+            if differs:
                 evidence = (
                     "Data decides how long each work-item's loop is, and a warp takes as long as its longest."
                 )
@@ -71,7 +67,9 @@ def divergence(facts: KernelFacts) -> Iterator[Finding]:
             f"On these inputs a work-item's loop makes {found.mean:.3g} passes on average, but its warp waits for "
             f"the longest of its own, which makes {found.of_a_warp:.3g}."
         )
-        yield Finding("divergence", evidence, advice, math.sqrt(found.of_a_warp / found.mean))
+        yield Finding(
+            "divergence", evidence, advice, math.sqrt(found.of_a_warp / found.mean), places=loop.places
+        )
         even = max(found.mean * found.warps / (facts.target.compute_units * _WARPS_A_UNIT), 1)
         evidence = (
             f"On these inputs one work-item's loop makes {found.longest:,} passes, where an even share of the work "
@@ -79,4 +77,10 @@ def divergence(facts: KernelFacts) -> Iterator[Finding]:
         )
         if found.longest > 2 * found.of_a_warp:  # or else there are just too few groups
             advice = "More work-items should share a long run of terms."
-            yield Finding("imbalance", evidence, advice, found.longest / max(even, _PASSES_IN_A_LAUNCH))
+            yield Finding(
+                "imbalance",
+                evidence,
+                advice,
+                found.longest / max(even, _PASSES_IN_A_LAUNCH),
+                places=loop.places,
+            )

@@ -38,3 +38,7 @@ def bank_cost(addresses: Sequence[int], width: int) -> tuple[int, int]:
     """The cycles that are taken, and those that would be with no conflict."""
     parts = bank_loads(addresses, width)
     return sum(max(part.values()) for part in parts), len(parts)
+
+
+def cost(scope: str, addresses: Sequence[int], width: int) -> tuple[int, int]:
+    return {"local": bank_cost, "constant": constant_cost}.get(scope, sector_cost)(addresses, width)

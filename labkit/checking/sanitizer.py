@@ -1,4 +1,4 @@
-"""Runs a kernel under Oclgrind, and ties what it reports to source lines."""
+"""Looks for races and overruns, under Oclgrind or else in a trace, and ties them to source lines."""
 
 from __future__ import annotations
 
@@ -10,15 +10,19 @@ from typing import Any
 
 from labkit.backends.opencl.build_log import own_place, with_own_lines
 from labkit.backends.opencl.target import with_opencl
+from labkit.checking import traced_faults
 from labkit.errors import LabkitError
 from labkit.ir.program import Program
 from labkit.ir.target import Target
 from labkit.runtime.cases import Case
-from labkit.runtime.devices import oclgrind_environment
+from labkit.runtime.devices import oclgrind_environment, opencl_device
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import BUILD_TIMEOUT, Worker
+from labkit.tracing.recording import Wanted, trace_of
+from labkit.tracing.trace import Trace
 
 _TIMEOUT = 60.0
+_TRACED = Wanted(records=1 << 21)
 _MOST_ITEMS = 1 << 14  # a larger launch runs only its first and last groups
 
 
@@ -40,6 +44,11 @@ class Report:
     source: str
     faults: tuple[Fault, ...]
     coverage: str
+    tool: str = "Oclgrind"
+
+    @property
+    def all_clear(self) -> str:
+        return f"{self.tool} found no race and no overrun."
 
     @property
     def ok(self) -> bool:
@@ -52,7 +61,7 @@ class Report:
             found.append(f"{f.kind}: {f.message}")
             for n, (name, own) in zip(f.lines, f.places, strict=True):
                 found.append(f"  {name}{':' * bool(name)}{own}: {lines[n - 1].strip()}")
-        return "\n".join([*(found or ["Oclgrind found no race and no overrun."]), self.coverage])
+        return "\n".join([*(found or [self.all_clear]), self.coverage])
 
 
 def faults_in(log: str, source: str) -> tuple[Fault, ...]:
@@ -70,13 +79,30 @@ def faults_in(log: str, source: str) -> tuple[Fault, ...]:
     return tuple(found.values())
 
 
+def from_trace(trace: Trace, handwritten: bool) -> Report:
+    found = traced_faults.faults_in(trace, of_writes=handwritten)
+    faults = tuple(Fault(x.kind, x.message, x.lines, tuple(map(trace.place, x.lines))) for x in found)
+    return Report(trace.source, faults, traced_faults.coverage(trace), "The trace")
+
+
 def portable(target: Target) -> Target:
-    """The target for Oclgrind: OpenCL C that has no vendor's instructions in it."""
-    name = f"Oclgrind (standing in for {target.name})"
+    """The target for a sanitizer: OpenCL C that has no vendor's instructions in it."""
+    name = f"the sanitizer (standing in for {target.name})"
     return replace(with_opencl(target).portable(), name=name)
 
 
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:
+    try:
+        environment = oclgrind_environment()
+    except LabkitError as absent:
+        report = from_trace(trace_of(program, values, opencl_device(), _TRACED), program.handwritten)
+        return replace(report, coverage=f"{report.coverage} {absent}")
+    return _under_oclgrind(program, values, target, environment)
+
+
+def _under_oclgrind(
+    program: Program, values: dict[str, Any], target: Target, environment: dict[str, str]
+) -> Report:
     # Without #line, Oclgrind counts the lines of the report's source.
     marked = program.source
     program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
@@ -95,7 +121,7 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
             "GLOBAL_MEM_SIZE": 1 << 31,
         }
         settings = {f"OCLGRIND_{name}": str(value) for name, value in flags.items()}
-        worker = Worker(environment=oclgrind_environment() | settings)
+        worker = Worker(environment=environment | settings)
         try:
             device = worker.ask("find", ("oclgrind",), BUILD_TIMEOUT)
             failed = device if isinstance(device, Measurement) else None

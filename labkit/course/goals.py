@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from labkit.analysis.accesses import Access
+from labkit.analysis.compiled_facts import facts_of
 from labkit.analysis.facts import KernelFacts
 from labkit.compiler import Compiled
 from labkit.errors import counted
@@ -35,7 +36,7 @@ class Answer:
 
     @cached_property
     def facts(self) -> list[KernelFacts]:
-        return [KernelFacts(self.compiled, n, self.sizes, {}) for n in range(len(self.module.kernels))]
+        return facts_of(self.compiled, self.sizes)
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def few_items(most: int) -> Goal:
     """Without it, a whole group for every row would balance any rows."""
 
     def faults(answer: Answer) -> Iterator[str]:
-        if (launched := sum(facts.groups * facts.kernel.items for facts in answer.facts)) > most:
+        if (launched := sum(facts.groups * facts.items for facts in answer.facts)) > most:
             yield f"There are {launched:,} work-items, and most would have no term to add."
 
     return Goal(f"Launch at most {most:,} work-items.", faults)
@@ -141,9 +142,9 @@ def few_items(most: int) -> Goal:
 
 def short_loops(most: int) -> Goal:
     def faults(answer: Answer) -> Iterator[str]:
-        for crowds in (facts.crowds for facts in answer.facts):
-            for loop, place in crowds.ragged():
-                if (found := crowds.lengths(loop, place)) and found.longest > most:
+        for facts in answer.facts:
+            for loop in facts.ragged():
+                if (found := loop.lengths) and found.longest > most:
                     yield f"One work-item makes {found.longest:,} passes, where the mean is {found.mean:.2g}."
 
     return Goal(f"Give no work-item over {most} passes along a row, unless its whole group helps.", faults)

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from typing import TypeVar
 
-from labkit.analysis.explanation import Analysis, Explanation, Feedback
+from labkit.analysis.compiled_facts import Feedback, facts_of
+from labkit.analysis.explanation import Analysis, Explanation
 from labkit.analysis.finding import Finding
 from labkit.analysis.indices import Sizes
 from labkit.analysis.remedies import remedies
@@ -26,6 +27,12 @@ _MOST_LEFT = 0.7  # of the finding's own cost
 _MOST_SOURCE = 60_000  # characters compiled for knobs, and as many for steps, which bounds the time
 # Changes that brought these on were estimated to gain, and ran 2 to 3 times slower. So none may.
 _UNDERRATED = ("too few groups", "barriers")
+
+
+class _Compilation(Analysis):
+    def __init__(self, compiled: Compiled, sizes: Sizes, feedback: Feedback = None) -> None:
+        super().__init__(facts_of(compiled, sizes, feedback))
+        self.compiled = compiled
 
 
 def _worst(analysis: Analysis, cause: str) -> float:
@@ -63,12 +70,12 @@ class _Adviser:
 
     def analysed(
         self, changes: Iterable[Change], apply: Callable[[Change, Target], Compiled]
-    ) -> Iterator[tuple[Change, Analysis]]:
+    ) -> Iterator[tuple[Change, _Compilation]]:
         """Those that the target accepts."""
         for change in takewhile(lambda _: not self.stopped(), changes):
             after = None
             with ignoring_refusals():
-                after = Analysis(apply(change, self.target), self.sizes)
+                after = _Compilation(apply(change, self.target), self.sizes)
             if after:
                 yield change, after
 
@@ -102,11 +109,13 @@ class _Adviser:
         self, s: Schedule, before: Analysis, found: Finding
     ) -> Iterator[tuple[Schedule, Analysis]]:
         """Each remedy; and if it brings a bank conflict of its own, the same with a remedy for that."""
-        for longer, after in self.analysed(remedies(s, before, found), compile_schedule):
+        for longer, after in self.analysed(remedies(s, self.compiled, before, found), compile_schedule):
             yield longer, after
             for new in after.worst():
                 if new.cause == "bank conflict" and before.slowdown(new) == 1:
-                    yield from self.analysed(islice(remedies(longer, after, new), 1), compile_schedule)
+                    yield from self.analysed(
+                        islice(remedies(longer, after.compiled, after, new), 1), compile_schedule
+                    )
 
     def with_advice(self, findings: list[Finding], before: Analysis) -> Iterator[Finding]:
         nearby = self.problem.nearby(self.setting, self.own)[: self.tries]
@@ -136,9 +145,10 @@ def advise(
     if sizes is None and isinstance(problem, FunctionObject):
         sizes = problem.arguments(own)
     adviser = _Adviser(problem, setting, own, target, sizes, stopped)
-    explained = Explanation(adviser.compiled, feedback, sizes)
+    analysis = _Compilation(adviser.compiled, sizes, feedback)
+    explained = Explanation(analysis, target.name)
     if explained.findings:
         # No driver reports on a change, so it is set against an estimate that had no report either.
-        before = Analysis(adviser.compiled, sizes) if feedback else explained._analysis
+        before = _Compilation(adviser.compiled, sizes) if feedback else analysis
         explained.findings = list(adviser.with_advice(explained.findings, before))
     return explained

@@ -115,7 +115,7 @@ class Problem(ABC):
     def sanitize(self, setting: Setting, target: Target, options: CheckOptions) -> sanitizer.Report:
         self.take_inputs(target, options)
         program = self._program_on(setting, target, sanitizer.portable(target))
-        return sanitizer.sanitize(program, self.case(setting, target, options).values, target)
+        return sanitizer.sanitize(program, self.values(setting, target, options), target)
 
     def _program_on(self, setting: Setting, own: Target, other: Target) -> Program:
         return self.program(setting, other)

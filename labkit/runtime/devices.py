@@ -12,7 +12,7 @@ from typing import get_args
 import pyopencl as cl
 
 from labkit.backends.driver import Device, DeviceKind
-from labkit.backends.opencl.target import NAMED, opencl_devices
+from labkit.backends.opencl.target import NAMED, opencl_devices, takes_opencl
 from labkit.backends.registry import BACKENDS
 from labkit.errors import LabkitError
 from labkit.ir.target import Target
@@ -73,6 +73,12 @@ def pick(wanted: Device | str | None = None) -> Device:
     """The device meant by a `device=` argument, to run on."""
     refuse_if_forked()
     return _find(wanted)
+
+
+def opencl_device(preferred: Device | None = None) -> Device:
+    """One to run OpenCL C on, for a kernel that is meant for another language or for a named target."""
+    device = preferred or pick()
+    return device if takes_opencl(device._target) else pick("opencl")
 
 
 def _described(device: Device) -> str:

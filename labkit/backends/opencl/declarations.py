@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from labkit.backends.opencl.libclang import ELEMENTS, TYPES, is_kernel, kind_of, parse
+
 Space = Literal["global", "constant", "local", "private", "opaque"]
 
 _NUMBERS = {
@@ -18,25 +20,10 @@ _NUMBERS = {
     "CHAR_U": "u", "UCHAR": "u", "USHORT": "u", "UINT": "u", "ULONG": "u", "ULONGLONG": "u",
 }  # fmt: skip
 _SPACES: dict[int, Space] = {1: "global", 2: "local", 3: "constant"}  # as clang numbers them
-_KEEP_GOING = 0x200  # after a header that is not found
-_ELEMENTS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "half", "float", "double")
-
-# libclang comes without OpenCL's header. These are the parts of it that a declaration can need.
-_BUILT_IN = "\n".join(
+_ATOMICS = "\n".join(
     [
-        "#pragma OPENCL EXTENSION cl_khr_fp16 : enable",
-        *(f"typedef unsigned {name} u{name};" for name in ("char", "short", "int", "long")),
-        *(
-            f"typedef {name} {name}{lanes} __attribute__((ext_vector_type({lanes})));"
-            for name in _ELEMENTS
-            for lanes in (2, 3, 4, 8, 16)
-        ),
-        "typedef ulong size_t, uintptr_t; typedef long ptrdiff_t, intptr_t;",
-        *(f"#define atomic_{name} {name}" for name in (*_ELEMENTS[4:], "size_t", "uintptr_t")),
+        *(f"#define atomic_{name} {name}" for name in (*ELEMENTS[4:], "size_t", "uintptr_t")),
         "#define atomic_flag int",
-        *(f'#define {word} {word} __attribute__((annotate("kernel")))' for word in ("kernel", "__kernel")),
-        "#define __kernel_exec(items, type) __kernel",
-        "#define kernel_exec(items, type) __kernel",
     ]
 )
 
@@ -59,21 +46,7 @@ class Parameter:
 
 
 def _parse(source: str, options: Sequence[str], macros: str) -> Any:
-    from clang import cindex
-
-    # Version 3.0 makes parts of 2.0 optional, which changes no declaration that a driver has accepted.
-    standard = "CL2.0" if any(re.match(r"-cl-std=CL[23]", option) for option in options) else "CL1.2"
-    flags = ["-x", "cl", f"-cl-std={standard}", "-cl-no-stdinc", "-target", "spir64", "-ferror-limit=0"]
-    text = "\n".join([_BUILT_IN, macros, source]).encode(errors="replace")
-    skip = cindex.TranslationUnit.PARSE_SKIP_FUNCTION_BODIES
-    return cindex.Index.create().parse("kernel.cl", flags, [("kernel.cl", text)], skip | _KEEP_GOING)
-
-
-def _kind(found: Any) -> str:
-    try:
-        return str(found.kind.name)
-    except ValueError:  # the bindings have no name for some of clang's kinds
-        return ""
+    return parse("\n".join([TYPES, _ATOMICS, macros, source]).encode(errors="replace"), options, bodies=False)
 
 
 def _invalid(declaration: Any) -> bool:
@@ -91,7 +64,7 @@ def _record(fields: Sequence[tuple[str, np.dtype[Any], int]], size: int) -> np.d
 def _layout(found: Any) -> np.dtype[Any] | None:
     """A C type as numpy would lay it out. Where any contents would do, as in a union, it is plain bytes."""
     found = found.get_canonical()
-    kind, size = _kind(found), found.get_size()
+    kind, size = kind_of(found), found.get_size()
     if size <= 0:
         return None
     if kind in _NUMBERS:
@@ -106,7 +79,7 @@ def _layout(found: Any) -> np.dtype[Any] | None:
         return _record([(f"s{n}", lane, n * lane.itemsize) for n in range(count)], size)
     if kind == "RECORD" and _invalid(found.get_declaration()):
         return None
-    if kind == "RECORD" and _kind(found.get_declaration()) == "STRUCT_DECL":
+    if kind == "RECORD" and kind_of(found.get_declaration()) == "STRUCT_DECL":
         fields = []
         for number, field in enumerate(found.get_fields()):
             if (inner := _layout(field.type)) is None:
@@ -119,7 +92,7 @@ def _layout(found: Any) -> np.dtype[Any] | None:
 
 def _parameter(cursor: Any, passed: Any) -> Parameter:
     declared = re.sub(r"\s*\b__private\b\s*", " ", cursor.type.spelling).strip()
-    kind = _kind(passed)
+    kind = kind_of(passed)
     if kind == "POINTER":
         pointee = passed.get_pointee()
         space = _SPACES.get(pointee.get_address_space(), "global")
@@ -137,8 +110,7 @@ def kernels_in(source: str, options: tuple[str, ...], macros: str) -> dict[str, 
     found: dict[str, tuple[Parameter, ...]] = {}
     unit = _parse(source, options, macros)
     for function in unit.cursor.get_children():
-        parts = list(function.get_children()) if _kind(function) == "FUNCTION_DECL" else []
-        if any(_kind(part) == "ANNOTATE_ATTR" and part.spelling == "kernel" for part in parts):
+        if is_kernel(function):
             cursors = list(function.get_arguments())
             # The function's own type has arrays as the pointers that they are passed as.
             passed = function.type.get_canonical().argument_types() if cursors else []

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from labkit.errors import LabkitError
 from labkit.problems.edited import Editable
+from labkit.problems.sources import marked_name
 from labkit.runtime.measurement import failure
 from labkit.runtime.stopping import Stopped
+from labkit.tracing.trace import Place
 from labkit.ui.markup import note, sentence
 from labkit.ui.snapshot import Drawing, Snapshot
+
+_MOST_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -68,3 +72,15 @@ class View:
 def chosen_number(now: Snapshot, name: str, count: int) -> int:
     """Where a view's slider stands, of `count` places."""
     return max(min(int(now.choices.get(name, 0)), count - 1), 0)
+
+
+def own_file(now: Snapshot) -> str:
+    """The name by which places mean the source on show. Generated source has none."""
+    problem = now.subject.problem
+    return marked_name(problem.filename) if isinstance(problem, Editable) else ""
+
+
+def lines_in_words(places: Sequence[Place], own: str) -> str:
+    named = [f"{line}{f' of {name}' * (name != own)}" for name, line in places[:_MOST_LINES]]
+    last = "others" if places[_MOST_LINES:] else named.pop() if named else ""
+    return f"lines {', '.join(named)} and {last}" if named else f"line {last}"

@@ -7,13 +7,11 @@ from labkit.backends.registry import BACKENDS
 from labkit.errors import LabkitError
 from labkit.ir.printer import show, show_module
 from labkit.lowering.order import PASSES
-from labkit.problems.edited import Editable
-from labkit.problems.sources import marked_name
 from labkit.schedules import history
 from labkit.ui.listing import listing
 from labkit.ui.markup import Html, action, button, choice, counter, finding, join, note, table, tag
 from labkit.ui.snapshot import Drawing, Snapshot
-from labkit.ui.views.base import View, chosen_number
+from labkit.ui.views.base import View, chosen_number, lines_in_words, own_file
 
 _MOST_FAULTS = 8
 
@@ -96,23 +94,19 @@ def _targets(now: Snapshot) -> Html:
 
 
 def _sanitize(now: Snapshot) -> Drawing:
-    """Faults are marked on the panel's source. Where Oclgrind ran another text, that is shown here."""
+    """Faults are marked on the panel's source. Where the sanitizer ran another text, that is shown here."""
     problem, program = now.subject.problem, now.source.program
     assert program
     report = problem.sanitize(now.subject.setting, now.subject.target, now.inputs)
-    own_file = marked_name(problem.filename) if isinstance(problem, Editable) else ""
+    own = own_file(now)
     marks: dict[int, str] = {}
     found = []
     for fault in report.faults:
-        marks |= {line: f"{fault.kind}: {fault.message}" for name, line in fault.places if name == own_file}
-        named = (f"line {line}{f' of {name}' * (name != own_file)}" for name, line in fault.places)
-        found.append(
-            finding(" at ".join(filter(None, [fault.kind.capitalize(), " and ".join(named)])), fault.message)
-        )
-    said = join(
-        found[:_MOST_FAULTS] or tag("p", "Oclgrind found no race and no overrun."), note(report.coverage)
-    )
-    if own_file or report.source == program.source or not found:
+        marks |= {line: f"{fault.kind}: {fault.message}" for name, line in fault.places if name == own}
+        at = f" at {lines_in_words(fault.places, own)}" if fault.places else ""
+        found.append(finding(f"{fault.kind.capitalize()}{at}", fault.message))
+    said = join(found[:_MOST_FAULTS] or tag("p", report.all_clear), note(report.coverage))
+    if own or report.source == program.source or not found:
         return Drawing(said, marks)
     return Drawing(join(said, note("It ran this, in portable OpenCL:"), listing(report.source, marks=marks)))
 
@@ -120,4 +114,4 @@ def _sanitize(now: Snapshot) -> Drawing:
 STEPS = View("steps", _steps, choices=("step",), needs_ir=True)
 ARGUMENTS = View("arguments", _arguments, "instant")
 TARGETS = View("targets", _targets, head=_targets_head, choices=("target",), needs_ir=True)
-SANITIZE = View("sanitize", _sanitize, "slow", waiting="Running under Oclgrind…")
+SANITIZE = View("sanitize", _sanitize, "slow", waiting="Looking for races and overruns…")

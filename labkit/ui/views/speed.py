@@ -5,44 +5,27 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import Any
 
-from labkit.analysis import tiles
-from labkit.analysis.accesses import Access, summary
-from labkit.analysis.traffic import executed
+from labkit.analysis.accesses import Access
 from labkit.backends.opencl.target import NAMED
-from labkit.compiler import Compiled
 from labkit.errors import LabkitError, counted
-from labkit.ir.target import Target
 from labkit.measuring.ceilings import ceilings
-from labkit.problems.advising import advise
 from labkit.problems.base import CheckOptions
 from labkit.problems.edited import Editable
-from labkit.runtime.stopping import STOP, check_stop
+from labkit.runtime.stopping import check_stop
 from labkit.ui import charts, diagrams
 from labkit.ui.markup import Html, choice, counter, finding, join, knob_button, note, table, tag
-from labkit.ui.snapshot import Snapshot, Subject
+from labkit.ui.snapshot import Drawing, Entry, Snapshot, Subject
 from labkit.ui.verdict import limits_in_words, rate
-from labkit.ui.views.base import View, chosen_number
+from labkit.ui.views.base import View, chosen_number, lines_in_words, own_file
+from labkit.ui.views.explaining import FromIR, FromTrace, explaining
 from labkit.ui.views.trials import KEYS, point
 
-_MOST_POINTS, _MOST_DIAGRAMS = 50, 6
+_MOST_POINTS, _MOST_TRACED, _MOST_DIAGRAMS = 50, 8, 6
 
 
-def _sizes(subject: Subject, inputs: CheckOptions) -> Mapping[str, Any] | None:
-    """The arguments that the kernel is timed with, if its sizes or its indices may depend on them."""
-    program = subject.problem.program(subject.setting, subject.target)
-    if not (program.scalars or inputs.inputs or any(array.role == "status" for array in program.arrays)):
-        return None
-    return subject.problem.case(subject.setting, subject.target, inputs).values
-
-
-def _explained_for(now: Snapshot) -> Target:
-    return NAMED.get(now.choices["target"], now.subject.target)
-
-
-def _compiled(now: Snapshot) -> Compiled:
-    return now.subject.problem.retargeted(now.subject.setting, now.subject.target, _explained_for(now))
+def _explaining(now: Snapshot) -> FromIR | FromTrace:
+    return explaining(now.subject, now.inputs, NAMED.get(now.choices["target"], now.subject.target))
 
 
 def _head(now: Snapshot) -> Html:
@@ -53,21 +36,31 @@ def _feedback(now: Snapshot) -> Mapping[str, Mapping[str, int]]:
     return now.result.measurement.feedback if now.result and not now.choices["target"] else {}
 
 
-def _advice(now: Snapshot) -> Html:
-    subject, sizes = now.subject, _sizes(now.subject, now.inputs)
-    asked = subject.problem, subject.setting, subject.target, _explained_for(now)
-    found = advise(*asked, sizes, _feedback(now), STOP.get()).findings
+def _advice(now: Snapshot) -> Drawing:
+    source = _explaining(now)
+    found, own = source.findings(_feedback(now)), own_file(now)
     check_stop()
-    boxes = [
-        finding(
-            f"{n}. {f.cause.capitalize()}: an estimated {f.slowdown:.1f} × slower",
-            f.evidence,
-            [f.advice.removesuffix(f.steps), f.steps and tag("code", f.steps)],
-            f.knobs and knob_button(f.knobs),
+    boxes, marks = [], dict[int, str]()
+    for n, f in enumerate(found, 1):
+        at = f" at {lines_in_words(f.places, own)}" if f.places else ""
+        cost = f"an estimated {f.slowdown:.1f} × slower"
+        advice = [f.advice.removesuffix(f.steps), f.steps and tag("code", f.steps)]
+        boxes.append(
+            finding(
+                f"{n}. {f.cause.capitalize()}{at}: {cost}",
+                f.evidence,
+                advice,
+                f.knobs and knob_button(f.knobs),
+            )
         )
-        for n, f in enumerate(found, 1)
-    ]
-    return join(boxes or tag("p", "Nothing stands out in this schedule. Tuning may still find a faster one."))
+        for line in (line for name, line in f.places if name == own):
+            marks[line] = f"{marks.get(line, '')}\n{n}. {f.cause.capitalize()}: {f.advice}".strip()
+    nothing = (
+        "Nothing stands out."
+        if own
+        else "Nothing stands out in this schedule. Tuning may still find a faster one."
+    )
+    return Drawing(join(boxes or tag("p", nothing), source.coverage and note(source.coverage)), marks)
 
 
 def _cost(a: Access, gpu: bool) -> str:
@@ -87,12 +80,14 @@ def _cost(a: Access, gpu: bool) -> str:
 
 
 def _memory(now: Snapshot) -> Html:
-    compiled = _compiled(now)
-    accesses, gpu = summary(compiled, _sizes(now.subject, now.inputs)), compiled.target.gpu
+    source = _explaining(now)
+    accesses, gpu = source.accesses(), source.target.gpu
     alike = Counter((a.kind, a.name) for a in accesses)
     rows = [
         (
-            f"{a.kind} {a.name}" + f" in {a.kernel}" * (alike[a.kind, a.name] > 1),
+            f"{a.kind} {a.name}"
+            + f" in {a.kernel}" * (alike[a.kind, a.name] > 1)
+            + f", {lines_in_words(a.places, own_file(now))}" * bool(a.places),
             "depends on data" if a.open_ended else f"{'' if a.exact else '≈ '}{a.count:,}",
             f"{a.width} B",
             _cost(a, gpu),
@@ -103,25 +98,26 @@ def _memory(now: Snapshot) -> Html:
     head = ("Access", "Elements", "Width", "A warp's request" if gpu else "Innermost step", "Reuse")
     worst = sorted(accesses, key=lambda a: -a.waste)[:_MOST_DIAGRAMS]
     estimates = not all(a.exact for a in accesses) and note("≈ marks an estimate.")
-    return join(table(head, rows), estimates, gpu and bool(worst) and Html(diagrams.addresses(worst)))
+    pictures = gpu and bool(worst) and Html(diagrams.addresses(worst))
+    return join(table(head, rows), estimates, pictures, source.coverage and note(source.coverage))
 
 
 _GROUP_CHOICES = ("group 0", "group 1", "group 2")
 
 
 def _tiles(now: Snapshot) -> Html:
-    compiled, sizes = _compiled(now), _sizes(now.subject, now.inputs)
-    names = tiles.kernels(compiled)
+    source = _explaining(now)
+    names = source.kernels()
     if not names:
         return note("There is no kernel to run.")
     main = next((n for n, name in enumerate(names) if not name.startswith("start_")), 0)
     kernel = chosen_number(now, "kernel", len(names)) if "kernel" in now.choices else main
-    counts = list(zip(_GROUP_CHOICES, tiles.group_counts(compiled, kernel, sizes), strict=False))
+    counts = list(zip(_GROUP_CHOICES, source.group_counts(kernel), strict=False))
     group = [chosen_number(now, name, count) for name, (_, count) in counts]
-    found = tiles.footprints(compiled, kernel, group, sizes)
+    found = source.footprints(kernel, group)
     if not found and not now.choices.keys() & _GROUP_CHOICES:  # as at the border of a stencil
         group = [count // 2 for _, (_, count) in counts]
-        found = tiles.footprints(compiled, kernel, group, sizes)
+        found = source.footprints(kernel, group)
     which = len(names) > 1 and choice(
         "Kernel", "kernel", {str(n): x for n, x in enumerate(names)}, str(kernel)
     )
@@ -139,17 +135,24 @@ def _tiles(now: Snapshot) -> Html:
 @lru_cache(maxsize=256)
 def _work(subject: Subject, inputs: CheckOptions) -> tuple[float | None, float | None]:
     """Operations and bytes, as executed."""
-    if isinstance(subject.problem, Editable):
-        return None, None
-    found = executed(subject.problem.compiled(subject.setting, subject.target), _sizes(subject, inputs))
+    found = explaining(subject, inputs, subject.target).traffic()
     return found.flops, found.nbytes
+
+
+def _placed(now: Snapshot) -> list[Entry]:
+    """A point of hand-written source costs a build, so there are fewer of those."""
+    timed = [entry for entry in now.timeline if entry.result.measurement.seconds][-_MOST_POINTS:]
+    dear = [entry for entry in timed if isinstance(entry.subject.problem, Editable)][:-_MOST_TRACED]
+    return [
+        entry for entry in timed if entry not in dear or entry is now.best or entry.subject == now.subject
+    ]
 
 
 def _roofline(now: Snapshot) -> Html:
     bandwidth, peak = ceilings(now.subject.device)
     roofs = limits_in_words(bandwidth, peak)
     points = []
-    for entry in [entry for entry in now.timeline if entry.result.measurement.seconds][-_MOST_POINTS:]:
+    for entry in _placed(now):
         check_stop()
         m, (flops, nbytes) = entry.result.measurement, _work(entry.subject, now.inputs)
         if flops and nbytes and m.seconds:
@@ -162,6 +165,8 @@ def _roofline(now: Snapshot) -> Html:
         why = (
             "This kernel does no float arithmetic."
             if none
+            else "Not all of this kernel's work could be counted."
+            if own_file(now)
             else "This kernel's arithmetic cannot be counted without running it."
         )
         return join(tag("p", why, moves), note(roofs))
@@ -191,11 +196,10 @@ ADVICE = View(
     _head,
     ("target",),
     lambda now: repr(_feedback(now)),
-    needs_ir=True,
     measures=True,
 )
-MEMORY = View("memory", _memory, head=_head, choices=("target",), needs_ir=True)
-TILES = View("tiles", _tiles, head=_head, choices=("target", "kernel", *_GROUP_CHOICES), needs_ir=True)
+MEMORY = View("memory", _memory, head=_head, choices=("target",))
+TILES = View("tiles", _tiles, head=_head, choices=("target", "kernel", *_GROUP_CHOICES))
 ROOFLINE = View(
     "roofline",
     _roofline,

@@ -1,0 +1,231 @@
+"""Runs the copy that has probes, on a few work-groups of each launch. `record` is what runs inside the worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from labkit.backends.driver import BuiltProgram, Device
+from labkit.backends.opencl.driver import OpenCLDriver
+from labkit.errors import BuildError, LabkitError
+from labkit.ir.program import SCALARS, Launch, Program
+from labkit.ir.symbol import label_of
+from labkit.runtime.bench import DeviceData, LoadedProgram
+from labkit.runtime.direct import driver_for
+from labkit.runtime.measurement import Measurement
+from labkit.runtime.worker import SHARED_WORKER
+from labkit.tracing import sampling
+from labkit.tracing.instrumenting import instrumented
+from labkit.tracing.trace import ACCESSES, OUTSIDE, RECORD, LaunchTrace, Trace, TracedArray
+
+_LOG, _STAMP = "#log", "#stamp"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """By default, a sample of the groups. `every` asks for all of them, if the launch is not too large for that.
+
+    `only` is the number of one launch, and the id of one group in it.
+    """
+
+    records: int = 1 << 19
+    every: bool = False
+    only: tuple[int, tuple[int, ...]] | None = None
+
+
+class _Bench(LoadedProgram):
+    def run_part(
+        self, built: BuiltProgram, launch: Launch, size: tuple[int, ...], more: Mapping[str, Any]
+    ) -> None:
+        """One launch, on the arrays as the last one left them."""
+        program, binding = (
+            replace(self.program, launches=(launch,)),
+            replace(self.binding, global_sizes=(size,)),
+        )
+        run = self.driver.launch(built, program, binding, {**self._memory, **more}, self._scalars)
+        self.driver.wait_until_running(run)
+        self._running(True)
+        self.driver.seconds(run)
+        self._running(False)
+
+    def restore(self) -> None:
+        for held in self.arrays.values():
+            if held.original is not None:
+                self.driver.copy(held.memory, held.original)
+
+
+class _Recorder:
+    def __init__(self, bench: _Bench, wanted: Wanted) -> None:
+        self.bench, self.wanted, self.driver = bench, wanted, bench.driver
+        program = bench.program
+        assert isinstance(self.driver, OpenCLDriver)
+        self.copy = instrumented(program.source, program.options, self.driver._device_macros(program))
+        options = tuple(option for option in program.options if option != "-Werror")
+        self.program = replace(program, source=self.copy.source, options=options)
+        try:
+            self.built = self.driver.build(self.program)
+        except BuildError as error:
+            raise LabkitError(f"the kernel cannot be traced. With its probes, {error}") from None
+        self.untraced = dict(self.copy.untraced)
+        self.arrays = {array.name: array for array in program.arrays}
+
+    def shape_of(self, number: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A launch's group and grid."""
+        size = self.bench.binding.global_sizes[number]
+        given = self.program.launches[number].local_size
+        group = given or sampling.assumed_group(size, self.driver.device._target.max_items)
+        return group, tuple(n // items for n, items in zip(size, group, strict=True))
+
+    def _argument(self, name: str, space: str) -> TracedArray:
+        if name == SCALARS:
+            return TracedArray(name, space, (self.program.scalar_bytes,), 1)
+        binding, size = self.bench.binding, np.dtype(self.arrays[name].dtype).itemsize
+        shape = binding.shapes[name]
+        if space == "texture":
+            texels = binding.images[name]
+            return TracedArray(
+                label_of(name), space, texels, size * -(-math.prod(shape) // math.prod(texels))
+            )
+        return TracedArray(label_of(name), space, shape, size)
+
+    def _arrays(self, launch: Launch) -> dict[int, TracedArray]:
+        return {
+            number: TracedArray(x.name, x.space, x.shape, x.element_bytes, x.line)
+            if x.position is None
+            else self._argument(launch.args[x.position], x.space)
+            for number, x in enumerate(self.copy.arrays)
+            if x.kernel == launch.kernel or (x.position is None and x.space == "constant")
+        }
+
+    def _run(self, launch: Launch, size: tuple[int, ...], log: Any) -> None:
+        """Fills the log, and leaves every array as it was."""
+        driver, arrays = self.driver, self.bench.arrays
+        written = {name for name in launch.args if name in self.arrays and not self.arrays[name].image}
+        written = {name for name in written if self.arrays[name].role not in ("input", "local")}
+        kept = {name: driver.allocate(self.arrays[name], self.bench.binding) for name in written}
+        for name, memory in kept.items():
+            driver.copy(memory, arrays[name].memory)
+        buffer = driver.buffer(log.nbytes)
+        driver.write(buffer, log)
+        self.bench.run_part(self.built, launch, size, {_LOG: buffer, _STAMP: bytes(8)})
+        driver.read(buffer, log)
+        for name, memory in kept.items():
+            driver.copy(arrays[name].memory, memory)
+
+    def _name_images(self, records: Any, probe: Any, arrays: Mapping[int, TracedArray]) -> Any:
+        """An image has no address, so the source must tell. Gives which records that leaves with no array."""
+        lost = np.zeros(len(records), bool)
+        for number, own in enumerate(self.copy.probes):
+            if own.space == "texture" and (made := probe == number).any():
+                first, *others = (array for array in own.arrays if array in arrays)
+                records["array"][made] = first
+                if others:
+                    self.untraced[own.line] = "where a function is given more than one image"
+                    lost |= made
+        return lost
+
+    def trace(self, number: int, times: float, most_records: int) -> LaunchTrace:
+        launch, layout = self.program.launches[number], self.copy.layout
+        group, grid = self.shape_of(number)
+        items, arrays = math.prod(group), self._arrays(launch)
+        groups, weights = sampling.groups(grid, items, layout.words, self.wanted.every)
+        if self.wanted.only:
+            groups, weights = np.array([self.wanted.only[1]]), np.array([float(math.prod(grid))])
+        sizes = {n: array.nbytes for n, array in arrays.items() if not array.line}
+        rows = layout.rows(groups, grid, items, sizes, sampling.most_passes(len(groups) * items))
+        probed = replace(launch, args=(_LOG, _STAMP, *launch.args), local_size=group)
+        size = (len(groups) * group[0], *group[1:])
+        self._run(probed, size, counted := rows.copy())
+        counts = layout.counts(counted)
+        room = sampling.room(counts, most_records)
+        self._run(probed, size, log := layout.with_room(rows, counts, room))
+        records, room = log[rows.size :].view(RECORD), room.reshape(-1)
+        filled = np.flatnonzero(room)
+        owner = filled.repeat(room[filled])
+        slot = np.arange(len(owner)) - (np.cumsum(room[filled], dtype=np.int64) - room[filled]).repeat(
+            room[filled]
+        )
+        early = (room[owner] == counts.reshape(-1)[owner]) | (slot < (room[owner] + 1) // 2)
+        item, probe = (part.astype(np.int32) for part in np.divmod(owner, layout.probes))
+        # A kernel with a race may take another path in the second run.
+        made = (records["order"] > 0) & ~self._name_images(records, probe, arrays)
+        return LaunchTrace(
+            number=number,
+            kernel=launch.kernel,
+            line=self.copy.kernels[launch.kernel].line,
+            times=times,
+            group=group,
+            grid=grid,
+            groups=groups,
+            weights=weights,
+            probes=self.copy.probes,
+            arrays=arrays,
+            private=self.copy.kernels[launch.kernel].private,
+            counts=counts,
+            records=records[made],
+            item=item[made],
+            probe=probe[made],
+            early=early[made],
+            cut=tuple(self.copy.probes[loop].line for loop in layout.cut(counted)),
+        )
+
+    def launches(self) -> list[LaunchTrace]:
+        """A later launch reads what the earlier ones wrote, so those also run whole, unless one overruns."""
+        sizes, only = self.bench.binding.global_sizes, self.wanted.only
+        running = [number for number, size in enumerate(sizes) if min(size)]
+        chosen = sampling.launches([self.program.launches[number].kernel for number in running])
+        times = {only[0]: 1.0} if only else {running[n]: each for n, each in chosen.items()}
+        found = []
+        for number in running:
+            if number in times:
+                found.append(self.trace(number, times[number], self.wanted.records // len(times)))
+            if number >= max(times) or (found and (found[-1].records["flags"] & OUTSIDE).any()):
+                break
+            self.bench.run_part(self.bench.built, self.program.launches[number], sizes[number], {})
+        return found
+
+
+def record(
+    running: Callable[[bool], object],
+    device: Device,
+    program: Program,
+    values: Mapping[str, Any],
+    wanted: Wanted,
+) -> Trace:
+    bench = _Bench(DeviceData(driver_for(device), values), program, running)
+    bench.load(values)
+    bench.restore()
+    recorder = _Recorder(bench, wanted)
+    launches, program = recorder.launches(), bench.program
+    kernels = [recorder.copy.kernels[launch.kernel] for launch in launches]
+    made = {int(probe) for launch in launches for probe in np.flatnonzero(launch.runs)}
+    accesses = {n: x.line for n, x in enumerate(recorder.copy.probes) if x.kind in ACCESSES}
+    unreached = {
+        line for n, line in accesses.items() if n not in made and any(n in x.probes for x in kernels)
+    }
+    return Trace(
+        source=program.source,
+        launches=tuple(launches),
+        launched=tuple((launch.kernel, recorder.shape_of(n)[1]) for n, launch in enumerate(program.launches)),
+        untraced={
+            line: why for line, why in recorder.untraced.items() if any(line in x.lines for x in kernels)
+        },
+        unreached=tuple(sorted(unreached)),
+        hidden_barriers=recorder.copy.hidden_barriers,
+        assumed_groups=any(launch.local_size is None for launch in program.launches),
+        doubles_given=any(x.dtype in ("float64", "complex128") for x in program.arrays),
+        feedback=bench.built.feedback,
+    )
+
+
+def trace_of(program: Program, values: Mapping[str, Any], device: Device, wanted: Wanted = Wanted()) -> Trace:
+    """Of any program in OpenCL C that the device can build."""
+    found: Trace | Measurement = SHARED_WORKER.call(device, record, program, values, wanted)
+    if isinstance(found, Measurement):
+        failed = found.status not in ("refused", "build error")
+        raise LabkitError(f"{'the kernel could not be traced: ' * failed}{found.error}")
+    return found

@@ -1,0 +1,207 @@
+"""The syntax tree of a source that has no macros left, with each node's type and its place in the text."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from labkit.backends.opencl.libclang import ELEMENTS, LANES, TYPES, is_kernel, kind_of, parse
+
+_SPACES = {1: "global", 2: "local", 3: "constant", 5: "generic"}  # as clang numbers them
+_ANY = "__attribute__((overloadable))"
+_FEATURES = "named_address_space_builtins atomic_order_seq_cst atomic_scope_device images int64".split()
+# Clang declares the built-in functions itself. This is the rest of what their header has.
+_HEADER = "\n".join(
+    [
+        TYPES,
+        "#pragma OPENCL EXTENSION __cl_clang_variadic_functions : enable",
+        *(f"#define __opencl_c_{feature} 1" for feature in _FEATURES),
+        "typedef uint cl_mem_fence_flags;",
+        "typedef enum memory_order { memory_order_relaxed } memory_order;",
+        "typedef enum memory_scope { memory_scope_work_item } memory_scope;",
+        "#define NULL 0\n",
+    ]
+)
+_VALUES = "|".join(f"{name}(?:{'|'.join(map(str, LANES))})?" for name in ELEMENTS)
+
+
+@dataclass(frozen=True)
+class Type:
+    """`form` is clang's kind for it, past any typedef. `space` is where a value of it lies."""
+
+    handle: Any
+
+    @cached_property
+    def _plain(self) -> Any:
+        return self.handle.get_canonical()
+
+    @cached_property
+    def form(self) -> str:
+        return kind_of(self._plain)
+
+    @property
+    def space(self) -> str:
+        if self.form in ("INVALID", "DEPENDENT"):
+            return "private"
+        return _SPACES.get(self._plain.get_address_space(), "private")
+
+    @property
+    def size(self) -> int:
+        return 0 if self.form in ("INVALID", "DEPENDENT", "VOID") else max(int(self._plain.get_size()), 0)
+
+    @property
+    def spelling(self) -> str:
+        return str(self.handle.spelling)
+
+    @property
+    def canonical_spelling(self) -> str:
+        return str(self._plain.spelling)
+
+    @property
+    def is_array(self) -> bool:
+        return self.form in ("CONSTANTARRAY", "INCOMPLETEARRAY")
+
+    @property
+    def is_image(self) -> bool:
+        return self.form not in ("POINTER", "RECORD") and bool(re.search(r"\bimage\dd", self._plain.spelling))
+
+    @property
+    def target(self) -> Type:
+        """What a pointer points to, by the source's own name for it if that can be had."""
+        return Type((self.handle if kind_of(self.handle) == "POINTER" else self._plain).get_pointee())
+
+    @property
+    def parameters(self) -> list[Type]:
+        """Of a function, which takes an array as a pointer."""
+        return [Type(kind) for kind in self._plain.argument_types()] if self.form == "FUNCTIONPROTO" else []
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its arrays and vectors. A vector of three takes the room of four."""
+        if self.form not in ("CONSTANTARRAY", "EXTVECTOR"):
+            return ()
+        inner = Type(self._plain.element_type)
+        return self.size // max(inner.size, 1), *inner.shape
+
+    @property
+    def element(self) -> Type:
+        """Inside its arrays and vectors."""
+        return Type(self._plain.element_type).element if self.shape else self
+
+    @property
+    def lanes(self) -> int:
+        return int(self._plain.element_count) if self.form == "EXTVECTOR" else 1
+
+
+class Node:
+    def __init__(self, cursor: Any, origin: int) -> None:
+        self.cursor = cursor
+        self.kind = kind_of(cursor)
+        extent = cursor.extent
+        self.start: int = extent.start.offset - origin
+        self.end: int = extent.end.offset - origin
+        parts = (Node(part, origin) for part in cursor.get_children())
+        self.children = [part for part in parts if not part.kind.endswith(("_ATTR", "TYPE_REF"))]
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.cursor.spelling)
+
+    @cached_property
+    def type(self) -> Type:
+        return Type(self.cursor.type)
+
+    @cached_property
+    def declaration(self) -> int:
+        """Tells apart what names refer to. A declaration refers to itself."""
+        found = self.cursor.referenced
+        return -1 if found is None else int(found.location.offset)
+
+    @property
+    def is_implicit(self) -> bool:
+        """A conversion that the text does not show."""
+        inner = self.children[0] if self.kind == "UNEXPOSED_EXPR" and len(self.children) == 1 else None
+        return inner is not None and (inner.start, inner.end) == (self.start, self.end)
+
+    @property
+    def bare(self) -> Node:
+        """Without parentheses and implicit conversions."""
+        return self.children[0].bare if self.is_implicit or self.kind == "PAREN_EXPR" else self
+
+    def walk(self) -> Iterator[Node]:
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.children)
+
+    def having(self, *kinds: str) -> Iterator[Node]:
+        return (node for node in self.walk() if node.kind in kinds)
+
+
+def _stand_in(name: str, text: str) -> str:
+    """A declaration for a name that only the driver knows."""
+    if re.search(rf"\b{name}\s*\(", text):
+        result = re.fullmatch(rf"as_({_VALUES}|size_t)", name)
+        return f"{result[1] if result else 'int'} {_ANY} {name}(...);\n"
+    if re.fullmatch(r"M_\w+_F|FLT_(M..|EPSILON)|MAXFLOAT|INFINITY|NAN|HUGE_VALF", name):
+        return f"__constant float {name} = 1;\n"
+    if re.fullmatch(r"M_\w+|DBL_(M..|EPSILON)|HUGE_VAL", name):
+        return f"__constant double {name} = 1;\n"
+    return f"enum {{ {name} = 1 }};\n"
+
+
+class Tree:
+    """`text` has a character for each byte, as clang counts places in bytes.
+
+    `unread` has the lines that clang could not make sense of, each with why. The tree may lack their statements.
+    """
+
+    def __init__(self, source: str, options: Sequence[str]) -> None:
+        self.text = source.encode(errors="replace").decode("latin-1")
+        header = _HEADER
+        for _ in range(3):  # one unknown name can hide another
+            unit = parse((header + self.text).encode("latin-1"), options, bodies=True)
+            origin = len(header)
+            errors = [
+                (said.location.offset - origin, said.spelling)
+                for said in unit.diagnostics
+                if said.severity > 2
+            ]
+            unknown = {
+                name for _, said in errors for name in re.findall(r"undeclared identifier '(\w+)'", said)
+            }
+            if not unknown:
+                break
+            header += "".join(_stand_in(name, self.text) for name in sorted(unknown))
+        self.origin = origin
+        self._lines = [0, *(end.end() for end in re.finditer("\n", self.text))]
+        self.unread = {self.line(at): said for at, said in reversed(errors) if at >= 0}
+        own = (top for top in unit.cursor.get_children() if top.location.offset >= origin)
+        self.top = [Node(top, origin) for top in own if kind_of(top) in ("FUNCTION_DECL", "VAR_DECL")]
+        self.functions = [node for node in self.top if body_of(node)]
+        self.kernels = [node for node in self.functions if is_kernel(node.cursor)]
+
+    def line(self, offset: int) -> int:
+        return bisect_right(self._lines, offset)
+
+    def of(self, node: Node) -> str:
+        return self.text[node.start : node.end]
+
+    def operator(self, node: Node) -> str:
+        """Of a unary or binary operator; or the `.` or `->` of a member or a swizzle, with what follows it."""
+        first = node.children[0]
+        if len(node.children) == 2:
+            return self.text[first.end : node.children[1].start].strip()
+        return "".join((self.text[node.start : first.start] + self.text[first.end : node.end]).split())
+
+
+def body_of(function: Node) -> Node | None:
+    return next((part for part in function.children if part.kind == "COMPOUND_STMT"), None)
+
+
+def parameters_of(function: Node) -> list[Node]:
+    return [part for part in function.children if part.kind == "PARM_DECL"]
