@@ -36,13 +36,15 @@ from labkit.measuring.best_setting import best_stored
 from labkit.measuring.features import tried_out
 from labkit.problems.advising import advise
 from labkit.problems.base import CheckOptions, Problem
+from labkit.problems.edited import Editable
 from labkit.problems.expression import Expression
 from labkit.problems.function_object import FunctionObject
 from labkit.problems.handwritten import Handwritten
 from labkit.problems.launches import functions_in
 from labkit.problems.retargeting import carried_over
+from labkit.problems.traced import Traced
 from labkit.runtime.binding import bind
-from labkit.runtime.devices import pick, target_of
+from labkit.runtime.devices import opencl_device, pick, target_of
 from labkit.runtime.worker import TIMEOUT
 from labkit.schedules import Schedule
 from labkit.scheduling.knobs import ANY_VALUE, Knob, Knobs, KnobValue, Setting, knob, settle, with_rule
@@ -160,9 +162,15 @@ def source(x: Buildable, target: TargetName = None, *, knobs: Knobs = None) -> s
 def explain(
     x: Buildable, target: TargetName = None, *, knobs: Knobs = None, inputs: Inputs = None
 ) -> Explanation:
-    """Why a schedule is fast or slow on a target, from its IR and any `inputs`. `.findings` is ranked."""
+    """Why a kernel is fast or slow on a target: from its IR and any `inputs`, or from a trace of hand-written
+    source. `.findings` is ranked.
+    """
     problem, setting, chosen = _without_device(x, target, knobs)
-    values = problem.case(setting, chosen, CheckOptions.of(inputs, None, None)).values if inputs else None
+    options = CheckOptions.of(inputs, None, None)
+    if isinstance(problem, Editable):
+        device = device_of(x, None if isinstance(target, Target) or chosen in NAMED.values() else target)
+        return Traced(problem, setting, opencl_device(device), options).explanation(chosen)
+    values = problem.values(setting, chosen, options) if inputs else None
     if values:
         bind(problem.program(setting, chosen), values, chosen)  # refuses what a call would
     return advise(problem, setting, chosen, chosen, values)
@@ -237,7 +245,7 @@ def opencl(
 def sanitize(
     x: Buildable, target: TargetName = None, *, knobs: Knobs = None, inputs: Inputs = None
 ) -> sanitizer.Report:
-    """Runs a few work-groups under Oclgrind, and reports races and overruns by source line."""
+    """Runs a few work-groups under Oclgrind, or else traces them, and reports races and overruns by source line."""
     problem, chosen = problem_of(x), _target_for(x, target)
     setting = setting_of(x, problem, chosen, knobs)
     return problem.sanitize(setting, chosen, CheckOptions.of(inputs, None, None))

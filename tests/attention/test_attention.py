@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import random_attention
 from examples import data
+from explained import compiled_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_attention import at_random_knobs, softmax_times, with_numpy
@@ -194,8 +195,7 @@ def test_the_default_fits_local_memory(target):
 def test_a_causal_mask_skips_its_blocks():
     tensors = [lk.tensor(name, (1024, 64)) for name in "qkv"]
     whole, half = (
-        executed(lk.explain(lk.ops.attention(*tensors, causal), "hopper")._analysis.compiled).flops
-        for causal in (False, True)
+        executed(compiled_for(lk.ops.attention(*tensors, causal), "hopper")).flops for causal in (False, True)
     )
     assert 0.5 < half / whole < 0.6
 

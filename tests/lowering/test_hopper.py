@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from examples import data, matmul, on_tensor_cores, product_on_tensor_cores
+from explained import compiled_for
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from random_attention import at_random_knobs
@@ -221,14 +222,14 @@ def test_settings_of_the_first_release_still_compile_for_hopper(knobs):
 def test_bulk_copies_and_wgmma_are_counted_like_any_others():
     for fetch in "async", "bulk":
         explained = lk.explain(lk.ops.matmul(*HALVES), "hopper", knobs={"fetch": fetch})
-        counted = executed(explained._analysis.compiled)
+        counted = executed(compiled_for(lk.ops.matmul(*HALVES), "hopper", {"fetch": fetch}))
         assert counted.flops == 2 * 4096**3
         assert counted.nbytes == 2 * 4096**2 * (4096 // 128 + 4096 // 256 + 1)
         assert [found.cause for found in explained.findings] == []
 
 
 def test_the_tiles_of_a_bulk_copy_are_whole():
-    compiled = lk.explain(in_bulk(matmul(64, 44, 64)), "hopper")._analysis.compiled
+    compiled = compiled_for(in_bulk(matmul(64, 44, 64)), "hopper")
     found = {x.name: x for x in tiles.footprints(compiled, 0, [0])}
     assert found["B"].ranges[tiles.GROUP] == (range(64), range(44)) and tiles.GROUP in found["B"].whole
 

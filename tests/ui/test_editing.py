@@ -150,7 +150,7 @@ def test_the_listing_a_build_error_and_the_sanitizer_count_the_same_lines(oclgri
     panel = lk.lab(racy(), view="sanitize")
     panel.wait()
     assert lines(panel) == RACY.split("\n") and lines(panel, "faulty") == RACY.split("\n")[2:4]
-    assert "Race at line 3 and line 4" in shown(panel, "view")
+    assert "Race at lines 3 and 4" in shown(panel, "view")
     assert "\n  kernel.cl:3: tile[get_local_id(0)]" in repr(lk.sanitize(racy()))
     panel.edit(RACY.replace("[GROUP]", "[GRUOP]"))
     assert "kernel.cl:2:" in panel.wait().error
