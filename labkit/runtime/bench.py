@@ -6,14 +6,14 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from labkit.backends.driver import Driver
+from labkit.backends.driver import BuiltProgram, Driver, Memory, Run
 from labkit.errors import counted
-from labkit.ir.program import STATUS, Array, Program
+from labkit.ir.program import STATUS, Array, Launch, Program
 from labkit.runtime.binding import bind, pack_scalars
 from labkit.runtime.comparison import GUARD_BYTES, guard_bands
 
@@ -143,22 +143,37 @@ class LoadedProgram:
                     return f"the kernel wrote {count} {where} of {array.name}. {advice}"
         return None
 
-    def _launch(self, cold: bool = False) -> Any:
+    def restore(self) -> None:
+        """Gives the arrays that are both read and written the contents that a run starts with."""
         for held in self.arrays.values():
             if held.original is not None:
                 self.driver.copy(held.memory, held.original)
+
+    def _launch(self, cold: bool = False) -> Any:
+        self.restore()
         if cold:
             self.data.empty_caches()
         return self.driver.launch(self.built, self.program, self.binding, self._memory, self._scalars)
 
-    def run(self) -> None:
-        """Runs once. A driver may still be compiling after the launch, and that does not count as running."""
-        for part in self.driver.by_launch(self._launch()):
+    def _finish(self, run: Run) -> None:
+        """A driver may still be compiling after the launch, and that does not count as running."""
+        for part in self.driver.by_launch(run):
             self.driver.wait_until_running(part)
             self._running(True)
             self.driver.seconds(part)
             self._running(False)
+
+    def run(self) -> None:
+        self._finish(self._launch())
         self._ran()
+
+    def run_part(self, built: BuiltProgram, launch: Launch, size: tuple[int, ...], more: Memory) -> None:
+        """One launch of any build, on the arrays as the last one left them, and on `more` arguments."""
+        program, binding = (
+            replace(self.program, launches=(launch,)),
+            replace(self.binding, global_sizes=(size,)),
+        )
+        self._finish(self.driver.launch(built, program, binding, {**self._memory, **more}, self._scalars))
 
     def time(self, repeats: int | None, cutoff: float | None, cold: bool) -> tuple[float, float, int]:
         """The median, the interquartile range and the count. A kernel slower than `cutoff` gets one run."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.backends.driver import BuiltProgram, Device
+from labkit.backends.driver import Device
 from labkit.backends.opencl.driver import OpenCLDriver
 from labkit.errors import BuildError, LabkitError
 from labkit.ir.program import SCALARS, Launch, Program
@@ -37,33 +37,12 @@ class Wanted:
     only: tuple[int, tuple[int, ...]] | None = None
 
 
-class _Bench(LoadedProgram):
-    def run_part(
-        self, built: BuiltProgram, launch: Launch, size: tuple[int, ...], more: Mapping[str, Any]
-    ) -> None:
-        """One launch, on the arrays as the last one left them."""
-        program, binding = (
-            replace(self.program, launches=(launch,)),
-            replace(self.binding, global_sizes=(size,)),
-        )
-        run = self.driver.launch(built, program, binding, {**self._memory, **more}, self._scalars)
-        self.driver.wait_until_running(run)
-        self._running(True)
-        self.driver.seconds(run)
-        self._running(False)
-
-    def restore(self) -> None:
-        for held in self.arrays.values():
-            if held.original is not None:
-                self.driver.copy(held.memory, held.original)
-
-
 class _Recorder:
-    def __init__(self, bench: _Bench, wanted: Wanted) -> None:
+    def __init__(self, bench: LoadedProgram, wanted: Wanted) -> None:
         self.bench, self.wanted, self.driver = bench, wanted, bench.driver
         program = bench.program
         assert isinstance(self.driver, OpenCLDriver)
-        self.copy = instrumented(program.source, program.options, self.driver._device_macros(program))
+        self.copy = instrumented(program.source, program.options, self.driver.device_macros(program))
         options = tuple(option for option in program.options if option != "-Werror")
         self.program = replace(program, source=self.copy.source, options=options)
         try:
@@ -196,7 +175,7 @@ def record(
     values: Mapping[str, Any],
     wanted: Wanted,
 ) -> Trace:
-    bench = _Bench(DeviceData(driver_for(device), values), program, running)
+    bench = LoadedProgram(DeviceData(driver_for(device), values), program, running)
     bench.load(values)
     bench.restore()
     recorder = _Recorder(bench, wanted)

@@ -9,24 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from labkit.backends.opencl.libclang import ELEMENTS, LANES, TYPES, is_kernel, kind_of, parse
+from labkit.backends.opencl.libclang import is_kernel, kind_of, parse_bodies
 
 _SPACES = {1: "global", 2: "local", 3: "constant", 5: "generic"}  # as clang numbers them
-_ANY = "__attribute__((overloadable))"
-_FEATURES = "named_address_space_builtins atomic_order_seq_cst atomic_scope_device images int64".split()
-# Clang declares the built-in functions itself. This is the rest of what their header has.
-_HEADER = "\n".join(
-    [
-        TYPES,
-        "#pragma OPENCL EXTENSION __cl_clang_variadic_functions : enable",
-        *(f"#define __opencl_c_{feature} 1" for feature in _FEATURES),
-        "typedef uint cl_mem_fence_flags;",
-        "typedef enum memory_order { memory_order_relaxed } memory_order;",
-        "typedef enum memory_scope { memory_scope_work_item } memory_scope;",
-        "#define NULL 0\n",
-    ]
-)
-_VALUES = "|".join(f"{name}(?:{'|'.join(map(str, LANES))})?" for name in ELEMENTS)
 
 
 @dataclass(frozen=True)
@@ -142,18 +127,6 @@ class Node:
         return (node for node in self.walk() if node.kind in kinds)
 
 
-def _stand_in(name: str, text: str) -> str:
-    """A declaration for a name that only the driver knows."""
-    if re.search(rf"\b{name}\s*\(", text):
-        result = re.fullmatch(rf"as_({_VALUES}|size_t)", name)
-        return f"{result[1] if result else 'int'} {_ANY} {name}(...);\n"
-    if re.fullmatch(r"M_\w+_F|FLT_(M..|EPSILON)|MAXFLOAT|INFINITY|NAN|HUGE_VALF", name):
-        return f"__constant float {name} = 1;\n"
-    if re.fullmatch(r"M_\w+|DBL_(M..|EPSILON)|HUGE_VAL", name):
-        return f"__constant double {name} = 1;\n"
-    return f"enum {{ {name} = 1 }};\n"
-
-
 class Tree:
     """`text` has a character for each byte, as clang counts places in bytes.
 
@@ -162,21 +135,10 @@ class Tree:
 
     def __init__(self, source: str, options: Sequence[str]) -> None:
         self.text = source.encode(errors="replace").decode("latin-1")
-        header = _HEADER
-        for _ in range(3):  # one unknown name can hide another
-            unit = parse((header + self.text).encode("latin-1"), options, bodies=True)
-            origin = len(header)
-            errors = [
-                (said.location.offset - origin, said.spelling)
-                for said in unit.diagnostics
-                if said.severity > 2
-            ]
-            unknown = {
-                name for _, said in errors for name in re.findall(r"undeclared identifier '(\w+)'", said)
-            }
-            if not unknown:
-                break
-            header += "".join(_stand_in(name, self.text) for name in sorted(unknown))
+        unit, origin = parse_bodies(self.text.encode("latin-1"), options)
+        errors = [
+            (said.location.offset - origin, said.spelling) for said in unit.diagnostics if said.severity > 2
+        ]
         self.origin = origin
         self._lines = [0, *(end.end() for end in re.finditer("\n", self.text))]
         self.unread = {self.line(at): said for at, said in reversed(errors) if at >= 0}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from labkit.backends.opencl.libclang import ELEMENTS, TYPES, is_kernel, kind_of, parse
+from labkit.backends.opencl.libclang import ELEMENTS, is_kernel, kind_of, parse_declarations
 
 Space = Literal["global", "constant", "local", "private", "opaque"]
 
@@ -46,7 +46,7 @@ class Parameter:
 
 
 def _parse(source: str, options: Sequence[str], macros: str) -> Any:
-    return parse("\n".join([TYPES, _ATOMICS, macros, source]).encode(errors="replace"), options, bodies=False)
+    return parse_declarations("\n".join([_ATOMICS, macros, source]), options)
 
 
 def _invalid(declaration: Any) -> bool:

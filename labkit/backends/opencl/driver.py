@@ -107,7 +107,7 @@ class OpenCLDriver(Driver):
         log = handle.get_build_info(self.handle, cl.program_build_info.LOG)
         return BuiltProgram(handle, with_own_lines(log, program.source), feedback=read_feedback(log))
 
-    def _device_macros(self, program: Program) -> str:
+    def device_macros(self, program: Program) -> str:
         """Directives that set the macros which a source tests as this driver does. A small kernel reports them."""
         names = declarations.device_macros_tested(program.source)
         key = names, program.options
@@ -130,7 +130,7 @@ class OpenCLDriver(Driver):
             return program
         target = self.device._target
         names = [name for name in built.handle.get_info(cl.program_info.KERNEL_NAMES).split(";") if name]
-        declared = opaque.kernels_in(program.source, program.options, self._device_macros(program))
+        declared = opaque.kernels_in(program.source, program.options, self.device_macros(program))
         launches = [replace(x, kernel=signature.kernel_name(x.kernel, names)) for x in program.launches]
         groups: dict[str, Any] = {}  # that each kernel requires
         for name in dict.fromkeys(launch.kernel for launch in launches):

@@ -10,9 +10,9 @@ from typing import Any
 
 from labkit.backends.opencl import declarations
 from labkit.backends.opencl.declarations import Parameter
+from labkit.backends.opencl.libclang import kind_of, parse_bodies
 
 _ACCESS = re.compile(r"(read|write)_image(f|h|i|ui)")
-_MOST_PARSES = 4
 
 
 @dataclass(frozen=True)
@@ -23,33 +23,10 @@ class OpaqueParameter(Parameter):
     accesses: frozenset[str] = field(kw_only=True)
 
 
-def _parse(source: str, options: Sequence[str], macros: str) -> Any:
-    """With the bodies of functions, and OpenCL's built-in ones declared."""
-    from clang import cindex
-
-    standard = "CL2.0" if any(re.match(r"-cl-std=CL[23]", option) for option in options) else "CL1.2"
-    flags = ["-x", "cl", f"-cl-std={standard}", "-cl-no-stdinc", "-target", "spir64", "-ferror-limit=0"]
-    flags += ["-Xclang", "-fdeclare-opencl-builtins", "-fno-spell-checking"]
-    text = "\n".join([declarations._BUILT_IN, macros, source]).encode(errors="replace")
-    return cindex.Index.create().parse("kernel.cl", flags, [("kernel.cl", text)], declarations._KEEP_GOING)
-
-
 def _functions(source: str, options: Sequence[str], macros: str) -> dict[str, Any]:
-    """The definition of each function.
-
-    Clang drops an expression with an unknown name in it. OpenCL's own macros and a vendor's functions are such
-    names, so each is given a stand-in, and the source is read again.
-    """
-    for _ in range(_MOST_PARSES):
-        unit = _parse(source, options, macros)
-        said = " ".join(message.spelling for message in unit.diagnostics)
-        unknown = set(re.findall(r"undeclared (?:identifier|function) '(\w+)'", said))
-        if not unknown:
-            break
-        for name in sorted(unknown):
-            called = re.search(rf"\b{name}\s*\(", source)
-            macros += f"\n#define {name}{'(...) (0, ##__VA_ARGS__)' if called else ' 1'}"
-    found = (x for x in unit.cursor.get_children() if declarations._kind(x) == "FUNCTION_DECL")
+    """The definition of each function."""
+    unit, _ = parse_bodies(f"{macros}\n{source}".encode(errors="replace"), options)
+    found = (x for x in unit.cursor.get_children() if kind_of(x) == "FUNCTION_DECL")
     return {function.spelling: function for function in found if function.is_definition()}
 
 
@@ -67,7 +44,7 @@ def _calls(function: Any) -> Iterator[list[Any]]:
         node = pending.pop()
         parts = list(node.get_children())
         pending += parts
-        if len(parts) > 1 and declarations._kind(node) in ("CALL_EXPR", "UNEXPOSED_EXPR"):
+        if len(parts) > 1 and kind_of(node) in ("CALL_EXPR", "UNEXPOSED_EXPR"):
             yield [_variable(part) for part in parts]
 
 
@@ -80,7 +57,7 @@ def _accesses(function: Any, known: dict[str, list[set[str]]]) -> list[set[str]]
             applied: list[set[str]] = []
             if _ACCESS.fullmatch(callee.spelling):
                 applied = [{callee.spelling}]
-            elif (called := callee.get_definition()) and declarations._kind(called) == "FUNCTION_DECL":
+            elif (called := callee.get_definition()) and kind_of(called) == "FUNCTION_DECL":
                 applied = _accesses(called, known)
             for argument, accesses in zip(arguments, applied, strict=False):
                 by_name.get(argument.spelling, set()).update(accesses)
