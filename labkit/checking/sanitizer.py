@@ -86,9 +86,9 @@ def from_trace(trace: Trace, handwritten: bool) -> Report:
 
 
 def portable(target: Target) -> Target:
-    """The target for a sanitizer: OpenCL C that has no vendor's instructions in it."""
+    """The target for a sanitizer: OpenCL C that has no vendor's instructions and no sub-groups in it."""
     name = f"Oclgrind (standing in for {target.name})"
-    return replace(with_opencl(target).portable(), name=name)
+    return replace(with_opencl(target).portable(), name=name, shuffle=0)
 
 
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:

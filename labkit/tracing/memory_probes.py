@@ -95,8 +95,7 @@ class MemoryProbes(ABC):
         if not arrays:
             yield
             return
-        # A member may be packed, and a struct needs only its largest member's alignment.
-        alignment = 1 if node.kind == "MEMBER_REF_EXPR" or held.form == "RECORD" else held.size
+        alignment = 1 if node.kind == "MEMBER_REF_EXPR" else held.alignment  # a member may be packed
         calls = "".join(
             f"lk_{held.space}(lk, lk_at, {self._opening(kind, node, held, arrays, held.size, swizzle)}, "
             f"{held.size}, {alignment}, 0, "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ from labkit.tracing.instrumenting import instrumented
 from labkit.tracing.trace import ACCESSES, OUTSIDE, RECORD, LaunchTrace, Trace, TracedArray
 
 _LOG, _STAMP = "#log", "#stamp"
+_DEEPEST_CALLS = 10_000  # a sum of many terms is a deep tree
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ def record(
     values: Mapping[str, Any],
     wanted: Wanted,
 ) -> Trace:
+    sys.setrecursionlimit(_DEEPEST_CALLS)
     bench = LoadedProgram(DeviceData(driver_for(device), values), program, running)
     bench.load(values)
     bench.restore()

@@ -39,6 +39,10 @@ class Type:
         return 0 if self.form in ("INVALID", "DEPENDENT", "VOID") else max(int(self._plain.get_size()), 0)
 
     @property
+    def alignment(self) -> int:
+        return max(int(self.handle.get_align()), 1)
+
+    @property
     def spelling(self) -> str:
         return str(self.handle.spelling)
 
@@ -83,14 +87,28 @@ class Type:
 
 
 class Node:
-    def __init__(self, cursor: Any, origin: int) -> None:
+    def __init__(self, cursor: Any, origin: int, text: str) -> None:
         self.cursor = cursor
         self.kind = kind_of(cursor)
         extent = cursor.extent
         self.start: int = extent.start.offset - origin
         self.end: int = extent.end.offset - origin
-        parts = (Node(part, origin) for part in cursor.get_children())
+        parts = (Node(part, origin, text) for part in cursor.get_children())
         self.children = [part for part in parts if not part.kind.endswith(("_ATTR", "TYPE_REF"))]
+        if self.children:
+            self._mend_extent(text)
+
+    def _mend_extent(self, text: str) -> None:
+        """Clang starts a call of one of its own functions at the arguments, and ends (float4)(0) at the 0."""
+        first, last = self.children[0], self.children[-1]
+        if first.start >= 0:
+            self.start = min(self.start, first.start)
+        elif self.kind == "CALL_EXPR":
+            self.start = text.rfind(self.name, 0, self.start)
+        self.end = max(self.end, last.end)
+        before = text[self.start : last.start] if self.kind == "CSTYLE_CAST_EXPR" else ""
+        if before.count("(") > before.count(")") and text[last.end : self.end].count(")") == 0:
+            self.end = text.index(")", self.end) + 1
 
     @cached_property
     def name(self) -> str:
@@ -143,7 +161,9 @@ class Tree:
         self._lines = [0, *(end.end() for end in re.finditer("\n", self.text))]
         self.unread = {self.line(at): said for at, said in reversed(errors) if at >= 0}
         own = (top for top in unit.cursor.get_children() if top.location.offset >= origin)
-        self.top = [Node(top, origin) for top in own if kind_of(top) in ("FUNCTION_DECL", "VAR_DECL")]
+        self.top = [
+            Node(top, origin, self.text) for top in own if kind_of(top) in ("FUNCTION_DECL", "VAR_DECL")
+        ]
         self.functions = [node for node in self.top if body_of(node)]
         self.kernels = [node for node in self.functions if is_kernel(node.cursor)]
 

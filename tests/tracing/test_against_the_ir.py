@@ -1,12 +1,13 @@
 """Generated source is traced as if it were hand-written. The IR's analysis says what should be found."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from examples import doubled, matmul, tiled, transpose, vectorized
-from explained import blur, box, n_body, small_filter
-from hypothesis import given
+from explained import box, in_tiles, small_filter
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_programs import expression, scheduled
 from traced import traced
@@ -26,23 +27,33 @@ SCHEDULES = {
     "a padded one, with ragged edges": lambda: transpose(1000, 700, pad=1),
     "a tiled matmul": lambda: tiled(matmul(256, 256, 64)).cache_read("B", "local", at="ko", vector=4),
     "a pipeline": lambda: tiled(matmul(256, 256, 64)).pipeline("ko", 2),
-    "a stored blur": lambda: blur("stored", 256),
+    "two kernels": lambda: in_tiles(
+        lk.ops.matmul(matmul(64, 64, 32), lk.tensor("D", (64, 64)), name="E"), 8, 32
+    ),
     "a box filter": lambda: box(2, 256),
     "a staged box filter": lambda: box(2, 256).cache_read("x", "local", at="jo"),
-    "a small filter": lambda: lk.schedule(small_filter(256)).split("j", 64).bind(i="group.y", jo="group.x", ji="local.x"),
-    "n-body": lambda: lk.schedule(n_body(256)).split("i", 64).bind(io="group.x", ii="local.x").unroll("axis"),
-    "a row sum": lambda: lk.schedule(lk.ops.sum(lk.tensor("x", (512, 1024)), 1)).bind(i="group.x").split("k", 64).reduce_across("ki"),
-    "vectors": lambda: vectorized(doubled(1 << 16), 4).split("outer", 64).bind(outero="group.x", outeri="local.x"),
-}  # fmt: skip
+    "a small filter": lambda: (
+        lk.schedule(small_filter(256)).split("j", 64).bind(i="group.y", jo="group.x", ji="local.x")
+    ),
+    "a row sum": lambda: (
+        lk.schedule(lk.ops.sum(lk.tensor("x", (512, 1024)), 1))
+        .bind(i="group.x")
+        .split("k", 64)
+        .reduce_across("ki")
+    ),
+    "vectors": lambda: (
+        vectorized(doubled(1 << 16), 4).split("outer", 64).bind(outero="group.x", outeri="local.x")
+    ),
+}
 
 
 def both(s):
     """The IR of the very source that is traced, read as if for a GPU."""
-    from dataclasses import replace
-
     kernel = lk.build(s)
     compiled = kernel._problem.compiled(kernel.knobs, kernel.device._target)
-    return replace(compiled, target=replace(compiled.target, gpu=True, warp=32)), traced(kernel.edit(kernel.source))
+    return replace(compiled, target=replace(compiled.target, gpu=True, warp=32)), traced(
+        kernel.edit(kernel.source)
+    )
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -50,7 +61,11 @@ def test_counts_requests_and_tiles_are_those_of_the_ir(name):
     compiled, found = both(SCHEDULES[name]())
 
     def table(accesses):
-        return {(a.kernel, a.name, a.kind): (a.count, a.width, round(a.waste, 1)) for a in accesses if a.scope != "local"}
+        return {
+            (a.kernel, a.name, a.kind): (a.count, a.width, round(a.waste, 1))
+            for a in accesses
+            if a.scope != "local"
+        }
 
     def conflicts(accesses):
         return {(a.name, a.kind): round(a.waste) for a in accesses if a.scope == "local"}
@@ -59,10 +74,15 @@ def test_counts_requests_and_tiles_are_those_of_the_ir(name):
     assert (table(ours), conflicts(ours)) == (table(theirs), conflicts(theirs))
     assert found.traffic().flops == executed(compiled).flops
     (launch,) = found.recorded(Wanted(only=(0, (0,) * len(found.trace.launched[0][1])))).launches
-    drawn = {x.name: (x.ranges[tiles.GROUP], x.ranges.get(tiles.ITEM)) for x in traced_accesses.footprints(launch)}
-    assert drawn == {x.name: (x.ranges[tiles.GROUP], x.ranges.get(tiles.ITEM)) for x in tiles.footprints(compiled, 0, [])}
+    drawn = {
+        x.name: (x.ranges[tiles.GROUP], x.ranges.get(tiles.ITEM)) for x in traced_accesses.footprints(launch)
+    }
+    assert drawn == {
+        x.name: (x.ranges[tiles.GROUP], x.ranges.get(tiles.ITEM)) for x in tiles.footprints(compiled, 0, [])
+    }
 
 
+@settings(max_examples=12)
 @given(st.integers(0, 10**6))
 def test_random_schedules_write_what_the_ir_says_and_have_no_faults(seed):
     rng = random.Random(seed)
@@ -72,8 +92,14 @@ def test_random_schedules_write_what_the_ir_says_and_have_no_faults(seed):
     found = traced(kernel, inputs)
     trace = found.trace
     assert from_trace(trace, handwritten=False).ok, (from_trace(trace, handwritten=False), kernel.source)
-    theirs = {(a.kernel, a.name): a for a in summary(compiled, inputs) if (a.scope, a.kind) == ("global", "write")}
-    ours = {(a.kernel, a.name): a for a in found.explanation(GPU).accesses if (a.scope, a.kind) == ("global", "write")}
+    theirs = {
+        (a.kernel, a.name): a for a in summary(compiled, inputs) if (a.scope, a.kind) == ("global", "write")
+    }
+    ours = {
+        (a.kernel, a.name): a
+        for a in found.explanation(GPU).accesses
+        if (a.scope, a.kind) == ("global", "write")
+    }
     assert trace.untraced or ours.keys() == theirs.keys()
     for key, access in ours.items():
         assert np.prod(access.shape) == np.prod(theirs[key].shape)

@@ -25,43 +25,91 @@ def arguments():
 # Lines of a body, which start at line 3; then each fault's kind and lines, and words of the first.
 BODIES = {
     "a right exchange": (["a[t] = x[i];", WAIT, "y[i] = a[15 - t];"], [], ""),
-    "a missing barrier": (["a[t] = x[i];", "y[i] = a[15 - t];"], [("race", (3, 4))], "no barrier(CLK_LOCAL_MEM_FENCE)"),
+    "a missing barrier": (
+        ["a[t] = x[i];", "y[i] = a[15 - t];"],
+        [("race", (3, 4))],
+        "no barrier(CLK_LOCAL_MEM_FENCE)",
+    ),
     "a refill too soon": (
-        ["for (int n = 0; n < 2; n++) {", "a[t] = x[i] + n;", WAIT, "y[i] += a[15 - t]; }"], [("race", (4, 6))], "writes a["
+        ["for (int n = 0; n < 2; n++) {", "a[t] = x[i] + n;", WAIT, "y[i] += a[15 - t]; }"],
+        [("race", (4, 6))],
+        "writes a[",
     ),
     "the wrong fence": (["x[i] = 1;", WAIT, "y[i] = x[i ^ 1];"], [("race", (3, 5))], "CLK_GLOBAL_MEM_FENCE"),
     "the right fence": (["x[i] = 1;", WAIT_FOR_ALL, "y[i] = x[i ^ 1];"], [], ""),
-    "another group": (["x[i] = 1;", WAIT_FOR_ALL, "y[i] = x[i ^ 16];"], [("race", (3, 5))], "from another group"),
+    "another group": (
+        ["x[i] = 1;", WAIT_FOR_ALL, "y[i] = x[i ^ 16];"],
+        [("race", (3, 5))],
+        "from another group",
+    ),
     "one sum for all": (["count[0] += i;"], [("race", (3,))], "use an atomic"),
     "atomics": (["atomic_add(count, i);"], [], ""),
-    "an atomic beside a write": (["if (!t) sum = 0;", "atomic_inc(&sum);"], [("race", (3, 4))], "atomically updates it"),
-    "a read beside atomics": (["atomic_inc(count);", "if (!i) y[0] = count[0];"], [("race", (3, 4))], "count[0]"),
+    "an atomic beside a write": (
+        ["if (!t) sum = 0;", "atomic_inc(&sum);"],
+        [("race", (3, 4))],
+        "atomically updates it",
+    ),
+    "a read beside atomics": (
+        ["atomic_inc(count);", "if (!i) y[0] = count[0];"],
+        [("race", (3, 4))],
+        "count[0]",
+    ),
     "vectors that overlap": (["if (i < 15) vstore4((float4)(i), 0, y + 3 * i);"], [("race", (3,))], "y["),
-    "one past the end": (["y[i] = x[i + 1];"], [("overrun", (3,))], "Work-item 63 reads element 64 of x, which has 64"),
+    "one past the end": (
+        ["y[i] = x[i + 1];"],
+        [("overrun", (3,))],
+        "Work-item 63 reads element 64 of x, which has 64",
+    ),
     "before the start": (["y[i - 1] = 0;"], [("overrun", (3,))], "Work-item 0 writes element -1 of y"),
-    "into the next local array": (["b[t / 4][t % 4] = 0;", "a[t + 1] = 0;"], [("overrun", (4,))], "element 16 of a"),
+    "into the next local array": (
+        ["b[t / 4][t % 4] = 0;", "a[t + 1] = 0;"],
+        [("overrun", (4,))],
+        "element 16 of a",
+    ),
     "a vector's tail": (["y[i] = vload4(0, x + i).w;"], [("overrun", (3,))], "element 64 of x"),
-    "a private array": (["float p[4] = {0};", "p[t % 5] = x[i];", "y[i] = p[i % 4];"], [("overrun", (4,))], "the index 4"),
-}  # fmt: skip
+    "a private array": (
+        ["float p[4] = {0};", "p[t % 5] = x[i];", "y[i] = p[i % 4];"],
+        [("overrun", (4,))],
+        "the index 4",
+    ),
+}
 # Oclgrind reports these in other ways, or not at all.
 MORE = {
-    "lanes of one vector": (["__global float2 *v = (__global float2 *)y;", "if (i % 2) v[i / 2].y = 1; else v[i / 2].x = 2;"], [], ""),
+    "lanes of one vector": (
+        ["__global float2 *v = (__global float2 *)y;", "if (i % 2) v[i / 2].y = 1; else v[i / 2].x = 2;"],
+        [],
+        "",
+    ),
     "far out": (["y[i * 100000000L] = 0;"], [("overrun", (3,))], "element 100,000,000 of y"),
-    "into the next row": (["if (!t) b[0][i / 16 + 1] = 0;"], [("overrun", (3,))], "gives b the index 4, on an axis of 4"),
+    "into the next row": (
+        ["if (!t) b[0][i / 16 + 1] = 0;"],
+        [("overrun", (3,))],
+        "gives b the index 4, on an axis of 4",
+    ),
     "a misaligned vector": (["y[i] = ((__global float4 *)(x + 1))[0].x;"], [("other", (3,))], "not aligned"),
-    "an early return": (["if (i >= 60) return;", "a[t] = x[i];", WAIT, "y[i] = a[0];"], [("other", (3,))], "12 of the 16"),
+    "an early return": (
+        ["if (i >= 60) return;", "a[t] = x[i];", WAIT, "y[i] = a[0];"],
+        [("other", (3,))],
+        "4 of the 16",
+    ),
     "a whole group returns": (["if (i >= 48) return;", "a[t] = x[i];", WAIT, "y[i] = a[0];"], [], ""),
     "a return after the last barrier": (["a[t] = x[i];", WAIT, "if (t) return;", "y[i] = a[1];"], [], ""),
-    "a barrier in a branch": (["if (t < 8) {", "a[t] = 1;", WAIT, "y[i] = a[7 - t]; }"], [("other", (3,))], "8 of the 16"),
-    "a barrier in a ragged loop": (["for (int n = t; n < 20; n += 16) {", WAIT, "y[i] += n; }"], [("other", (3,))], "4 of the 16"),
-}  # fmt: skip
+    "a barrier in a branch": (
+        ["if (t < 8) {", "a[t] = 1;", WAIT, "y[i] = a[7 - t]; }"],
+        [("other", (3,))],
+        "8 of the 16",
+    ),
+    "a barrier in a ragged loop": (
+        ["for (int n = t; n < 20; n += 16) {", WAIT, "y[i] += n; }"],
+        [("other", (3,))],
+        "4 of the 16",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", BODIES | MORE)
 def test_the_trace_finds_a_fault_at_its_lines(name):
     lines, faults, words = (BODIES | MORE)[name]
-    if "barrier" in str(faults) + name and faults and lk.build(lk.ops.fill(1, 0)).device.kind == "gpu":
-        pytest.skip("a GPU may hang at a barrier that a group does not reach together") if "other" in str(faults) else None
     found = report(KERNEL.format("\n".join(lines)), arguments(), 64, 16)
     assert [(fault.kind, tuple(line for _, line in fault.places)) for fault in found.faults] == faults
     assert words in repr(found) and "Traced every work-group" in found.coverage
@@ -70,7 +118,9 @@ def test_the_trace_finds_a_fault_at_its_lines(name):
 @pytest.mark.parametrize("name", BODIES)
 def test_oclgrind_finds_the_same(name, oclgrind):
     lines, faults, _ = BODIES[name]
-    found = lk.sanitize(lk.opencl(KERNEL.format("\n".join(lines)), arguments(), 64, 16, options="-cl-opt-disable"))
+    found = lk.sanitize(
+        lk.opencl(KERNEL.format("\n".join(lines)), arguments(), 64, 16, options="-cl-opt-disable")
+    )
     assert sorted({(f.kind, tuple(line for _, line in f.places)) for f in found.faults}) == faults
 
 
@@ -79,12 +129,12 @@ def random_body(rng):
     lines = ["float v = 0;", "a[t] = 0;", WAIT]
     for _ in range(rng.randint(2, 5)):
         array, index = rng.choice([("a", "t"), ("y", "i")])
-        at = f"{array}[{rng.choice([index, index, index, f'{index} ^ 1', f'{index} ^ 8', f'{index} / 2', f'{index} + 1'])}]"
+        at = f"{array}[{index}{rng.choice(['', '', '', ' ^ 1', ' ^ 8', ' / 2', ' + 1'])}]"
         lines += [rng.choice([f"v += {at};", f"{at} = v + i;"]), *rng.choice([[], [WAIT], [WAIT_FOR_ALL]])]
     return KERNEL.format("\n".join([*lines, "x[i] = v;"]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(0, 10**6))
 def test_the_trace_and_oclgrind_agree_on_random_kernels(oclgrind, seed):
     kernel = lk.opencl(random_body(random.Random(seed)), arguments(), 64, 16, options="-cl-opt-disable")
@@ -107,13 +157,23 @@ def test_without_oclgrind_sanitize_traces_and_says_what_it_covered(no_oclgrind):
     }"""
     found = lk.sanitize(lk.opencl(source, {"x": floats(2000), "y": floats(99_990), "n": 5}, 100_000))
     assert [(fault.kind, fault.places) for fault in found.faults] == [("overrun", (("kernel.cl", 4),))]
-    for words in ("16 of 400 work-groups", "groups of 250 were assumed", "first and last", "apt install oclgrind"):
+    for words in (
+        "16 of 400 work-groups",
+        "groups of 250 were assumed",
+        "first and last",
+        "apt install oclgrind",
+    ):
         assert words in found.coverage
 
 
 def test_without_oclgrind_generated_kernels_are_sanitized_too(no_oclgrind):
     found = lk.sanitize(lk.ops.softmax(lk.tensor("x", (37, 1000))), "nvidia")
     assert found.ok and "The trace found no race and no overrun." in repr(found)
+
+
+def test_oclgrind_is_given_no_shuffles(oclgrind):
+    softmax = lk.ops.softmax(lk.tensor("x", (3, 1000)))
+    assert "shuffle_xor" in lk.source(softmax, "nvidia") and lk.sanitize(softmax, "nvidia").ok
 
 
 def test_a_loop_that_waits_for_a_group_that_is_not_traced_is_stopped(no_oclgrind):

@@ -4,9 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from pyopencl import cltypes
 from traced import floats, touched, traced, whole_trace
 
 import labkit as lk
+from labkit.tracing.instrumenting import instrumented
 from labkit.tracing.preprocessing import preprocessed
 
 KERNEL = """{before}
@@ -28,7 +30,12 @@ FORMS = {
     "the other way round": ("i[y] = (2 * i)[x];", "", [4], [2]),
     "pointers": ("__global float *p = x + i, *q = y; p += 3; *(q + 1 + i) = *p++ + p[1];", "", [5, 7], [3]),
     "either of two pointers": ("__global float *p = i % 2 ? y : x; y[i + 8] = p[i];", "", [2], [10]),
-    "a pointer in a struct": ("View v = {x + 8}; y[i] = v.p[i];", "typedef struct { __global float *p; } View;", [10], [2]),
+    "a pointer in a struct": (
+        "View v = {x + 8}; y[i] = v.p[i];",
+        "typedef struct { __global float *p; } View;",
+        [10],
+        [2],
+    ),
     "a pointer through an integer": ("y[i] = *(__global float *)((size_t)x + 4 * i);", "", [2], [2]),
     "helpers": (
         "put(y, i, get(x + 1, own()));",
@@ -40,25 +47,58 @@ FORMS = {
     ),
     "macros": (
         "COPY(\n y, AT(x, i,\n 1) - MINUS);",
-        "#define AT(p, r, c) p[(r) * 8 + \\\n (c)]\n#define COPY(to, v) do { to[i] = v; } while (0)\n#define MINUS -1e-3f\n#define e 2",
+        "#define AT(p, r, c) p[(r) * 8 + \\\n (c)]\n#define COPY(to, v) do { to[i] = v; } while (0)\n"
+        "#define MINUS -1e-3f\n#define e 2",
         [17],
         [2],
     ),
     "pasted names": ("V(store)(V(load)(i, x), i + 1, y);", "#define V(what) v##what##2", [4, 5], [6, 7]),
     "vload3": ("vstore3(vload3(i, x + 1), i, y);", "", [7, 8, 9], [6, 7, 8]),
-    "halves": ("vstore_half2(vload_half2(i, (__global half *)x), i, (__global half *)y);", "", [2, 2], [2, 2]),
-    "vectors": ("((__global float4 *)y)[i] = *((__global float4 *)x + i);", "", [8, 9, 10, 11], [8, 9, 10, 11]),
+    "halves": (
+        "vstore_half2(vload_half2(i, (__global half *)x), i, (__global half *)y);",
+        "",
+        [2, 2],
+        [2, 2],
+    ),
+    "vectors": (
+        "((__global float4 *)y)[i] = *((__global float4 *)x + i);",
+        "",
+        [8, 9, 10, 11],
+        [8, 9, 10, 11],
+    ),
     "swizzles": ("((__global float4 *)y)[i].zw = ((__global float4 *)x + i)->even;", "", [8, 10], [10, 11]),
-    "a lane, widened": ("y[i] = ((float4)((__global float2 *)x)[i].y).z + ((float2)x[0]).x;", "", [0, 5], [2]),
+    "a lane, widened": (
+        "__global float2 *v = (__global float2 *)x; y[i] = ((float4)v[i].y).z + ((float2)x[0]).x;",
+        "",
+        [0, 5],
+        [2],
+    ),
+    "one value in every lane": (
+        "float4 v; if (i) v = (float4)(x[i]); else v = (float4) ((float)-1 ); while (!v.x) v = (float4)(1);"
+        "y[i] = v.y;",
+        "",
+        [2],
+        [2],
+    ),
     "members": (
         "__global Pair *p = (__global Pair *)x; ((__global Pair *)y)[i].b[1] = p[i].a + (p + i)->b[0];",
         "typedef struct { float a, b[2]; } Pair;",
         [6, 7],
         [8],
     ),
-    "whole structs": ("((__global struct P *)y)[i] = ((__global struct P *)x)[1];", "struct P { float a, b; };", [2, 3], [4, 5]),
+    "whole structs": (
+        "((__global struct P *)y)[i] = ((__global struct P *)x)[1];",
+        "struct P { float a, b; };",
+        [2, 3],
+        [4, 5],
+    ),
     "indices from data": ("y[i] = x[at[at[i] % 8]];", "", [3], [2]),
-    "what is not evaluated": ("y[i] = sizeof(x[0]) + (&x[9] - x) + (i > 2 ? x[1] : 0) + (i < 2 && x[3]);", "", [], [2]),
+    "what is not evaluated": (
+        "y[i] = sizeof(x[0]) + (&x[9] - x) + (i > 2 ? x[1] : 0) + (i < 2 && x[3]);",
+        "",
+        [],
+        [2],
+    ),
     "loops": (
         "int n = 0; for (;;) { if (x[n++] > 0) break; } do y[i] = x[n]; while (x[++n] < 3);"
         "for (n = x[8]; n < 10; n += x[1]) continue; while (0);",
@@ -67,7 +107,8 @@ FORMS = {
         [2],
     ),
     "a switch and a goto": (
-        "switch (i) { case 1: y[1] = 0; break; case 2: default: if (x[i] > 0) goto end; else y[0] = x[0]; } end: y[i] = 1;",
+        "switch (i) { case 1: y[1] = 0; break; case 2: default: if (x[i] > 0) goto end; else y[0] = x[0]; }"
+        " end: y[i] = 1;",
         "",
         [2],
         [2],
@@ -85,9 +126,19 @@ FORMS = {
         [2],
     ),
     "a second result": ("fract(x[i], y + i);", "", [2], [2]),
-    "the device's macros": ("\n#if __OPENCL_VERSION__ >= 120\ny[i] = x[1];\n#else\ny[0] = x[0];\n#endif", "", [1], [2]),
-    "another kernel": ("inner(y + 8, x);", "__kernel void inner(__global float *a, __global float *b) { a[get_global_id(0)] = *b; }", [0], [10]),
-}  # fmt: skip
+    "the device's macros": (
+        "\n#if __OPENCL_VERSION__ >= 120\ny[i] = x[1];\n#else\ny[0] = x[0];\n#endif",
+        "",
+        [1],
+        [2],
+    ),
+    "another kernel": (
+        "inner(y + 8, x);",
+        "__kernel void inner(__global float *a, __global float *b) { a[get_global_id(0)] = *b; }",
+        [0],
+        [10],
+    ),
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -97,6 +148,27 @@ def test_an_access_is_traced_however_it_is_written(form):
     found = touched(trace)
     assert (found.get((2, "read", "x"), {}), found[2, "write", "y"]) == (Counter(reads), Counter(writes))
     assert not trace.untraced and trace.exact
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_probes_change_no_result(form):
+    body, before, *_ = FORMS[form]
+    plain = lk.build(kernel(body, before, name="k"))
+    copy = instrumented(plain.source, (), "#define __OPENCL_VERSION__ 120\n")
+    sizes = {
+        number: 32 if array.name == "at" else 256
+        for number, array in enumerate(copy.arrays)
+        if array.kernel == "k"
+    }
+    log = copy.layout.rows(np.array([[0], [1]]), (2,), 4, sizes, most_passes=100).reshape(-1)
+    args = {"lk": log, "lk_at": cltypes.make_uint2(0, 0), "x": floats(64), "y": floats(64), "at": AT}
+    lk.build(lk.opencl(copy.source, args, 8, 4, name="k"))()
+    np.testing.assert_array_equal(args["y"], plain()[1])
+
+
+def test_a_sum_of_very_many_terms_is_traced():
+    found = touched(whole_trace(kernel(f"y[i] = {' + '.join(['i'] * 1200)} + x[7];")))
+    assert found[2, "read", "x"] == {7: 1}
 
 
 def test_updates_read_and_write_and_atomics_are_their_own_kind():
@@ -140,7 +212,9 @@ def test_texels_are_traced_through_a_sampler():
         const int2 at = (int2)(get_global_id(0), get_global_id(1));
         write_imagef(b, at, left(a, at) + read_imagef(a, scaled, (float2)(0.9f, 0.6f)));
     }"""
-    found = touched(whole_trace(lk.opencl(source, {"a": floats(2, 4, 4), "b": floats(2, 4, 4)}, (4, 2), (4, 2))))
+    found = touched(
+        whole_trace(lk.opencl(source, {"a": floats(2, 4, 4), "b": floats(2, 4, 4)}, (4, 2), (4, 2)))
+    )
     assert [sorted(found[item, "read", "a"]) for item in (0, 6)] == [[0, 7], [5, 7]]
     assert found[6, "write", "b"] == {6: 1}
 
@@ -159,16 +233,15 @@ def test_a_later_kernel_sees_what_the_whole_of_an_earlier_one_wrote():
 
 
 @pytest.mark.parametrize(
-    ("body", "before", "why"),
+    ("body", "why"),
     [
-        ('if (i > 99) __asm__ volatile("" :: "r"(x));', "", "inline assembly"),
-        ("__local struct { int a; } s[2]; s[0] = s[1];", "", "struct that has no name"),
-        ("if (i > 99) __builtin_memcpy(y, x, 4);", "", "given a pointer"),
+        ('if (i > 99) __asm__ volatile("" :: "r"(x));', "inline assembly"),
+        ("__local struct { int a; } s[2]; s[0] = s[1];", "struct that has no name"),
+        ("if (i > 99) __builtin_memcpy(y, x, 4);", "given a pointer"),
     ],
 )
-def test_an_access_that_cannot_be_traced_is_listed(body, before, why):
-    explained = lk.explain(kernel(f"y[i] = 1;\n{body}", before), "nvidia", knobs={}) if "asm" not in body else None
-    explained = explained or lk.explain(kernel(f"y[i] = 1;\n{body}", before))
+def test_an_access_that_cannot_be_traced_is_listed(body, why):
+    explained = lk.explain(kernel(f"y[i] = 1;\n{body}"))
     assert list(explained.untraced) == [("kernel.cl", 5)] and why in explained.untraced["kernel.cl", 5]
     assert "Not traced: line 5" in repr(explained)
 
@@ -176,17 +249,26 @@ def test_an_access_that_cannot_be_traced_is_listed(body, before, why):
 def test_an_access_that_no_traced_group_makes_is_listed():
     source = "__kernel void k(__global int *y) {\n if (get_global_id(0) == 70000)\n y[0] = 1;\n }"
     explained = lk.explain(lk.opencl(source, {"y": np.zeros(1, "int32")}, 1 << 20, 64))
-    assert "Traced 16 of 16,384 work-groups. None of those groups reached the accesses at line 3." in repr(explained)
+    assert "Traced 16 of 16,384 work-groups. None of those groups reached the accesses at line 3." in repr(
+        explained
+    )
 
 
 def test_lines_are_those_of_the_users_own_files(tmp_path):
     (tmp_path / "get.h").write_text("\n\nfloat get(__global float *p) { return p[32 * get_global_id(0)]; }\n")
-    (tmp_path / "main.cl").write_text('#include "get.h"\n__kernel void k(__global float *x) {\n x[get_global_id(0) * 32 + 1] = get(x);\n}')
-    explained = lk.explain(lk.opencl(tmp_path / "main.cl", {"x": floats(4096)}, 128, 64, knobs={"UNUSED": [1]}), "nvidia")
-    assert {a.kind: a.places for a in explained.accesses} == {"read": (("get.h", 3),), "write": (("main.cl", 3),)}
+    (tmp_path / "main.cl").write_text(
+        '#include "get.h"\n__kernel void k(__global float *x) {\n x[get_global_id(0) * 32 + 1] = get(x);\n}'
+    )
+    explained = lk.explain(
+        lk.opencl(tmp_path / "main.cl", {"x": floats(4096)}, 128, 64, knobs={"UNUSED": [1]}), "nvidia"
+    )
+    assert {a.kind: a.places for a in explained.accesses} == {
+        "read": (("get.h", 3),),
+        "write": (("main.cl", 3),),
+    }
 
 
 @pytest.mark.parametrize("text", ["1e-3f", "1.f", ".5F", "0x1p-3f", "2.5e+3h"])
 def test_a_macro_does_not_reach_into_a_number(text):
     macros = "".join(f"#define {name} wrong\n" for name in "efFph")
-    assert preprocessed(f"{text}+x.e", macros) == f"{text}+x.wrong"
+    assert preprocessed(f"{text}+x.e", macros).strip() == f"{text}+x.wrong"
