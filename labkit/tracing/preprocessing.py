@@ -15,6 +15,8 @@ _HINT = re.compile(
     r'|_Pragma[ \t]*\([ \t]*"((?:no)?unroll\b|clang loop\b)([^"\n]*)"[ \t]*\)'
     r"|__attribute__[ \t]*\(\([ \t]*(opencl_unroll_hint)[ \t]*(\([^()\n]*\))?[ \t]*\)\)"
 )
+# One of these may have to start its block, which a probe now does.
+_ROUNDING = re.compile(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+(?:\w+[ \t]+FP_CONTRACT|clang fp)\b.*")
 _JOINING = set("+-&|<>=*/")
 
 
@@ -52,4 +54,5 @@ def preprocessed(source: str, macros: str) -> str:
         apart = (expanded or getattr(token, "expanded_from", None)) and text[0] in _JOINING
         lines[at] += " " * bool(apart and lines[at][-1:] in _JOINING) + text
         expanded = bool(getattr(token, "expanded_from", None))
-    return _HINT.sub(_hint, _STAND_IN.sub(lambda found: floats[int(found[1])], "\n".join(lines)))
+    expansion = _STAND_IN.sub(lambda found: floats[int(found[1])], "\n".join(lines))
+    return _HINT.sub(_hint, _ROUNDING.sub("", expansion))

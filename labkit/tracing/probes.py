@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ _LOOPS = ("FOR_STMT", "WHILE_STMT", "DO_STMT")
 _JUMPS = ("RETURN_STMT", "BREAK_STMT", "CONTINUE_STMT", "GOTO_STMT")
 _OPERATORS = ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR", "UNARY_OPERATOR")
 _PLACES = ("DECL_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR", "MEMBER_REF_EXPR")
-_MOST_UNROLLED = 16  # passes of a loop that a compiler is taken to unroll unasked
+_MOST_UNROLLED = 32  # copies of a loop's body that a compiler is taken to make unasked
 _MIX = "2654435761u"  # so that one pass of an outer loop is not taken for several of an inner one
 _ASSEMBLY_MOVES = re.compile(r"\b(?:ld|st|cp|atom|red|ldmatrix|stmatrix|wgmma\.mma_async|tex)\.")
 
@@ -155,17 +156,22 @@ class Probes(MemoryProbes):
         first, second, *_ = (found for found in head if found[1])
         return first.end(), second.start()
 
-    def _is_unrolled(self, loop: Node, test: str) -> bool:
-        before = self.tree.text[max(loop.start - 400, 0) : loop.start].rstrip()
-        bound = re.fullmatch(r"\s*\w+\s*<=?[\s(]*(\d+)[uU]?[\s)]*", test)
-        short = loop.kind == "FOR_STMT" and bound is not None and int(bound[1]) <= _MOST_UNROLLED
-        return before.endswith(UNROLLED) or (short and not before.endswith(ROLLED))
+    def _hinted(self, loop: Node, hint: str) -> bool:
+        return self.tree.text[: loop.start].rstrip().endswith(hint)
+
+    def _copies(self, loop: Node) -> float:
+        """Of its innermost body, if it were unrolled with the loops in it. Only a bound that is a number tells."""
+        test = self.tree.text[slice(*self._test_of(loop))]
+        bound = re.fullmatch(r"\s*\w+\s*<=?[\s(]*(\d+)[uU]?[\s)]*", test) if loop.kind == "FOR_STMT" else None
+        if not bound or self._hinted(loop, ROLLED):
+            return math.inf
+        return int(bound[1]) * max(map(self._copies, loop.children[-1].having(*_LOOPS)), default=1)
 
     def _loop(self, node: Node) -> None:
         start, end = self._test_of(node)
         test, body = self.tree.text[start:end], node.children[0 if node.kind == "DO_STMT" else -1]
         probe = self.draft.probe("loop", node, holds_barrier=self._waits(node.start, node.end))
-        rolled = int(not self._is_unrolled(node, test))
+        rolled = int(not self._hinted(node, UNROLLED) and self._copies(node) > _MOST_UNROLLED)
         salt = f"(uint2)({probe * 7919}, {probe * 7919 * rolled})"
         stamp = f"(lk_at + {salt}) * (uint2)({_MIX}, {_MIX if rolled else 1})"
         opening = f"{{ const uint2 lk_outer = {stamp}; {{ uint2 lk_at = lk_outer; "

@@ -117,7 +117,8 @@ class _Recorder:
         if self.wanted.only:
             groups, weights = np.array([self.wanted.only[1]]), np.array([float(math.prod(grid))])
         sizes = {n: array.nbytes for n, array in arrays.items() if not array.line}
-        rows = layout.rows(groups, grid, items, sizes, sampling.most_passes(len(groups) * items))
+        passes = sampling.most_passes(len(groups) * items, self.driver.device.kind == "gpu")
+        rows = layout.rows(groups, grid, items, sizes, passes)
         probed = replace(launch, args=(_LOG, _STAMP, *launch.args), local_size=group)
         size = (len(groups) * group[0], *group[1:])
         self._run(probed, size, counted := rows.copy())

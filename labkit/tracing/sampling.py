@@ -14,7 +14,8 @@ _GROUPS, _SMALL_LAUNCH = 16, 4096  # a launch of no more work-items than that is
 _MOST_WORDS = 1 << 24  # in the rows of the log
 _MOST_LAUNCHES = 8  # of one kernel
 _ASSUMED_ITEMS = 256
-_LOOP_PASSES, _MOST_LOOP_PASSES = 1 << 26, 1 << 17  # of a loop, for all the work-items and for each
+# Of one loop: for all the work-items; and for each, on a CPU and on a GPU, where one alone is far slower.
+_LOOP_PASSES, _OWN_PASSES_ON_CPU, _OWN_PASSES_ON_GPU = 1 << 26, 1 << 22, 1 << 17
 
 
 def assumed_group(size: Sequence[int], most_items: int) -> tuple[int, ...]:
@@ -62,9 +63,9 @@ def groups(grid: Sequence[int], items: int, words: int, every: bool) -> tuple[An
     return ids, np.array([math.prod(weight for _, weight in own) for own in chosen])
 
 
-def most_passes(items: int) -> int:
+def most_passes(items: int, gpu: bool) -> int:
     """After which a loop is stopped. One that waits for a group that is not traced would never end."""
-    return min(_LOOP_PASSES // items, _MOST_LOOP_PASSES)
+    return min(_LOOP_PASSES // items, _OWN_PASSES_ON_GPU if gpu else _OWN_PASSES_ON_CPU)
 
 
 def room(counts: Any, most_records: int) -> Any:

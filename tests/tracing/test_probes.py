@@ -114,6 +114,7 @@ FORMS = {
         [2],
     ),
     "hints": (
+        "if (i) {\n#pragma OPENCL FP_CONTRACT OFF\n}"
         '\n#pragma unroll N\nfor (int n = 0; n < N; n++) _Pragma("unroll") for (int m = 0; m < 1; m++) y[i] = x[n];',
         "#define N 2",
         [0, 1],
