@@ -15,10 +15,13 @@ _NAME_CALLED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\b(\w+)\s*\((\
 
 
 class Draft:
-    """What is put in at one place stands in the order in which it was put."""
+    """What is put in at one place stands in the order in which it was put.
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    `normalized` has, for each sampler that is an argument, whether its coordinates run from 0 to 1.
+    """
+
+    def __init__(self, tree: Tree, normalized: frozenset[bool]) -> None:
+        self.tree, self.normalized = tree, normalized
         self.pointers = Pointers(tree)
         self.probes: list[Probe] = []
         self.untraced = {line: f"which libclang cannot read ({why})" for line, why in tree.unread.items()}

@@ -59,8 +59,8 @@ def _prologue(draft: Draft, kernel: Node) -> str:
     """Only the host passes a stamp of zero, so a kernel that another calls skips this."""
     numbers = draft.pointers.numbers
     pointers = [x for x in parameters_of(kernel) if x.declaration in numbers and not x.type.is_image]
-    places = (f"lk_place(lk, lk_at, {numbers[x.declaration]}, (size_t){x.name}, 0); " for x in pointers)
-    return f" if (!lk_at.x) {{ LK_OWN_ROW; {''.join(places)}lk_constants(lk, lk_at); }}"
+    places = (f"_lk_place(_lk, _lk_at, {numbers[x.declaration]}, (size_t){x.name}, 0); " for x in pointers)
+    return f" if (!_lk_at.x) {{ _LK_OWN_ROW; {''.join(places)}_lk_constants(_lk, _lk_at); }}"
 
 
 def _give_probes(draft: Draft, function: Node, waiting: set[str]) -> None:
@@ -70,20 +70,22 @@ def _give_probes(draft: Draft, function: Node, waiting: set[str]) -> None:
     asking = {f"get_{name}" for name in ASKED_OF_THE_GRID}
     calls = [call for call in draft.calls_in(body) if call[1] in own | asking]
     for call in calls:
-        stamp = f"lk_at * (uint2)(40503u, 1) + (uint2)({call.start()}u, 0)" if call[1] in own else "lk_at"
-        draft.put(call.start(2) if call[2] else call.end(), f"lk, {stamp}{'' if call[2] else ', '}")
+        stamp = f"_lk_at * (uint2)(40503u, 1) + (uint2)({call.start()}u, 0)" if call[1] in own else "_lk_at"
+        draft.put(call.start(2) if call[2] else call.end(), f"_lk, {stamp}{'' if call[2] else ', '}")
     if function in draft.tree.kernels:
         draft.put(body.start + 1, _prologue(draft, function))
     Probes(draft, body, waiting).function()
     for call in calls:
-        draft.put(call.start(), "lk_" * (call[1] not in own))
+        draft.put(call.start(), "_lk_" * (call[1] not in own))
 
 
 @lru_cache(maxsize=16)
-def instrumented(source: str, options: tuple[str, ...], macros: str) -> Instrumented:
-    """`macros` are directives that set what the device defines."""
+def instrumented(
+    source: str, options: tuple[str, ...], macros: str, normalized: frozenset[bool] = frozenset()
+) -> Instrumented:
+    """`macros` are directives that set what the device defines. `normalized` is as for a `Draft`."""
     tree = Tree(preprocessed(source, macros), options)
-    draft = Draft(tree)
+    draft = Draft(tree, normalized)
     called: dict[str, set[str]] = {function.name: set() for function in tree.functions}
     for function in tree.functions:
         called[function.name] |= {call[1] for call in draft.calls_in(function)}
@@ -116,9 +118,9 @@ def instrumented(source: str, options: tuple[str, ...], macros: str) -> Instrume
         placing(number, array.name) for number, array in enumerate(arrays) if not array.kernel
     )
     images = any(probe.space == "texture" for probe in draft.probes)
-    support = Layout(len(arrays), len(draft.probes)).source("lk_copy_to_" in text, images)
+    support = Layout(len(arrays), len(draft.probes)).source("_lk_copy_to_" in text, images)
     return Instrumented(
-        f"{support}#line 1\n{text}\nvoid lk_constants({PARAMETERS}) {{ {constants} }}\n",
+        f"{support}#line 1\n{text}\nvoid _lk_constants({PARAMETERS}) {{ {constants} }}\n",
         tuple(draft.probes),
         tuple(arrays),
         {kernel.name: with_callees(kernel) for kernel in tree.kernels},

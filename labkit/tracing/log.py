@@ -19,119 +19,119 @@ _RECORD_WORDS = RECORD.itemsize // 4
 _GROUP, _GRID, _ORDER, _FENCES, _CUT, _MOST_PASSES, _ARRAYS = 0, 6, 12, 13, 15, 16, 18
 
 # Every function of the source takes these first.
-PARAMETERS = "__global uint *lk, uint2 lk_at"
+PARAMETERS = "__global uint *_lk, uint2 _lk_at"
 ASKED_OF_THE_GRID = ("group_id", "num_groups", "global_id", "global_size", "global_linear_id")
 
 _COMMON = """
-#define LK_PARAMETERS %(parameters)s
-#define LK_WIDE(word) ((__global ulong *)(lk + (word)))
-#define LK_ITEMS (get_local_size(0) * get_local_size(1) * get_local_size(2))
-#define LK_ITEM (get_local_id(0) + get_local_size(0) * (get_local_id(1) + get_local_size(1) * get_local_id(2)))
-#define LK_OWN_ROW lk += (get_group_id(0) * LK_ITEMS + LK_ITEM) * %(words)d
+#define _LK_PARAMETERS %(parameters)s
+#define _LK_WIDE(word) ((__global ulong *)(_lk + (word)))
+#define _LK_ITEMS (get_local_size(0) * get_local_size(1) * get_local_size(2))
+#define _LK_ITEM (get_local_id(0) + get_local_size(0) * (get_local_id(1) + get_local_size(1) * get_local_id(2)))
+#define _LK_OWN_ROW _lk += (get_group_id(0) * _LK_ITEMS + _LK_ITEM) * %(words)d
 
-size_t lk_get_group_id(LK_PARAMETERS, uint d) { return d < 3 ? LK_WIDE(%(group)d)[d] : 0; }
-size_t lk_get_num_groups(LK_PARAMETERS, uint d) { return d < 3 ? LK_WIDE(%(grid)d)[d] : 1; }
-size_t lk_get_global_size(LK_PARAMETERS, uint d) { return lk_get_num_groups(lk, lk_at, d) * get_local_size(d); }
-size_t lk_get_global_id(LK_PARAMETERS, uint d) {
-    return lk_get_group_id(lk, lk_at, d) * get_local_size(d) + get_local_id(d);
+size_t _lk_get_group_id(_LK_PARAMETERS, uint d) { return d < 3 ? _LK_WIDE(%(group)d)[d] : 0; }
+size_t _lk_get_num_groups(_LK_PARAMETERS, uint d) { return d < 3 ? _LK_WIDE(%(grid)d)[d] : 1; }
+size_t _lk_get_global_size(_LK_PARAMETERS, uint d) { return _lk_get_num_groups(_lk, _lk_at, d) * get_local_size(d); }
+size_t _lk_get_global_id(_LK_PARAMETERS, uint d) {
+    return _lk_get_group_id(_lk, _lk_at, d) * get_local_size(d) + get_local_id(d);
 }
-size_t lk_get_global_linear_id(LK_PARAMETERS) {
+size_t _lk_get_global_linear_id(_LK_PARAMETERS) {
     size_t id = 0;
-    for (int d = 2; d >= 0; d--) id = id * lk_get_global_size(lk, lk_at, d) + lk_get_global_id(lk, lk_at, d);
+    for (int d = 2; d >= 0; d--) id = id * _lk_get_global_size(_lk, _lk_at, d) + _lk_get_global_id(_lk, _lk_at, d);
     return id;
 }
 
-void lk_constants(LK_PARAMETERS);
-void lk_place(LK_PARAMETERS, uint array, size_t address, ulong size) {
-    LK_WIDE(%(arrays)d)[2 * array] = address;
-    if (size) LK_WIDE(%(arrays)d)[2 * array + 1] = size;
+void _lk_constants(_LK_PARAMETERS);
+void _lk_place(_LK_PARAMETERS, uint array, size_t address, ulong size) {
+    _LK_WIDE(%(arrays)d)[2 * array] = address;
+    if (size) _LK_WIDE(%(arrays)d)[2 * array + 1] = size;
 }
 
 // A faulty pass always gets a record: the first one's, if it has none of its own.
-__attribute__((noinline)) uint lk_note(LK_PARAMETERS, uint probe, long value, uint array, uint faults) {
-    __global uint *own = lk + %(probes)d + 3 * probe;
-    const uint n = own[0]++, order = ++lk[%(order)d], room = own[4] - own[1], head = (room + 1) / 2;
+__attribute__((noinline)) uint _lk_note(_LK_PARAMETERS, uint probe, long value, uint array, uint faults) {
+    __global uint *own = _lk + %(probes)d + 3 * probe;
+    const uint n = own[0]++, order = ++_lk[%(order)d], room = own[4] - own[1], head = (room + 1) / 2;
     const uint slot = n < head ? n : n - own[2];
     const bool has_slot = slot < room && (n < head || n >= head + own[2]);
-    if (has_slot || (faults && room && !lk[%(cut)d])) {
-        __global uint *record = lk + (own[1] + (has_slot ? slot : 0)) * (size_t)%(record)d;
+    if (has_slot || (faults && room && !_lk[%(cut)d])) {
+        __global uint *record = _lk + (own[1] + (has_slot ? slot : 0)) * (size_t)%(record)d;
         *(__global long *)record = value;
-        record[2] = array | (faults | (lk[%(cut)d] ? %(after_a_cut)d : 0)) << 16;
-        record[3] = lk_at.x;
-        record[4] = lk_at.y;
+        record[2] = array | (faults | (_lk[%(cut)d] ? %(after_a_cut)d : 0)) << 16;
+        record[3] = _lk_at.x;
+        record[4] = _lk_at.y;
         record[5] = order;
-        record[6] = lk[%(fences)d];
-        record[7] = lk[%(fences)d + 1];
+        record[6] = _lk[%(fences)d];
+        record[7] = _lk[%(fences)d + 1];
     }
     return n;
 }
 
 // A compiler may assume that a group agrees on the way to a barrier. It must not learn the outcome from that.
-__attribute__((noinline)) int lk_branch(LK_PARAMETERS, uint probe, int outcome) {
+__attribute__((noinline)) int _lk_branch(_LK_PARAMETERS, uint probe, int outcome) {
     volatile int hidden = outcome;
-    lk_note(lk, lk_at, probe, outcome, 0, 0);
+    _lk_note(_lk, _lk_at, probe, outcome, 0, 0);
     return hidden;
 }
 
-__attribute__((noinline)) int lk_loop(LK_PARAMETERS, uint probe, int outcome) {
+__attribute__((noinline)) int _lk_loop(_LK_PARAMETERS, uint probe, int outcome) {
     volatile int hidden = outcome;
-    if (lk_note(lk, lk_at, probe, outcome, 0, 0) < lk[%(most_passes)d] || !outcome) return hidden;
-    if (!lk[%(cut)d]) lk[%(cut)d] = probe + 1;
+    if (_lk_note(_lk, _lk_at, probe, outcome, 0, 0) < _lk[%(most_passes)d] || !outcome) return hidden;
+    if (!_lk[%(cut)d]) _lk[%(cut)d] = probe + 1;
     return 0;
 }
 
-void lk_fence(LK_PARAMETERS, uint probe, uint flags) {
-    lk_note(lk, lk_at, probe, 0, 0, 0);
-    lk[%(fences)d] += (flags & CLK_LOCAL_MEM_FENCE) != 0;
-    lk[%(fences)d + 1] += (flags & CLK_GLOBAL_MEM_FENCE) != 0;
+void _lk_fence(_LK_PARAMETERS, uint probe, uint flags) {
+    _lk_note(_lk, _lk_at, probe, 0, 0, 0);
+    _lk[%(fences)d] += (flags & CLK_LOCAL_MEM_FENCE) != 0;
+    _lk[%(fences)d + 1] += (flags & CLK_GLOBAL_MEM_FENCE) != 0;
 }
 
-long lk_index(LK_PARAMETERS, uint probe, long extent, int clamped, long index) {
+long _lk_index(_LK_PARAMETERS, uint probe, long extent, int clamped, long index) {
     if (index >= 0 && index < extent) return index;
-    lk_note(lk, lk_at, probe, index, 0, %(outside)d);
+    _lk_note(_lk, _lk_at, probe, index, 0, %(outside)d);
     return clamped ? 0 : index;
 }
 
 // Finds the nearest of some arrays, and gives the bytes to add to the address: a faulty one goes to the array's start.
 __attribute__((noinline))
-long lk_touch(LK_PARAMETERS, uint probe, uint first, uint last, long width, long alignment, size_t address) {
+long _lk_touch(_LK_PARAMETERS, uint probe, uint first, uint last, long width, long alignment, size_t address) {
     long offset = 0, nearest = LONG_MAX;
     uint array = first;
     for (uint n = first; n <= last && nearest; n++) {
-        const long from = address - LK_WIDE(%(arrays)d)[2 * n], size = LK_WIDE(%(arrays)d)[2 * n + 1];
+        const long from = address - _LK_WIDE(%(arrays)d)[2 * n], size = _LK_WIDE(%(arrays)d)[2 * n + 1];
         const long away = max(max(-from, from + width - size), 0L);
         if ((size || first == last) && away < nearest) offset = from, nearest = away, array = n;
     }
     const uint faults = nearest ? %(outside)d : offset & (alignment - 1) ? %(misaligned)d : 0;
-    lk_note(lk, lk_at, probe, offset, array, faults);
+    _lk_note(_lk, _lk_at, probe, offset, array, faults);
     return faults ? -offset : 0;
 }
 
 // A sampler allows any coordinates. Without one they must be inside.
-__attribute__((noinline)) int4 lk_texel(LK_PARAMETERS, uint probe, int sampled, int4 size, int4 at) {
+__attribute__((noinline)) int4 _lk_texel(_LK_PARAMETERS, uint probe, int sampled, int4 size, int4 at) {
     const int4 inside = clamp(at, (int4)(0), size - 1);
     const uint faults = !sampled && any(at.xyz != inside.xyz) ? %(outside)d : 0;
-    lk_note(lk, lk_at, probe, (inside.z * (long)size.y + inside.y) * size.x + inside.x, 0, faults);
+    _lk_note(_lk, _lk_at, probe, (inside.z * (long)size.y + inside.y) * size.x + inside.x, 0, faults);
     return sampled ? at : inside;
 }
 """
 
 _FOR_A_SPACE = """
-__%(space)s char *lk_%(space)s(
-        LK_PARAMETERS, uint probe, uint first, uint last, long width, long alignment, long ahead, __%(space)s char *p) {
-    return p + ahead + lk_touch(lk, lk_at, probe, first, last, width, alignment, (size_t)p + ahead);
+__%(space)s char *_lk_%(space)s(_LK_PARAMETERS, uint probe,
+        uint first, uint last, long width, long alignment, long ahead, __%(space)s char *p) {
+    return p + ahead + _lk_touch(_lk, _lk_at, probe, first, last, width, alignment, (size_t)p + ahead);
 }
 """
 
 # The group shares an asynchronous copy out, element by element, as a driver does.
 _COPY = """
-event_t lk_copy_to_%(to)s(LK_PARAMETERS, uint4 read, uint4 write, long width, __%(to)s char *to,
+event_t _lk_copy_to_%(to)s(_LK_PARAMETERS, uint4 read, uint4 write, long width, __%(to)s char *to,
         __%(source)s char *from, size_t count, size_t stride, event_t event) {
-    for (size_t n = LK_ITEM; n < count; n += LK_ITEMS) {
-        lk_at.x++;
+    for (size_t n = _LK_ITEM; n < count; n += _LK_ITEMS) {
+        _lk_at.x++;
         const long ahead = n * width * %(from_step)s;
-        __%(source)s char *p = lk_%(source)s(lk, lk_at, read.x, read.y, read.z, width, 1, ahead, from);
-        __%(to)s char *q = lk_%(to)s(lk, lk_at, write.x, write.y, write.z, width, 1, n * width * %(to_step)s, to);
+        __%(source)s char *p = _lk_%(source)s(_lk, _lk_at, read.x, read.y, read.z, width, 1, ahead, from);
+        __%(to)s char *q = _lk_%(to)s(_lk, _lk_at, write.x, write.y, write.z, width, 1, n * width * %(to_step)s, to);
         for (int byte = 0; byte < width; byte++) q[byte] = p[byte];
     }
     return event;
@@ -141,12 +141,12 @@ event_t lk_copy_to_%(to)s(LK_PARAMETERS, uint4 read, uint4 write, long width, __
 # By the lanes of a coordinate: how it becomes four, and how it is taken back.
 _COORDINATES = {"": ("(at, 0, 0, 0)", "x"), "2": ("(at, 0, 0)", "xy"), "4": ("(at)", "xyzw")}
 _TEXELS = """
-int%(lanes)s lk_int%(lanes)s(LK_PARAMETERS, uint probe, int sampled, int4 size, int%(lanes)s at) {
-    return lk_texel(lk, lk_at, probe, sampled, size, (int4)%(widened)s).%(narrowed)s;
+int%(lanes)s _lk_int%(lanes)s(_LK_PARAMETERS, uint probe, int sampled, int4 size, int%(lanes)s at) {
+    return _lk_texel(_lk, _lk_at, probe, sampled, size, (int4)%(widened)s).%(narrowed)s;
 }
-float%(lanes)s lk_float%(lanes)s(LK_PARAMETERS, uint probe, int normalized, int4 size, float%(lanes)s at) {
+float%(lanes)s _lk_float%(lanes)s(_LK_PARAMETERS, uint probe, int normalized, int4 size, float%(lanes)s at) {
     const float4 scaled = (float4)%(widened)s * (normalized ? convert_float4(size) : (float4)(1.0f));
-    lk_texel(lk, lk_at, probe, 1, size, convert_int4_sat(floor(scaled)));
+    _lk_texel(_lk, _lk_at, probe, 1, size, convert_int4_sat(floor(scaled)));
     return at;
 }
 """

@@ -97,7 +97,7 @@ class MemoryProbes(ABC):
             return
         alignment = 1 if node.kind == "MEMBER_REF_EXPR" else held.alignment  # a member may be packed
         calls = "".join(
-            f"lk_{held.space}(lk, lk_at, {self._opening(kind, node, held, arrays, held.size, swizzle)}, "
+            f"_lk_{held.space}(_lk, _lk_at, {self._opening(kind, node, held, arrays, held.size, swizzle)}, "
             f"{held.size}, {alignment}, 0, "
             for kind in kinds
         )
@@ -139,7 +139,7 @@ class MemoryProbes(ABC):
             if tested and extent and not inside and (private or array.kind != "DECL_REF_EXPR"):
                 name = re.sub(r"\[.*\]|\s", "", self.tree.of(array), flags=re.DOTALL)
                 probe = self.draft.probe("index", index, name=name, extent=extent)
-                before = f"lk_index(lk, lk_at, {probe}, {extent}, {int(private)}, ("
+                before = f"_lk_index(_lk, _lk_at, {probe}, {extent}, {int(private)}, ("
                 probes.enter_context(self.draft.around(index, before, "))"))
             self.expression(index)
 
@@ -186,7 +186,7 @@ class MemoryProbes(ABC):
             step = (4 if move[2] and lanes == 3 else lanes) * held.size
             sizes = f"{lanes * held.size}, {step if move[2] else held.size}, {step} * (long)("
             with self.draft.around(
-                offset, f"0, ({held.spelling} *)lk_{held.space}(lk, lk_at, {opening}, {sizes}", ")"
+                offset, f"0, ({held.spelling} *)_lk_{held.space}(_lk, _lk_at, {opening}, {sizes}", ")"
             ):
                 self.expression(offset)
             with self.draft.around(pointer, f"(__{held.space} char *)(", "))"):
@@ -202,7 +202,7 @@ class MemoryProbes(ABC):
             for kind, node, held in sides
         ]
         held = sides[1][2]
-        opening = f"lk_copy_to_{held.space}(lk, lk_at, {', '.join(openings)}, {held.size}, "
+        opening = f"_lk_copy_to_{held.space}(_lk, _lk_at, {', '.join(openings)}, {held.size}, "
         self.draft.put(call.start, opening, in_place_of=to.start - call.start)
         for _, node, held in reversed(sides):
             with self.draft.around(node, f"(__{held.space} char *)(", ")"):
@@ -213,12 +213,21 @@ class MemoryProbes(ABC):
         self.expression(event)
 
     def _is_normalized(self, sampler: Node) -> bool | None:
-        """None if the source does not say."""
-        bare = sampler.bare
-        variables = (node for top in self.tree.top for node in top.having("VAR_DECL"))
-        said = next((node for node in variables if node.declaration == bare.declaration), bare)
-        text = self.tree.of(said)
-        return "CLK_NORMALIZED_COORDS_TRUE" in text if "CLK_" in text else None
+        """A parameter may be any of the program's samplers. None if those differ."""
+        variables = [node for top in self.tree.top for node in top.having("VAR_DECL", "CALL_EXPR")]
+        own = [
+            node
+            for node in variables
+            if node.kind == "VAR_DECL" and node.declaration == sampler.bare.declaration
+        ]
+        texts = [self.tree.of(node) for node in own or [sampler]]
+        named = any("CLK_" in text for text in texts)
+        texts = texts if named else [self.tree.of(node) for node in variables]
+        found = {
+            "COORDS_TRUE" in text for text in texts if re.search("CLK_(NORMALIZED|ADDRESS|FILTER)", text)
+        }
+        found |= set() if named else self.draft.normalized
+        return found.pop() if len(found) == 1 else None
 
     def _texel(self, call: Node) -> None:
         image, *rest = call.children[1:]
@@ -229,9 +238,7 @@ class MemoryProbes(ABC):
         how = self._is_normalized(sampler) if floats and sampler else bool(sampler)
         form = re.search(r"image(\d)d(_array)?", image.type.canonical_spelling)
         if how is None or not form:
-            self.draft.leave_out(
-                call, "where a sampler that is an argument decides what float coordinates mean"
-            )
+            self.draft.leave_out(call, "where it is not clear which sampler reads float coordinates")
         for part in rest:
             with ExitStack() as probes:
                 if part is at and how is not None and form:
@@ -247,6 +254,6 @@ class MemoryProbes(ABC):
                         "1",
                     ][:4]
                     kind = f"{'float' if floats else 'int'}{at.type.lanes if at.type.lanes > 1 else ''}"
-                    before = f"lk_{kind}(lk, lk_at, {probe}, {int(how)}, (int4)({', '.join(size)}), "
+                    before = f"_lk_{kind}(_lk, _lk_at, {probe}, {int(how)}, (int4)({', '.join(size)}), "
                     probes.enter_context(self.draft.around(at, before, ")"))
                 self.expression(part)

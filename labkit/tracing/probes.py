@@ -51,7 +51,7 @@ class Probes(MemoryProbes):
         """The call that counts a new block."""
         probe = self.draft.probe("block", node)
         self._block = self.draft.probes[probe]
-        return f"lk_note(lk, lk_at, {probe}, 0, 0, 0)"
+        return f"_lk_note(_lk, _lk_at, {probe}, 0, 0, 0)"
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ class Probes(MemoryProbes):
         skips = tuple(1 - n for n, branch in enumerate(branches) if self._skips_a_barrier(branch))
         if (holds := self._waits(test.end, node.end)) or skips:
             probe = self.draft.probe("branch", test, holds_barrier=holds, skips_barrier=skips)
-            with self.draft.around(test, f"lk_branch(lk, lk_at, {probe}, !!(", "))"):
+            with self.draft.around(test, f"_lk_branch(_lk, _lk_at, {probe}, !!(", "))"):
                 self.expression(test)
         else:
             self.expression(test)
@@ -173,16 +173,16 @@ class Probes(MemoryProbes):
         probe = self.draft.probe("loop", node, holds_barrier=self._waits(node.start, node.end))
         rolled = int(not self._hinted(node, UNROLLED) and self._copies(node) > _MOST_UNROLLED)
         salt = f"(uint2)({probe * 7919}, {probe * 7919 * rolled})"
-        stamp = f"(lk_at + {salt}) * (uint2)({_MIX}, {_MIX if rolled else 1})"
-        opening = f"{{ const uint2 lk_outer = {stamp}; {{ uint2 lk_at = lk_outer; "
+        stamp = f"(_lk_at + {salt}) * (uint2)({_MIX}, {_MIX if rolled else 1})"
+        opening = f"{{ const uint2 _lk_outer = {stamp}; {{ uint2 _lk_at = _lk_outer; "
         with self.draft.around(node, opening, " }}", self._end(node)):
             for part in node.children:
                 if part.end <= start and part is not body:
                     self.statement(part)
             self._enclosing.append(node)
             with self._apart():
-                self._block = self._branch(node, body, f"lk_at += (uint2)(1, {rolled}); ")
-                self.draft.put(start, f"lk_loop(lk, lk_at, {probe}, !!({'' if test.strip() else '1'}")
+                self._block = self._branch(node, body, f"_lk_at += (uint2)(1, {rolled}); ")
+                self.draft.put(start, f"_lk_loop(_lk, _lk_at, {probe}, !!({'' if test.strip() else '1'}")
                 for part in (part for part in node.children if start <= part.start < end):
                     self.expression(part)
                 self.draft.put(end, "))")
@@ -226,7 +226,7 @@ class Probes(MemoryProbes):
             self.built_in(node)
 
     def _barrier(self, node: Node) -> None:
-        fence = f"lk_fence(lk, lk_at, {self.draft.probe('barrier', node)}"
+        fence = f"_lk_fence(_lk, _lk_at, {self.draft.probe('barrier', node)}"
         if node.name == "wait_group_events":  # the copies were made by the work-items themselves
             both = "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE"
             self.draft.put(
@@ -266,4 +266,4 @@ class Probes(MemoryProbes):
 
 def placing(number: int, name: str) -> str:
     """Tells the probes where a variable is."""
-    return f"lk_place(lk, lk_at, {number}, (size_t)&{name}, sizeof({name}));"
+    return f"_lk_place(_lk, _lk_at, {number}, (size_t)&{name}, sizeof({name}));"

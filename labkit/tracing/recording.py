@@ -12,10 +12,12 @@ import numpy as np
 
 from labkit.backends.driver import Device
 from labkit.backends.opencl.driver import OpenCLDriver
+from labkit.backends.opencl.samplers import SAMPLER, SAMPLER_TYPE
 from labkit.errors import BuildError, LabkitError
-from labkit.ir.program import SCALARS, Launch, Program
+from labkit.ir.program import SCALARS, Array, Launch, Program
 from labkit.ir.symbol import label_of
 from labkit.runtime.bench import DeviceData, LoadedProgram
+from labkit.runtime.binding import pack_scalars
 from labkit.runtime.direct import driver_for
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED_WORKER
@@ -44,7 +46,12 @@ class _Recorder:
         self.bench, self.wanted, self.driver = bench, wanted, bench.driver
         program = bench.program
         assert isinstance(self.driver, OpenCLDriver)
-        self.copy = instrumented(program.source, program.options, self.driver.device_macros(program))
+        packed = zip(program.scalars, pack_scalars(program, bench.binding, bench.data.values), strict=True)
+        samplers = (np.frombuffer(raw, SAMPLER)[0] for scalar, raw in packed if scalar.dtype == SAMPLER_TYPE)
+        normalized = frozenset(bool(sampler["normalized_coords"]) for sampler in samplers)
+        self.copy = instrumented(
+            program.source, program.options, self.driver.device_macros(program), normalized
+        )
         options = tuple(option for option in program.options if option != "-Werror")
         self.program = replace(program, source=self.copy.source, options=options)
         try:
@@ -82,17 +89,34 @@ class _Recorder:
             if x.kernel == launch.kernel or (x.position is None and x.space == "constant")
         }
 
-    def _run(self, launch: Launch, size: tuple[int, ...], log: Any) -> None:
-        """Fills the log, and leaves every array as it was."""
+    def _reread(self, launch: Launch) -> list[Array]:
+        """The arrays that a launch may both write and read. A second run must find them as the first did."""
+        kernel = self.copy.kernels[launch.kernel]
+        probes = [self.copy.probes[number] for number in kernel.probes]
+        read, written = (
+            {n for x in probes if x.kind != other for n in x.arrays} for other in ("write", "read")
+        )
+        names = {
+            launch.args[x.position]
+            for number, x in enumerate(self.copy.arrays)
+            if x.kernel == launch.kernel and x.position is not None and x.space == "global"
+            if (number in read and number in written) or kernel.lines & self.untraced.keys()
+        }
+        names |= {name for name in launch.args if launch.args.count(name) > 1}
+        return [x for x in self.program.arrays if x.name in names and x.role != "input" and not x.image]
+
+    def _run(self, launch: Launch, group: tuple[int, ...], groups: int, log: Any) -> None:
+        """Fills the log."""
         driver, arrays = self.driver, self.bench.arrays
-        written = {name for name in launch.args if name in self.arrays and not self.arrays[name].image}
-        written = {name for name in written if self.arrays[name].role not in ("input", "local")}
-        kept = {name: driver.allocate(self.arrays[name], self.bench.binding) for name in written}
+        kept = {array.name: driver.allocate(array, self.bench.binding) for array in self._reread(launch)}
         for name, memory in kept.items():
             driver.copy(memory, arrays[name].memory)
         buffer = driver.buffer(log.nbytes)
         driver.write(buffer, log)
-        self.bench.run_part(self.built, launch, size, {_LOG: buffer, _STAMP: bytes(8)})
+        probed = replace(launch, args=(_LOG, _STAMP, *launch.args), local_size=group)
+        self.bench.run_part(
+            self.built, probed, (groups * group[0], *group[1:]), {_LOG: buffer, _STAMP: bytes(8)}
+        )
         driver.read(buffer, log)
         for name, memory in kept.items():
             driver.copy(arrays[name].memory, memory)
@@ -119,12 +143,10 @@ class _Recorder:
         sizes = {n: array.nbytes for n, array in arrays.items() if not array.line}
         passes = sampling.most_passes(len(groups) * items, self.driver.device.kind == "gpu")
         rows = layout.rows(groups, grid, items, sizes, passes)
-        probed = replace(launch, args=(_LOG, _STAMP, *launch.args), local_size=group)
-        size = (len(groups) * group[0], *group[1:])
-        self._run(probed, size, counted := rows.copy())
+        self._run(launch, group, len(groups), counted := rows.copy())
         counts = layout.counts(counted)
         room = sampling.room(counts, most_records)
-        self._run(probed, size, log := layout.with_room(rows, counts, room))
+        self._run(launch, group, len(groups), log := layout.with_room(rows, counts, room))
         records, room = log[rows.size :].view(RECORD), room.reshape(-1)
         filled = np.flatnonzero(room)
         owner = filled.repeat(room[filled])

@@ -133,6 +133,12 @@ FORMS = {
         [1],
         [2],
     ),
+    "a constant that the driver has already": (
+        "float lk = 1, lk_at = clamp(x[i], 0.0f, M_PI_F); y[i] = lk + lk_at;",
+        "#ifndef M_PI_F\n#define M_PI_F x[0]\n#endif",
+        [2],
+        [2],
+    ),
     "another kernel": (
         "inner(y + 8, x);",
         "__kernel void inner(__global float *a, __global float *b) { a[get_global_id(0)] = *b; }",
@@ -155,14 +161,14 @@ def test_an_access_is_traced_however_it_is_written(form):
 def test_probes_change_no_result(form):
     body, before, *_ = FORMS[form]
     plain = lk.build(kernel(body, before, name="k"))
-    copy = instrumented(plain.source, (), "#define __OPENCL_VERSION__ 120\n")
+    copy = instrumented(plain.source, (), "#define __OPENCL_VERSION__ 120\n#define M_PI_F 0x1.921fb6p+1f\n")
     sizes = {
         number: 32 if array.name == "at" else 256
         for number, array in enumerate(copy.arrays)
         if array.kernel == "k"
     }
     log = copy.layout.rows(np.array([[0], [1]]), (2,), 4, sizes, most_passes=100).reshape(-1)
-    args = {"lk": log, "lk_at": cltypes.make_uint2(0, 0), "x": floats(64), "y": floats(64), "at": AT}
+    args = {"_lk": log, "_lk_at": cltypes.make_uint2(0, 0), "x": floats(64), "y": floats(64), "at": AT}
     lk.build(lk.opencl(copy.source, args, 8, 4, name="k"))()
     np.testing.assert_array_equal(args["y"], plain()[1])
 
@@ -218,6 +224,15 @@ def test_texels_are_traced_through_a_sampler():
     )
     assert [sorted(found[item, "read", "a"]) for item in (0, 6)] == [[0, 7], [5, 7]]
     assert found[6, "write", "b"] == {6: 1}
+
+
+@pytest.mark.parametrize(("how", "texel"), [("CLK_NORMALIZED_COORDS_TRUE", 7), ("CLK_FILTER_NEAREST", 0)])
+def test_a_sampler_that_is_an_argument_says_what_coordinates_mean(how, texel):
+    source = """__kernel void k(read_only image2d_t a, sampler_t how, __global float4 *y) {
+        y[0] = read_imagef(a, how, (float2)(0.9f, 0.6f));
+    }"""
+    found = touched(whole_trace(lk.opencl(source, {"a": floats(2, 4, 4), "how": how, "y": floats(4)}, 1)))
+    assert found[0, "read", "a"] == {texel: 1}
 
 
 def test_a_later_kernel_sees_what_the_whole_of_an_earlier_one_wrote():

@@ -20,6 +20,10 @@ _NUMBERS = {
     "CHAR_U": "u", "UCHAR": "u", "USHORT": "u", "UINT": "u", "ULONG": "u", "ULONGLONG": "u",
 }  # fmt: skip
 _SPACES: dict[int, Space] = {1: "global", 2: "local", 3: "constant"}  # as clang numbers them
+_OF_THE_DRIVER = (
+    r"(?:_|cl_|cles_|CL_|FP_|POCL_|CLK_|FLT_|DBL_)\w+|M_(?:[12]_)?(?:PI|E|L[NO]|SQRT)\w*"
+    r"|[SU]?(?:CHAR|SHRT|INT|LONG)_(?:MIN|MAX|BIT)|MAXFLOAT|HUGE_VALF?|INFINITY|NAN|NULL"
+)
 _ATOMICS = "\n".join(
     [
         *(f"#define atomic_{name} {name}" for name in (*ELEMENTS[4:], "size_t", "uintptr_t")),
@@ -134,6 +138,6 @@ def device_macros_tested(source: str) -> tuple[str, ...]:
     """The names that a source's conditions test, and that only a driver would define."""
     source = source.replace("\\\n", "")
     conditions = " ".join(re.findall(r"(?m)^[ \t]*#[ \t]*(?:el)?if(?:n?def)?\b(.*)", source))
-    names = set(re.findall(r"\b(?!__has_|__is_)(?:_|cl_|cles_|CL_|FP_|POCL_)\w+", conditions))
+    names = set(re.findall(rf"\b(?!__has_|__is_)(?:{_OF_THE_DRIVER})\b", conditions))
     guards = re.findall(r"#[ \t]*ifndef[ \t]+(\w+)\s*#[ \t]*define[ \t]+\1[ \t]*\n", source)
     return tuple(sorted(names - set(guards)))
