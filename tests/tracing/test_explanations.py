@@ -26,7 +26,9 @@ PAIRS = {label: (cause, problem) for cause, label, problem in KERNELS["pairs"](2
 def turned(side=256, slow=1):
     args = {"x": floats(side, side), "y": floats(side, side), "n": side}
     knobs = {"SLOW": [slow, 1 - slow]}
-    return lk.opencl(KERNELS["TRANSPOSE"], args, (side, side // 4), (32, 8), knobs, expect=lambda x: {"y": x.T})
+    return lk.opencl(
+        KERNELS["TRANSPOSE"], args, (side, side // 4), (32, 8), knobs, expect=lambda x: {"y": x.T}
+    )
 
 
 @pytest.mark.parametrize("label", PAIRS)
@@ -62,7 +64,9 @@ def test_rows_of_very_different_lengths_are_found_from_the_data():
 
     def causes(lengths):
         start = np.r_[0, np.cumsum(lengths)].astype("int32")
-        problem = lk.opencl(source, {"start": start, "x": floats(start[-1]), "y": floats(len(lengths))}, len(lengths), 256)
+        problem = lk.opencl(
+            source, {"start": start, "x": floats(start[-1]), "y": floats(len(lengths))}, len(lengths), 256
+        )
         return {found.cause: found.places for found in lk.explain(problem, "nvidia").findings}
 
     ragged = causes(np.random.default_rng(0).zipf(1.7, 1 << 16).clip(max=500))
@@ -74,7 +78,9 @@ def test_a_cpu_is_told_of_a_stride():
     source = """__kernel void columns(__global const float *x, __global float *y, int n) {
         for (int k = 0; k < n; k++) y[get_global_id(0)] += x[k * n + get_global_id(0)];
     }"""
-    found = lk.explain(lk.opencl(source, {"x": floats(512, 512), "y": floats(512), "n": 512}, 512, 16), "cpu").findings[0]
+    found = lk.explain(
+        lk.opencl(source, {"x": floats(512, 512), "y": floats(512), "n": 512}, 512, 16), "cpu"
+    ).findings[0]
     assert (found.cause, found.array) == ("stride", "x") and "2,048 bytes" in found.evidence
 
 
@@ -85,13 +91,16 @@ def test_the_work_of_a_sample_is_that_of_the_whole_launch():
 
 
 def test_the_launches_of_one_kernel_are_sampled_and_add_up():
-    source = """__kernel void step(__global const float *old, __global float *now) {
+    source = """__kernel void relax(__global const float *old, __global float *now) {
         now[get_global_id(0) * 32] = old[get_global_id(0) * 32] + 1;
     }"""
-    launches = [{"name": "step", "args": {"old": a, "now": b}} for a, b in ["xy", "yx"] * 10]
+    launches = [{"name": "relax", "args": {"old": a, "now": b}} for a, b in ["xy", "yx"] * 10]
     problem = lk.opencl(source, {"x": floats(1 << 21), "y": floats(1 << 21)}, 1 << 16, 256, launches=launches)
     explained = lk.explain(problem, "nvidia")
-    assert sum(a.count for a in explained.accesses) == 20 * 2 * 2**16 and "8 of 20 launches" in explained.coverage
+    assert (
+        sum(a.count for a in explained.accesses) == 20 * 2 * 2**16
+        and "8 of 20 launches" in explained.coverage
+    )
     assert explained.findings[0].cause == "coalescing" and explained.findings[0].slowdown > 3
 
 
@@ -130,14 +139,14 @@ def test_bytes_are_those_that_oclgrind_counts(oclgrind):
     """Of kernels in which its compiler finds nothing more to remove."""
     script = """
 import ctypes, runpy, sys, labkit as lk
-for _, label, problem in runpy.run_path(sys.argv[1])["pairs"](64):
+for _, label, problem in runpy.run_path(sys.argv[1])["pairs"](128):
     if any(word in label for word in sys.argv[2:]):
         print("@@", label, flush=True)
         lk.build(problem, "oclgrind")()
         ctypes.CDLL(None).fflush(None)"""
     words = ["scale", "structs", "chunks", "gather", "transpose", "branch", "bytes", "matmul"]
     command = [oclgrind, "--inst-counts", sys.executable, "-c", script, KERNELS["__file__"], *words]
-    problems = {label: problem for _, label, problem in KERNELS["pairs"](64)}
+    problems = {label: problem for _, label, problem in KERNELS["pairs"](128)}
     parts = subprocess.check_output(command, text=True).split("@@ ")[1:]
     for label, _, counts in (part.partition("\n") for part in parts):
         theirs = {
@@ -180,10 +189,15 @@ def test_an_edit_of_a_generated_kernel_is_explained_in_the_editor(home):
     press(panel, "Build")
     assert "1. Bank conflict" in view(panel, "advice")
     marks = regions(panel)["code"]["editor"]["marks"]
-    assert any("x_local[" in panel.source.split("\n")[line - 1] and "33 elements" in said for line, said in marks.items())
+    assert any(
+        "x_local[" in panel.source.split("\n")[line - 1] and "33 elements" in said
+        for line, said in marks.items()
+    )
 
 
 def test_the_roofline_places_a_hand_written_kernel(home):
     A = floats(128, 128)
-    problem = lk.opencl(KERNELS["MATMUL"], {"A": A, "B": A, "C": A, "n": 128}, (128, 128), (16, 16), {"SLOW": [0]})
+    problem = lk.opencl(
+        KERNELS["MATMUL"], {"A": A, "B": A, "C": A, "n": 128}, (128, 128), (16, 16), {"SLOW": [0]}
+    )
     assert "Operations for each byte" in view(lk.lab(problem), "roofline")
