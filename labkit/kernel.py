@@ -10,12 +10,14 @@ import numpy as np
 import pyopencl.array as cla
 
 from labkit.arguments import Data, PathName, Repeats, Takes, Timeout, Tolerance, checked, rule_for
+from labkit.assembly.asking import assembly_of
+from labkit.assembly.summary import as_text
 from labkit.backends.driver import Device
 from labkit.errors import ScheduleError
 from labkit.export.folder import export
 from labkit.frontend.expressions.tensors import Named
 from labkit.measuring.session import Session
-from labkit.problems.base import CheckOptions, Problem
+from labkit.problems.base import DEFAULT_CHECK, CheckOptions, Problem
 from labkit.problems.edited import Editable, Edited
 from labkit.runtime.binding import NeedsWideIndices
 from labkit.runtime.direct import queue_of, runner_for
@@ -52,6 +54,12 @@ class Kernel:
         return (
             self._program if now is self._problem else now.program(self._setting, self.device._target)
         ).source
+
+    @property
+    def assembly(self) -> str:
+        """What the driver made of the source that `measure()` times: x86 or Arm, or PTX and then SASS."""
+        job = Session(self._problem.reloaded(), self.device, DEFAULT_CHECK).job(self._setting)
+        return as_text(assembly_of(job, self.device))
 
     @property
     def knobs(self) -> dict[str, Any]:

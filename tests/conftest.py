@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ os.environ["LABKIT_VERIFY"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 
 import labkit as lk
+from labkit.assembly.sass import find_nvdisasm
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 
@@ -58,6 +60,14 @@ def ptxas():
     return Path(
         *require(found, "pip install nvidia-cuda-nvcc-cu12").submodule_search_locations, "bin", "ptxas"
     )
+
+
+@pytest.fixture(scope="session")
+def nvdisasm():
+    found = None
+    with contextlib.suppress(lk.LabkitError):
+        found = find_nvdisasm()
+    return require(found, "pip install nvidia-cuda-nvdisasm")
 
 
 @pytest.fixture(scope="session")
