@@ -64,19 +64,22 @@ def _listing(
     before: str,
     steps: Sequence[Sequence[int]],
     marks: tuple[tuple[int, str], ...],
+    advised: tuple[int, ...],
 ) -> Html:
     every = source.removesuffix("\n").split("\n")
     lines, notes, rows = every[:_MOST_LINES], dict(marks), []
     changed = _changed(before, lines)
     for n, (text, line) in enumerate(zip(lines, _highlighted(lines, language), strict=False)):
         depth = len(text) - len(text.lstrip(" "))
-        style = "faulty" if n + 1 in notes else "changed" if n in changed else ""
+        calm = "advised" * (n + 1 in advised)
+        style = "faulty" if n + 1 in notes and not calm else f"{'changed' * (n in changed)}.{calm}"
         made_by = " ".join(map(str, steps[n])) if n < len(steps) and steps[n] else None
         indent = tag("span.indent", " " * depth)
         rows.append(tag(f"div.line.{style}", indent, line, style=f"--depth:{depth}", data_steps=made_by))
-        rows += [tag("div.mark", notes[n + 1])] if n + 1 in notes else []
+        rows += [tag(f"div.mark.{calm}", notes[n + 1])] if n + 1 in notes else []
     cut = len(every) > _MOST_LINES and note(f"Only the first {_MOST_LINES:,} lines are shown.")
-    version = zlib.crc32(ascii((source, marks)).encode())
+    faults = [mark for mark in marks if mark[0] not in advised]  # advice does not scroll
+    version = zlib.crc32(ascii((source, faults)).encode())
     return tag("div.code", rows, cut, data_scroll=version, tabindex=0, role="group", aria_label="Source")
 
 
@@ -86,6 +89,10 @@ def listing(
     before: str = "",
     steps: Sequence[Sequence[int]] = (),
     marks: Mapping[int, str] | None = None,
+    advised: Sequence[int] = (),
 ) -> Html:
-    """Marks the lines that differ from `before`. `marks` go under their lines, which count from 1."""
-    return _listing(source, language, before, steps, tuple((marks or {}).items()))
+    """Marks the lines that differ from `before`. `marks` go under their lines, which count from 1.
+
+    A mark is a fault, unless its line is among `advised`.
+    """
+    return _listing(source, language, before, steps, tuple((marks or {}).items()), tuple(advised))

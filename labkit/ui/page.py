@@ -19,13 +19,26 @@ from labkit.ui.verdict import verdict
 from labkit.ui.views import GROUPS, VIEWS
 
 
-def marks(now: Snapshot) -> dict[int, str]:
-    """What the driver and the sanitizer have said of each line of the source's text."""
-    found = dict(drawing.marks) if (drawing := VIEWS["sanitize"].current(now)) else {}
+def _marks_of(view: str, now: Snapshot) -> dict[int, str]:
+    return dict(drawing.marks) if (drawing := VIEWS[view].current(now)) else {}
+
+
+def _faults(now: Snapshot) -> dict[int, str]:
+    found = _marks_of("sanitize", now)
     problem, m = now.subject.problem, now.result and now.result.measurement
     if m and m.status == "build error" and isinstance(problem, Editable):
         found |= messages_by_line(m.error or "", marked_name(problem.filename))
     return found
+
+
+def marks(now: Snapshot) -> dict[int, str]:
+    """What has been said of each line of the source's text. The driver's and the sanitizer's word comes first."""
+    return _marks_of("advice", now) | _faults(now)
+
+
+def _advised(now: Snapshot) -> list[int]:
+    """The lines whose mark is only advice."""
+    return sorted(marks(now).keys() - _faults(now).keys())
 
 
 def _source_tools(now: Snapshot) -> Html:
@@ -54,9 +67,8 @@ def _source(now: Snapshot) -> Html:
         return Html()
     if now.source.text:
         language = program.language.lexer if program else "c"
-        return listing(
-            now.source.text, language, now.before, program.line_steps if program else (), marks(now)
-        )
+        steps = program.line_steps if program else ()
+        return listing(now.source.text, language, now.before, steps, marks(now), _advised(now))
     result = now.result
     why = result and tag("p", sentence(result.measurement.error or ""))
     return tag(
@@ -118,7 +130,12 @@ def regions(now: Snapshot, alone: bool = False) -> dict[str, Any]:
     drawn: dict[str, Any] = {"knobs": controls.knobs(now), "view": view}
     if alone:
         return drawn | {"verdict": join(tag("div.warning", x) for x in now.notes)}
-    editor = now.draft and {"draft": asdict(now.draft), "built": now.source.text, "marks": marks(now)}
+    editor = now.draft and {
+        "draft": asdict(now.draft),
+        "built": now.source.text,
+        "marks": marks(now),
+        "advised": _advised(now),
+    }
     return drawn | {
         "tools": controls.tools(now),
         "verdict": verdict(now),

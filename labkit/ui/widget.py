@@ -17,7 +17,8 @@ from labkit.ui.actions import Actions
 from labkit.ui.background import BACKGROUND
 
 _STATIC = Path(__file__).parent / "static"
-_SCRIPTS = ("patch.js", "jupyter.js", "editor.js", "panel.js")  # a widget has one module, so they are joined
+# A widget has one module, so these are joined.
+_SCRIPTS = ("patch.js", "jupyter.js", "editor.js", "links.js", "panel.js")
 _ACTIONS = weakref.WeakValueDictionary[str, Actions]()  # by the name that a page knows
 
 

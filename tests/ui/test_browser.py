@@ -52,6 +52,28 @@ __kernel void count(__global volatile int *y) {
     y[get_global_id(0)] = get_global_id(0);
 }
 """
+LINKED = """
+import numpy as np, labkit as lk
+source = '''#if WIDTH == 1
+typedef float T;
+#else
+typedef float4 T;
+#endif
+__kernel void chain(__global const T *x, __global T *y, int n) {
+    T sum = 0;
+    for (int k = 0; k < n; k++)
+        sum = sum * 0.5f + x[k];
+''' + "".join(f"    y[{n}] = sum * x[{n} * n % 7];\\n" for n in range(1, 40)) + "    y[0] = sqrt(sum);\\n}"
+args = {"x": np.zeros(256, "float32"), "y": np.zeros(256, "float32"), "n": 60}
+panel = lk.lab(lk.opencl(source, args, 1, 1, knobs={"WIDTH": [1, 4]}), view="assembly")
+panel
+"""
+ADVISE = """
+from labkit.ui.snapshot import Drawing
+from labkit.ui.views import VIEWS
+with panel._model.changing():
+    panel._model.drawings["advice"] = VIEWS["advice"].key(panel._model.snapshot()), Drawing("", {49: "Slow <b>"})
+"""
 
 
 def keep(locator, name):
@@ -364,6 +386,86 @@ def test_the_whole_life_of_an_edit(lab, opened):
     press(panel, "Delete")
     press(panel, "For good?")
     expect(panel.locator(".lk-kept")).to_have_count(0)
+
+
+def test_a_message_that_a_restart_overtakes_raises_nothing_and_loses_no_edit(opened):
+    panel = opened("overtaken.ipynb", SMALL.replace("4096", "768"))
+    page = panel.page
+    says(panel, "Correct")
+    press(panel, "Edit")
+    edit(panel, "")
+    page.evaluate(f"{SESSION}.session.kernel._comms.forEach(comm => comm.dispose())")  # as a restart does
+    page.keyboard.type("// overtaken ")
+    expect(panel).to_contain_text("has ended")
+    restart(page)
+    run_all(page)
+    expect(panel.locator(".cm-content")).to_have_count(0)
+    press(panel, "Restore")
+    expect(panel.locator(".cm-content")).to_contain_text("// overtaken")
+
+
+def assembly_of(panel):
+    box = panel.locator(".lk-drawing:not(.lk-stale) .lk-assembly")
+    expect(box).to_be_visible()
+    return box
+
+
+def scroll(box, to):
+    box.evaluate("(box, to) => box.scrollTop = to * box.scrollHeight", to)
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_assembly_opens_at_its_hottest_loop_and_is_linked_both_ways(opened, theme):
+    panel = opened(f"links-{theme}.ipynb", LINKED, theme=theme)
+    says(panel, "s ± ")
+    panel.evaluate("panel => panel.scrollIntoView({block: 'center'})")
+    box, source = assembly_of(panel), panel.locator(".lk-region-source .lk-code")
+    root, chain = box.locator(".lk-instruction", has_text="sqrt"), box.locator(".lk-hot")
+    lit, its_lines = source.locator("[data-linked]"), box.locator("[data-linked]")
+    assert in_sight(box, chain) and not in_sight(box, root)
+    expect(panel.locator(".lk-facts")).to_contain_text(re.compile(r"Vector width.*Multiply-adds \d.*Spills"))
+
+    chain.filter(has_text=re.compile("mul|madd|fma")).first.hover()
+    expect(lit).to_contain_text(["sum = sum * 0.5f"])
+    keep(panel.page, f"assembly-{theme}")
+    source.locator(".lk-line", has_text="sqrt(").click()
+    expect(its_lines.filter(has_text="sqrt").first).to_be_visible()
+    assert in_sight(box, its_lines) and not in_sight(source, source.get_by_text("0.5f"))
+    chain.filter(has_text=re.compile("mul|madd|fma")).first.click()
+    assert in_sight(source, lit) and "sum = sum * 0.5f" in lit.inner_text()
+
+    nudge(panel, "WIDTH")
+    expect(panel.locator(".lk-facts")).to_contain_text(re.compile("4 × float32|128-bit"))
+    press(panel, "Edit")
+    edit(panel, "// a line more\n")
+    expect(panel.locator("[data-band]")).to_have_count(0)
+    panel.page.keyboard.press("Shift+Enter")
+    says(panel, "s ± .*edit 1")
+    assembly_of(panel).locator(".lk-instruction", has_text="sqrt").first.click()
+    lit = panel.locator(".cm-line[data-linked]")
+    expect(lit).to_contain_text(["sqrt("])
+    assert in_sight(panel.locator(".cm-scroller"), lit)
+    keep(panel.page, f"assembly-edit-{theme}")
+    scroll(box, 0)
+    lit.click()
+    assert in_sight(box, its_lines) and its_lines.filter(has_text="sqrt").count()
+
+
+def test_advice_is_marked_calmly_and_does_not_scroll_the_editor(opened):
+    panel = opened("advised.ipynb", LINKED)
+    says(panel, "s ± ")
+    press(panel, "Edit")
+    edit(panel, "")
+    python(panel.page, ADVISE)
+    panel.page.keyboard.press("Control+End")
+    expect(panel.locator(".cm-line.lk-advised")).to_contain_text("sqrt(")
+    panel.page.keyboard.press("Control+Home")
+    box = panel.locator(".cm-scroller")
+    expect(box).to_have_js_property("scrollTop", 0)
+    python(panel.page, ADVISE.replace("Slow", "Slower"))
+    expect(panel.locator(".lk-editor .lk-mark.lk-advised")).to_have_text("Slower <b>")
+    expect(panel.locator(".lk-faulty")).to_have_count(0)
+    assert box.evaluate("box => box.scrollTop") == 0
 
 
 def test_an_edit_in_the_cell_magic_can_be_stopped_while_a_cell_runs_and_reaches_its_variable(lab, opened):

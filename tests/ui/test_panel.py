@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from examples import doubled, vectorized
-from panels import control, do, press, shown
+from panels import control, do, lines, press, regions, shown
 
 import labkit as lk
 from labkit.backends.registry import BACKENDS
@@ -26,6 +26,7 @@ from labkit.ui import plots
 from labkit.ui.background import BACKGROUND
 from labkit.ui.controls import place_name
 from labkit.ui.progress import status_of
+from labkit.ui.snapshot import Drawing
 from labkit.ui.verdict import against, nearness
 from labkit.ui.views import VIEWS
 
@@ -513,3 +514,19 @@ def test_each_view_is_callable_alone(name, oclgrind):
     panel.wait()
     view = shown(panel, "view")
     assert view.having("drawing")[0]["text"] and "could not be drawn" not in view and not view.having("stale")
+
+
+def test_advice_is_marked_under_its_line_unless_that_has_a_fault():
+    source = "__kernel void f(__global int *y) {\n    y[0] = oops;\n}"
+    panel = lk.lab(lk.opencl(source, {"y": np.zeros(1, "int32")}, 1))
+    panel.wait(60)
+    with panel._model.changing():
+        key = VIEWS["advice"].key(panel._model.snapshot())
+        panel._model.drawings["advice"] = key, Drawing("", {1: "<b>slow</b>", 2: "hidden"})
+    assert lines(panel, "advised") == [source.split("\n")[0], "<b>slow</b>"]
+    assert lines(panel, "faulty") == ["    y[0] = oops;"] and "hidden" not in shown(panel, "source")
+    do(panel, "edit")
+    editor = regions(panel)["code"]["editor"]
+    assert editor["advised"] == [1] and "oops" in editor["marks"][2]
+    panel.edit(source.replace("oops", "1"))
+    assert regions(panel)["code"]["editor"]["marks"] == {}

@@ -1,5 +1,6 @@
 // The editor: JupyterLab's own CodeMirror, or a plain text box where there is no JupyterLab.
-// Either has `text`, `mark(notes by line)`, `focus()` and `destroy()`.
+// Either has `text`, `mark(notes by line, lines of advice)`, `focus()` and `destroy()`; and for links.js,
+// `style(attributes by line)`, `lineAt(element)` and `reveal(line)`.
 
 async function openEditor(host, text, changed) {
   let parts;
@@ -16,20 +17,21 @@ async function openEditor(host, text, changed) {
 function codeMirror(host, text, changed, views, { StateEffect, StateField, Transaction }, commands, language, lab, c) {
   const { Decoration, EditorView, WidgetType } = views;
   class Note extends WidgetType {
-    constructor(text) {
+    constructor(text, calm) {
       super();
-      this.text = text;
+      this.parts = { className: `lk-mark ${calm ? "lk-advised" : ""}`, textContent: text };
     }
     toDOM() {
-      return Object.assign(document.createElement("div"), { className: "lk-mark", textContent: this.text });
+      return Object.assign(document.createElement("div"), this.parts);
     }
   }
-  const setMarks = StateEffect.define();
-  const marks = StateField.define({
-    create: () => Decoration.none,
-    update: (now, change) => change.effects.find((effect) => effect.is(setMarks))?.value ?? now.map(change.changes),
-    provide: (field) => EditorView.decorations.from(field),
-  });
+  const [setMarks, setStyles] = [StateEffect.define(), StateEffect.define()];
+  const decorations = (set) =>
+    StateField.define({
+      create: () => Decoration.none,
+      update: (now, change) => change.effects.find((effect) => effect.is(set))?.value ?? now.map(change.changes),
+      provide: (field) => EditorView.decorations.from(field),
+    });
   const fromPython = Transaction.remote.of(true);
   const view = new EditorView({
     doc: text,
@@ -43,13 +45,16 @@ function codeMirror(host, text, changed, views, { StateEffect, StateField, Trans
       language.bracketMatching(),
       lab.jupyterTheme,
       c,
-      marks,
+      decorations(setMarks),
+      decorations(setStyles),
       EditorView.contentAttributes.of({ "aria-label": "Kernel source" }),
       EditorView.updateListener.of((update) => {
         if (update.docChanged && !update.transactions.some((x) => x.annotation(Transaction.remote))) changed();
       }),
     ],
   });
+  const line = (number) => view.state.doc.line(Math.max(Math.min(Number(number), view.state.doc.lines), 1));
+  let styled;
   return {
     get text() {
       return view.state.doc.toString();
@@ -57,16 +62,25 @@ function codeMirror(host, text, changed, views, { StateEffect, StateField, Trans
     set text(insert) {
       view.dispatch({ changes: { from: 0, to: view.state.doc.length, insert }, annotations: fromPython });
     },
-    mark(notes) {
-      const { doc } = view.state;
+    mark(notes, advised) {
       const ranges = Object.entries(notes).flatMap(([number, text]) => {
-        const line = doc.line(Math.max(Math.min(Number(number), doc.lines), 1));
-        const note = Decoration.widget({ widget: new Note(text), block: true, side: 1 });
-        return [Decoration.line({ class: "lk-faulty" }).range(line.from), note.range(line.to)];
+        const [{ from, to }, calm] = [line(number), advised.includes(Number(number))];
+        const note = Decoration.widget({ widget: new Note(text, calm), block: true, side: 1 });
+        return [Decoration.line({ class: calm ? "lk-advised" : "lk-faulty" }).range(from), note.range(to)];
       });
       view.dispatch({ effects: setMarks.of(Decoration.set(ranges, true)) });
-      const { top } = ranges.length ? view.lineBlockAt(ranges[0].from) : {};
-      const box = view.scrollDOM;
+    },
+    style(styles) {
+      if (styled === (styled = JSON.stringify(styles))) return;
+      const ranges = Object.entries(styles).map(([n, attributes]) => Decoration.line({ attributes }).range(line(n).from));
+      view.dispatch({ effects: setStyles.of(Decoration.set(ranges, true)) });
+    },
+    lineAt(element) {
+      const own = element.closest(".cm-line");
+      return view.dom.contains(own) ? view.state.doc.lineAt(view.posAtDOM(own)).number : undefined;
+    },
+    reveal(number) {
+      const [{ top }, box] = [view.lineBlockAt(line(number).from), view.scrollDOM];
       if (top < box.scrollTop || top > box.scrollTop + box.clientHeight - 40) box.scrollTop = top - box.clientHeight / 5;
     },
     focus: () => view.focus(),
@@ -76,7 +90,8 @@ function codeMirror(host, text, changed, views, { StateEffect, StateField, Trans
 
 function plainEditor(host, text, changed) {
   const box = Object.assign(document.createElement("textarea"), { value: text, spellcheck: false, oninput: changed });
-  const notes = Object.assign(document.createElement("div"), { className: "lk-mark" });
+  const notes = document.createElement("div");
+  const lineAt = (position) => box.value.slice(0, position).split("\n").length;
   box.setAttribute("aria-label", "Kernel source");
   host.append(box, notes);
   return {
@@ -86,7 +101,20 @@ function plainEditor(host, text, changed) {
     set text(value) {
       box.value = value;
     },
-    mark: (found) => (notes.textContent = Object.entries(found).map(([n, text]) => `Line ${n}: ${text}`).join("\n")),
+    mark(found, advised) {
+      const note = ([n, text]) => {
+        const className = `lk-mark ${advised.includes(Number(n)) ? "lk-advised" : ""}`;
+        return Object.assign(document.createElement("div"), { className, textContent: `Line ${n}: ${text}` });
+      };
+      notes.replaceChildren(...Object.entries(found).map(note));
+    },
+    // A text box cannot colour a line, nor tell which is pointed at.
+    style: () => undefined,
+    lineAt: (element) => (element === box && box.matches(":focus") ? lineAt(box.selectionStart) : undefined),
+    reveal(number) {
+      const top = (number - 1) * parseFloat(getComputedStyle(box).lineHeight);
+      if (top < box.scrollTop || top > box.scrollTop + box.clientHeight - 40) box.scrollTop = top - box.clientHeight / 5;
+    },
     focus: () => box.focus({ preventScroll: true }),
     destroy: () => host.replaceChildren(),
   };
@@ -96,7 +124,7 @@ function plainEditor(host, text, changed) {
 // and is handed to the next panel on the same kernel if this one's Python never hears it.
 function draftEditor(host, owner, send, changed) {
   const key = `labkit edit ${owner}`;
-  let [editor, state, marked, timer] = [];
+  let [editor, state, marked, faulted, timer] = [];
   let opening = Promise.resolve();
   const backUp = (draft) => {
     try {
@@ -128,7 +156,7 @@ function draftEditor(host, owner, send, changed) {
     if (wanted?.draft.id !== state?.draft.id) {
       flush();
       editor?.destroy();
-      editor = marked = undefined;
+      editor = marked = faulted = undefined;
       if (wanted) editor = await openEditor(host, wanted.draft.text, () => ((owed = true), edited()));
       if (focus) editor?.focus();
     }
@@ -138,15 +166,24 @@ function draftEditor(host, owner, send, changed) {
       owed = false;
       if (editor && editor.text !== state.draft.text) editor.text = state.draft.text;
     }
-    const marks = JSON.stringify([state?.built, state?.marks]);
-    if (editor && editor.text === state.built && marks !== marked) editor.mark(state.marks), (marked = marks);
+    if (editor && editor.text === state.built) showMarks(state);
     changed();
+  }
+
+  // Only a new fault scrolls: advice arrives late, when its reader may be at work elsewhere.
+  function showMarks({ built, marks, advised }) {
+    const faults = Object.entries(marks).filter(([number]) => !advised.includes(Number(number)));
+    const [all, urgent] = [JSON.stringify([built, marks, advised]), JSON.stringify([built, faults])];
+    if (all !== marked) editor.mark(marks, advised);
+    if (urgent !== faulted && faults.length) editor.reveal(faults[0][0]);
+    [marked, faulted] = [all, urgent];
   }
 
   return {
     flush,
     update: (wanted, caughtUp, focus) => (opening = opening.then(() => show(wanted(), caughtUp, focus))),
     text: () => editor?.text,
+    open: () => editor,
     unbuilt: () => Boolean(editor && state && editor.text !== state.built),
     destroy: () => (flush(), editor?.destroy()),
   };

@@ -12,14 +12,21 @@ const WAITING = "Python is busy with a cell. The panel will catch up when that e
 const GONE = "This panel's Python has ended. Run the cell again. Any edit will be offered back.";
 
 // Counts messages, so that the page knows when Python has heard them all. A control that moves while Python
-// is behind sends only where it ends up.
-function connect(model, changed) {
+// is behind sends only where it ends up. Once Python has gone, nothing more is heard.
+function connect(model, changed, ended) {
   const page = Math.random().toString(36).slice(2);
   const held = new Map();
   let count = 0;
   let needed = 0; // the last message that could change what is shown
   let painted = 0;
-  const post = (message) => model.send({ ...message, page, count: ++count });
+  // A restart disposes of the channel, which then throws. A timer or a redrawn output may get to it first.
+  const post = (message) => {
+    try {
+      model.send({ ...message, page, count: ++count });
+    } catch {
+      ended();
+    }
+  };
   const heard = () => model.get("heard")[page] ?? 0;
   const release = () => {
     for (const message of held.values()) post(message), (needed = count);
@@ -61,11 +68,14 @@ function render({ model, el }) {
   const drawn = {};
   let [gone, dim, editor, slow, lit, pointed, wantsFocus] = [];
 
-  const link = connect(model, (message) => {
+  const end = () => ((gone = true), showState());
+  const sent = (message) => {
     dim ||= !["type", "view", "choose", "pin", "edit", "delete"].includes(message.do);
     wantsFocus ||= ["edit", "restore"].includes(message.do);
     showState();
-  });
+  };
+  const link = connect(model, sent, end);
+  const paintLinks = linkLines(root, () => editor?.open());
   const send = (message) => gone || (editor?.flush(), link.send(message));
 
   function showState() {
@@ -78,6 +88,7 @@ function render({ model, el }) {
     else slow ??= setTimeout(() => (find(".lk-notice").textContent = WAITING), 2000);
     if (!behind || gone) find(".lk-notice").textContent = gone ? GONE : "";
     if (gone) for (const control of root.querySelectorAll("[data-do]")) control.disabled = true;
+    paintLinks();
   }
 
   function light(scroll) {
@@ -102,7 +113,7 @@ function render({ model, el }) {
     const moved = lit !== code.lit;
     lit = code.lit;
     light(moved);
-    editor?.update(() => model.get("code").editor, link.caughtUp, wantsFocus);
+    editor?.update(() => model.get("code").editor, () => !gone && link.caughtUp(), wantsFocus);
     wantsFocus &&= !caughtUp;
     link.afterPaint();
     showState();
@@ -163,7 +174,7 @@ function render({ model, el }) {
   root.addEventListener("mouseenter", () => gone || link.tell({ do: "near" }));
 
   if (!alone) editor = draftEditor(find(".lk-editor"), owner, (message) => gone || link.send(message), showState);
-  const unwatch = watchKernel(model, () => ((gone = true), showState()));
+  const unwatch = watchKernel(model, end);
   const unkeep = keepSavedCopy(model);
   model.on("change", draw);
   link.tell({ do: "hello", saves: Boolean(unkeep) });

@@ -8,8 +8,14 @@ function patch(parent, html, inputs) {
   const scrolled = [];
   patchChildren(parent, template.content, inputs, scrolled);
   const boxes = new Set(scrolled);
-  for (const box of boxes) reveal(box, ".lk-faulty") || reveal(box, ".lk-changed, [aria-current]");
+  for (const box of boxes) {
+    // A loop runs on below its first line, so that goes to the top even if it is in sight.
+    if (box.matches(".lk-assembly")) box.scrollTop += topOf(box.querySelector("[aria-current]")) - topOf(box) - 4;
+    else reveal(box, ".lk-faulty") || reveal(box, ".lk-changed, [aria-current]");
+  }
 }
+
+const topOf = (element) => element.getBoundingClientRect().top;
 
 // A box is scrolled to what matters in it when it is new, or when its data-scroll changes.
 function patchChildren(parent, wanted, inputs, scrolled) {
@@ -44,8 +50,11 @@ function patchElement(own, wanted, inputs, scrolled) {
 // Scrolls the box alone, never the notebook, and only if the first match is out of sight.
 function reveal(box, selector) {
   const found = box.querySelector(selector);
-  if (!found) return false;
+  if (found) revealElement(box, found);
+  return Boolean(found);
+}
+
+function revealElement(box, found) {
   const [outer, inner] = [box.getBoundingClientRect(), found.getBoundingClientRect()];
   if (inner.top < outer.top || inner.bottom > outer.bottom) box.scrollTop += inner.top - outer.top - outer.height / 5;
-  return true;
 }

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from labkit.ui.views import code, speed, trials
+from labkit.ui.views import assembly, code, speed, trials
 
 _BY_QUESTION = {
-    "The code": (code.STEPS, code.ARGUMENTS, code.TARGETS, code.SANITIZE),
+    "The code": (code.STEPS, code.ARGUMENTS, code.TARGETS, assembly.ASSEMBLY, code.SANITIZE),
     "Why it is slow": (speed.ADVICE, speed.MEMORY, speed.TILES, speed.ROOFLINE),
     "What was tried": (trials.HISTORY, trials.COMPARE, trials.TUNING),
 }
