@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from lessons.reader import block_after
+from panels import shown
 
 import labkit as lk
 
@@ -41,6 +42,25 @@ def try_every_width(reader):
     reader.look_at("roofline", reader.scale)
 
 
+def try_the_assembly(reader):
+    """Open **Assembly** to see what the driver made of the source, and step `width` from 1 to 4. Does **Vector
+    width** follow? A CPU's compiler may not wait to be asked: it can put neighbouring work-items in one
+    vector. Click the line that writes `y` to find its instructions.
+    """
+    reader.look_at("assembly", reader.scale)
+    panel, code = reader.panels[-1], {}
+    for width in (1, 4):
+        source = reader.right(panel, width=width).splitlines()
+        drawn = shown(panel, "view")
+        rows = drawn.having("instruction")
+        code[width] = [row["text"] for row in rows]
+        assert any("y" in source[int(row["data-line"]) - 1] for row in rows if "data-line" in row)
+        vector = re.search(r"Vector width .*?(\d+)[ -]bit.* Multiply", drawn.text)
+        assert (vector and int(vector[1]) >= 128) or width == 1
+        assert bool(vector) == (width == 4) or panel.kernel.device.kind == "cpu"
+    assert code[1] != code[4]
+
+
 def try_the_steps(reader):
     """Open **Steps**, and click through the schedule. Each step changes the loops."""
     reader.look_at("steps", reader.scale)
@@ -59,3 +79,8 @@ def says_how_an_item_knows_itself(reader):
 def says_the_kernel_is_at_hand(reader):
     """The kernel on show is at hand in Python"""
     assert reader.rerun("panel.kernel(").tolist() == [2 * n + 1 for n in range(5)]
+
+
+def says_how_to_list_the_instructions(reader):
+    """`print(panel.kernel.assembly)` lists its instructions"""
+    assert re.search(r"(?m)^    (ret|EXIT)", reader.panel.kernel.assembly)
