@@ -9,7 +9,7 @@ from typing import Any as _Any
 
 from labkit import ops
 from labkit.api import build, explain, opencl, parallel_for, sanitize, source, tune
-from labkit.course import exercise
+from labkit.course import Exercise, exercise
 from labkit.errors import LabkitError, ScheduleError
 from labkit.frontend.expressions.functions import absolute as abs
 from labkit.frontend.expressions.functions import (
@@ -59,6 +59,7 @@ if _TYPE_CHECKING:
     from labkit.ui.lab import compare, lab, view
 
 __all__ = [
+    "Exercise",
     "LabkitError",
     "ScheduleError",
     "abs",
@@ -133,7 +134,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: _Any) -> None:
-    """Adds the `%%opencl` cell magic. Importing labkit in a notebook does this too."""
+    """Adds the `%%opencl` and `%%exercise` cell magics. Importing labkit in a notebook does this too."""
     _import_module("labkit.ui.magic").register(shell)
 
 

@@ -17,7 +17,6 @@ from labkit import ops
 from labkit.api import problem_of, setting_of
 from labkit.arguments import shown
 from labkit.backends.opencl.target import opencl_devices
-from labkit.course import Exercise
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.frontend.values import Value
 from labkit.ir.expr import Var, walk
@@ -86,7 +85,7 @@ OWNERS = {
     Kernel: lambda: lk.build(recipe),
     Study: lambda: lk.tune(recipe, repeats=1),
     Panel: lambda: lk.lab(recipe, "nvidia"),
-    Exercise: lambda: lk.exercise("vectorize"),
+    lk.Exercise: lambda: lk.exercise("vectorize"),
 }
 SHOWN = dict(x=recipe, device="nvidia", knobs={"tile": 2}, inputs={"x": DATA})
 # A valid call of each, by parameter. A list stands for *args, and a dict for **kwargs.
@@ -107,6 +106,14 @@ VALID = {
     "knob": dict(values=[2]),
     "devices": {},
     "exercise": dict(name="fuse"),
+    "Exercise": dict(
+        statement="Scale y.",
+        start=lambda n: lk.opencl(**own()),
+        conditions={"reads": 1},
+        hints=["Multiply."],
+        cases=[{"n": 8}],
+        solution=TEXT,
+    ),
     **dict.fromkeys(["build", "source", "explain"], dict(x=recipe, knobs={"tile": 2})),
     "sanitize": dict(x=recipe, knobs={"tile": 2}, inputs={"x": DATA}),
     "parallel_for": dict(shape=[4], body=fill_with_ones(), knobs={"per_item": 1}),
@@ -196,11 +203,13 @@ def public_callables():
     found = {name: (getattr(lk, name), None) for name in lk.__all__}
     found |= {f"ops.{name}": (getattr(ops, name), None) for name in ops.__all__}
     for owner in OWNERS:
-        for name, member in inspect.getmembers_static(owner) if owner is Exercise else vars(owner).items():
+        for name, member in vars(owner).items():
             if not name.startswith("_") or name in ("__call__", "__getitem__"):
                 found[f"{owner.__name__}.{name}"] = member, owner
     return {
-        name: entry for name, entry in found.items() if inspect.isfunction(entry[0]) and name not in IN_A_BODY
+        name: entry
+        for name, entry in found.items()
+        if (inspect.isfunction(entry[0]) or entry[0] is lk.Exercise) and name not in IN_A_BODY
     }
 
 

@@ -8,11 +8,15 @@ import numpy as np
 
 from labkit import ops
 from labkit.arguments import checked
-from labkit.course import goals, irregular
-from labkit.course.judging import BodyExercise, Exercise
-from labkit.errors import LabkitError, choices
+from labkit.course import irregular
+from labkit.course.answers import Generated, waits
+from labkit.course.judging import Exercise
+from labkit.course.puzzles import PUZZLES
+from labkit.errors import LabkitError, choices, counted
 from labkit.frontend.expressions.tensors import Tensor, compute, tensor
-from labkit.schedules import Schedule
+from labkit.ir import effects
+from labkit.ir import stmt as st
+from labkit.schedules import Schedule, schedule
 
 
 def _tiles(s: Schedule, rows: int, columns: int) -> Schedule:
@@ -39,83 +43,106 @@ def _turned_tiles(s: Schedule) -> Schedule:
 
 def _vectorize() -> Exercise:
     x = tensor("x", 1_000_003, "int16")
+    y = compute("y", x.shape, lambda i: x[i])
     return Exercise(
         "Copy this array, a vector at a time. The length is a multiple of nothing convenient.",
-        compute("y", x.shape, lambda i: x[i]),
-        [goals.wide(16), goals.COALESCED, goals.busy(16)],
+        y,
+        {"vector_bytes": 16, "coalesced": True, "groups": 16},
         [
             "How many int16 fit in 16 bytes? With more, a work-item's vectors lie too far from its neighbour's.",
             "Split i by that number, and vectorize the inner loop, ii. The tail takes care of itself.",
         ],
-        lambda s: s.split("i", 8).vectorize("ii"),
+        solution=schedule(y).split("i", 8).vectorize("ii"),
     )
 
 
 def _reuse() -> Exercise:
+    product = _product()
     return Exercise(
         "As it stands, this product fetches each element of A and B 256 times.",
-        _product(),
-        [goals.few_fetches(16), goals.busy(16)],
+        product,
+        {"fetches": 16, "groups": 16},
         [
             "A group that computes a 16 x 16 tile of C uses each element that it loads 16 times.",
             "Tile and bind i and j, split k, then cache_read both inputs at ko.",
         ],
-        _shared_tiles,
+        solution=_shared_tiles(schedule(product)),
     )
 
 
 def _coalesce() -> Exercise:
+    y = ops.permute(tensor("x", (512, 512)), (1, 0), name="y")
     return Exercise(
         "Transpose so that neighbouring work-items both read neighbours and write neighbours.",
-        ops.permute(tensor("x", (512, 512)), (1, 0), name="y"),
-        [goals.COALESCED, goals.NO_BANK_CONFLICT, goals.busy(16)],
+        y,
+        {"coalesced": True, "conflict_free": True, "groups": 16},
         [
             "No order of loops suits both the read and the write. A tile in local memory can be filled one "
             "way and emptied the other.",
             "Tile by 32 x 32, give each tile to a group of 32 x 8, and cache_read x at jo.",
             "A column of a 32-wide tile lies in one bank. Pad it, so that each row starts one bank later.",
         ],
-        _turned_tiles,
+        solution=_turned_tiles(schedule(y)),
     )
 
 
 def _row_sum() -> Exercise:
+    total = ops.sum(tensor("x", (256, 4096)), 1, name="total")
     return Exercise(
         "Sum these rows, in a way that fills a large GPU.",
-        ops.sum(tensor("x", (256, 4096)), 1, name="total"),
-        [goals.COALESCED, goals.busy(128)],
+        total,
+        {"coalesced": True, "groups": 128},
         [
             "With one work-item to a row, neighbours read 16 KiB apart.",
             "Give each row a group. Split k, and reduce_across the inner loop.",
         ],
-        lambda s: s.bind(i="group.x").split("k", 256).reduce_across("ki"),
+        solution=schedule(total).bind(i="group.x").split("k", 256).reduce_across("ki"),
     )
 
 
 def _fuse() -> Exercise:
+    blur = ops.blur(tensor("x", (256, 256)), 2, name="blur")
     return Exercise(
         "Blur without storing the first stage, blur_x, in global memory.",
-        ops.blur(tensor("x", (256, 256)), 2, name="blur"),
-        [goals.ONE_KERNEL, goals.few_fetches(8), goals.busy(16)],
+        blur,
+        {"kernels": 1, "fetches": 8, "groups": 16},
         [
             "inline gives one kernel, but computes each element of blur_x five times.",
             "Tile the output, and compute_at the tile. A taller tile spends less on the rows around it.",
         ],
-        lambda s: _tiles(s, 16, 16).compute_at("blur_x", at="jo"),
+        solution=_tiles(schedule(blur), 16, 16).compute_at("blur_x", at="jo"),
     )
 
 
+def _one_barrier(answer: Generated) -> bool | str:
+    def refills(loop: st.For) -> bool:
+        filled = {buffer for buffer in effects.writes(loop.body) if buffer.scope == "local"}
+        return len(filled & effects.reads(loop.body)) >= 2
+
+    statements = st.statements(answer.module.everything)
+    loops = [stmt for stmt in statements if isinstance(stmt, st.For) and refills(stmt)]
+    if not loops:
+        return "No loop refills local tiles of both inputs as it goes."
+    stops = waits(loops[-1].body)
+    return stops == 1 or f"A pass of the loop {loops[-1].var.name} has {counted(stops, 'barrier')}."
+
+
 def _overlap() -> Exercise:
+    product = _product()
     return Exercise(
         "Share tiles of A and B, and let their loading overlap with computing.",
-        _product(),
-        [goals.few_fetches(16), goals.ONE_BARRIER, goals.busy(16)],
+        product,
+        {
+            "fetches": 16,
+            "Refill local tiles of both inputs in a loop, with one barrier in each pass.": _one_barrier,
+            "groups": 16,
+        },
         [
             "Begin with the answer to the exercise on reuse. One of its barriers waits for the tile to be "
             "filled; the other keeps it from being refilled too soon.",
             "With two copies of each tile, the second is not needed. Use pipeline.",
         ],
-        lambda s: _shared_tiles(s).pipeline("ko"),
+        solution=_shared_tiles(schedule(product)).pipeline("ko"),
     )
 
 
@@ -135,21 +162,23 @@ _WINDOW = """def moving_sum(i):
 answer = lk.parallel_for(len(y), moving_sum, group=64)"""
 
 
-def _window() -> BodyExercise:
-    return BodyExercise(
+def _window() -> Exercise:
+    x, *others = np.random.default_rng(0).integers(100, size=(3, 4096 + 8), dtype=np.int32)
+    return Exercise(
         "Set each y[i] to the sum of x[i] and the 8 elements after it, in a function object.",
-        4096 + 8,
-        lambda x: np.convolve(x, np.ones(9, x.dtype), "valid"),
-        [goals.few_fetches(2), goals.busy(16)],
+        {"x": x, "y": np.zeros(4096, np.int32)},
+        {"fetches": 2, "groups": 16},
         [
             "A group of 64 work-items needs 72 elements of x. Copy them to a local array, and sum from there.",
             "Each work-item copies its own element, and the first 8 copy one more each. Then lk.barrier().",
         ],
-        _WINDOW,
+        cases=[{"x": other} for other in others],
+        expect=lambda x: {"y": np.convolve(x, np.ones(9, x.dtype), "valid")},
+        solution=_WINDOW,
     )
 
 
-EXERCISES: dict[str, Callable[[], Exercise | BodyExercise]] = {
+EXERCISES: dict[str, Callable[[], Exercise]] = {
     "vectorize": _vectorize,
     "reuse": _reuse,
     "coalesce": _coalesce,
@@ -165,8 +194,9 @@ EXERCISES: dict[str, Callable[[], Exercise | BodyExercise]] = {
 
 
 @checked
-def exercise(name: str) -> Exercise | BodyExercise:
+def exercise(name: str) -> Exercise:
     """An exercise of the course: it has `start`, `check(answer)`, `hint()` and `solution()`."""
-    if name not in EXERCISES:
-        raise LabkitError(f"there is no exercise {name!r}. {choices(name, EXERCISES)}")
-    return EXERCISES[name]()
+    known = EXERCISES | PUZZLES
+    if name not in known:
+        raise LabkitError(f"there is no exercise {name!r}. {choices(name, known)}")
+    return known[name]()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from labkit import ops
-from labkit.course import goals
+from labkit.course.answers import Answer, Generated
 from labkit.course.judging import Exercise
 from labkit.frontend.expressions.reductions import axis, reduce_sum
 from labkit.frontend.expressions.tensors import compute, tensor
 from labkit.frontend.values import Value
-from labkit.schedules import Schedule
+from labkit.schedules import Schedule, schedule
 
 
 def _ladder(s: Schedule) -> Schedule:
@@ -19,11 +19,22 @@ def _ladder(s: Schedule) -> Schedule:
     return s.reduce_across("place_partial.item", shuffle=True).vectorize("place_partial.lane")
 
 
+def _wide_reads(answer: Answer) -> bool | str:
+    narrow = (a for a in answer.accesses if (a.name, a.kind) == ("x", "read") and a.width < 16)
+    return next((f"A read of x is {a.width} bytes wide." for a in narrow), True)
+
+
 def argmax() -> Exercise:
+    place = ops.argmax(tensor("x", 2**18), name="place")
     return Exercise(
         "Find the place of the largest element. Each work-item carries a pair: a value, and where it was.",
-        ops.argmax(tensor("x", 2**18), name="place"),
-        [goals.busy(128), goals.COALESCED, goals.wide_reads("x", 16), goals.few_barriers(1)],
+        place,
+        {
+            "groups": 128,
+            "coalesced": True,
+            "Read 16 bytes of x with one instruction.": _wide_reads,
+            "barriers": 1,
+        },
         [
             "Pairs climb the same ladder as sums. Split k, and give the outer loop to partial. The new stage is "
             "place_partial.",
@@ -31,7 +42,7 @@ def argmax() -> Exercise:
             "the work-items.",
             "A tree in local memory has a barrier in each round. Pass shuffle=True to reduce_across.",
         ],
-        _ladder,
+        solution=_ladder(schedule(place)),
     )
 
 
@@ -42,17 +53,18 @@ def _copies(s: Schedule) -> Schedule:
 
 def scatter() -> Exercise:
     labels, heights = tensor("labels", 2**18, "uint8"), tensor("heights", 2**18, "int32")
+    peak = ops.scatter_max(tensor("records", 256, "int32"), labels, heights, name="peak")
     return Exercise(
         "Raise each of 256 records to the greatest height that has its label.",
-        ops.scatter_max(tensor("records", 256, "int32"), labels, heights, name="peak"),
-        [goals.few_atomics(64), goals.busy(32), goals.COALESCED],
+        peak,
+        {"atomics": 64, "groups": 32, "coalesced": True},
         [
             "A maximum can be gathered in a copy, as a count can. Bind groups and work-items, and cache_write "
             "peak in local memory.",
             "Each group merges its whole copy, so the number of groups decides how many atomics are left.",
             "Split k by 4096 for the groups, and the rest by 256. The inner loop is the work-items'.",
         ],
-        _copies,
+        solution=_copies(schedule(peak)),
     )
 
 
@@ -64,23 +76,48 @@ def _in_parts(s: Schedule) -> Schedule:
 
 
 def scan() -> Exercise:
+    sums = ops.cumsum(tensor("x", (4, 2**14)), 1, name="sums")
     return Exercise(
         "Find the running totals along 4 long rows. A group for each row would leave most of a GPU idle.",
-        ops.cumsum(tensor("x", (4, 2**14)), 1, name="sums"),
-        [goals.busy(64), goals.coalesced("x", "sums")],
+        sums,
+        {"groups": 64, "coalesced": ["x", "sums"]},
         [
             "Split j into parts, and scan_across them on group.x. Rows are independent, so bind i to group.y.",
             "Split what is left of j, and scan_across the inner loop on local.x.",
             "sums_partial reads all of x too. Bind its loops part and i to groups, split its loop k, and "
             "reduce_across the inner one.",
         ],
-        _in_parts,
+        solution=_in_parts(schedule(sums)),
     )
 
 
 def _teams(s: Schedule) -> Schedule:
     s = s.split("i", 32, into=("group", "row")).split("k", 4, into=("turn", "item"))
     return s.bind(group="group.x", row="local.y").reduce_across("item").share_long("turn", 64)
+
+
+def _short_loops(answer: Answer) -> bool | str:
+    for facts in answer.facts:
+        for loop in facts.ragged():
+            if (found := loop.lengths) and found.longest > 64:
+                return f"One work-item makes {found.longest:,} passes, where the mean is {found.mean:.2g}."
+    return True
+
+
+def _few_items(answer: Answer) -> bool | str:
+    """Without it, a whole group for every row would balance any rows."""
+    launched = sum(facts.groups * facts.items for facts in answer.facts)
+    return launched <= 32_768 or f"There are {launched:,} work-items, and most would have no term to add."
+
+
+def _long_rows_only(answer: Generated) -> bool | str:
+    """A group takes its long rows one after another, so calling every row long is no balance."""
+    assert answer.compiled.schedule
+    for stage in answer.compiled.schedule.plan.stages.values():
+        for over in (loop.shared_over for loop in stage.loops):
+            if over and over < 32:
+                return f"A whole group takes a row of only {over + 1} terms, which leaves most of it idle."
+    return True
 
 
 def balance() -> Exercise:
@@ -93,14 +130,20 @@ def balance() -> Exercise:
         k = axis("k", pointers[i + 1] - pointers[i])
         return reduce_sum(weights[pointers[i] + k], k)
 
+    degree = compute("degree", nodes, row)
     return Exercise(
         "Add up the weights of each node's edges. Half of the 4,096 nodes have one edge, and one has 4,096.",
-        compute("degree", nodes, row),
-        [goals.short_loops(64), goals.few_items(8 * nodes), goals.long_rows_only(32), goals.busy(16)],
+        degree,
+        {
+            "Give no work-item over 64 passes along a row, unless its whole group helps.": _short_loops,
+            "Launch at most 32,768 work-items.": _few_items,
+            "Give a whole group only rows of more than 32 terms.": _long_rows_only,
+            "groups": 16,
+        },
         [
             "No size of team suits both the longest row and the shortest. Treat the long ones apart.",
             "Split i, and bind the parts to groups and to work-items. Then share_long the loop over the edges.",
         ],
-        _teams,
-        inputs={"pointers": starts},
+        cases=[{"pointers": starts}],
+        solution=_teams(schedule(degree)),
     )

@@ -1,157 +1,113 @@
-"""An exercise: its task, its hints, and the verdict on an answer."""
+"""`Exercise`: a task, its conditions and its hints, and the verdict on an answer."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Annotated, Any
 
 import numpy as np
 
-from labkit.analysis.accesses import summary
-from labkit.api import build
-from labkit.arguments import checked
-from labkit.backends.opencl.target import NAMED
-from labkit.compiler import Compiled, compile_schedule
-from labkit.course.goals import Answer, Goal
+from labkit.arguments import CallError, Function, Name, Takes, checked, checked_as
+from labkit.course.conditions import conditions_in
+from labkit.course.forms import Body, Case, Form, Source, Steps
+from labkit.course.verdict import Verdict, as_html
 from labkit.errors import LabkitError
 from labkit.frontend.expressions.tensors import Tensor
-from labkit.kernel import Kernel
-from labkit.problems.expression import fingerprint
-from labkit.problems.function_object import FunctionObject
-from labkit.runtime.cases import Expected
-from labkit.runtime.comparison import describe, mismatch
-from labkit.runtime.measurement import Measurement
+from labkit.problems.base import Problem
 from labkit.schedules import Schedule, schedule
 
-_GPU = NAMED["nvidia"]
-# By task, and not on the exercise, which a cell makes anew each time that it is run.
+# By statement, and not on the exercise, which a cell makes anew each time that it is run.
 _HINTS_SHOWN = Counter[str]()
 
+Sentence = Annotated[str, Takes("a string that is not blank", str.strip)]
+_Array = Annotated[np.ndarray, Takes("an array of numbers", lambda x: x.ndim and x.dtype.kind in "biuf")]
+_Arrays = Annotated[Mapping[Name, _Array], Takes("a dict of arrays", len)]
+Start = Annotated[
+    Tensor | Schedule | _Arrays | Problem | Function,
+    Takes("a tensor or a schedule, a dict of numpy arrays, or lk.opencl(...) or a function that gives it"),
+]
+Conditions = Annotated[Mapping[Sentence, Any] | None, Takes("a dict, as in {'reads': 2, 'coalesced': True}")]
+Cases = Annotated[
+    Sequence[Mapping[Name, Any]] | None,
+    Takes("a list of dicts, as in [{'n': 8}, {'n': 21}]", lambda cases: cases != ()),
+]
 
-@dataclass(frozen=True)
-class Verdict:
-    passed: bool
-    message: str
 
-    def __bool__(self) -> bool:
-        return self.passed
+def _form(start: Start, expect: Function | None, cases: Sequence[Case]) -> Form:
+    if isinstance(start, Mapping):
+        if expect is None:
+            raise LabkitError("an exercise on arrays needs expect=, as in expect=lambda x: {'y': 2 * x}.")
+        return Body(start, expect, cases)
+    if expect is not None:
+        raise LabkitError(
+            "expect= is for a start that is a dict of arrays. Leave it out: a schedule is checked against its "
+            "expression, and lk.opencl takes its own."
+        )
+    if isinstance(start, Tensor | Schedule):
+        return Steps(schedule(start) if isinstance(start, Tensor) else start, repr(start), cases)
+    if isinstance(start, Problem) and any(cases):
+        raise LabkitError("lk.opencl(...) is one case. With cases=, pass a function of a case that gives it.")
+    return Source((lambda: start) if isinstance(start, Problem) else start, cases)
 
-    def __repr__(self) -> str:
-        return f"{'Solved.' if self.passed else 'Not yet.'} {self.message}"
 
+class Exercise:
+    """A task for a schedule, a function object or OpenCL C. docs/exercises.md describes each argument."""
 
-class _Task:
-    def __init__(self, task: str, given: str, goals: Sequence[Goal], hints: Sequence[str]) -> None:
-        self._task = task
-        self._given = given
-        self._goals = goals
+    @checked_as("Exercise")
+    def __init__(
+        self,
+        statement: Sentence,
+        start: Start,
+        conditions: Conditions = None,
+        hints: Sequence[Sentence] = (),
+        *,
+        cases: Cases = None,
+        expect: Function | None = None,
+        solution: str | Schedule | None = None,
+    ) -> None:
+        self._statement = statement
+        self._conditions = conditions_in(conditions or {})
         self._hints = hints
+        self._solution = solution
+        self._form = _form(start, expect, cases or [{}])
+        self.start = self._form.start
+        self.inputs = dict(self._form.cases[0]) if isinstance(self._form, Steps) else {}
 
     def __repr__(self) -> str:
-        goals = [f"- {goal.text}" for goal in self._goals]
-        return "\n".join([self._task, *goals, "", self._given])
+        conditions = [f"- {condition.text}" for condition in self._conditions]
+        return "\n".join([self._statement, *conditions, "", self._form.given])
 
-    def _verdict(
-        self, compiled: Compiled, sizes: Mapping[str, Any], measure: Callable[[], Measurement]
-    ) -> Verdict:
-        judged = Answer(compiled, summary(compiled, sizes or None), sizes)
-        if fault := next((fault for goal in self._goals for fault in goal.faults(judged)), None):
-            return Verdict(False, fault)
-        if (result := measure()).status != "ok":
-            return Verdict(False, result.error or "The result could not be checked.")
-        return Verdict(True, "The result is right, and the analysis for an NVIDIA GPU agrees.")
+    def _repr_html_(self) -> str:
+        conditions = "".join(f"<li>{escape(condition.text)}</li>" for condition in self._conditions)
+        return as_html(
+            f'<div style="white-space:pre-wrap">{escape(self._statement)}</div>'
+            f'<ul style="margin:6px 0">{conditions}</ul><pre style="margin:0">{escape(self._form.given)}</pre>'
+        )
+
+    @checked
+    def check(self, answer: Any) -> Verdict:
+        """A verdict that is true if the answer is right and meets every condition; else it names a shortfall."""
+        try:
+            return self._form.judge(answer, self._conditions)
+        except CallError:  # the exercise is at fault, and not the answer
+            raise
+        except LabkitError as error:
+            return Verdict(False, str(error))
 
     @checked
     def hint(self) -> None:
         """Prints one more hint each time."""
-        _HINTS_SHOWN[self._task] += 1
-        for n, hint in enumerate(self._hints[: _HINTS_SHOWN[self._task]], 1):
+        _HINTS_SHOWN[self._statement] += 1
+        for n, hint in enumerate(self._hints[: _HINTS_SHOWN[self._statement]], 1):
             print(f"Hint {n} of {len(self._hints)}: {hint}")
-
-
-class Exercise(_Task):
-    """`start` is the schedule to add steps to. `check` takes yours. `inputs` has any arrays that it is judged on."""
-
-    def __init__(
-        self,
-        task: str,
-        output: Tensor,
-        goals: Sequence[Goal],
-        hints: Sequence[str],
-        solve: Callable[[Schedule], Schedule],
-        inputs: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(task, repr(output), goals, hints)
-        self.start = schedule(output)
-        self.inputs = dict(inputs or {})
-        self._output = output
-        self._solve = solve
+        if not self._hints:
+            print("This exercise has no hints.")
 
     @checked
-    def check(self, answer: Any) -> Verdict:
-        wanted = fingerprint(schedule(self._output).plan.algorithm)
-        if not isinstance(answer, Schedule) or fingerprint(answer.plan.algorithm) != wanted:
-            return Verdict(False, "Pass a schedule made from this exercise's `start`.")
-        try:
-            compiled = compile_schedule(answer, _GPU)
-            return self._verdict(
-                compiled, self.inputs, lambda: build(answer).measure(inputs=self.inputs, repeats=1)
-            )
-        except LabkitError as error:
-            return Verdict(False, str(error))
-
-    @checked
-    def solution(self) -> Schedule:
-        """One answer. It prints as Python."""
-        return self._solve(schedule(self._output))
-
-
-class BodyExercise(_Task):
-    """`start` is an input array and an output array. `check` takes the kernel of a `parallel_for` over them."""
-
-    def __init__(
-        self,
-        task: str,
-        size: int,
-        compute: Callable[[Any], Any],
-        goals: Sequence[Goal],
-        hints: Sequence[str],
-        solution: str,
-    ) -> None:
-        self._random = np.random.default_rng(0)
-        x = self._random.integers(100, size=size, dtype=np.int32)
-        self.start = x, np.zeros_like(compute(x))
-        super().__init__(
-            task, f"x has {size:,} elements and y has {self.start[1].size:,}, of int32.", goals, hints
-        )
-        self._compute = compute
-        self._solution = solution
-
-    def _measured(self, kernel: Kernel) -> Measurement:
-        """The check finds races. Only numpy can say whether the body does what was asked."""
-        x, y = self.start
-        if (result := kernel.measure(repeats=1)).status != "ok":
-            return result
-        x[:], y[:] = self._random.integers(100, size=x.size), -1
-        expected = Expected(self._compute(x))
-        kernel()
-        found = mismatch("y", y, expected)
-        return Measurement("wrong", error=describe(found)) if found else result
-
-    @checked
-    def check(self, answer: Any) -> Verdict:
-        if not isinstance(answer, Kernel) or not isinstance(problem := answer._problem, FunctionObject):
-            return Verdict(False, "Pass the kernel that lk.parallel_for gives.")
-        try:
-            own = answer.device._target
-            compiled = problem.retargeted(answer.knobs, own, _GPU)
-            return self._verdict(compiled, problem.arguments(own), lambda: self._measured(answer))
-        except LabkitError as error:
-            return Verdict(False, str(error))
-
-    @checked
-    def solution(self) -> str:
-        """One answer, as Python."""
+    def solution(self) -> Any:
+        """One answer: a schedule, which prints as Python, or text."""
+        if self._solution is None:
+            raise LabkitError("this exercise was set without solution=. Try hint().")
         return self._solution

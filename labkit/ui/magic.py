@@ -1,4 +1,4 @@
-"""The `%%opencl` cell magic."""
+"""The `%%opencl` and `%%exercise` cell magics."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from labkit.api import opencl
+from labkit.course import Exercise, exercise
 from labkit.errors import LabkitError
 
 if TYPE_CHECKING:
@@ -52,4 +53,19 @@ def register(shell: Any) -> None:
             _follow(panel._model, shell.user_ns, named[1])
         return panel
 
+    def judge(line: str, cell: str) -> Any:
+        """%%exercise name
+
+        The cell is OpenCL C, and is judged as an answer. The name is that of a variable that holds an
+        `lk.Exercise`, or else of a puzzle of the course.
+        """
+        name = line.strip().strip("'\"")
+        task = held if isinstance(held := shell.user_ns.get(name), Exercise) else exercise(name)
+        if not isinstance(task.start, str):
+            raise LabkitError(
+                f"the answer to {name} is Python, not OpenCL C. Pass it to the exercise's check()."
+            )
+        return task.check(f"\n{cell}")  # the magic's own line is line 1 of the cell
+
     shell.register_magic_function(run, "cell", "opencl")
+    shell.register_magic_function(judge, "cell", "exercise")

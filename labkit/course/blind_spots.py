@@ -1,0 +1,50 @@
+"""Finds what a source does that a trace would neither follow nor report, and that could get round a budget."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from labkit.course.verdict import Shortfall
+from labkit.tracing.preprocessing import preprocessed
+from labkit.tracing.probes import BARRIERS
+from labkit.tracing.syntax import Node, Tree
+
+_KEPT_NAME = re.compile(r"lk|(?:lk|LK)_\w*")
+
+
+def _disguises_a_pointer(node: Node) -> bool:
+    """As a number, or as bytes. It could come back as a private pointer, and those have no probes."""
+    if node.kind == "MEMBER_REF_EXPR":
+        return node.type.form == "POINTER"
+    if not (node.kind == "CSTYLE_CAST_EXPR" or node.is_implicit):
+        return False
+    sides = node.type, node.children[-1].type
+    if any(side.is_array or side.form == "VOID" or side.form.startswith("FUNCTION") for side in sides):
+        return False
+    pointed = [side.target.form for side in sides if side.form == "POINTER"]
+    return len(pointed) == 1 or pointed.count("POINTER") == 1
+
+
+def _objection(node: Node) -> str | None:
+    if node.kind == "GOTO_STMT":
+        return "The trace cannot follow a goto. Use a loop."
+    if node.kind.endswith("_DECL") and _KEPT_NAME.fullmatch(node.name):
+        return f"The trace keeps the name {node.name} for itself. Choose another."
+    if node.kind == "CALL_EXPR" and node.name in BARRIERS and node.name != "wait_group_events":
+        inside = (part for argument in node.children[1:] for part in argument.walk())
+        if any(part.type.form == "POINTER" or part.kind == "CALL_EXPR" for part in inside):
+            return "The trace cannot see into the argument of a barrier. Give it only its flags."
+    if _disguises_a_pointer(node):
+        return "The trace cannot tell where this pointer leads. Index the kernel's own arrays."
+    return None
+
+
+@lru_cache(maxsize=4)
+def blind_spot(source: str, options: tuple[str, ...]) -> Shortfall | None:
+    """A line that clang cannot read is left to the build, or to the trace, which both report it."""
+    tree = Tree(preprocessed(source, ""), options)
+    for node in (node for top in tree.top for node in top.walk()):
+        if tree.line(node.start) not in tree.unread and (why := _objection(node)):
+            return Shortfall(why, (tree.line(node.start),))
+    return None
