@@ -15,15 +15,14 @@ _KEPT_NAME = re.compile(r"lk|(?:lk|LK)_\w*")
 
 def _disguises_a_pointer(node: Node) -> bool:
     """As a number, or as bytes. It could come back as a private pointer, and those have no probes."""
-    if node.kind == "MEMBER_REF_EXPR":
-        return node.type.form == "POINTER"
+    if node.type.form == "POINTER" and (node.kind == "MEMBER_REF_EXPR" or node.type.target.form == "POINTER"):
+        return True
     if not (node.kind == "CSTYLE_CAST_EXPR" or node.is_implicit):
         return False
     sides = node.type, node.children[-1].type
     if any(side.is_array or side.form == "VOID" or side.form.startswith("FUNCTION") for side in sides):
         return False
-    pointed = [side.target.form for side in sides if side.form == "POINTER"]
-    return len(pointed) == 1 or pointed.count("POINTER") == 1
+    return [side.form for side in sides].count("POINTER") == 1
 
 
 def _objection(node: Node) -> str | None:

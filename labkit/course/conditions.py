@@ -93,6 +93,8 @@ def _coalesced(which: bool | Sequence[str]) -> Condition:
     names = () if isinstance(which, bool) else which
 
     def faults(answer: Answer) -> Iterator[Shortfall]:
+        for name in sorted(set(names) - {a.name for a in answer.accesses}):
+            yield Shortfall(f"No array named {name} is read or written.")
         for a in answer.accesses:
             if a.scope != "local" and a.transactions > a.ideal and (a.name in names or not names):
                 touches = f"touches {a.transactions} sectors, where {a.ideal} would do"

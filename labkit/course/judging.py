@@ -11,7 +11,8 @@ import numpy as np
 
 from labkit.arguments import CallError, Function, Name, Takes, checked, checked_as
 from labkit.course.conditions import conditions_in
-from labkit.course.forms import Body, Case, Form, Source, Steps
+from labkit.course.forms import Body, Case, Form, Steps
+from labkit.course.source_form import Source
 from labkit.course.verdict import Verdict, as_html
 from labkit.errors import LabkitError
 from labkit.frontend.expressions.tensors import Tensor

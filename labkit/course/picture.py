@@ -24,7 +24,7 @@ _READ, _WRITE, _UPDATE = "#3b8fe8", "#e08a1e", "#a56ee8"
 _MARKS = {  # in the order of painting
     "write": f'<path d="M2 2h10v10h-10z" fill="{_WRITE}"/>',
     "update": f'<path d="M7 1l6 6l-6 6l-6-6z" fill="{_UPDATE}"/>',
-    "read": f'<circle cx="7" cy="7" r="3.5" fill="{_READ}"/>',
+    "read": f'<circle cx="7" cy="7" r="3.7" fill="{_READ}" stroke="white" stroke-width="0.8"/>',
     "fault": f'<path d="M0 0h14v14h-14z" fill="none" stroke="{WRONG}" stroke-width="2"/>',
 }
 _KEY = {"read": "read", "write": "write", "update": "atomic", "fault": "at fault"}
@@ -102,9 +102,10 @@ class _Chart:
             yield _box(x, _TOP, 1, self.height, "currentColor", 0.5 if outer != before else 0.1)
             if outer and outer != before:
                 yield _text(x + 1, 9, "".join(f"[{index}]" for index in outer), "start")
-            before, half = outer, 3 * len(str(last))
+            before, half = outer, 2.5 * len(str(last))
             if x + _CELL / 2 - half >= free:  # a long number takes its neighbour's room
-                yield _text(x + _CELL / 2, _TOP - 4, last, colour=WRONG if wrong else "currentColor")
+                label = _text(x + _CELL / 2, _TOP - 4, last, colour=WRONG if wrong else "currentColor")
+                yield f'<g font-size="8">{label}</g>'
                 free = x + _CELL / 2 + half
 
     def _marks(self) -> Iterator[str]:
@@ -152,10 +153,9 @@ def picture(trace: Trace, fault: Shortfall, heading: str) -> str:
         f"</svg> {words}</span>"
         for kind, words in _KEY.items()
     )
-    whose = f"{len(rows)} of the " * (len(rows) < len(launch.counts)) + counted(
-        len(launch.counts), "work-item"
-    )
-    caption = f"{heading}{whose} of {launch.kernel} run down, and elements across."
+    launched = len(launch.counts)
+    whose = f"{len(rows)} of " * (len(rows) < launched) + f"the {counted(launched, 'work-item')}"
+    caption = f"{heading}Rows are {whose} of {launch.kernel}, and columns are elements."
     flowing = "display:flex;flex-wrap:wrap;margin-top:8px;gap:6px"
     return (
         f'<div style="{flowing} 14px;font-size:90%"><span>{escape(caption)}</span>{"".join(key)}</div>'

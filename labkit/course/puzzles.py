@@ -110,7 +110,7 @@ def _mirror() -> Exercise:
 
 def _crop() -> Exercise:
     return _puzzle(
-        "y has rows x columns pixels. x is the same picture with a border of one pixel on every side. Copy the "
+        "y has rows by columns pixels. x is the same picture with a border of one pixel on every side. Copy the "
         "picture to y, without the border. Both are stored row after row.",
         _ONE_EACH,
         [
@@ -280,7 +280,7 @@ def _product() -> Exercise:
         return {"a": a, "b": b}, a @ b
 
     return _puzzle(
-        "Set y to the matrix product of a, which is rows x depth, and b, which is depth x columns. All three are "
+        "Set y to the matrix product of a, which is rows by depth, and b, which is depth by columns. All three are "
         "stored row after row.",
         {"reads": 6, "writes": 1},
         [

@@ -8,6 +8,7 @@ import pytest
 
 import labkit as lk
 from labkit.course.puzzles import PUZZLES
+from labkit.course.verdict import WRONG
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 BRIGHTEN = "if (i < n) y[i] = min(x[i] + 100, 255);"
@@ -185,6 +186,7 @@ WAYS_ROUND = {
         "reads 4 elements",
     ),
     "a number as a pointer": ("if (i < n) y[i] = min(((int *)(size_t)x)[i] + 100, 255);", "this pointer"),
+    "a pointer to a pointer": ("__global const int *g = x; y[i] = (*(int **)&g)[i];", "this pointer"),
     "a union": ("union { __global const int *g; int *p; } u = {x}; y[i] = u.p[i];", "this pointer"),
     "a read inside a barrier": ("int v; barrier((v = x[0], CLK_LOCAL_MEM_FENCE));", "only its flags"),
     "the trace's own name": ("{ __global uint *lk; }", "keeps the name lk"),
@@ -238,7 +240,7 @@ def test_a_result_that_one_verdict_gave_away_is_of_no_use_in_the_next():
     ("body", "words"),
     [
         ("barrier(CLK_LOCAL_MEM_FENCE)", r"does not compile(.|\n)*line 3: .*expected ';'"),
-        ("y[i] = z;", r"does not compile(.|\n)*line 3: .*'z'"),
+        ("y[i] = z;", r"^the kernel does not compile(.|\n)*line 3: .*'z'"),
         ("y[i + (1 << 30)] = 1;", f"Work-item 0 writes element {2**30:,} of y"),
         ("while (n) y[i]++;", "does not leave this loop"),
         (f"{BRIGHTEN} if (i < n) ((__global int *)x)[i] = 0;", "changed x, which is an input"),
@@ -266,7 +268,7 @@ class Picture(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self._tag = tag
-        if self.marks and "stroke" in dict(attributes):
+        if self.marks and dict(attributes).get("stroke") == WRONG:
             self.faulty.append(self.marks[-1])
 
     def handle_data(self, data):

@@ -42,6 +42,7 @@ def test_a_condition_is_told_about_each_case():
         ({"reads": 1}, "Read at most 1 element of global", "reads 2 elements"),
         ({"writes": 0}, "Write at most 0 elements of global", "writes 1 element"),
         ({"groups": 2}, "Launch at least 2 work-groups", "n = 32: twice runs as 1 work-group"),
+        ({"coalesced": ["x", "z"]}, "Coalesce x and z", "No array named z"),
         ({"vector_bytes": 16}, "16 bytes", "4 bytes wide"),
         ({"Multiply.": lambda answer: "2 *" in answer.source}, "Multiply.", "not met: Multiply."),
         (
@@ -68,6 +69,12 @@ def test_barriers_and_bank_conflicts_are_judged_in_opencl():
         "2 cycles, where 1" in doubling({"barriers": 1, "conflict_free": True}).check(through_local).message
     )
     assert doubling({"barriers": 0, "conflict_free": True}).check(DOUBLE)
+
+
+def test_a_line_that_the_trace_leaves_out_is_refused():
+    hidden = DOUBLE.replace("    if (i < n)", '    __asm__("/* ld.global */");\n    if (i < n)')
+    verdict = doubling().check(hidden)
+    assert "cannot see the accesses of this line" in verdict.message and "line 3: __asm__" in verdict.message
 
 
 def test_one_launch_needs_no_function():

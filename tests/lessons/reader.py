@@ -97,6 +97,7 @@ class Reader:
         return pieces[-1]
 
     def _execute(self, code):
+        code = self._shell.transform_cell(code) if code.startswith("%%") else code
         name = self._shell.compile.cache(code)  # a function object's source is looked up by this name
         *statements, last = ast.parse(code).body
         shows = isinstance(last, ast.Expr)
@@ -108,17 +109,21 @@ class Reader:
         (found,) = (n for n, cell in enumerate(self._cells) if text in cell)
         return found
 
+    def cell(self, text):
+        """The source of the cell that holds `text`."""
+        return self._cells[self._cell_with(text)]
+
     def run(self, code):
         """Types code into a new cell, and gives what that shows."""
         return self._execute(self.quoted(code))
 
     def rerun(self, text):
         """Runs the cell that holds `text` again."""
-        return self._execute(self._cells[self._cell_with(text)])
+        return self._execute(self.cell(text))
 
-    def change(self, old, new):
+    def change(self, old, new, beside=None):
         """Edits the one place that holds `old`, and runs its cell."""
-        number = self._cell_with(old)
+        number = self._cell_with(beside or old)
         assert self._cells[number].count(old) == 1
         self._cells[number] = self._cells[number].replace(old, self.quoted(new))
         return self._execute(self._cells[number])
