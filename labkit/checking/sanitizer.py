@@ -87,7 +87,7 @@ def from_trace(trace: Trace, handwritten: bool) -> Report:
 
 def portable(target: Target) -> Target:
     """The target for a sanitizer: OpenCL C that has no vendor's instructions and no sub-groups in it."""
-    name = f"Oclgrind (standing in for {target.name})"
+    name = f"the sanitizer (standing in for {target.name})"
     return replace(with_opencl(target).portable(), name=name, shuffle=0)
 
 

@@ -3,7 +3,7 @@ from lessons.reader import block_after, waste
 
 import labkit as lk
 
-NEEDS = ["vulkan", "oclgrind"]
+NEEDS = ["vulkan"]
 
 
 def says_the_library_uses_tensor_cores(reader):
@@ -25,9 +25,9 @@ def try_without_swizzling(reader):
 
 def try_where_there_are_no_tensor_cores(reader):
     """In the first panel, open **Sanitize**, and the other language in **Targets**. Both refuse: tensor cores
-    are reached by NVIDIA's assembly language, which neither Oclgrind nor WGSL has.
+    are reached by NVIDIA's assembly language, which neither a sanitizer nor WGSL has.
     """
-    with pytest.raises(lk.ScheduleError, match=r"inline PTX.*would be OpenCL C on Oclgrind"):
+    with pytest.raises(lk.ScheduleError, match=r"inline PTX.*would be OpenCL C on the sanitizer"):
         lk.sanitize(reader.halves, "nvidia")
     with pytest.raises(lk.ScheduleError, match=r"inline PTX.*would be WGSL"):
         lk.source(reader.cores, "vulkan")

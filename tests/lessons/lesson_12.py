@@ -1,8 +1,8 @@
 from itertools import product
 
-import labkit as lk
+from lessons.reader import accesses, findings
 
-NEEDS = ["oclgrind"]
+import labkit as lk
 
 
 def edited(panel, old, new):
@@ -12,7 +12,7 @@ def edited(panel, old, new):
 
 
 def says_sanitize_finds_the_race(reader):
-    """**Sanitize** runs it under Oclgrind, which does not depend on luck."""
+    """**Sanitize** looks at who touches what between barriers, so it does not depend on luck."""
     assert {fault.kind for fault in lk.sanitize(reader.racy).faults} == {"race"}
 
 
@@ -32,6 +32,16 @@ def try_writing_too_far(reader):
     stray = reader.quoted("if (first == 0) y[1 << 20] = 0;")
     result = edited(reader.panels[0], "for (", f"{stray} for (").measure()
     assert len(reader.y) == 1 << 20 and result.status == "out of bounds", result
+
+
+def try_the_dimensions_the_other_way(reader):
+    """Edit `brighten`, and change `AT(row, column)]` to `AT(column, row)]`. The finding on coalescing goes, and in
+    **Memory** a warp's request falls from 32 sectors to 4.
+    """
+    mended = edited(reader.panels[2], "AT(row, column)]", reader.quoted("AT(column, row)]"))
+    assert findings(reader.brighten)["coalescing"].places == (("kernel.cl", 5),)
+    assert "coalescing" not in findings(mended) and mended.measure().status == "ok"
+    assert [accesses(x, "picture")[0].transactions for x in (reader.brighten, mended)] == [32, 4]
 
 
 def try_tuning(reader):
