@@ -20,11 +20,12 @@ class Found:
     kind: str
     message: str
     lines: tuple[int, ...]
+    items: tuple[int, ...] = ()  # those that the message names, as the trace numbers them
+    element: tuple[str, int] | None = None  # of a race: an array's name, and a flat index
     of_writes: bool = False  # a race of two writes, which is harmless if they store one value
 
 
-def _element(array: TracedArray, offset: int) -> str:
-    flat = offset // (1 if array.space == "texture" else array.element_bytes)
+def _element(array: TracedArray, flat: int) -> str:
     inside = 0 <= flat < math.prod(array.shape)
     indices = (
         np.unravel_index(flat, array.shape) if inside and array.shape else [flat] * bool(array.shape or flat)
@@ -35,29 +36,35 @@ def _element(array: TracedArray, offset: int) -> str:
     return f"{array.name}{brackets}"
 
 
+def _overrun(launch: LaunchTrace, n: int) -> tuple[str, str]:
+    """The kind of a faulty record, and what its work-item does."""
+    probe, record = launch.probes[launch.probe[n]], launch.records[n]
+    at = int(record["value"])
+    if probe.kind == "index":
+        return "overrun", f"gives {probe.name} the index {at}, on an axis of {probe.extent} elements."
+    array, does = launch.arrays[int(record["array"])], _VERBS[probe.kind]
+    if record["flags"] & MISALIGNED:
+        said = (
+            f"{does} {probe.width} bytes at byte {at:,} of {array.name}, which is not aligned for its type."
+        )
+        return "other", f"{said} Use vloadn and vstoren, which need no alignment."
+    if array.space == "texture":
+        return "overrun", f"{does} a texel outside the image {array.name}."
+    first = at if at < 0 else max(at, array.nbytes)
+    index, length = first // array.element_bytes, math.prod(array.shape)
+    said = f"{does} element {index:,} of {array.name}, which has {length:,}."
+    return "overrun", f"{said} Test the index against the array's length."
+
+
 def _overruns(launch: LaunchTrace) -> Iterator[Found]:
     flags = launch.records["flags"]
     faulty = np.flatnonzero((flags & (OUTSIDE | MISALIGNED) > 0) & (flags & AFTER_A_CUT == 0))
     # The nearest miss says the most about its cause.
     order, starts = keys.runs(launch.probe[faulty], then=np.abs(launch.records["value"][faulty]))
     for n in faulty[order[starts]]:
-        probe, record = launch.probes[launch.probe[n]], launch.records[n]
-        who, at = f"Work-item {launch.who(launch.item[n])}", int(record["value"])
-        if probe.kind == "index":
-            said = f"{who} gives {probe.name} the index {at}, on an axis of {probe.extent} elements."
-            yield Found("overrun", said, (probe.line,))
-            continue
-        array, does = launch.arrays[int(record["array"])], f"{who} {_VERBS[probe.kind]}"
-        if record["flags"] & MISALIGNED:
-            said = f"{does} {probe.width} bytes at byte {at:,} of {array.name}, which is not aligned for its type."
-            yield Found("other", f"{said} Use vloadn and vstoren, which need no alignment.", (probe.line,))
-        elif array.space == "texture":
-            yield Found("overrun", f"{does} a texel outside the image {array.name}.", (probe.line,))
-        else:
-            first = at if at < 0 else max(at, array.nbytes)
-            index, length = first // array.element_bytes, math.prod(array.shape)
-            said = f"{does} element {index:,} of {array.name}, which has {length:,}."
-            yield Found("overrun", f"{said} Test the index against the array's length.", (probe.line,))
+        kind, does = _overrun(launch, n)
+        item, line = int(launch.item[n]), launch.probes[launch.probe[n]].line
+        yield Found(kind, f"Work-item {launch.who(item)} {does}", (line,), (item,))
 
 
 def _divergent_barriers(launch: LaunchTrace) -> Iterator[Found]:
@@ -125,14 +132,17 @@ def _meetings(launch: LaunchTrace, whose: Any, owner: Any, *columns: Any) -> Ite
             yield from zip(other[met[first]].tolist(), met[first].tolist(), strict=True)
 
 
-def _race(launch: LaunchTrace, element: str, change: int, other: int, why: str) -> Found:
+def _race(launch: LaunchTrace, array: TracedArray, offset: int, change: int, other: int, why: str) -> Found:
     """Of two records."""
+    flat = offset // (1 if array.space == "texture" else array.element_bytes)
+    element, items = _element(array, flat), (int(launch.item[change]), int(launch.item[other]))
     first, second = (launch.probes[launch.probe[n]] for n in (change, other))
-    one, another = (launch.who(launch.item[n]) for n in (change, other))
+    one, another = map(launch.who, items)
     said = f"Work-item {one} {_VERBS[first.kind]} {element}, and work-item {another} {_VERBS[second.kind]} it"
     if (first.kind, first.line) == (second.kind, second.line):
         why = " too. Give each an element of its own, or use an atomic."
-    return Found("race", said + why, tuple(sorted({first.line, second.line})), first.kind == second.kind)
+    lines = tuple(sorted({first.line, second.line}))
+    return Found("race", said + why, lines, items, (array.name, flat), first.kind == second.kind)
 
 
 def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
@@ -155,7 +165,7 @@ def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
             )
         for why, pairs in searches.items():
             for change, other in pairs:
-                yield _race(launch, _element(array, int(at[change])), whose[change], whose[other], why)
+                yield _race(launch, array, int(at[change]), whose[change], whose[other], why)
 
 
 def faults_in(trace: Trace, of_writes: bool) -> list[Found]:

@@ -7,7 +7,6 @@ from functools import lru_cache
 
 from labkit.course.verdict import Shortfall
 from labkit.tracing.preprocessing import preprocessed
-from labkit.tracing.probes import BARRIERS
 from labkit.tracing.syntax import Node, Tree
 
 _KEPT_NAME = re.compile(r"lk|(?:lk|LK)_\w*")
@@ -30,10 +29,6 @@ def _objection(node: Node) -> str | None:
         return "The trace cannot follow a goto. Use a loop."
     if node.kind.endswith("_DECL") and _KEPT_NAME.fullmatch(node.name):
         return f"The trace keeps the name {node.name} for itself. Choose another."
-    if node.kind == "CALL_EXPR" and node.name in BARRIERS and node.name != "wait_group_events":
-        inside = (part for argument in node.children[1:] for part in argument.walk())
-        if any(part.type.form == "POINTER" or part.kind == "CALL_EXPR" for part in inside):
-            return "The trace cannot see into the argument of a barrier. Give it only its flags."
     if _disguises_a_pointer(node):
         return "The trace cannot tell where this pointer leads. Index the kernel's own arrays."
     return None

@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from labkit.checking.traced_faults import Found, faults_in
+from labkit.checking.traced_faults import faults_in
 from labkit.course.touches import touches
 from labkit.course.verdict import Shortfall
 from labkit.tracing import keys
 from labkit.tracing.trace import LaunchTrace, Trace
 
 _HEADINGS = {"race": "A race. ", "overrun": "Out of bounds. "}
-_WHO = re.compile(r"[Ww]ork-item (\d+|\([\d, ]+\))")
-_WHAT = re.compile(r"(\w+)((?:\[[\d, ]+\])+),")
-
-
-def flat_index(launch: LaunchTrace, name: str, index: list[int]) -> tuple[str, int] | None:
-    shapes = (x.shape for x in launch.arrays.values() if x.name == name and len(x.shape) == len(index))
-    return next(((name, int(np.ravel_multi_index(index, shape, mode="clip"))) for shape in shapes), None)
-
-
-def _located(launch: LaunchTrace, found: Found) -> Shortfall:
-    """With the work-items and the element that its message names."""
-    named = _WHO.findall(found.message)
-    items = tuple(item for item in range(len(launch.counts)) if launch.who(item) in named)
-    what = _WHAT.search(found.message)
-    element = what and flat_index(launch, what[1], [int(n) for n in re.findall(r"\d+", what[2])])
-    return Shortfall(_HEADINGS.get(found.kind, "") + found.message, found.lines, items, element)
 
 
 def _unwritten(launch: LaunchTrace) -> Iterator[Shortfall]:
@@ -60,7 +43,8 @@ def _of_launch(trace: Trace, launch: LaunchTrace) -> Iterator[Shortfall]:
         said = f"Work-item {launch.who(item)} does not leave this loop. See that each pass brings its end nearer."
         yield Shortfall(said, (line,), (item,))
     for fault in sorted(found, key=lambda fault: fault.kind == "race"):
-        yield _located(launch, fault)
+        said = _HEADINGS.get(fault.kind, "") + fault.message
+        yield Shortfall(said, fault.lines, fault.items, fault.element)
     yield from _unwritten(launch)
 
 

@@ -47,8 +47,10 @@ def _groups(launch: Launch) -> str:
 def _with_writer(fault: Shortfall, trace: Trace, name: str, index: list[int]) -> Shortfall:
     """Adds the work-item that wrote a wrong element, if any did."""
     for number, launch in reversed(list(enumerate(trace.launches))):
-        if not (element := faults.flat_index(launch, name, index)):
+        shapes = [x.shape for x in launch.arrays.values() if x.name == name and len(x.shape) == len(index)]
+        if not shapes:
             continue
+        element = name, int(np.ravel_multi_index(index, shapes[0], mode="clip"))
         fault, made = replace(fault, element=element, launch=number), touches(launch)
         arrays = [n for n, array in launch.arrays.items() if array.name == name]
         made = made[np.isin(made["array"], arrays) & (made["element"] == element[1])]

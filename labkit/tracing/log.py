@@ -80,10 +80,11 @@ __attribute__((noinline)) int _lk_loop(_LK_PARAMETERS, uint probe, int outcome) 
     return 0;
 }
 
-void _lk_fence(_LK_PARAMETERS, uint probe, uint flags) {
+uint _lk_fence(_LK_PARAMETERS, uint probe, uint flags) {
     _lk_note(_lk, _lk_at, probe, 0, 0, 0);
     _lk[%(fences)d] += (flags & CLK_LOCAL_MEM_FENCE) != 0;
     _lk[%(fences)d + 1] += (flags & CLK_GLOBAL_MEM_FENCE) != 0;
+    return flags;
 }
 
 long _lk_index(_LK_PARAMETERS, uint probe, long extent, int clamped, long index) {

@@ -229,12 +229,11 @@ class Probes(MemoryProbes):
         fence = f"_lk_fence(_lk, _lk_at, {self.draft.probe('barrier', node)}"
         if node.name == "wait_group_events":  # the copies were made by the work-items themselves
             both = "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE"
-            self.draft.put(
-                node.start, f"({fence}, {both}), barrier({both}))", in_place_of=node.end - node.start
-            )
+            self.draft.put(node.start, f"barrier({fence}, {both}))", in_place_of=node.end - node.start)
         else:
-            self.draft.put(node.start, f"({fence}, {' '.join(self.tree.of(node.children[1]).split())}), ")
-            self.draft.put(node.end, ")")
+            flags = node.children[1]
+            with self.draft.around(flags, f"{fence}, ", ")"):
+                self.expression(flags)
 
     def expression(self, node: Node, use: Use = "read", swizzle: str = "") -> None:
         first = node.children[0] if node.children else None

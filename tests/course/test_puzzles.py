@@ -188,7 +188,10 @@ WAYS_ROUND = {
     "a number as a pointer": ("if (i < n) y[i] = min(((int *)(size_t)x)[i] + 100, 255);", "this pointer"),
     "a pointer to a pointer": ("__global const int *g = x; y[i] = (*(int **)&g)[i];", "this pointer"),
     "a union": ("union { __global const int *g; int *p; } u = {x}; y[i] = u.p[i];", "this pointer"),
-    "a read inside a barrier": ("int v; barrier((v = x[0], CLK_LOCAL_MEM_FENCE));", "only its flags"),
+    "a read inside a barrier": (
+        "int v; barrier((v = x[0], CLK_LOCAL_MEM_FENCE)); if (i < n) y[i] = min(x[i] + 100, 255);",
+        "reads 2 elements",
+    ),
     "the trace's own name": ("{ __global uint *lk; }", "keeps the name lk"),
     "a goto": ("again: if (n) goto again;", "Use a loop"),
 }
