@@ -57,9 +57,9 @@ def assembly_of(job: Job, device: Device, timeout: float = TIMEOUT) -> Assembly:
             _known.move_to_end(key)
             return _known[key]
     if device._target.ptx:
-        found = SHARED_WORKER.call(device, nvidia.read, job.program, timeout=timeout)
+        found = SHARED_WORKER.call(device, {}, nvidia.read, job.program, timeout=timeout)
     else:
-        found = SHARED_WORKER.call(device, pocl.read, job.program, job.case.values, timeout=timeout)
+        found = SHARED_WORKER.call(device, job.case.values, pocl.read, job.program, timeout=timeout)
     if isinstance(found, Measurement):
         raise no_assembly(found)
     assembly = _with_starts(found, job, device)

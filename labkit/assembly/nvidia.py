@@ -14,10 +14,10 @@ import pyopencl as cl
 
 from labkit.assembly import elf, ptx, sass
 from labkit.assembly.code import Assembly, Instruction, Listing, Routine, for_line_tables, with_lines
-from labkit.backends.driver import BuiltProgram, Device
+from labkit.backends.driver import BuiltProgram
 from labkit.errors import BuildError, LabkitError
 from labkit.ir.program import Program
-from labkit.runtime.direct import driver_for
+from labkit.runtime.bench import DeviceData
 
 # A file of the driver's cache has this header, with the lengths of a key and a value. For a cubin, the key
 # is the compiler's version, the PTX, and the assembler's options.
@@ -92,8 +92,8 @@ def assembly_of(timed: bytes, rebuilt: bytes, kernels: Sequence[str], options: S
     return Assembly((first, Listing(f"SASS for {target}", routines(machine_code, with_tables))))
 
 
-def read(running: Callable[[bool], object], device: Device, program: Program) -> Assembly:
-    driver = driver_for(device)
+def read(running: Callable[[bool], object], data: DeviceData, program: Program) -> Assembly:
+    driver = data.driver
     built = driver.build(program)
     kernels = list(dict.fromkeys(launch.kernel for launch in driver.resolve(built, program).launches))
     rebuilt = b""

@@ -99,9 +99,8 @@ def _routine(kernel: str, variant: str, timed: bytes, rebuilt: bytes) -> tuple[s
     return machine, replace(routine, instructions=with_lines_of_calls(routine.instructions))
 
 
-def read(
-    running: Callable[[bool], object], device: Device, program: Program, values: Mapping[str, Any]
-) -> Assembly | Measurement:
+def read(running: Callable[[bool], object], given: DeviceData, program: Program) -> Assembly | Measurement:
+    device, values = given.driver.device, given.values
     # A driver of its own builds afresh, from PoCL's cache: a build keeps the first binary that it is asked for.
     data = DeviceData(OpenCLDriver(device), values)
     alone = _alone_in_the_cache(program, device, values)

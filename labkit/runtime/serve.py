@@ -45,9 +45,17 @@ class Server:
     def find(self, name: str) -> Device:
         return pick(name)
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def call(
+        self,
+        device: Device,
+        values: str | dict[str, Any],
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+    ) -> Any:
+        """`values` may be the key of a case."""
         _discard_printing()
-        return function(lambda now: self.send(Running(now)), *args)
+        data = self.cases[values][0] if isinstance(values, str) else DeviceData(driver_for(device), values)
+        return function(lambda now: self.send(Running(now)), data, *args)
 
     def load(self, key: str, device: Device, values: dict[str, Any], check: Check) -> None:
         if device not in backend_of(device._target).devices():

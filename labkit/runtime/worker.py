@@ -66,6 +66,10 @@ class Running:
     now: bool
 
 
+def _key(device: Device, case: Case) -> str:
+    return f"{device} {case.variant}"
+
+
 class _Process:
     def __init__(self, prefix: Sequence[str], environment: Mapping[str, str]) -> None:
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
@@ -79,7 +83,7 @@ class _Process:
         )
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.outputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.cases: list[str] = []
+        self.cases: dict[str, weakref.ref[Case]] = {}  # those that it has loaded, the oldest first
         self.builds = 0
         self.flooded = False
         threading.Thread(target=self._read_replies, args=(self.process.stdout,), daemon=True).start()
@@ -113,6 +117,14 @@ class _Process:
                 return self.replies.get(timeout=POLL_SECONDS)
             check_stop()
         return self.replies.get(timeout=max(left, 0))
+
+    def key_of(self, device: Device, values: Mapping[str, Any]) -> str | None:
+        """Of a loaded case that has these very objects as its arguments."""
+        for key, loaded in self.cases.items():
+            if (case := loaded()) and key == _key(device, case) and case.values.keys() == values.keys():
+                if all(value is values[name] for name, value in case.values.items()):
+                    return key
+        return None
 
     def stop(self) -> None:
         self.process.kill()
@@ -213,7 +225,7 @@ class Worker:
         if how in _FROM_OUTSIDE:
             said = f"the worker process was stopped from outside ({how}), perhaps for want of memory."
             return Measurement("interrupted", error=f"{said} Measure again.")
-        if method == "build":
+        if method == "build" or (method == "call" and not running):
             return Measurement("crash", error=f"the driver's compiler crashed ({how}).")
         return Measurement("crash", error=f"the kernel crashed ({how}). {_STRAY_ACCESS}")
 
@@ -226,7 +238,7 @@ class Worker:
         self, device: Device, case: Case, program: Program, timeout: float = TIMEOUT
     ) -> Measurement | None:
         """A failed measurement, or None if the program is ready to be checked."""
-        child, key = self._for_a_build(), f"{device} {case.variant}"
+        child, key = self._for_a_build(), _key(device, case)
         self.output = ""
         self._review = case.check.review
         self._review_with, self._by_hand = dict(case.check.review_with), program.handwritten
@@ -234,7 +246,7 @@ class Worker:
             loaded = (key, device, case.values, replace(case.check, review=None, reviewed={}))
             if failure := self.ask("load", loaded, BUILD_TIMEOUT):
                 return self._with_output(failure)
-            child.cases = [*child.cases, key][-KEPT_CASES:]
+        child.cases = dict([*(child.cases | {key: weakref.ref(case)}).items()][-KEPT_CASES:])
         child.builds += 1
         failure = self.ask("build", (key, program), max(timeout, BUILD_TIMEOUT))
         self.output = self.output if failure else ""
@@ -260,14 +272,24 @@ class Worker:
             result = replace(self._verdict, seconds=result.seconds, spread=result.spread, runs=result.runs)
         return self._with_output(result)
 
-    def call(self, device: Device, function: Callable[..., Any], *args: Any, timeout: float = TIMEOUT) -> Any:
-        """`function(running, device, *args)` in the worker, in its turn on the device; or a failed measurement.
+    def call(
+        self,
+        device: Device,
+        values: Mapping[str, Any],
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float = TIMEOUT,
+    ) -> Any:
+        """`function(running, data, *args)` in the worker, in its turn on the device; or a failed measurement.
 
-        The function may build a program. It tells `running` when a launch starts and ends, as `LoadedProgram` does.
+        `data` is the `DeviceData` of `values`, which are not sent again if they have been measured with. The
+        function may build a program. It tells `running` when a launch starts and ends, as `LoadedProgram` does.
         """
         with self.busy, device_lock(device):
-            self._for_a_build().builds += 1
-            return self.ask("call", (function, (device, *args)), max(timeout, BUILD_TIMEOUT), timeout)
+            child = self._for_a_build()
+            child.builds += 1
+            request = device, child.key_of(device, values) or values, function, args
+            return self.ask("call", request, max(timeout, BUILD_TIMEOUT), timeout)
 
     def _with_output(self, measurement: Measurement) -> Measurement:
         return replace(measurement, output=self.output)

@@ -18,7 +18,6 @@ from labkit.ir.program import SCALARS, Array, Launch, Program
 from labkit.ir.symbol import label_of
 from labkit.runtime.bench import DeviceData, LoadedProgram
 from labkit.runtime.binding import pack_scalars
-from labkit.runtime.direct import driver_for
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED_WORKER
 from labkit.tracing import sampling
@@ -89,19 +88,25 @@ class _Recorder:
             if x.kernel == launch.kernel or (x.position is None and x.space == "constant")
         }
 
-    def _reread(self, launch: Launch) -> list[Array]:
-        """The arrays that a launch may both write and read. A second run must find them as the first did."""
+    def _reached(self, launch: Launch, but_for: str) -> set[str]:
+        """The global arrays that a launch may touch, but for by one kind of access."""
         kernel = self.copy.kernels[launch.kernel]
         probes = [self.copy.probes[number] for number in kernel.probes]
-        read, written = (
-            {n for x in probes if x.kind != other for n in x.arrays} for other in ("write", "read")
-        )
-        names = {
+        reached = {number for x in probes if x.kind != but_for for number in x.arrays}
+        return {
             launch.args[x.position]
             for number, x in enumerate(self.copy.arrays)
             if x.kernel == launch.kernel and x.position is not None and x.space == "global"
-            if (number in read and number in written) or kernel.lines & self.untraced.keys()
+            if number in reached or kernel.lines & self.untraced.keys()
         }
+
+    def may_change_an_input(self) -> bool:
+        written = {name for launch in self.program.launches for name in self._reached(launch, but_for="read")}
+        return any(self.arrays[name].role == "input" for name in written & self.arrays.keys())
+
+    def _reread(self, launch: Launch) -> list[Array]:
+        """The arrays that a launch may both write and read. A second run must find them as the first did."""
+        names = self._reached(launch, but_for="write") & self._reached(launch, but_for="read")
         names |= {name for name in launch.args if launch.args.count(name) > 1}
         return [x for x in self.program.arrays if x.name in names and x.role != "input" and not x.image]
 
@@ -193,18 +198,14 @@ class _Recorder:
         return found
 
 
-def record(
-    running: Callable[[bool], object],
-    device: Device,
-    program: Program,
-    values: Mapping[str, Any],
-    wanted: Wanted,
-) -> Trace:
+def record(running: Callable[[bool], object], data: DeviceData, program: Program, wanted: Wanted) -> Trace:
     sys.setrecursionlimit(_DEEPEST_CALLS)
-    bench = LoadedProgram(DeviceData(driver_for(device), values), program, running)
-    bench.load(values)
+    bench = LoadedProgram(data, program, running)
+    bench.load(data.values)
     bench.restore()
     recorder = _Recorder(bench, wanted)
+    if recorder.may_change_an_input():
+        data.arrays = {}  # the next program gets fresh copies
     launches, program = recorder.launches(), bench.program
     kernels = [recorder.copy.kernels[launch.kernel] for launch in launches]
     made = {int(probe) for launch in launches for probe in np.flatnonzero(launch.runs)}
@@ -229,7 +230,7 @@ def record(
 
 def trace_of(program: Program, values: Mapping[str, Any], device: Device, wanted: Wanted = Wanted()) -> Trace:
     """Of any program in OpenCL C that the device can build."""
-    found: Trace | Measurement = SHARED_WORKER.call(device, record, program, values, wanted)
+    found: Trace | Measurement = SHARED_WORKER.call(device, values, record, program, wanted)
     if isinstance(found, Measurement):
         failed = found.status not in ("refused", "build error")
         raise LabkitError(f"{'the kernel could not be traced: ' * failed}{found.error}")

@@ -25,7 +25,6 @@ from labkit.ui.model import Model
 from labkit.ui.snapshot import Result, Snapshot, Subject
 from labkit.ui.survey import outcome_of
 from labkit.ui.views import VIEWS
-from labkit.ui.views.assembly import ASSEMBLY
 
 _PATIENCE = 1.5  # about what it costs to replace the worker and load its data again
 _PAUSE = 0.5  # after which a person is taken to be reading, not dragging
@@ -66,9 +65,9 @@ class Agenda:
         now = self.model.snapshot()
         view = VIEWS[now.view]
         if view.is_due(now) and not now.view_stopped:
-            urgency = Urgency.AT_ONCE if view.pace == "quick" else Urgency.LATER
-            patience = _PATIENCE * (view is ASSEMBLY)  # the one that is drawn in the shared worker
-            yield Task(("view", view.key(now)), urgency, partial(self._draw, now), patience)
+            in_worker = view.in_worker(now)
+            urgency = Urgency.AT_ONCE if view.pace == "quick" and not in_worker else Urgency.LATER
+            yield Task(("view", view.key(now)), urgency, partial(self._draw, now), _PATIENCE * in_worker)
         if not self.alone:
             yield from self._once("devices", Urgency.LAST, self._list_devices)
         if not now.stopped:

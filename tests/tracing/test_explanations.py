@@ -1,5 +1,6 @@
 """What `lk.explain` and the views say of hand-written kernels, with no GPU at hand."""
 
+import pickle
 import re
 import runpy
 import subprocess
@@ -14,9 +15,13 @@ from traced import floats, traced
 
 import labkit as lk
 from labkit.analysis.traffic import Traffic
+from labkit.measuring.session import Session
+from labkit.problems.base import DEFAULT_CHECK
+from labkit.runtime.bench import DeviceData
 from labkit.runtime.devices import opencl_device
 from labkit.runtime.direct import driver_for
-from labkit.tracing.recording import Wanted, record
+from labkit.runtime.worker import SHARED_WORKER
+from labkit.tracing.recording import Wanted, record, trace_of
 
 KERNELS = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "pairs.py")
 # Only a driver can tell that an array which is indexed by data has left the registers.
@@ -111,10 +116,39 @@ def test_a_trace_takes_one_build_and_no_more_records_for_more_data():
         kernel = lk.build(turned(side))
         kernel()
         before = driver.builds
-        trace = record(bool, device, kernel._program, kernel._problem.args, Wanted())
+        trace = record(bool, DeviceData(driver, kernel._problem.args), kernel._program, Wanted())
         builds.append(driver.builds - before)
         sizes.append((trace.launches[0].counts.sum(), len(trace.launches[0].records)))
     assert builds == [1, 0] and sizes[0] == sizes[1]
+
+
+def test_a_panel_sends_no_arguments_for_a_trace(monkeypatch):
+    panel, sent, ask = lk.lab(turned(1024), target="nvidia"), [], SHARED_WORKER.ask
+    assert panel.wait(120).status == "ok"
+
+    def counting(method, args, *limits):
+        sent.extend([len(pickle.dumps(args))] * (method == "call"))
+        return ask(method, args, *limits)
+
+    monkeypatch.setattr(SHARED_WORKER, "ask", counting)
+    assert "32-way conflict" in view(panel, "memory")
+    assert 0 < sum(sent) < 1024 * 1024 / 10
+
+
+def test_a_trace_that_changes_an_input_does_not_spoil_the_next_verdict():
+    source = """__kernel void k(__global const float *x, __global float *y) {
+        y[get_global_id(0)] = x[get_global_id(0)];
+        if (SPOIL) ((__global float *)x)[get_global_id(0)] = -1;
+    }"""
+    args = {"x": floats(64), "y": -floats(64)}
+    problem = lk.opencl(source, args, 64, knobs={"SPOIL": [0, 1]}, expect={"y": floats(64)})
+    session = Session(problem, opencl_device(), DEFAULT_CHECK)
+    job = session.job({"SPOIL": 0})
+    assert session.measure(job).status == "ok"
+    spoiling = session.job({"SPOIL": 1}).program
+    trace = trace_of(spoiling, job.case.values, session.device)
+    assert sum(probe.kind == "write" for probe in trace.launches[0].probes) == 2
+    assert session.measure(job).status == "ok"
 
 
 def test_explaining_calls_no_expect_and_changes_no_array():
@@ -185,13 +219,13 @@ def test_an_edit_of_a_generated_kernel_is_explained_in_the_editor(home):
     panel = lk.lab(transpose(1024, 1024, pad=1), target="nvidia", view="advice")
     panel.wait(120)
     press(panel, "Edit")
-    type_in(panel, panel.source.replace("[32][33]", "[32][32]"))
+    text = panel.source.replace("[32][33]", "[32][32]")
+    type_in(panel, text)
     press(panel, "Build")
     assert "1. Bank conflict" in view(panel, "advice")
     marks = regions(panel)["code"]["editor"]["marks"]
     assert any(
-        "x_local[" in panel.source.split("\n")[line - 1] and "33 elements" in said
-        for line, said in marks.items()
+        "= x_local[" in text.split("\n")[line - 1] and "33 elements" in said for line, said in marks.items()
     )
 
 

@@ -11,13 +11,11 @@ from labkit.assembly.loops import PASSES, Region, ranked
 from labkit.assembly.summary import about_links, heading, summary, title
 from labkit.errors import LabkitError
 from labkit.measuring.session import Session
-from labkit.problems.edited import Editable
-from labkit.problems.sources import marked_name
 from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import TIMEOUT, device_lock
 from labkit.ui.markup import Html, action, join, menu, note, tag
 from labkit.ui.snapshot import Snapshot
-from labkit.ui.views.base import View, chosen_number
+from labkit.ui.views.base import View, chosen_number, own_file
 
 _MOST_INSTRUCTIONS = 3000
 _MOST_REGIONS = 40
@@ -48,12 +46,12 @@ def _assembly(now: Snapshot) -> Assembly:
     return assembly_of(job, subject.device, max(TIMEOUT, 3 * (seconds or 0)))
 
 
-def _row(each: Instruction, own_file: str, chosen: bool) -> Html:
+def _row(each: Instruction, shown: str, chosen: bool) -> Html:
     """The gutter has a line of the source on show; for a header's code, that of the call."""
-    lines = [place.line for place in each.places if place.file == own_file]
+    lines = [place.line for place in each.places if place.file == shown]
     guard, _, rest = each.text.partition(" ") if each.text.startswith("@") else ("", "", each.text)
     operation, space, operands = rest.partition(" ")
-    elsewhere = each.places and each.places[0].file != own_file
+    elsewhere = each.places and each.places[0].file != shown
     return tag(
         f"div.instruction.{'hot' * chosen}",
         guard and f"{guard} ",
@@ -66,7 +64,7 @@ def _row(each: Instruction, own_file: str, chosen: bool) -> Html:
     )
 
 
-def _rows(listing: Listing, region: Region, own_file: str) -> Iterator[Html]:
+def _rows(listing: Listing, region: Region, shown: str) -> Iterator[Html]:
     """Of a long program, those around the region."""
     every = [(routine, n) for routine in listing.routines for n in range(len(routine.instructions))]
     members, opening = set(region.members), min(region.members)
@@ -80,7 +78,7 @@ def _rows(listing: Listing, region: Region, own_file: str) -> Iterator[Html]:
             yield tag(
                 "div.label", each.label and f"{each.label}:", aria_current=own and n == opening and "true"
             )
-        yield _row(each, own_file, own and n in members and region.depth > 0)
+        yield _row(each, shown, own and n in members and region.depth > 0)
     if len(every) > _MOST_INSTRUCTIONS:
         yield note(
             f"These are {_MOST_INSTRUCTIONS:,} of {len(every):,} instructions. kernel.assembly has all."
@@ -98,7 +96,6 @@ def _menus(listings: Sequence[Listing], form: int, regions: Sequence[Region], ra
 
 
 def _drawn(assembly: Assembly, now: Snapshot) -> Html:
-    problem = now.subject.problem
     listings = assembly.listings[::-1]  # the nearest to the hardware first
     listing = listings[form := chosen_number(now, "form", len(listings))]
     regions = ranked(listing)[:_MOST_REGIONS]
@@ -107,9 +104,7 @@ def _drawn(assembly: Assembly, now: Snapshot) -> Html:
         tag("span", f"{name} ", tag("b", value), " ", title=_MEANINGS.get(name))
         for name, value in summary(region, listing).items()
     )
-    rows = join(
-        _rows(listing, region, marked_name(problem.filename) if isinstance(problem, Editable) else GENERATED)
-    )
+    rows = join(_rows(listing, region, own_file(now) or GENERATED))
     version = zlib.crc32(rows.encode(errors="replace"))
     return join(
         _menus(listings, form, regions, rank),
@@ -131,5 +126,6 @@ ASSEMBLY = View(
     "slow",
     choices=("form", "loop"),
     depends=lambda now: _failure(now) is None,
+    in_worker=lambda _: True,
     waiting="Asking the driver…",
 )

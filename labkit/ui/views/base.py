@@ -21,7 +21,7 @@ _MOST_LINES = 3
 @dataclass(frozen=True)
 class View:
     """An "instant" view is drawn with the page. The others are drawn in the background, when they are open:
-    a "quick" one before the kernel is measured, a "slow" one after. `head` is always instant.
+    a "quick" one before the kernel is measured; a "slow" one, or one `in_worker`, after. `head` is always instant.
     """
 
     name: str
@@ -33,13 +33,14 @@ class View:
     of_source: bool = True  # whether it is about the kernel on show, not about all that were tried
     needs_ir: bool = False
     measures: bool = False  # whether it shows measurements
+    in_worker: Callable[[Snapshot], bool] = lambda _: False  # whether it needs the one that measures
     waiting: str = "Drawing…"
 
     def key(self, now: Snapshot) -> Hashable:
         return self.name, now.subject, tuple(map(now.choices.get, self.choices)), self.depends(now)
 
     def suits(self, now: Snapshot) -> bool:
-        return not (self.needs_ir and isinstance(now.subject.problem, Editable))
+        return not (self.needs_ir and is_handwritten(now))
 
     def current(self, now: Snapshot) -> Drawing | None:
         """The drawing of this very snapshot, if there is one yet."""
@@ -67,6 +68,10 @@ class View:
         except Exception as error:
             drawn = note(f"This view could not be drawn: {failure(error, {}).error}")
         return drawn if isinstance(drawn, Drawing) else Drawing(drawn)
+
+
+def is_handwritten(now: Snapshot) -> bool:
+    return isinstance(now.subject.problem, Editable)
 
 
 def chosen_number(now: Snapshot, name: str, count: int) -> int:

@@ -17,7 +17,7 @@ from labkit.ui import charts, diagrams
 from labkit.ui.markup import Html, choice, counter, finding, join, knob_button, note, table, tag
 from labkit.ui.snapshot import Drawing, Entry, Snapshot, Subject
 from labkit.ui.verdict import limits_in_words, rate
-from labkit.ui.views.base import View, chosen_number, lines_in_words, own_file
+from labkit.ui.views.base import View, chosen_number, is_handwritten, lines_in_words, own_file
 from labkit.ui.views.explaining import FromIR, FromTrace, explaining
 from labkit.ui.views.trials import KEYS, point
 
@@ -197,9 +197,12 @@ ADVICE = View(
     ("target",),
     lambda now: repr(_feedback(now)),
     measures=True,
+    in_worker=is_handwritten,
 )
-MEMORY = View("memory", _memory, head=_head, choices=("target",))
-TILES = View("tiles", _tiles, head=_head, choices=("target", "kernel", *_GROUP_CHOICES))
+MEMORY = View("memory", _memory, head=_head, choices=("target",), in_worker=is_handwritten)
+TILES = View(
+    "tiles", _tiles, head=_head, choices=("target", "kernel", *_GROUP_CHOICES), in_worker=is_handwritten
+)
 ROOFLINE = View(
     "roofline",
     _roofline,
@@ -207,5 +210,6 @@ ROOFLINE = View(
     depends=_timeline,
     of_source=False,
     measures=True,
+    in_worker=is_handwritten,
     waiting="Measuring the device's roofs…",
 )
