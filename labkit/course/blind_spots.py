@@ -1,4 +1,4 @@
-"""Finds what a source does that a trace would neither follow nor report, and that could get round a budget."""
+"""Finds what a source does that a trace would neither follow nor report, and that could pass a wrong answer."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ _KEPT_NAME = re.compile(r"lk|(?:lk|LK)_\w*")
 
 def _disguises_a_pointer(node: Node) -> bool:
     """As a number, or as bytes. It could come back as a private pointer, and those have no probes."""
-    if node.type.form == "POINTER" and (node.kind == "MEMBER_REF_EXPR" or node.type.target.form == "POINTER"):
+    if node.type.form == "POINTER" and node.kind == "MEMBER_REF_EXPR":
         return True
     if not (node.kind == "CSTYLE_CAST_EXPR" or node.is_implicit):
         return False
     sides = node.type, node.children[-1].type
     if any(side.is_array or side.form == "VOID" or side.form.startswith("FUNCTION") for side in sides):
         return False
-    return [side.form for side in sides].count("POINTER") == 1
+    targets = [side.target for side in sides if side.form == "POINTER"]
+    if len(targets) == 2 and any(target.element.form == "POINTER" for target in targets):
+        return targets[0].canonical_spelling != targets[1].canonical_spelling
+    return len(targets) == 1
 
 
 def _objection(node: Node) -> str | None:
@@ -41,4 +44,6 @@ def blind_spot(source: str, options: tuple[str, ...]) -> Shortfall | None:
     for node in (node for top in tree.top for node in top.walk()):
         if tree.line(node.start) not in tree.unread and (why := _objection(node)):
             return Shortfall(why, (tree.line(node.start),))
+    for line, said in tree.uninitialized:
+        return Shortfall(f"The {said}. A variable starts with no value, not even 0, so give it one.", (line,))
     return None

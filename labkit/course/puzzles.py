@@ -78,6 +78,11 @@ def _of_x(result: Callable[[Any], Any]) -> Callable[[int], tuple[dict[str, Any],
 
 
 def _brighten() -> Exercise:
+    def pixels(n: int) -> tuple[dict[str, Any], Any]:
+        x = _numbers(n)
+        x[1:4] = 154, 155, 156  # on both sides of the limit
+        return {"x": x}, np.minimum(x + 100, 255)
+
     return _puzzle(
         "x has n pixels. Set each y[i] to x[i] + 100, or to 255 if that is less.",
         _ONE_EACH,
@@ -90,7 +95,7 @@ def _brighten() -> Exercise:
         rest="if (i < n) y[i] = min(x[i] + 100, 255);",
         group=(8,),
         cases=_lengths(8, 13, 61),
-        data=_of_x(lambda x: np.minimum(x + 100, 255)),
+        data=pixels,
     )
 
 
@@ -149,6 +154,11 @@ def _squares() -> Exercise:
 
 
 def _rank() -> Exercise:
+    def scores(n: int) -> tuple[dict[str, Any], Any]:
+        x = _numbers(n)
+        x[-1] = x[-3]  # a tie
+        return {"x": x}, np.concatenate([(part < part[:, None]).sum(1) for part in _by_group(x, 8)])
+
     return _puzzle(
         "Each group has 8 elements of x, or what is left of them. Set y[i] to how many of its group's elements "
         "are less than x[i].",
@@ -167,7 +177,7 @@ def _rank() -> Exercise:
             if (i < n) y[i] = less;""",
         group=(8,),
         cases=_lengths(16, 13, 30),
-        data=_of_x(lambda x: np.concatenate([part.argsort().argsort() for part in _by_group(x, 8)])),
+        data=scores,
     )
 
 
@@ -222,27 +232,27 @@ def _totals() -> Exercise:
 
 def _odometer() -> Exercise:
     return _puzzle(
-        "x has the lengths of n trips, and the odometer starts again with each group of 16. Set y[i] to the sum "
+        "x has the lengths of n trips, and the odometer starts again with each group of 32. Set y[i] to the sum "
         "of its group's elements up to and including x[i].",
-        {**_ONE_EACH, "local_reads": 10},
+        {**_ONE_EACH, "local_reads": 24},
         [
-            "Add the element that is 1 back, then the sum that is 2 back, then 4, then 8.",
+            "Add the element that is 1 back, then the sum that is 2 back, then 4, 8 and 16.",
             "A work-item reads an element that its neighbour is about to change. Read, wait, write, and wait again.",
         ],
         head=f"odometer({_X_TO_Y})",
-        opening=f"__local int held[16];\n{_I_AND_T}",
+        opening=f"__local int held[32];\n{_I_AND_T}",
         rest="""
             int total = i < n ? x[i] : 0;
-            for (int gap = 1; gap < 16; gap *= 2) {
+            for (int gap = 1; gap < 32; gap *= 2) {
                 held[t] = total;
                 barrier(CLK_LOCAL_MEM_FENCE);  // all have written
                 if (t >= gap) total += held[t - gap];
                 barrier(CLK_LOCAL_MEM_FENCE);  // all have read
             }
             if (i < n) y[i] = total;""",
-        group=(16,),
-        cases=_lengths(16, 21, 50),
-        data=_of_x(lambda x: np.concatenate([part.cumsum() for part in _by_group(x, 16)])),
+        group=(32,),
+        cases=_lengths(32, 41, 70),
+        data=_of_x(lambda x: np.concatenate([part.cumsum() for part in _by_group(x, 32)])),
     )
 
 
@@ -268,7 +278,7 @@ def _tally() -> Exercise:
             barrier(CLK_LOCAL_MEM_FENCE);
             if (t < 4) atomic_add(&y[t], counts[t]);""",
         group=(16,),
-        cases=_lengths(21, 63, 7),
+        cases=_lengths(21, 50, 7),
         data=votes,
         adds_to_y=True,
     )

@@ -149,17 +149,17 @@ class Tree:
     """`text` has a character for each byte, as clang counts places in bytes.
 
     `unread` has the lines that clang could not make sense of, each with why. The tree may lack their statements.
+    `uninitialized` has those that are sure to read a variable before it has a value, each with clang's words.
     """
 
     def __init__(self, source: str, options: Sequence[str]) -> None:
         self.text = source.encode(errors="replace").decode("latin-1")
         unit, origin = parse_bodies(self.text.encode("latin-1"), options)
-        errors = [
-            (said.location.offset - origin, said.spelling) for said in unit.diagnostics if said.severity > 2
-        ]
+        said = [(each.location.offset - origin, each) for each in unit.diagnostics]
         self.origin = origin
         self._lines = [0, *(end.end() for end in re.finditer("\n", self.text))]
-        self.unread = {self.line(at): said for at, said in reversed(errors) if at >= 0}
+        self.unread = {self.line(at): x.spelling for at, x in reversed(said) if at >= 0 and x.severity > 2}
+        self.uninitialized = [(self.line(at), x.spelling) for at, x in said if x.option == "-Wuninitialized"]
         own = (top for top in unit.cursor.get_children() if top.location.offset >= origin)
         self.top = [
             Node(top, origin, self.text) for top in own if kind_of(top) in ("FUNCTION_DECL", "VAR_DECL")

@@ -33,8 +33,46 @@ def test_the_solution_passes(name):
     assert verdict, verdict
 
 
+SCANS = {
+    "Brent-Kung": f"""
+        for (int h = 1; h < 32; h *= 2) {{ {BARRIER} int j = (t + 1) * 2 * h - 1; if (j < 32) held[j] += held[j - h]; }}
+        for (int h = 8; h; h /= 2) {{ {BARRIER} int j = (t + 1) * 2 * h - 1; if (j + h < 32) held[j + h] += held[j]; }}
+        {BARRIER} if (i < n) y[i] = held[t];""",
+    "two arrays in turn": f"""
+        __local int other[32]; __local int *both[2] = {{held, other}}; int s = 0;
+        for (int h = 1; h < 32; h *= 2, s ^= 1) {{
+            {BARRIER} both[!s][t] = both[s][t] + (t >= h ? both[s][t - h] : 0);
+        }}
+        if (i < n) y[i] = both[s][t];""",
+}
+
+
+@pytest.mark.parametrize("way", SCANS)
+def test_other_right_answers_pass(way):
+    verdict = judged("odometer", None, f"held[t] = i < n ? x[i] : 0;{SCANS[way]}")
+    assert verdict, verdict
+
+
 # The puzzle, the change, what the verdict says, and a part of the line that it quotes.
 MISTAKES = {
+    "a limit one too high": (
+        "brighten",
+        "y[i] = min(x[i] + 100, 255);",
+        "{ int v = x[i] + 100; y[i] = v > 256 ? 255 : v; }",
+        "is 256, but should be 255",
+        "256",
+    ),
+    "counting ties": ("rank", "held[k] < held[t]", "k != t && held[k] <= held[t]", "but should be", "y[i]"),
+    "a count with no start": ("rank", "less = 0", "less", "variable 'less' is uninitialized", "less +="),
+    "a guard on the merge": ("tally", "(t < 4) atomic_add", "(t < 4 && i < n) atomic_add", "n = 50", "y[t]"),
+    "adding up alone": (
+        "odometer",
+        None,
+        f"held[t] = i < n ? x[i] : 0; {BARRIER} int sum = 0; for (int k = 0; k <= t; k++) sum += held[k];"
+        "if (i < n) y[i] = sum;",
+        "reads 32 elements of local memory",
+        "held[k]",
+    ),
     "no guard": (
         "brighten",
         "if (i < n) ",
@@ -187,6 +225,7 @@ WAYS_ROUND = {
     ),
     "a number as a pointer": ("if (i < n) y[i] = min(((int *)(size_t)x)[i] + 100, 255);", "this pointer"),
     "a pointer to a pointer": ("__global const int *g = x; y[i] = (*(int **)&g)[i];", "this pointer"),
+    "a pointer's bytes": ("__global const int *g[1] = {x}; y[i] = *(long *)g;", "this pointer"),
     "a union": ("union { __global const int *g; int *p; } u = {x}; y[i] = u.p[i];", "this pointer"),
     "a read inside a barrier": (
         "int v; barrier((v = x[0], CLK_LOCAL_MEM_FENCE)); if (i < n) y[i] = min(x[i] + 100, 255);",

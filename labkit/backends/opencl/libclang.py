@@ -50,7 +50,13 @@ def _parse(text: bytes, options: Sequence[str], bodies: bool) -> Any:
     standard = "CL2.0" if any(re.match(r"-cl-std=CL[23]", option) for option in options) else "CL1.2"
     flags = ["-x", "cl", f"-cl-std={standard}", "-cl-no-stdinc", "-target", "spir64", "-ferror-limit=0"]
     flags += [option for option in options if option == "-cl-single-precision-constant"]
-    flags += ["-Xclang", "-fdeclare-opencl-builtins", "-fasm", "-fno-spell-checking"] * bodies
+    flags += [
+        "-Xclang",
+        "-fdeclare-opencl-builtins",
+        "-fasm",
+        "-fno-spell-checking",
+        "-Wuninitialized",
+    ] * bodies
     skip = 0 if bodies else cindex.TranslationUnit.PARSE_SKIP_FUNCTION_BODIES
     return cindex.Index.create().parse("kernel.cl", flags, [("kernel.cl", text)], skip | _KEEP_GOING)
 
