@@ -13,7 +13,7 @@ from labkit.errors import LabkitError
 if TYPE_CHECKING:
     from labkit.ui.model import Model
 
-_FOR_THE_PANEL = ("device", "inputs", "rtol", "atol", "view", "timeout")
+_FOR_THE_PANEL = ("device", "inputs", "rtol", "atol", "view", "target", "timeout")
 
 
 def _follow(model: Model, variables: dict[str, Any], name: str) -> None:

@@ -1,5 +1,6 @@
 """An edit's life, without a browser."""
 
+import inspect
 import json
 from unittest import mock
 
@@ -177,6 +178,13 @@ def test_the_magics_variable_follows_the_edits_that_are_built(line):
     shell.user_ns["k"] = "something else"
     panel.edit(source.replace("1", "8"))
     assert shell.user_ns["k"] == "something else"
+
+
+def test_the_magic_takes_every_argument_of_lab():
+    own = inspect.signature(lk.opencl).parameters
+    assert {"x", *magic._FOR_THE_PANEL} == {
+        name for name in inspect.signature(lk.lab).parameters if name not in own
+    }
 
 
 def test_format_1_of_a_kept_edit_opens_and_other_files_are_left_alone(home):
