@@ -13,27 +13,41 @@ from common import default_device, header, row
 from pairs import TRANSPOSE, pairs
 
 import labkit as lk
+from labkit.backends.opencl.target import NAMED
+from labkit.measuring.session import Session
+from labkit.problems.base import DEFAULT_CHECK
+from labkit.problems.traced import Traced
 
 
-def seconds(work: Any) -> float:
+def seconds(work: Any, *args: Any) -> float:
     started = time.perf_counter()
-    work()
+    work(*args)
     return time.perf_counter() - started
 
 
-def cost() -> None:
-    """Each size has a source of its own, which no cache of a driver has seen."""
-    header("Transpose", "MiB of arguments", "First `measure`, s", "First `explain` after it, s", "Again, s")
+def explain_in(session: Session) -> None:
+    Traced(session.problem, {"SLOW": 1}, session.device, session.options).explanation(NAMED["nvidia"])
+
+
+def cost(device: Any) -> None:
+    """Each size has a source of its own, which no cache of a driver has seen.
+
+    A panel measures and traces in one session, so its arguments are in the worker. `lk.explain` sends them.
+    """
+    header(
+        "Transpose", "MiB of arguments", "Verdict, s", "First trace, s", "Again, s", "`lk.explain` again, s"
+    )
     for side in (64, 256, 1024, 4096, 8192):
         x = np.ones((side, side), "float32")
         source = TRANSPOSE.replace("] = tile[c]", f"] = {time.time_ns() % 10**6} + tile[c]")
         problem = lk.opencl(
             source, {"x": x, "y": x.copy(), "n": side}, (side, side // 4), (32, 8), {"SLOW": [1]}
         )
-        kernel = lk.build(problem)
+        session = Session(problem, device, DEFAULT_CHECK)
         times = [
-            seconds(kernel.measure),
-            *(seconds(lambda k=kernel: lk.explain(k, "nvidia")) for _ in range(2)),
+            seconds(lambda s: s.measure(s.job({"SLOW": 1})), session),
+            *(seconds(explain_in, session) for _ in range(2)),
+            seconds(lk.explain, problem, "nvidia"),
         ]
         if side > 64:  # the first starts the worker
             row(f"{side}²", 2 * x.nbytes / 2**20, *times)
@@ -54,7 +68,7 @@ def main() -> None:
     device = default_device()
     if device.kind == "gpu":
         causes(device)
-    cost()
+    cost(device)
 
 
 if __name__ == "__main__":
