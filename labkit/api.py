@@ -81,7 +81,9 @@ WorkSize = Annotated[
 ]
 Argument = Annotated[
     Data | cl.LocalMemory | cl.Sampler | str | Function,
-    Takes("an array, a number, a sampler, a LocalMemory or a function of knobs"),
+    Takes(
+        "an array, a number, a vector of pyopencl.cltypes, a sampler, a LocalMemory or a function of knobs"
+    ),
 ]
 KernelName = Annotated[str | None, Takes("a string that names one kernel (launches= runs several)")]
 Launches = Annotated[

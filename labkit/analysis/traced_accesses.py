@@ -20,25 +20,27 @@ _REQUESTS_COMPARED = 48
 
 @dataclass(frozen=True)
 class _Moved:
-    """What one instruction of a probe moves. `scale` is the bytes of a unit of its records' values."""
+    """What one instruction of a probe moves, of its `pieces`. `scale` is the bytes of a unit of its records' values."""
 
     start: int
     lanes: int
     element_bytes: int
     shape: tuple[int, ...]
     scale: int = 1
+    pieces: int = 1
 
 
 def _moved(probe: Probe, array: TracedArray) -> _Moved:
     """A swizzle reads its whole vector, and writes only its own lanes."""
     if probe.space == "texture":
-        lanes = math.gcd(array.element_bytes, 4)
+        lanes = array.channels
         return _Moved(0, lanes, array.element_bytes // lanes, (*array.shape, lanes), array.element_bytes)
-    size = probe.element_bytes
+    piece = probe.piece or probe.width
+    size = min(probe.element_bytes, piece)
     shape = array.shape if size == array.element_bytes else (max(array.nbytes // size, 1),)
     if probe.lanes and probe.kind != "read":
         return _Moved(min(probe.lanes) * size, max(probe.lanes) - min(probe.lanes) + 1, size, shape)
-    return _Moved(0, probe.width // size, size, shape)
+    return _Moved(0, piece // size, size, shape, pieces=probe.width // piece)
 
 
 def own_records(launch: LaunchTrace) -> Any:
@@ -116,7 +118,7 @@ def _describe(trace: Trace, launch: LaunchTrace, made: Any, target: Target) -> A
     array = launch.arrays[int(records["array"][0])]
     moved = _moved(probe, array)
     addresses, transactions, ideal = _usual_request(launch, made, probe.space, moved, target.warp)
-    instructions = float(launch.stands_for[made].sum())
+    instructions = float(launch.stands_for[made].sum()) * moved.pieces
     # A CPU runs a work-item's own loop innermost, and else the work-items in turn.
     first = np.r_[True, (item[1:] != item[:-1]) | (records["rolled"][1:] != records["rolled"][:-1])]
     steps, in_a_loop = np.abs(np.diff(records["value"][first])) * moved.scale, np.diff(item[first]) == 0
@@ -142,7 +144,7 @@ def _describe(trace: Trace, launch: LaunchTrace, made: Any, target: Target) -> A
         ideal=ideal,
         stride=stride,
         sweep=(stride or 0) * float(passes),
-        in_flight=together * moved.lanes * moved.element_bytes,
+        in_flight=together * moved.pieces * moved.lanes * moved.element_bytes,
         requests=instructions / len(addresses),
         reuse=0,
         places=(trace.place(probe.line),),

@@ -18,6 +18,8 @@ from labkit.ir.target import Target
 from labkit.tracing import keys
 from labkit.tracing.trace import LaunchTrace, Place, Probe, Trace
 
+_LOCAL_TABLE_BYTES = 1 << 13  # what a group can copy for itself at little cost
+
 
 class TracedFacts(KernelFacts):
     """`on_target` says whether the target is the device that ran the trace, whose driver's report then counts."""
@@ -110,7 +112,8 @@ class TracedFacts(KernelFacts):
         passes = launch.counts[:, loop + 1].reshape(-1, launch.items)  # the probe of its body is the next
         slowest = np.pad(passes, ((0, 0), (0, -launch.items % warp))).reshape(len(passes), -1, warp).max(2)
         mean, of_a_warp = (float(np.average(x.mean(1), weights=launch.weights)) for x in (passes, slowest))
-        if of_a_warp > 2 * mean and len(np.unique(passes)) > 2:
+        # Where all that enter it make the same passes, it is a branch.
+        if of_a_warp > 2 * mean and len(np.unique(passes[passes > 0])) > 1:
             lengths = Lengths(mean, of_a_warp, int(passes.max()), slowest.shape[1] * self.groups)
             yield RaggedLoop(True, lengths, (self._trace.place(launch.probes[loop].line),))
 
@@ -137,6 +140,9 @@ class TracedFacts(KernelFacts):
         return f" Give each row of {name} {shape[-1] + pad} elements, not {shape[-1]}."
 
     def _for_coalescing(self, access: Access) -> str:
+        nbytes = math.prod(access.shape) * access.element_bytes
+        if access.is_scattered and access.kind == "read" and nbytes <= _LOCAL_TABLE_BYTES:
+            return f"Have each group copy {access.name} to local memory, where scattered reads cost less."
         if access.is_scattered:
             return "Sort or block the indices, so that neighbouring work-items land near each other."
         if any(

@@ -22,7 +22,7 @@ from labkit.tracing.recording import Wanted, trace_of
 from labkit.tracing.trace import Trace
 
 _TIMEOUT = 60.0
-_TRACED = Wanted(records=1 << 21)
+_MOST_RECORDS = 1 << 21
 _MOST_ITEMS = 1 << 14  # a larger launch runs only its first and last groups
 
 
@@ -91,13 +91,41 @@ def portable(target: Target) -> Target:
     return replace(with_opencl(target).portable(), name=name, shuffle=0)
 
 
+def _is_large(values: dict[str, Any]) -> bool:
+    return bool(sum(getattr(value, "size", 1) for value in values.values()) > _MOST_ITEMS)
+
+
 def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report:
+    """Hand-written source is also traced where Oclgrind is at hand.
+
+    Oclgrind's sample of a large launch has no two neighbouring groups, and it does not test an image's coordinates.
+    It also takes a pointer that walks through the rows of an array for an index past the end of the first.
+    """
+
+    def traced() -> Report:
+        wanted = Wanted(_MOST_RECORDS, every=not _is_large(values))
+        return from_trace(trace_of(program, values, opencl_device(), wanted), program.handwritten)
+
     try:
         environment = oclgrind_environment()
     except LabkitError as absent:
-        report = from_trace(trace_of(program, values, opencl_device(), _TRACED), program.handwritten)
+        report = traced()
         return replace(report, coverage=f"{report.coverage} {absent}")
-    return _under_oclgrind(program, values, target, environment)
+    report = _under_oclgrind(program, values, target, environment)
+    if not program.handwritten:
+        return report
+    try:
+        return _merged(report, traced())
+    except LabkitError as error:
+        return replace(report, coverage=f"{report.coverage} No trace was made: {error}")
+
+
+def _merged(simulated: Report, traced: Report) -> Report:
+    sure = [fault for fault in simulated.faults if not fault.message.startswith("Index")]
+    known = {(fault.kind, line) for fault in sure for line in fault.lines}
+    more = [fault for fault in traced.faults if not any((fault.kind, n) in known for n in fault.lines)]
+    coverage = f"{simulated.coverage} {traced.coverage}"
+    return Report(simulated.source, (*sure, *more), coverage, "Oclgrind and a trace")
 
 
 def _under_oclgrind(
@@ -106,8 +134,7 @@ def _under_oclgrind(
     # Without #line, Oclgrind counts the lines of the report's source.
     marked = program.source
     program = replace(program, source=re.sub(r"(?m)^#line (\d+) (.*)", r"// line \1 of \2", program.source))
-    work = sum(getattr(value, "size", 1) for value in values.values())
-    quick = work > _MOST_ITEMS
+    quick = _is_large(values)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "oclgrind.log")
         flags = {
@@ -134,5 +161,5 @@ def _under_oclgrind(
         smaller = " Oclgrind is slow: give it a smaller problem." if result.status == "timeout" else ""
         said = with_own_lines((result.error or "").replace("input.cl:", "<source>:"), marked)
         raise LabkitError(f"Oclgrind could not run the kernel: {said}{smaller}")
-    coverage = "It ran the first and last work-group of each launch." if quick else "It ran every work-group."
-    return Report(program.source, faults, coverage)
+    ran = "the first and last work-group of each launch" if quick else "every work-group"
+    return Report(program.source, faults, f"Oclgrind ran {ran}.")

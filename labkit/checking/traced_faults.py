@@ -137,9 +137,14 @@ def _race(launch: LaunchTrace, array: TracedArray, offset: int, change: int, oth
     flat = offset // (1 if array.space == "texture" else array.element_bytes)
     element, items = _element(array, flat), (int(launch.item[change]), int(launch.item[other]))
     first, second = (launch.probes[launch.probe[n]] for n in (change, other))
-    one, another = map(launch.who, items)
-    said = f"Work-item {one} {_VERBS[first.kind]} {element}, and work-item {another} {_VERBS[second.kind]} it"
-    if (first.kind, first.line) == (second.kind, second.line):
+    one, another = (
+        "the group's copy" if probe.asynchronous else f"work-item {launch.who(item)}"
+        for probe, item in zip((first, second), items, strict=True)
+    )
+    said = f"{one.capitalize()} {_VERBS[first.kind]} {element}, and {another} {_VERBS[second.kind]} it"
+    if first.asynchronous or second.asynchronous:
+        why += " A copy starts after a barrier, and ends at wait_group_events."
+    elif (first.kind, first.line) == (second.kind, second.line):
         why = " too. Give each an element of its own, or use an atomic."
     lines = tuple(sorted({first.line, second.line}))
     return Found("race", said + why, lines, items, (array.name, flat), first.kind == second.kind)
@@ -158,7 +163,8 @@ def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
         unfenced = f", with no barrier(CLK_{'LOCAL' if local else 'GLOBAL'}_MEM_FENCE) between them."
         searches = {}
         if within_groups:
-            searches[unfenced] = _meetings(launch, whose, item, at, group, fences)
+            owner = np.where(launch.field("asynchronous", launch.probe[whose]), -1, item)
+            searches[unfenced] = _meetings(launch, whose, owner, at, group, fences)
         if not local:
             searches[" from another group. Only the end of a kernel orders groups."] = _meetings(
                 launch, whose, group, at

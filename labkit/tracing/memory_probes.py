@@ -21,6 +21,7 @@ _KINDS: dict[Use, tuple[Kind, ...]] = {"read": ("read",), "write": ("write",), "
 _VECTOR_MOVE = re.compile(r"v(load|store)(a?)(?:_half)?(\d*)(?:_rt[enpz])?")
 _GIVE_A_SECOND_RESULT = ("fract", "modf", "sincos", "frexp", "remquo", "lgamma_r")
 _TOUCH_NOTHING = ("prefetch", "printf", "to_global", "to_local", "to_private", "get_fence")
+_WIDEST_MOVE = 16  # bytes
 _GENERIC = "where a generic pointer may be into any memory"
 
 
@@ -70,7 +71,9 @@ class MemoryProbes(ABC):
             element_bytes=_element_bytes(held),
             lanes=lanes,
             volatile="volatile" in held.spelling,
-            member=node.kind == "MEMBER_REF_EXPR",
+            member=node.kind == "MEMBER_REF_EXPR" or held.form == "RECORD",
+            piece=min(held.alignment, _WIDEST_MOVE) if held.form == "RECORD" else 0,
+            asynchronous=node.kind == "CALL_EXPR" and node.name.startswith("async_"),
         )
         return f"{number}, {arrays[0]}, {arrays[-1]}"
 

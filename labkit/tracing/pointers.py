@@ -47,8 +47,9 @@ class Pointers:
             for position, (node, kind) in enumerate(zip(parameters_of(kernel), passed, strict=False)):
                 if kind.form == "POINTER" or kind.is_image:
                     space = "texture" if kind.is_image else kind.target.space
+                    size = kind.target.element.size if space == "local" else 0
                     found[node.declaration] = Declared(
-                        node.name, space, tree.line(node.start), kernel.name, position
+                        node.name, space, tree.line(node.start), kernel.name, position, element_bytes=size
                     )
         for top in tree.top:
             for node in top.having("VAR_DECL"):

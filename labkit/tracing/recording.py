@@ -12,6 +12,7 @@ import numpy as np
 
 from labkit.backends.driver import Device
 from labkit.backends.opencl.driver import OpenCLDriver
+from labkit.backends.opencl.images import image_format
 from labkit.backends.opencl.samplers import SAMPLER, SAMPLER_TYPE
 from labkit.errors import BuildError, LabkitError
 from labkit.ir.program import SCALARS, Array, Launch, Program
@@ -22,6 +23,7 @@ from labkit.runtime.measurement import Measurement
 from labkit.runtime.worker import SHARED_WORKER
 from labkit.tracing import sampling
 from labkit.tracing.instrumenting import instrumented
+from labkit.tracing.pointers import Declared
 from labkit.tracing.trace import ACCESSES, OUTSIDE, RECORD, LaunchTrace, Trace, TracedArray
 
 _LOG, _STAMP = "#log", "#stamp"
@@ -67,23 +69,27 @@ class _Recorder:
         group = given or sampling.assumed_group(size, self.driver.device._target.max_items)
         return group, tuple(n // items for n, items in zip(size, group, strict=True))
 
-    def _argument(self, name: str, space: str) -> TracedArray:
+    def _argument(self, name: str, declared: Declared) -> TracedArray:
+        space = declared.space
         if name == SCALARS:
             return TracedArray(name, space, (self.program.scalar_bytes,), 1)
         binding, size = self.bench.binding, np.dtype(self.arrays[name].dtype).itemsize
         shape = binding.shapes[name]
         if space == "texture":
-            texels = binding.images[name]
+            channels = len(image_format(self.arrays[name])[1])
             return TracedArray(
-                label_of(name), space, texels, size * -(-math.prod(shape) // math.prod(texels))
+                label_of(name), space, binding.images[name], size * channels, channels=channels
             )
+        nbytes = math.prod(shape) * size
+        if declared.element_bytes and nbytes % declared.element_bytes == 0:  # local memory is given in bytes
+            shape, size = (nbytes // declared.element_bytes,), declared.element_bytes
         return TracedArray(label_of(name), space, shape, size)
 
     def _arrays(self, launch: Launch) -> dict[int, TracedArray]:
         return {
             number: TracedArray(x.name, x.space, x.shape, x.element_bytes, x.line)
             if x.position is None
-            else self._argument(launch.args[x.position], x.space)
+            else self._argument(launch.args[x.position], x)
             for number, x in enumerate(self.copy.arrays)
             if x.kernel == launch.kernel or (x.position is None and x.space == "constant")
         }

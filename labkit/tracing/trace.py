@@ -45,7 +45,9 @@ class Probe:
     element_bytes: int = 0
     lanes: tuple[int, ...] = ()  # that a swizzle picks, if it has one
     volatile: bool = False
-    member: bool = False  # of a struct
+    member: bool = False  # whether it is of a struct, or of one member
+    piece: int = 0  # of a whole struct: the bytes that one instruction moves, which its alignment limits
+    asynchronous: bool = False  # it is the group's copy, whichever work-item stands in for that
     # Of an index that is tested against its own axis
     name: str = ""
     extent: int = 0
@@ -61,13 +63,14 @@ class Probe:
 
 @dataclass(frozen=True)
 class TracedArray:
-    """An image's shape is in texels, and its `element_bytes` are a texel's."""
+    """An image's shape is in texels, and its `element_bytes` are a texel's, of so many `channels`."""
 
     name: str
     space: str
     shape: tuple[int, ...]
     element_bytes: int
     line: int = 0  # that declares it, unless it is an argument
+    channels: int = 1
 
     @property
     def nbytes(self) -> int:

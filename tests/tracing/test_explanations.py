@@ -76,7 +76,43 @@ def test_rows_of_very_different_lengths_are_found_from_the_data():
 
     ragged = causes(np.random.default_rng(0).zipf(1.7, 1 << 16).clip(max=500))
     assert ragged["divergence"] == (("kernel.cl", 4),)
+    assert "divergence" in causes(np.where(np.random.default_rng(0).random(1 << 16) < 0.01, 2000, 4))
     assert "divergence" not in causes(np.full(1 << 16, 8))
+
+
+@pytest.mark.parametrize(("aligned", "width"), [("", 4), ("__attribute__((aligned(16)))", 16)])
+def test_a_whole_struct_moves_in_pieces_of_its_alignment(aligned, width):
+    source = f"""typedef struct {aligned} {{ float m[8]; }} Body;
+    __kernel void k(__global const Body *x, __global Body *y) {{ y[get_global_id(0)] = x[get_global_id(0)]; }}"""
+    x = np.zeros(1 << 18, [("m", "8f4")])
+    explained = lk.explain(lk.opencl(source, {"x": x, "y": x.copy()}, len(x), 256), "nvidia")
+    assert [(a.count, a.width, a.transactions, a.ideal) for a in explained.accesses] == [
+        (8 * len(x), width, 32, width)
+    ] * 2
+    assert "Keep each member of y in an array of its own" in explained.findings[0].advice
+
+
+@pytest.mark.parametrize(
+    ("length", "words"), [(256, "copy table to local memory"), (1 << 20, "Sort or block")]
+)
+def test_a_small_table_that_is_read_at_random_belongs_in_local_memory(length, words):
+    source = """__kernel void k(__global const float *table, __global const int4 *at, __global float4 *y) {
+        const int4 own = at[get_global_id(0)];
+        y[get_global_id(0)] = (float4)(table[own.x], table[own.y], table[own.z], table[own.w]);
+    }"""
+    at = np.random.default_rng(0).integers(length, size=1 << 20, dtype="int32")
+    problem = lk.opencl(source, {"table": floats(length), "at": at, "y": floats(len(at))}, len(at) // 4, 256)
+    assert words in lk.explain(problem, "nvidia").findings[0].advice
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_an_image_is_counted_in_its_own_channels(channels):
+    source = """__kernel void k(__read_only image2d_t x, __global float *y) {
+        y[get_global_id(1) * 16 + get_global_id(0)] = read_imagef(x, (int2)(get_global_id(0), get_global_id(1))).x;
+    }"""
+    problem = lk.opencl(source, {"x": floats(8, 16, channels), "y": floats(8, 16)}, (16, 8), (16, 8))
+    (read,) = (a for a in lk.explain(problem, "nvidia").accesses if a.name == "x")
+    assert (read.count, read.lanes, read.element_bytes) == (128 * channels, channels, 4)
 
 
 def test_a_cpu_is_told_of_a_stride():

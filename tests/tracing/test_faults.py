@@ -1,8 +1,10 @@
 """Races, overruns and barriers, from a trace and from Oclgrind."""
 
 import random
+from unittest import mock
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +82,33 @@ MORE = {
         [],
         "",
     ),
+    "a copy that is not waited for": (
+        [
+            "event_t e = async_work_group_copy(a, x + i - t, 16, 0);",
+            "y[i] = a[t];",
+            "wait_group_events(1, &e);",
+        ],
+        [("race", (3, 4))],
+        "The group's copy writes a[",
+    ),
+    "a copy that is": (
+        [
+            "event_t e = async_work_group_copy(a, x + i - t, 16, 0);",
+            "wait_group_events(1, &e);",
+            "y[i] = a[15 - t];",
+        ],
+        [],
+        "",
+    ),
+    "a copy with no barrier before it": (
+        [
+            "a[t] = x[i];",
+            "event_t e = async_work_group_copy(y + i - t, a, 16, 0);",
+            "wait_group_events(1, &e);",
+        ],
+        [("race", (3, 4))],
+        "the group's copy reads it",
+    ),
     "far out": (["y[i * 100000000L] = 0;"], [("overrun", (3,))], "element 100,000,000 of y"),
     "into the next row": (
         ["if (!t) b[0][i / 16 + 1] = 0;"],
@@ -115,10 +144,17 @@ def test_the_trace_finds_a_fault_at_its_lines(name):
     assert words in repr(found) and "Traced every work-group" in found.coverage
 
 
+def by_oclgrind_alone(kernel):
+    with mock.patch("labkit.checking.sanitizer.trace_of", side_effect=lk.LabkitError("it is switched off.")):
+        found = lk.sanitize(kernel)
+    assert "No trace was made: it is switched off." in found.coverage
+    return found
+
+
 @pytest.mark.parametrize("name", BODIES)
 def test_oclgrind_finds_the_same(name, oclgrind):
     lines, faults, _ = BODIES[name]
-    found = lk.sanitize(
+    found = by_oclgrind_alone(
         lk.opencl(KERNEL.format("\n".join(lines)), arguments(), 64, 16, options="-cl-opt-disable")
     )
     assert sorted({(f.kind, tuple(line for _, line in f.places)) for f in found.faults}) == faults
@@ -138,10 +174,41 @@ def random_body(rng):
 @given(st.integers(0, 10**6))
 def test_the_trace_and_oclgrind_agree_on_random_kernels(oclgrind, seed):
     kernel = lk.opencl(random_body(random.Random(seed)), arguments(), 64, 16, options="-cl-opt-disable")
-    ours, theirs = from_trace(traced(kernel).trace, handwritten=True), lk.sanitize(kernel)
+    ours, theirs = from_trace(traced(kernel).trace, handwritten=True), by_oclgrind_alone(kernel)
     assert {fault.kind for fault in ours.faults} == {fault.kind for fault in theirs.faults}, (ours, theirs)
     overruns = ({fault.places for fault in x.faults if fault.kind == "overrun"} for x in (ours, theirs))
     assert next(overruns) == next(overruns)
+
+
+@pytest.mark.parametrize(
+    ("line", "faults"),
+    [
+        ("((__local float *)b)[t] = x[i];", []),
+        ("__local float *p = &b[0][0]; p[t] = x[i];", []),
+        ("b[0][t] = x[i];", ["overrun"]),
+        ("__local float *p = &b[0][0]; p[t + 1] = x[i];", ["overrun"]),
+    ],
+)
+def test_a_pointer_may_walk_through_the_rows_of_an_array(line, faults, oclgrind):
+    source = KERNEL.format(f"{line}\n{WAIT} y[i] = b[t % 4][t / 4];")
+    found = lk.sanitize(lk.opencl(source, arguments(), 64, 16))
+    assert [fault.kind for fault in found.faults] == faults
+
+
+def test_a_race_between_neighbouring_groups_is_found_in_a_large_launch(oclgrind):
+    source = """__kernel void shift(__global float *y) {
+        const float next = y[min(get_global_id(0) + 1, get_global_size(0) - 1)];
+        barrier(CLK_GLOBAL_MEM_FENCE);
+        y[get_global_id(0)] = next;
+    }"""
+    found = lk.sanitize(lk.opencl(source, {"y": floats(1 << 16)}, 1 << 16, 64))
+    assert [(fault.kind, [line for _, line in fault.places]) for fault in found.faults] == [("race", [2, 4])]
+
+
+def test_local_memory_that_is_an_argument_is_counted_in_its_own_type():
+    source = "__kernel void k(__local float *held) { held[get_local_id(0)] = 1; }"
+    found = report(source, {"held": cl.LocalMemory(64)}, 32, 32)
+    assert "writes element 16 of held, which has 16" in repr(found)
 
 
 @pytest.fixture
@@ -181,5 +248,5 @@ def test_a_loop_that_waits_for_a_group_that_is_not_traced_is_stopped(no_oclgrind
         if (get_group_id(0)) while (!atomic_or(done + get_group_id(0) - 1, 0));
         atomic_xchg(done + get_group_id(0), 1);
     }"""
-    found = lk.sanitize(lk.opencl(source, {"done": np.zeros(8192, "int32")}, 8192, 1))
+    found = lk.sanitize(lk.opencl(source, {"done": np.zeros(1 << 15, "int32")}, 1 << 15, 1))
     assert found.ok and "The loop at line 2 was stopped early" in found.coverage

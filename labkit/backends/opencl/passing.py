@@ -86,15 +86,22 @@ def check_kind(part: Array | Scalar, parameter: Parameter, takes: str) -> None:
             )
     elif parameter.space == "private" or _is_sampler(parameter):
         if not isinstance(part, Scalar):
-            wanted = f"a sampler, such as {samplers.EXAMPLE}" if _is_sampler(parameter) else "one number"
             found = "local memory" if is_local else "an array"
-            raise LabkitError(f"{needs} {wanted}, but {part.name} is {found}. {takes}.")
+            raise LabkitError(f"{needs} {_one_value(parameter)}, but {part.name} is {found}. {takes}.")
     elif not isinstance(part, Array) or is_local:
         raise LabkitError(f"{needs} an array, but {part.name} is not one. {takes}.")
 
 
 def _is_sampler(parameter: Parameter) -> bool:
     return isinstance(parameter, OpaqueParameter) and parameter.type == samplers.SAMPLER_TYPE
+
+
+def _one_value(parameter: Parameter) -> str:
+    if _is_sampler(parameter):
+        return f"a sampler, such as {samplers.EXAMPLE}"
+    if parameter.element is not None and parameter.element.kind == "V":
+        return "one vector, from pyopencl.cltypes.make_int2 or its like, or one element of a structured array"
+    return "one number"
 
 
 def typed_scalar(scalar: Scalar, parameter: Parameter) -> Scalar:
