@@ -42,7 +42,7 @@ def _wasted_transactions(facts: KernelFacts) -> Iterator[Finding]:
             own = [a for a in own if facts.chose_layout or a.open_ended or a.reuse * a.waste > 1.05]
         if not own:
             continue
-        extra = [facts.cycles(a, a.transactions) - facts.cycles(a) for a in own]
+        extra = list(map(facts.wasted_cycles, own))
         worst, slowdown = own[extra.index(max(extra))], 1 + sum(extra) / facts.least_cycles
         together = worst.gap <= worst.width
         apart = "at scattered addresses" if worst.is_scattered else f"at addresses {worst.gap:,} bytes apart"
@@ -71,7 +71,7 @@ def _scattered_constants(facts: KernelFacts) -> Iterator[Finding]:
             advice = (
                 f"The work-items of a warp should read one element of {a.name}, or it should be in a buffer."
             )
-            slowdown = 1 + (facts.cycles(a, a.transactions) - facts.cycles(a)) / facts.least_cycles
+            slowdown = 1 + facts.wasted_cycles(a) / facts.least_cycles
             yield Finding("constant memory", evidence, advice, slowdown, a.name, places=a.places)
 
 
@@ -136,6 +136,12 @@ def reread(accesses: Sequence[Access]) -> list[Access]:
     return [a for a in reads if math.prod(a.shape) * a.element_bytes > _TABLE_BYTES]
 
 
+def rewritten(accesses: Sequence[Access]) -> list[Access]:
+    """The writes of a sum that is kept in global memory."""
+    names = {a.name for a in reread(accesses)}
+    return [a for a in accesses if a.kind == "write" and a.name in names and a.reuse >= 8]
+
+
 def _cost_of_repeats(facts: KernelFacts, repeats: Mapping[Access, float]) -> float:
     """The slowdown from making some accesses so many times as often as is needed."""
 
@@ -160,7 +166,8 @@ def _rereads(facts: KernelFacts) -> Iterator[Finding]:
         )
         held = "local memory or in registers" if facts.target.gpu else "registers"
         advice = f"What is loaded should be kept in {held}, and serve several results."
-        slowdown = min(1 + 4 * each, _cost_of_repeats(facts, {a: a.reuse for a in reads}))
+        repeats = {a: a.reuse for a in (*reads, *rewritten(facts.accesses))}
+        slowdown = min(1 + 4 * each, _cost_of_repeats(facts, repeats))
         yield Finding("reuse", evidence, advice, slowdown, worst.name, places=worst.places)
 
 

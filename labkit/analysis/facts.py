@@ -138,6 +138,9 @@ class KernelFacts(ABC):
         )
         return access.requests * max((needed + wasted) * SECTOR_BYTES, 1)
 
+    def wasted_cycles(self, access: Access) -> float:
+        return self.cycles(access, access.transactions) - self.cycles(access)
+
     @cached_property
     def _in_flight(self) -> Counter[str]:
         found = Counter[str]()

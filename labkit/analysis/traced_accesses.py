@@ -39,7 +39,9 @@ def _moved(probe: Probe, array: TracedArray) -> _Moved:
     size = min(probe.element_bytes, piece)
     shape = array.shape if size == array.element_bytes else (max(array.nbytes // size, 1),)
     if probe.lanes and probe.kind != "read":
-        return _Moved(min(probe.lanes) * size, max(probe.lanes) - min(probe.lanes) + 1, size, shape)
+        start, count = min(probe.lanes), len(probe.lanes)
+        lanes = count if max(probe.lanes) - start < count else 1
+        return _Moved(start * size, lanes, size, shape, pieces=count // lanes)
     return _Moved(0, piece // size, size, shape, pieces=probe.width // piece)
 
 

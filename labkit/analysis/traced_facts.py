@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from labkit.analysis.accesses import Access
+from labkit.analysis.advice import rewritten
 from labkit.analysis.facts import OPERATIONS_A_CYCLE, Atomics, Idling, KernelFacts, Lengths, RaggedLoop
 from labkit.analysis.finding import Finding
 from labkit.analysis.traced_accesses import accesses_of, own_records
@@ -86,7 +87,7 @@ class TracedFacts(KernelFacts):
             np.bincount(probes, x * weights, len(costs)) for x in (lanes, warps, -(-lanes // warp))
         )
         scale = launch.runs / np.maximum(seen, 1) * costs
-        idle = (went - fewest) * scale
+        idle = np.maximum(went - fewest, 0) * scale
         if not idle.any():
             return Idling(0, 1)
         # The cause is the first block whose lanes are as sparse as those of the costliest.
@@ -109,7 +110,7 @@ class TracedFacts(KernelFacts):
         if not loops:
             return
         loop = max(loops, key=lambda number: launch.runs[number])
-        passes = launch.counts[:, loop + 1].reshape(-1, launch.items)  # the probe of its body is the next
+        passes = launch.counts[:, launch.probes[loop].body].reshape(-1, launch.items)
         slowest = np.pad(passes, ((0, 0), (0, -launch.items % warp))).reshape(len(passes), -1, warp).max(2)
         mean, of_a_warp = (float(np.average(x.mean(1), weights=launch.weights)) for x in (passes, slowest))
         # Where all that enter it make the same passes, it is a branch.
@@ -140,6 +141,8 @@ class TracedFacts(KernelFacts):
         return f" Give each row of {name} {shape[-1] + pad} elements, not {shape[-1]}."
 
     def _for_coalescing(self, access: Access) -> str:
+        if access.is_scattered and access.stride == access.width:
+            return f"Each work-item walks a run of {access.name} alone. Those of a warp should share one run."
         nbytes = math.prod(access.shape) * access.element_bytes
         if access.is_scattered and access.kind == "read" and nbytes <= _LOCAL_TABLE_BYTES:
             return f"Have each group copy {access.name} to local memory, where scattered reads cost less."
@@ -156,10 +159,12 @@ class TracedFacts(KernelFacts):
     def worded(self, found: Finding) -> Finding:
         own = [a for a in self.accesses if a.name == found.array and a.places == found.places]
         if found.cause == "coalescing":
-            return replace(found, advice=self._for_coalescing(max(own, key=lambda a: a.waste)))
+            return replace(found, advice=self._for_coalescing(max(own, key=self.wasted_cycles)))
         if found.cause == "bank conflict":
             return replace(found, advice=found.advice + self._padding(found.array))
-        if found.cause == "vector width":
+        if found.cause == "reuse" and any(a.name == found.array for a in rewritten(self.far)):
+            return replace(found, advice=f"Add up in a private variable, and write {found.array} once.")
+        if found.cause == "vector width" and all(a.scope != "texture" for a in self.accesses):
             return replace(found, advice=f"{found.advice.removesuffix('.')}, as with vload4 and vstore4.")
         if found.cause == "float64":
             return replace(found, places=self._hottest(lambda x: x.flops["float64"], lambda x: x.double_line))

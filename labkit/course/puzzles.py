@@ -182,6 +182,11 @@ def _rank() -> Exercise:
 
 
 def _skyline() -> Exercise:
+    def heights(n: int) -> tuple[dict[str, Any], Any]:
+        x = _numbers(n)
+        x[[0, -1]] += 255  # so that losing an end shows
+        return {"x": x}, np.array([x[max(i - 2, 0) : i + 3].max() for i in range(n)])
+
     return _puzzle(
         "x has n heights, all above 0. Set y[i] to the greatest from x[i - 2] to x[i + 2], of those that exist.",
         {"reads": 2, "writes": 1},
@@ -202,7 +207,7 @@ def _skyline() -> Exercise:
             if (i < n) y[i] = top;""",
         group=(8,),
         cases=_lengths(16, 21, 201),
-        data=_of_x(lambda x: [x[max(i - 2, 0) : i + 3].max() for i in range(len(x))]),
+        data=heights,
     )
 
 

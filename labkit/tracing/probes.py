@@ -88,7 +88,8 @@ class Probes(MemoryProbes):
         elif node.kind in _LOOPS:
             self._loop(node)
         elif node.kind in ("CASE_STMT", "DEFAULT_STMT", "LABEL_STMT"):
-            self.draft.put(node.children[-1].start, f"{self._begin(node)}; ")
+            next_pass = "_lk_at += (uint2)(1); " * (node.kind == "LABEL_STMT")  # a goto may make a loop
+            self.draft.put(node.children[-1].start, f"{next_pass}{self._begin(node)}; ")
             self.statement(node.children[-1])
         elif node.kind == "SWITCH_STMT":
             self.expression(node.children[0])
@@ -180,6 +181,7 @@ class Probes(MemoryProbes):
                 if part.end <= start and part is not body:
                     self.statement(part)
             self._enclosing.append(node)
+            self.draft.probes[probe].body = len(self.draft.probes)
             with self._apart():
                 self._block = self._branch(node, body, f"_lk_at += (uint2)(1, {rolled}); ")
                 self.draft.put(start, f"_lk_loop(_lk, _lk_at, {probe}, !!({'' if test.strip() else '1'}")

@@ -59,6 +59,8 @@ class Probe:
     # Of a branch or a loop: whether the work-items of a group must agree on it, for a barrier's sake
     holds_barrier: bool = False
     skips_barrier: tuple[int, ...] = ()  # the outcomes that jump past one
+    # Of a loop
+    body: int = 0  # the probe that counts its passes
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,11 @@ class LaunchTrace:
 
     @cached_property
     def stands_for(self) -> Any:
-        """For each record, the passes in the whole launch."""
-        own = self.item, self.probe
-        return self.counts[own] / self.kept[own] * self.weights[self.item // self.items]
+        """For each record, the passes in the whole launch. The first stands alone: it loads what a loop keeps."""
+        counts, kept = self.counts[self.item, self.probe], self.kept[self.item, self.probe]
+        first = (np.diff(self.item, prepend=-1) != 0) | (np.diff(self.probe, prepend=-1) != 0)
+        passes = np.where(first, 1, (counts - 1) / np.maximum(kept - 1, 1))
+        return passes * self.weights[self.item // self.items]
 
     @cached_property
     def runs(self) -> Any:

@@ -62,6 +62,8 @@ MISTAKES = {
         "is 256, but should be 255",
         "256",
     ),
+    "losing the first": ("skyline", "from >= 0", "from > 0", r"n = 16: y\[0\] is", "y[i]"),
+    "losing the last": ("skyline", "from < n", "from < n - 1", r"n = 16: y\[13\] is", "y[i]"),
     "counting ties": ("rank", "held[k] < held[t]", "k != t && held[k] <= held[t]", "but should be", "y[i]"),
     "a count with no start": ("rank", "less = 0", "less", "variable 'less' is uninitialized", "less +="),
     "a guard on the merge": ("tally", "(t < 4) atomic_add", "(t < 4 && i < n) atomic_add", "n = 50", "y[t]"),

@@ -72,12 +72,31 @@ def test_rows_of_very_different_lengths_are_found_from_the_data():
         problem = lk.opencl(
             source, {"start": start, "x": floats(start[-1]), "y": floats(len(lengths))}, len(lengths), 256
         )
-        return {found.cause: found.places for found in lk.explain(problem, "nvidia").findings}
+        return {found.cause: found for found in lk.explain(problem, "nvidia").findings}
 
     ragged = causes(np.random.default_rng(0).zipf(1.7, 1 << 16).clip(max=500))
-    assert ragged["divergence"] == (("kernel.cl", 4),)
-    assert "divergence" in causes(np.where(np.random.default_rng(0).random(1 << 16) < 0.01, 2000, 4))
+    assert ragged["divergence"].places == (("kernel.cl", 4),)
+    evidence = causes(np.where(np.arange(1 << 16) % 32, 2, 514))["divergence"].evidence
+    assert "18 passes on average" in evidence and "which makes 514" in evidence
+    assert "imbalance" in causes(np.where(np.arange(1 << 16), 2, 100_000))
     assert "divergence" not in causes(np.full(1 << 16, 8))
+    assert "share one run" in causes(np.random.default_rng(0).integers(32, 64, 1 << 16))["coalescing"].advice
+
+
+def test_a_sum_that_is_kept_in_global_memory_costs_more_than_one_in_a_variable():
+    source = """__kernel void product(__global const float *a, __global const float *b, __global float *c) {
+        const int j = get_global_id(0), i = get_global_id(1);
+        float sum = 0;
+        for (int k = 0; k < 512; k++) INTO += a[i * 512 + k] * b[k * 512 + j];
+        c[i * 512 + j] += sum;
+    }"""
+    args = {name: floats(512, 512) for name in "abc"}
+    problem = lk.opencl(source, args, (512, 512), (16, 16), {"INTO": ["sum", "c[i * 512 + j]"]})
+    near, far = (
+        lk.explain(problem, "nvidia", knobs={"INTO": x}).findings[0] for x in ("sum", "c[i * 512 + j]")
+    )
+    assert far.advice == "Add up in a private variable, and write c once." != near.advice
+    assert far.slowdown > near.slowdown
 
 
 @pytest.mark.parametrize(("aligned", "width"), [("", 4), ("__attribute__((aligned(16)))", 16)])
@@ -113,6 +132,27 @@ def test_an_image_is_counted_in_its_own_channels(channels):
     problem = lk.opencl(source, {"x": floats(8, 16, channels), "y": floats(8, 16)}, (16, 8), (16, 8))
     (read,) = (a for a in lk.explain(problem, "nvidia").accesses if a.name == "x")
     assert (read.count, read.lanes, read.element_bytes) == (128 * channels, channels, 4)
+
+
+@pytest.mark.parametrize(
+    ("body", "each"),
+    [
+        ("float s = 0; for (int k = 0; k < 512; k++) s = s * s + x[i]; y[i].x = s;", {"read": 1, "write": 1}),
+        ("y[i].xz = x[i];", {"read": 1, "write": 2}),
+        (
+            "float s = 0; int k = 0; more: s += x[k * 65536 + i]; if (++k < 4) goto more; y[i] = s;",
+            {"read": 4, "write": 4},
+        ),
+    ],
+)
+def test_a_sample_counts_the_elements_of_each_work_item(body, each):
+    source = (
+        f"__kernel void k(__global const float *x, __global float4 *y) {{ int i = get_global_id(0); {body} }}"
+    )
+    problem = lk.opencl(source, {"x": floats(4 << 16), "y": floats(1 << 16, 4)}, 1 << 16, 256)
+    accesses = lk.explain(problem, "nvidia").accesses
+    assert {a.kind: a.count / 2**16 for a in accesses} == each
+    assert [a.transactions for a in accesses if a.kind == "read"] == [4]
 
 
 def test_a_cpu_is_told_of_a_stride():
