@@ -59,7 +59,12 @@ def assembly_of(job: Job, device: Device, timeout: float = TIMEOUT) -> Assembly:
     if device._target.ptx:
         found = SHARED_WORKER.call(device, {}, nvidia.read, job.program, timeout=timeout)
     else:
-        found = SHARED_WORKER.call(device, job.case.values, pocl.read, job.program, timeout=timeout)
+        for tables in (True, False):  # they may be what crashes PoCL's compiler
+            found = SHARED_WORKER.call(
+                device, job.case.values, pocl.read, job.program, tables, timeout=timeout
+            )
+            if not (isinstance(found, Measurement) and found.status == "crash"):
+                break
     if isinstance(found, Measurement):
         raise no_assembly(found)
     assembly = _with_starts(found, job, device)

@@ -14,6 +14,7 @@ import pyopencl as cl
 from labkit.assembly.code import Assembly, Listing, Routine, for_line_tables, with_lines, with_lines_of_calls
 from labkit.assembly.elf import MAGIC, disassembled, opened, stubs_of
 from labkit.assembly.matching import with_matched_lines
+from labkit.assembly.pocl_images import go_betweens
 from labkit.backends.driver import Device
 from labkit.backends.opencl.driver import OpenCLDriver
 from labkit.errors import BuildError, LabkitError
@@ -77,6 +78,7 @@ def _calls_its_twin(kernel: str, data: bytes) -> bool:
 
 def _with_tables(program: Program, device: Device, timed: _Objects) -> Program:
     program = for_line_tables(program, "-g")
+    program = replace(program, source=go_betweens(program.source) + program.source)
     called = (
         _calls_its_twin(kernel, data) for (kernel, variant), data in timed.items() if variant != _ANY_GROUP
     )
@@ -99,7 +101,9 @@ def _routine(kernel: str, variant: str, timed: bytes, rebuilt: bytes) -> tuple[s
     return machine, replace(routine, instructions=with_lines_of_calls(routine.instructions))
 
 
-def read(running: Callable[[bool], object], given: DeviceData, program: Program) -> Assembly | Measurement:
+def read(
+    running: Callable[[bool], object], given: DeviceData, program: Program, tables: bool
+) -> Assembly | Measurement:
     device, values = given.driver.device, given.values
     # A driver of its own builds afresh, from PoCL's cache: a build keeps the first binary that it is asked for.
     data = DeviceData(OpenCLDriver(device), values)
@@ -107,7 +111,7 @@ def read(running: Callable[[bool], object], given: DeviceData, program: Program)
     try:
         program, timed = _launched(data, program, running)
         try:
-            _, rebuilt = _launched(data, _with_tables(alone, device, timed), running)
+            _, rebuilt = _launched(data, _with_tables(alone, device, timed) if tables else alone, running)
         except BuildError:
             _, rebuilt = _launched(data, alone, running)
     except _Overrun as error:

@@ -105,6 +105,35 @@ def test_a_function_object_and_its_edit():
     assert places(kernel.edit(kernel.source.replace("sqrt(", "fabs(")).assembly) == set()
 
 
+SAMPLED = """__kernel void k(__read_only KIND x, __write_only image2d_t y, sampler_t how) {
+    const int i = get_global_id(0) % get_image_width(x);
+    float4 texel = read_imagef(x, how, AT(i));
+    texel.x = sqrt(texel.x);
+    write_imagef(y, (int2)(i, 0), texel);
+}"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "at", "shape"),
+    [("image1d_t", "(int)", ()), ("image2d_t", "(float2)", (8,)), ("image3d_t", "(int4)", (8, 8))],
+)
+def test_a_kernel_with_images_is_linked_to_its_lines(kind, at, shape):
+    args = {
+        "x": np.ones((*shape, 8, 4), "float32"),
+        "y": np.ones((1, 8, 4), "float32"),
+        "how": "CLK_ADDRESS_CLAMP",
+    }
+    kernel = lk.build(lk.opencl(SAMPLED.replace("KIND", kind).replace("AT", at), args, 8, 8))
+    assert places(kernel.assembly) == {"kernel.cl:4"}
+
+
+def test_there_is_assembly_even_if_line_tables_crash_the_compiler(pocl):
+    source = """#define WRITE(what) write_##what
+    __kernel void k(__write_only image2d_t y) { WRITE(imagef)(y, (int2)(get_global_id(0), 0), 1); }"""
+    assembly = lk.build(lk.opencl(source, {"y": np.ones((1, 8, 4), "float32")}, 8, 8), pocl).assembly
+    assert "// k: " in assembly and re.search(r"(?m)^    ret", assembly)
+
+
 def test_lines_are_those_of_the_users_file_and_headers(tmp_path):
     (tmp_path / "root.h").write_text("// <b>\n\nstatic float root(float v) { return sqrt(v) + STEP; }\n")
     (tmp_path / "mine.cl").write_text(f'#include "root.h"\n{ROOTS.replace("sqrt", "root")}')
