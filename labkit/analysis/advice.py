@@ -105,7 +105,7 @@ def _narrow_on_gpu(facts: KernelFacts) -> Iterator[Finding]:
     is_large = sum(a.count for a in streamed) > _SMALL_KERNEL
     if is_large and in_flight < 16 and not facts.open_ended:
         evidence = (
-            f"Each work-item has only {in_flight} B on their way from memory at a time; it takes about 16 "
+            f"Each work-item has only {in_flight} B on the way from memory at a time; it takes about 16 "
             "to keep it busy."
         )
         advice = "Each work-item should move several elements at once."

@@ -121,11 +121,12 @@ def sanitize(program: Program, values: dict[str, Any], target: Target) -> Report
 
 
 def _merged(simulated: Report, traced: Report) -> Report:
-    sure = [fault for fault in simulated.faults if not fault.message.startswith("Index")]
-    known = {(fault.kind, line) for fault in sure for line in fault.lines}
-    more = [fault for fault in traced.faults if not any((fault.kind, n) in known for n in fault.lines)]
+    """A trace's words come first, since they name the array and the work-items."""
+    known = {(fault.kind, line) for fault in traced.faults for line in fault.lines}
+    sure = (fault for fault in simulated.faults if not fault.message.startswith("Index"))
+    more = [fault for fault in sure if not any((fault.kind, n) in known for n in fault.lines)]
     coverage = f"{simulated.coverage} {traced.coverage}"
-    return Report(simulated.source, (*sure, *more), coverage, "Oclgrind and a trace")
+    return Report(simulated.source, (*traced.faults, *more), coverage, "Oclgrind and a trace")
 
 
 def _under_oclgrind(

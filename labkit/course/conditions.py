@@ -32,6 +32,10 @@ def _about(answer: Answer, access: Access, message: str) -> Shortfall:
     return Shortfall(message)
 
 
+def _so_many(average: float, noun: str) -> str:
+    return f"{average:g} {noun}{'s' * (average != 1)}"
+
+
 def _budget(kind: str, spaces: tuple[str, ...], most: int) -> Condition:
     """It is for each work-item, so one that does everybody's work is far over it."""
     memory = f"of {spaces[0]} memory"
@@ -71,21 +75,23 @@ def _wide(nbytes: int) -> Condition:
                     == max(x.width for x in facts.far if (x.name, x.kind) == (a.name, a.kind))
                     < nbytes
                 ):
-                    yield _about(answer, a, f"A {a.kind} of {a.name} is {a.width} bytes wide.")
+                    said = f"A {a.kind} of {a.name} is {a.width} bytes wide, where {nbytes} are wanted."
+                    yield _about(answer, a, said)
 
     return Condition(f"Read and write {nbytes} bytes with one instruction.", faults)
 
 
-def _few_fetches(most: int) -> Condition:
+def _few_fetches(most: float) -> Condition:
     """It counts any array outside local memory, so a packed copy or a texture is no way round."""
 
     def faults(answer: Answer) -> Iterator[Shortfall]:
         reads = [a for a in answer.accesses if a.scope != "local" and a.kind == "read"]
         for a in reads:
             if (times := sum(x.reuse for x in reads if x.name == a.name)) > most:
-                yield _about(answer, a, f"Each element of {a.name} is fetched {times:.3g} times.")
+                said = f"Each element of {a.name} is fetched {times:.3g} times, and the budget is {most:g}."
+                yield _about(answer, a, said)
 
-    return Condition(f"Fetch each element from global memory at most {counted(most, 'time')}.", faults)
+    return Condition(f"Fetch each element from global memory at most {_so_many(most, 'time')}.", faults)
 
 
 def _coalesced(which: bool | Sequence[str]) -> Condition:
@@ -114,16 +120,16 @@ def _conflict_free(_: bool) -> Condition:
     return Condition("Leave no bank conflict in local memory.", faults)
 
 
-def _few_atomics(most: int) -> Condition:
+def _few_atomics(most: float) -> Condition:
     def faults(answer: Answer) -> Iterator[Shortfall]:
         for a in answer.accesses:
             if (a.scope, a.kind) == ("global", "update") and a.reuse > most:
                 updates = f"{a.reuse:,.0f}" if a.reuse >= 100 else f"{a.reuse:.3g}"
-                said = f"The elements of {a.name} get {updates} atomic updates each, on average."
-                yield _about(answer, a, said)
+                said = f"The elements of {a.name} get {updates} atomic updates each, on average"
+                yield _about(answer, a, f"{said}, and the budget is {most:g}.")
 
     return Condition(
-        f"Make at most {counted(most, 'atomic update')} for each element in global memory.", faults
+        f"Make at most {_so_many(most, 'atomic update')} for each element in global memory.", faults
     )
 
 
@@ -146,14 +152,15 @@ def _few_kernels(most: int) -> Condition:
 
 
 _Asked = Annotated[Any, Takes("True", lambda value: value is True)]
+_Average = Annotated[float, Takes("a number of at least 0", lambda value: 0 <= value < np.inf)]
 _Names = Annotated[Sequence[Name], Takes("a list of names", len)]
 # What each takes, and what makes it.
 READY_MADE: dict[str, tuple[Any, Callable[[Any], Condition]]] = {
     "reads": (Count, lambda most: _budget("read", GLOBAL, most)),
     "writes": (Count, lambda most: _budget("write", GLOBAL, most)),
     "local_reads": (Count, lambda most: _budget("read", LOCAL, most)),
-    "fetches": (Positive, _few_fetches),
-    "atomics": (Count, _few_atomics),
+    "fetches": (_Average, _few_fetches),
+    "atomics": (_Average, _few_atomics),
     "barriers": (Count, _few_barriers),
     "kernels": (Positive, _few_kernels),
     "groups": (Positive, _busy),

@@ -129,6 +129,8 @@ class Source(Form):
             except LabkitError as error:
                 place = rf"{re.escape(marked_name(problem.filename))}:(\d+)(?::\d+)?(?: <Spelling=[^>]*>)?"
                 said = re.sub(place, r"line \1", str(error))
+                if takes := re.match(r"(.*), but (args= has|nothing is given)", said):  # a teacher's to mend
+                    return Verdict(False, f"{takes[1]}. Keep the parameters that it has in the start.")
                 return Verdict(False, said if "does not compile" in said else heading(case) + said)
             written = Written(answer, case, trace)
             if fault := next(faults.faults(trace), None) or _wrong_result(problem, setting, device, trace):

@@ -176,3 +176,17 @@ def test_the_magic_judges_its_cell_and_counts_lines_as_the_cell_does():
     for name, words in (("miror", "Did you mean 'mirror'"), ("fuse", "is Python, not OpenCL C")):
         with pytest.raises(lk.LabkitError, match=words):
             shell.run_cell_magic("exercise", name, DOUBLE)
+
+
+def test_an_average_may_be_a_fraction():
+    task = doubling({"fetches": 1.5})
+    assert "at most 1.5 times" in repr(task)
+    assert task.check(DOUBLE.replace("2 * x[i];", "2 * x[i] + (i < 8 ? 0 * x[i + 1] : 0);"))
+    twice = task.check(DOUBLE.replace("2 * x[i];", "2 * x[i] + 0 * x[n - 1 - i];"))
+    assert "fetched 2 times, and the budget is 1.5" in twice.message
+
+
+def test_a_learner_who_drops_a_parameter_is_told_to_keep_it():
+    task = lk.exercise("mirror")
+    for parameters in ("", ", int n, int more"):
+        assert "Keep the parameters" in task.check(task.start.replace(", int n", parameters)).message

@@ -6,6 +6,8 @@ import re
 
 # A driver that ignores #line counts the lines of the text that it was given, under a name of its own.
 _PLACE = re.compile(r"<(?:kernel|source|program source|stdin)>:(\d+)")
+# PoCL's prefix for a built-in function, and its last line, which adds nothing.
+_POCLS_OWN = re.compile(r"(?<=')_cl_|\nDevice .* failed to build the program$")
 _MARKER = re.compile(r'[ \t]*#[ \t]*line[ \t]+(\d+)[ \t]+"([^"]*)"')
 
 
@@ -24,7 +26,7 @@ def with_own_lines(log: str, source: str) -> str:
         found = own_place(source, int(place[1]))
         return f"{found[0]}:{found[1]}" if found else place[0]
 
-    return _PLACE.sub(own, log)
+    return _PLACE.sub(own, _POCLS_OWN.sub("", log))
 
 
 def messages_by_line(log: str, name: str) -> dict[int, str]:
