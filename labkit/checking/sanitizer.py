@@ -80,7 +80,7 @@ def faults_in(log: str, source: str) -> tuple[Fault, ...]:
 
 
 def from_trace(trace: Trace, handwritten: bool) -> Report:
-    found = traced_faults.faults_in(trace, of_writes=handwritten)
+    found = traced_faults.faults_in(trace, handwritten)
     faults = tuple(Fault(x.kind, x.message, x.lines, tuple(map(trace.place, x.lines))) for x in found)
     return Report(trace.source, faults, traced_faults.coverage(trace), "The trace")
 

@@ -1,4 +1,4 @@
-"""The races, the overruns and the barriers that a group does not reach together, in a trace."""
+"""The faults in a trace: races, overruns, unset local memory, and barriers that a group does not reach together."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Found:
     message: str
     lines: tuple[int, ...]
     items: tuple[int, ...] = ()  # those that the message names, as the trace numbers them
-    element: tuple[str, int] | None = None  # of a race: an array's name, and a flat index
+    element: tuple[str, int] | None = None  # an array's name, and a flat index
     of_writes: bool = False  # a race of two writes, which is harmless if they store one value
 
 
@@ -174,8 +174,34 @@ def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
                 yield _race(launch, array, int(at[change]), whose[change], whose[other], why)
 
 
-def faults_in(trace: Trace, of_writes: bool) -> list[Found]:
-    """One of each kind for each place. Values are not recorded, so two writes are a race only if `of_writes`."""
+def _unwritten(launch: LaunchTrace) -> Iterator[Found]:
+    """Reads of local memory before any write. With no race, the barriers and each work-item's own order tell."""
+    records, accesses = launch.records, launch.of(*ACCESSES)
+    local = accesses[launch.field("space", launch.probe[accesses], ("local",))]
+    for made in (local[part] for part in keys.parts(records["array"][local])):
+        array = launch.arrays[number := int(records["array"][made[0]])]
+        writes = [probe.kind == "write" and number in probe.arrays for probe in launch.probes]
+        if array.name.startswith("#") or (launch.kept < launch.counts)[:, writes].any():
+            continue
+        at, whose = _cells(launch, made)
+        time = (records["fences"][whose, 0].astype(np.int64) << 32) + records["order"][whose]
+        order, starts = keys.runs(launch.item[whose] // launch.items, at, then=time)
+        first = order[starts]
+        for n in first[~launch.field("kind", launch.probe[whose[first]], ("write",))][:1]:
+            probe, item = launch.probes[launch.probe[whose[n]]], int(launch.item[whose[n]])
+            flat = int(at[n]) // array.element_bytes
+            said = (
+                f"Work-item {launch.who(item)} {_VERBS[probe.kind]} {_element(array, flat)}, which nothing has "
+                "written. Local memory starts with no values, so give it one first."
+            )
+            yield Found("other", said, (probe.line,), (item,), (array.name, flat))
+
+
+def faults_in(trace: Trace, handwritten: bool) -> list[Found]:
+    """One of each kind for each place.
+
+    Values are not recorded. A generated kernel may write one value twice, or read an unset one that it discards.
+    """
     found: dict[tuple[str, tuple[int, ...]], Found] = {}
     for launch in trace.launches:
         # What a group does after it has parted at a barrier means nothing.
@@ -183,8 +209,10 @@ def faults_in(trace: Trace, of_writes: bool) -> list[Found]:
             *_overruns(launch),
             *_races(launch, not trace.hidden_barriers),
         ]
+        if handwritten and not (own or launch.cut or trace.untraced or trace.hidden_barriers):
+            own = list(_unwritten(launch))
         for fault in sorted(own, key=lambda fault: not fault.of_writes):
-            if of_writes or not fault.of_writes:
+            if handwritten or not fault.of_writes:
                 found.setdefault((fault.kind, fault.lines), fault)
     return sorted(found.values(), key=lambda fault: fault.lines)
 

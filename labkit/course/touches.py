@@ -11,8 +11,8 @@ from labkit.analysis.traced_accesses import elements, own_records
 from labkit.tracing import keys
 from labkit.tracing.trace import AFTER_A_CUT, LaunchTrace, Probe
 
-# `element` is a flat index, which may lie outside the array. `fences` are the barriers on local memory before it.
-TOUCH = np.dtype([(name, "i8") for name in ("item", "array", "element", "probe", "fences", "order")])
+# `element` is a flat index, which may lie outside the array.
+TOUCH = np.dtype([(name, "i8") for name in ("item", "array", "element", "probe")])
 
 
 def touches(launch: LaunchTrace) -> Any:
@@ -23,9 +23,8 @@ def touches(launch: LaunchTrace) -> Any:
     for part in keys.parts(launch.records["array"][made]) if len(made) else ():
         at, whose = elements(launch, made[part])
         own = made[part][whose]
-        records = launch.records[own]
-        columns = launch.item[own], records["array"], at, launch.probe[own], records["fences"][:, 0]
-        found.append(np.rec.fromarrays([*columns, records["order"]], dtype=TOUCH))
+        columns = [launch.item[own], launch.records["array"][own], at, launch.probe[own]]
+        found.append(np.rec.fromarrays(columns, dtype=TOUCH))
     return np.concatenate(found)
 
 

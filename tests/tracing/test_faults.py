@@ -109,6 +109,22 @@ MORE = {
         [("race", (3, 4))],
         "the group's copy reads it",
     ),
+    "a count that is never zeroed": (
+        ["atomic_inc(&sum);", WAIT, "y[i] = sum;"],
+        [("other", (3,))],
+        "atomically updates sum, which nothing has written",
+    ),
+    "half a tile": (
+        ["if (t < 8) b[t / 4][t % 4] = x[i];", WAIT, "y[i] = b[t / 4][t % 4];"],
+        [("other", (5,))],
+        "Work-item 8 reads b[2][0], which nothing has written",
+    ),
+    "a sum that starts unset": (["a[t] += x[i];", "y[i] = a[t];"], [("other", (3,))], "nothing has written"),
+    "a write in the middle of a long loop": (
+        ["for (int n = 0; n < 60000; n++) (n == 30000 ? a : b[0])[t] = 1;", "y[i] = a[t];"],
+        [],
+        "",
+    ),
     "far out": (["y[i * 100000000L] = 0;"], [("overrun", (3,))], "element 100,000,000 of y"),
     "into the next row": (
         ["if (!t) b[0][i / 16 + 1] = 0;"],
