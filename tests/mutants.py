@@ -186,6 +186,9 @@ DRAWS = [
     lambda rng, n: rng.standard_normal(n) * 1e-3,
     lambda rng, n: np.append(rng.standard_normal(n - 1), 50),
     lambda rng, n: np.append(rng.standard_normal(n - 1), -50),
+    # The last lane of any block of a power of two
+    lambda rng, n: np.insert(rng.standard_normal(n - 1), 2 ** (n.bit_length() - 1) - 1, 50),
+    lambda rng, n: np.insert(rng.standard_normal(n - 1), 2 ** (n.bit_length() - 1) - 1, -50),
 ]
 
 

@@ -73,8 +73,10 @@ class Evaluator:
                 self._stored[stage] = Bounded(
                     made.copy() if shared and stage in plan.algorithm.outputs else made
                 )
+            elif stage in samples:
+                self._stored[stage] = self._stage(stage, samples[stage], threads)
             else:
-                self._stored[stage] = self._stage(stage, samples.get(stage), threads)
+                self._stored[stage] = self._where_needed(stage, plan.needed(stage, samples), threads)
             for tensor in tensors:
                 if last_reader[tensor] is stage and tensor not in plan.algorithm.outputs:
                     del self._stored[tensor]
@@ -83,6 +85,20 @@ class Evaluator:
     def _argument(self, x: Any) -> Any:
         """A tensor's array, or an extent's number."""
         return self._stored[x].value if isinstance(x, Tensor) else self._plan.extent(node_of(x))
+
+    def _where_needed(self, stage: Tensor, needed: list[Any], threads: bool) -> Bounded:
+        """In its whole shape, with zeros where no sample reads it."""
+        if all(at is None for at in needed):
+            return self._stage(stage, None, threads)
+        shape = self._plan.shapes[stage]
+        sample = tuple(np.arange(n) if at is None else at for at, n in zip(needed, shape, strict=True))
+
+        def spread(part: Any) -> Any:
+            whole = np.zeros(shape, part.dtype)
+            whole[np.ix_(*sample)] = part
+            return whole
+
+        return mapped(self._stage(stage, sample, threads), spread)
 
     def _stage(self, stage: Tensor, sample: tuple[Any, ...] | None, threads: bool) -> Bounded:
         body, whole = self._plan.bodies[stage], self._plan.shapes[stage]

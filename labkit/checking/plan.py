@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, TypeVar
 
 from labkit.frontend.expressions.algorithm import Algorithm
 from labkit.frontend.expressions.graph import Read
@@ -14,15 +14,18 @@ from labkit.frontend.expressions.ragged import is_prefix, parts_of
 from labkit.frontend.expressions.tensors import Tensor
 from labkit.ir.dtypes import HALVES, INDEX, is_float
 from labkit.ir.evaluate import evaluate
-from labkit.ir.expr import Expr, Op, Reduce, Reducer, is_op, walk
+from labkit.ir.expr import Expr, Op, Reduce, Reducer, Var, is_op, walk
 from labkit.ir.reducers import PLAIN, Scatter, typical_passes
 
+T = TypeVar("T")
 Lengths = Mapping[str, int]  # of the loops, by name
+Leader = tuple[Tensor, int]  # an output, and one of its axes
 HAS_LOOPS = Reduce | Scatter
 _ALWAYS_STORED_BYTES = 64 << 20
 _DEEPEST = 24  # stages that are computed where they are read, one inside another
 _BLAS_DEPTH = 512
 _LEAST_SAMPLE = 16
+_COSTLY = 1.0  # seconds. Below it, earlier stages are worked out whole, which keeps the samples large
 SHORT_SUM = 1024  # terms; up to here, the worst case of a sum is small enough to use as it is
 # Rough seconds for one element of one numpy operation, for a multiply-add in the BLAS, and for a call.
 _ELEMENT_SECONDS, _BLAS_SECONDS, _CALL_SECONDS = 7e-10, 1e-11, 4e-6
@@ -127,6 +130,38 @@ class ReferencePlan:
             stack += fresh & self.inlined
         return seen - self.inlined
 
+    def _sampleable(self) -> list[Tensor]:
+        return [x for x in self.algorithm.outputs if not self.uses[x] and not isinstance(x._body, Scatter)]
+
+    @cached_property
+    def _leaders(self) -> dict[Tensor, list[Leader | None]]:
+        """For each axis of a stage, the output's axis that alone indexes it, as a row does its maximum."""
+        asked: dict[tuple[Tensor, int], set[Leader | None]] = defaultdict(set)
+        found, sampleable = {}, self._sampleable()
+        for stage in reversed(self.bodies) if self.seconds({}) > _COSTLY else ():
+            own: dict[tuple[str, int], Leader | None] = {}
+            for n, (axis, extent) in enumerate(zip(stage._axes, self.shapes[stage], strict=True)):
+                if stage in self.algorithm.outputs:
+                    asked[stage, n] = {(stage, n) if stage in sampleable else None}
+                agreed = len(asked[stage, n]) == 1 and axis.name not in uncut(stage)
+                own[axis.name, extent] = asked[stage, n].pop() if agreed else None
+            found[stage] = list(own.values())
+            for read in self.reads[stage]:
+                for n, (index, extent) in enumerate(zip(read.args, self.shapes[read.tensor], strict=True)):
+                    asked[read.tensor, n].add(
+                        own.get((index.name, extent)) if isinstance(index, Var) else None
+                    )
+        return found
+
+    def needed(self, stage: Tensor, samples: Mapping[Tensor, Sequence[T]]) -> list[T | None]:
+        """Along each axis of a stage, the entry of the outputs' samples that is enough; or None, for all of it."""
+        if stage in samples:
+            return list(samples[stage])
+        leaders = self._leaders.get(stage) if samples else None
+        return [
+            samples[x[0]][x[1]] if x and x[0] in samples else None for x in leaders or [None] * stage.ndim
+        ]
+
     def spans(self, root: Expr, inner: Lengths) -> list[tuple[int, frozenset[str]]]:
         """For each array that evaluating `root` makes: its points along reduced axes, and its other loops."""
         found = [(math.prod(inner[name] for name in root.vars & inner.keys()), root.vars - inner.keys())]
@@ -186,19 +221,18 @@ class ReferencePlan:
 
         With `plain` it is for numpy's own arithmetic: no bounds, and float16 not widened for the BLAS.
         """
-        stored = (stage for stage in self.bodies if stage not in self.inlined)
-        return sum(self._cost(stage, counts.get(stage, self.shapes[stage]), plain) for stage in stored)
+        total = 0.0
+        for stage in (stage for stage in self.bodies if stage not in self.inlined):
+            axes = zip(self.needed(stage, counts), self.shapes[stage], strict=True)
+            total += self._cost(stage, tuple(whole if n is None else n for n, whole in axes), plain)
+        return total
 
     def sampled(self, seconds: float, most: float = math.inf) -> dict[Tensor, tuple[int, ...]]:
         """How many indices to take along each axis of the outputs, to come near a cost, and to `most` elements.
 
         An output that is taken whole is left out.
         """
-        counts = {
-            output: self.shapes[output]
-            for output in self.algorithm.outputs
-            if not self.uses[output] and not isinstance(output._body, Scatter)
-        }
+        counts = {output: self.shapes[output] for output in self._sampleable()}
         while True:
             fewer = {output: _halved(shape) for output, shape in counts.items()}
             now = self.seconds(counts)

@@ -285,7 +285,7 @@ def test_a_result_that_one_verdict_gave_away_is_of_no_use_in_the_next():
     [
         ("barrier(CLK_LOCAL_MEM_FENCE)", r"does not compile(.|\n)*line 3: .*expected ';'"),
         ("y[i] = z;", r"^the kernel does not compile(.|\n)*line 3: .*'z'"),
-        ("y[i] = min(i, get_local_id(0));", "line 3: call to 'min' is ambiguous$"),
+        ("y[i] = min(i, get_local_id(0));", "(?m)line 3: .*call to 'min' is ambiguous$"),
         ("y[i + (1 << 30)] = 1;", f"Work-item 0 writes element {2**30:,} of y"),
         ("while (n) y[i]++;", "does not leave this loop"),
         (f"{BRIGHTEN} if (i < n) ((__global int *)x)[i] = 0;", "changed x, which is an input"),

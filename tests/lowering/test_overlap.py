@@ -99,11 +99,11 @@ def test_tensor_cores_are_refused_elsewhere_and_for_float32():
     )
 
 
-def test_a_refusal_of_tensor_cores_names_what_lacks_them(oclgrind):
+def test_a_refusal_of_tensor_cores_names_what_lacks_them():
     s, gpu = on_tensor_cores(64, 64, 64), NAMED["nvidia"]
     with pytest.raises(lk.ScheduleError, match="only in OpenCL C .* would be WGSL on nvidia"):
         lk.source(s, with_vulkan(gpu))
-    with pytest.raises(lk.ScheduleError, match="would be OpenCL C on Oclgrind"):
+    with pytest.raises(lk.ScheduleError, match="would be OpenCL C on the sanitizer"):
         lk.sanitize(s, gpu)
     with pytest.raises(lk.ScheduleError, match=r"would be OpenCL C on T4 \(sm_75\)"):
         lk.source(s, replace(gpu, name="T4", ptx=75))

@@ -15,6 +15,7 @@ from panels import control, do, lines, press, regions, shown
 
 import labkit as lk
 from labkit.backends.registry import BACKENDS
+from labkit.checking.sanitizer import Report
 from labkit.measuring.store import store
 from labkit.problems.base import Problem
 from labkit.runtime import devices
@@ -431,7 +432,7 @@ def test_a_fix_does_not_wait_for_the_sanitizer_on_the_old_text(monkeypatch):
             began.set()
             check_stop()
             time.sleep(0.01)
-        return SimpleNamespace(faults=(), coverage="It ran.", source="")
+        return Report("", (), "It ran.")
 
     monkeypatch.setattr(Problem, "sanitize", sanitize)
     source = "__kernel void k(__global int *y) { const int N = 2; y[0] = N; }"
