@@ -11,7 +11,15 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from labkit.assembly.code import Arithmetic, Flow, Instruction, Label, Place, with_callees
+from labkit.assembly.code import (
+    Arithmetic,
+    Flow,
+    Instruction,
+    Label,
+    Place,
+    with_callees,
+    with_lines_of_calls,
+)
 from labkit.errors import LabkitError
 
 _FLOATING = re.compile(r"([FDH])(?:(FMA)|ADD|MUL|MNMX)2?(?:_?32I)?|MUFU")
@@ -85,9 +93,9 @@ def _functions(text: str) -> dict[str, list[Instruction | Label]]:
     for line in map(str.strip, text.splitlines()):
         if found := re.fullmatch(r"\.text\.(\S+):", line):
             items = functions[found[1]] = []
-            places = ()
         elif found := re.fullmatch(r"(\S+):", line):
-            items.append(Label(found[1], is_function=not found[1].startswith(".")))
+            items.append(label := Label(found[1], is_function=not found[1].startswith(".")))
+            places = () if label.is_function else places
         elif found := re.match(r'//## File "(.*?)", line (\d+)', line):
             coming.append(Place(PurePath(found[1]).name, int(found[2])))
         elif found := re.match(r"/\*\w+\*/(.*);", line):
@@ -111,4 +119,4 @@ def kernels_in(cubin: bytes) -> dict[str, tuple[Instruction, ...]]:
             f"{tool} cannot read this driver's SASS ({said}). Install one of the driver's CUDA version."
         )
     functions = _functions(done.stdout)
-    return {name: with_callees(functions, name) for name in functions}
+    return {name: with_lines_of_calls(with_callees(functions, name)) for name in functions}

@@ -137,6 +137,13 @@ def test_inlined_code_knows_the_line_of_its_call(listed, target, version):
     assert places == [[2, 11], [2, 12]]
 
 
+def test_a_routine_that_the_assembler_adds_has_the_line_of_its_call(listed):
+    source = "__kernel void k(__global double *y) {\n y[0] /= y[1];\n y[2] = 1;\n }"
+    (routine,) = listed(source, "sass", "k").routines
+    start = max(n for n, each in enumerate(routine.instructions) if each.starts_function)
+    assert start and {each.places for each in routine.instructions[start:]} == {(("k.cl", 2),)}
+
+
 @pytest.mark.parametrize("target", ["x86", "arm", "sass"])
 @pytest.mark.parametrize(("sums", "spills"), [(4, False), (96, True)])
 def test_more_sums_than_registers_spill(listed, target, sums, spills):

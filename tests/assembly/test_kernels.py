@@ -168,7 +168,8 @@ def test_it_is_the_code_that_the_worker_has_loaded(pocl, program):
 
 def test_a_kernel_that_pocl_calls_through_a_stub_is_followed_and_has_exact_lines(pocl):
     text = lk.build(roots(ROOTS.replace("get_global_id(0)", "y[1]"), 2, 1), pocl).assembly
-    assert "\n_pocl_kernel_roots:" in text and places(text) == {"kernel.cl:4"} and "matched" not in text
+    assert "\n_pocl_kernel_roots:" in text and "matched" not in text
+    assert {place.partition(" < ")[0] for place in places(text)} == {"kernel.cl:4"}
 
 
 def test_looking_stores_nothing_and_leaves_the_arguments_alone(home):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pyopencl as cl
@@ -79,6 +80,15 @@ def read(kind, ending, src):
     return lk.build(lk.opencl(READERS, args, size[::-1], name=f"{kind}_{ending}"))()
 
 
+@cache
+def has_signed_bytes():
+    """OpenCL 1.2 lets a device lack this format, and NVIDIA's do."""
+    listed = cl.get_supported_image_formats(
+        cl.Context([handle()]), cl.mem_flags.READ_ONLY, cl.mem_object_type.IMAGE2D
+    )
+    return any(each.channel_data_type == cl.channel_type.SNORM_INT8 for each in listed)
+
+
 @given(
     st.sampled_from(list(AT)),
     st.sampled_from(READ_AS),
@@ -97,6 +107,10 @@ def test_an_array_reads_as_the_specification_says(kind, read_as, size, channels,
         seen = np.maximum(src / limits.max, -1) if ending == "f" else src
     wanted = seen.reshape(*size, -1)
     src = src.astype(src.dtype.newbyteorder()) if layout == "swapped" else np.asarray(src, order=layout)
+    if (ending, dtype) == ("f", "int8") and not has_signed_bytes():
+        with pytest.raises(lk.LabkitError, match=r"no working .* CL_SNORM_INT8"):
+            read(kind, ending, src)
+        return
     np.testing.assert_allclose(read(kind, ending, src)[..., : wanted.shape[-1]], wanted, atol=1e-6, rtol=0)
 
 

@@ -26,7 +26,7 @@ SCHEDULES = {
     "a transpose through a tile": lambda: transpose(1024, 1024, pad=0),
     "a padded one, with ragged edges": lambda: transpose(1000, 700, pad=1),
     "a tiled matmul": lambda: tiled(matmul(256, 256, 64)).cache_read("B", "local", at="ko", vector=4),
-    "a pipeline": lambda: tiled(matmul(256, 256, 64)).pipeline("ko", 2),
+    "a pipeline": lambda: tiled(matmul(256, 256, 64)).pipeline("ko", 2, fetch="registers"),
     "two kernels": lambda: in_tiles(
         lk.ops.matmul(matmul(64, 64, 32), lk.tensor("D", (64, 64)), name="E"), 8, 32
     ),

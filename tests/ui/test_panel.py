@@ -440,7 +440,9 @@ def test_a_fix_does_not_wait_for_the_sanitizer_on_the_old_text(monkeypatch):
     panel.wait()
     panel.edit(source.replace("2", "1"))
     assert (
-        began.wait(120) and shown(panel, "view").having("stale") and "Running under" in shown(panel, "view")
+        began.wait(120)
+        and shown(panel, "view").having("stale")
+        and "Looking for races" in shown(panel, "view")
     )
     panel.edit(source.replace("2", "3"))
     assert panel.wait().ok and "no race" in shown(panel, "view") and not shown(panel, "view").having("stale")
