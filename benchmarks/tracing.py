@@ -6,11 +6,13 @@ A pair counts if the slow one really is slower, and the first finding names the 
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from common import default_device, header, row
 from pairs import TRANSPOSE, pairs
+from unseen_pairs import pairs as unseen_pairs
 
 import labkit as lk
 from labkit.backends.opencl.target import NAMED
@@ -53,10 +55,10 @@ def cost(device: Any) -> None:
             row(f"{side}²", 2 * x.nbytes / 2**20, *times)
 
 
-def causes(device: Any) -> None:
+def causes(device: Any, chosen: Iterable[tuple[str, str, Any]]) -> None:
     header("Cause", "Pair", "Measured slowdown", "First finding", "Estimated slowdown")
     right = []
-    for cause, label, problem in pairs():
+    for cause, label, problem in chosen:
         slow, fast = (lk.build(problem, knobs={"SLOW": n}).measure().seconds for n in (1, 0))
         first = next(iter(lk.explain(problem, device, knobs={"SLOW": 1}).findings), None)
         right.append(bool(first and first.cause == cause and slow > 1.1 * fast))
@@ -67,7 +69,8 @@ def causes(device: Any) -> None:
 def main() -> None:
     device = default_device()
     if device.kind == "gpu":
-        causes(device)
+        causes(device, pairs())
+        causes(device, unseen_pairs())
     cost(device)
 
 

@@ -81,12 +81,12 @@ def read(kind, ending, src):
 
 
 @cache
-def has_signed_bytes():
-    """OpenCL 1.2 lets a device lack this format, and NVIDIA's do."""
+def has_signed_bytes(order):
+    """OpenCL 1.2 lets a device lack these formats, and NVIDIA's do."""
     listed = cl.get_supported_image_formats(
-        cl.Context([handle()]), cl.mem_flags.READ_ONLY, cl.mem_object_type.IMAGE2D
+        cl.Context([handle()]), cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D
     )
-    return any(each.channel_data_type == cl.channel_type.SNORM_INT8 for each in listed)
+    return cl.ImageFormat(order, cl.channel_type.SNORM_INT8) in listed
 
 
 @given(
@@ -107,7 +107,8 @@ def test_an_array_reads_as_the_specification_says(kind, read_as, size, channels,
         seen = np.maximum(src / limits.max, -1) if ending == "f" else src
     wanted = seen.reshape(*size, -1)
     src = src.astype(src.dtype.newbyteorder()) if layout == "swapped" else np.asarray(src, order=layout)
-    if (ending, dtype) == ("f", "int8") and not has_signed_bytes():
+    order = cl.channel_order.RGBA if channels == (4,) else cl.channel_order.R
+    if (ending, dtype) == ("f", "int8") and not has_signed_bytes(order):
         with pytest.raises(lk.LabkitError, match=r"no working .* CL_SNORM_INT8"):
             read(kind, ending, src)
         return
