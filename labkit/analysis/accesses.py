@@ -86,6 +86,10 @@ class Access:
         return 4 * gaps.count(self.gap) < len(gaps)
 
 
+def array_bytes(access: Access) -> int:
+    return math.prod(access.shape) * access.element_bytes
+
+
 def _warps(site: Site, items: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Loop values at which the site may run: in the middle group if possible, else at an end of the grid."""
     for group, loop_at in ((0.5, 0), (0.5, 0.5), (0, 0), (1, 0), (1, 1)):

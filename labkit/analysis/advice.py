@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from labkit.analysis.accesses import Access
+from labkit.analysis.accesses import Access, array_bytes
 from labkit.analysis.facts import KernelFacts
 from labkit.analysis.finding import Finding
 from labkit.analysis.waiting import contention, divergence
@@ -133,7 +133,7 @@ def _doubles(facts: KernelFacts) -> Iterator[Finding]:
 
 def reread(accesses: Sequence[Access]) -> list[Access]:
     reads = (a for a in accesses if a.scope == "global" and a.kind == "read" and a.reuse >= 8 and a.addresses)
-    return [a for a in reads if math.prod(a.shape) * a.element_bytes > _TABLE_BYTES]
+    return [a for a in reads if array_bytes(a) > _TABLE_BYTES]
 
 
 def rewritten(accesses: Sequence[Access]) -> list[Access]:
@@ -188,7 +188,7 @@ def _texels(facts: KernelFacts) -> Iterator[Finding]:
 
 def _strides(facts: KernelFacts) -> Iterator[Finding]:
     strided = [a for a in facts.far if (a.stride or 0) >= _LINE_BYTES and a.in_flight < _LINE_BYTES // 2]
-    large = [a for a in strided if min(a.sweep, math.prod(a.shape) * a.element_bytes) > _NEAREST_CACHE_BYTES]
+    large = [a for a in strided if min(a.sweep, array_bytes(a)) > _NEAREST_CACHE_BYTES]
     # An array of which one element in each line is wanted can be read in no better order.
     if jumping := [a for a in large if a.reuse * _LINE_BYTES > 1.05 * a.element_bytes]:
         worst = max(jumping, key=lambda a: a.count)

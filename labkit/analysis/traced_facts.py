@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from labkit.analysis.accesses import Access
+from labkit.analysis.accesses import Access, array_bytes
 from labkit.analysis.advice import rewritten
 from labkit.analysis.facts import OPERATIONS_A_CYCLE, Atomics, Idling, KernelFacts, Lengths, RaggedLoop
 from labkit.analysis.finding import Finding
@@ -47,9 +47,7 @@ class TracedFacts(KernelFacts):
         self.doubles_given = trace.doubles_given
         self.private_bytes = [nbytes for _, nbytes in launch.private]
         self.local_bytes = list(
-            {
-                a.name: math.prod(a.shape) * a.element_bytes for a in self.accesses if a.scope == "local"
-            }.values()
+            {a.name: array_bytes(a) for a in self.accesses if a.scope == "local"}.values()
         )
 
     def _hottest(self, weight: Callable[[Probe], float], line: Callable[[Probe], int]) -> tuple[Place, ...]:
@@ -143,8 +141,7 @@ class TracedFacts(KernelFacts):
     def _for_coalescing(self, access: Access) -> str:
         if access.is_scattered and access.stride == access.width:
             return f"Each work-item walks a run of {access.name} alone. Those of a warp should share one run."
-        nbytes = math.prod(access.shape) * access.element_bytes
-        if access.is_scattered and access.kind == "read" and nbytes <= _LOCAL_TABLE_BYTES:
+        if access.is_scattered and access.kind == "read" and array_bytes(access) <= _LOCAL_TABLE_BYTES:
             return f"Have each group copy {access.name} to local memory, where scattered reads cost less."
         if access.is_scattered:
             return "Sort or block the indices, so that neighbouring work-items land near each other."

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from labkit.analysis.traced_accesses import own_records
 from labkit.tracing import keys
-from labkit.tracing.trace import ACCESSES, AFTER_A_CUT, MISALIGNED, OUTSIDE, LaunchTrace, Trace, TracedArray
+from labkit.tracing.trace import AFTER_A_CUT, MISALIGNED, OUTSIDE, LaunchTrace, Trace, TracedArray
 
 _VERBS = {"read": "reads", "write": "writes", "update": "atomically updates"}
 
@@ -150,12 +151,19 @@ def _race(launch: LaunchTrace, array: TracedArray, offset: int, change: int, oth
     return Found("race", said + why, lines, items, (array.name, flat), first.kind == second.kind)
 
 
-def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
-    records, sound = launch.records, launch.of(*ACCESSES)
+def _by_array(launch: LaunchTrace) -> Iterator[tuple[int, TracedArray, Any]]:
+    """Each of the user's arrays, after its number, with the records of the sound accesses to it."""
+    records, sound = launch.records, own_records(launch)
     sound = sound[records["flags"][sound] == 0]
     for made in (sound[part] for part in keys.parts(records["array"][sound])):
-        array = launch.arrays[int(records["array"][made[0]])]
-        if array.name.startswith("#") or launch.field("kind", launch.probe[made], ("read",)).all():
+        number = int(records["array"][made[0]])
+        yield number, launch.arrays[number], made
+
+
+def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
+    records = launch.records
+    for _, array, made in _by_array(launch):
+        if launch.field("kind", launch.probe[made], ("read",)).all():
             continue
         at, whose = _cells(launch, made)
         item, local = launch.item[whose], array.space == "local"
@@ -176,12 +184,10 @@ def _races(launch: LaunchTrace, within_groups: bool) -> Iterator[Found]:
 
 def _unwritten(launch: LaunchTrace) -> Iterator[Found]:
     """Reads of local memory before any write. With no race, the barriers and each work-item's own order tell."""
-    records, accesses = launch.records, launch.of(*ACCESSES)
-    local = accesses[launch.field("space", launch.probe[accesses], ("local",))]
-    for made in (local[part] for part in keys.parts(records["array"][local])):
-        array = launch.arrays[number := int(records["array"][made[0]])]
+    records = launch.records
+    for number, array, made in _by_array(launch):
         writes = [probe.kind == "write" and number in probe.arrays for probe in launch.probes]
-        if array.name.startswith("#") or (launch.kept < launch.counts)[:, writes].any():
+        if array.space != "local" or (launch.kept < launch.counts)[:, writes].any():
             continue
         at, whose = _cells(launch, made)
         time = (records["fences"][whose, 0].astype(np.int64) << 32) + records["order"][whose]

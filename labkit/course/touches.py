@@ -20,7 +20,7 @@ def touches(launch: LaunchTrace) -> Any:
     made = own_records(launch)
     made = made[launch.records["flags"][made] & AFTER_A_CUT == 0]
     found = [np.empty(0, TOUCH)]
-    for part in keys.parts(launch.records["array"][made]) if len(made) else ():
+    for part in keys.parts(launch.records["array"][made]):
         at, whose = elements(launch, made[part])
         own = made[part][whose]
         columns = [launch.item[own], launch.records["array"][own], at, launch.probe[own]]
